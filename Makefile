@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Every extra that runs on a CPU.
+EXTRAS := dev,minatar,video
+
+.PHONY: demo test test-slow lint bench
+
+.venv: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "coherl needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]' || { touch -t 200001010000 .venv; false; }
+	touch .venv
+
+# Dopamine brings TensorFlow (3.3 GB), so it lives apart.
+.venv-dopamine: benchmarks/dopamine-requirements.txt
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet --requirement $< || { touch -t 200001010000 $@; false; }
+	touch $@
+
+demo: .venv
+	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/demo.sh out/demo
+
+test: .venv
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-slow: .venv
+	$(BIN)/pytest -q -m slow --durations 0
+
+lint: .venv
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv .venv-dopamine
+	$(BIN)/coherl bench --dopamine .venv-dopamine/bin/python

@@ -1,0 +1,40 @@
+"""The records that pass between environments, replay and agents."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+AnyArray = Any  # NumPy on the host, JAX on the device
+
+
+class Batch(NamedTuple):
+    """Transitions, with the n-step sum and the episode's end already folded in."""
+
+    state: AnyArray  # [B, *frame, stack], oldest frame first; Atari: [B, 84, 84, 4] uint8
+    action: AnyArray  # [B] int32
+    reward: AnyArray  # [B] float32, discounted sum of up to n rewards
+    discount: AnyArray  # [B] float32, gamma**n, or 0 where the episode really ended
+    next_state: AnyArray  # as `state`, n steps later
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What an environment shows and accepts. The defaults are Atari's."""
+
+    num_actions: int
+    frame_shape: tuple[int, ...] = (84, 84)
+    dtype: str = "uint8"
+    stack: int = 4
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "frame_shape", tuple(self.frame_shape))  # JSON gives a list
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return (*self.frame_shape, self.stack)
+
+    @property
+    def frame_bytes(self) -> int:
+        return math.prod(self.frame_shape) * np.dtype(self.dtype).itemsize

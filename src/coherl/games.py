@@ -1,0 +1,70 @@
+"""Facts about the Atari games that need no emulator: names, action counts, opening frames, scores."""
+
+import functools
+import json
+import re
+import zlib
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from coherl.batch import Spec
+
+
+@functools.cache
+def _table(name: str) -> dict[str, Any]:
+    return json.loads((resources.files("coherl") / "tables" / f"{name}.json").read_text())
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+@functools.cache
+def _by_letters() -> dict[str, str]:
+    return {_letters(game): game for game in names()}
+
+
+def names() -> list[str]:
+    return list(_table("games"))
+
+
+def find(name: str) -> str | None:
+    """The name that DQN-Replay and the paper use for an Atari game, or None if `name` is not one.
+
+    >>> [find(name) for name in ("ms_pacman", "JamesBond", "ALE/Pong-v5", "MinAtar/Breakout-v1")]
+    ['MsPacman', 'Jamesbond', 'Pong', None]
+    """
+    return _by_letters().get(_letters(re.sub(r"^ALE/|(NoFrameskip)?-v\d+$", "", name, flags=re.IGNORECASE)))
+
+
+def rom(game: str) -> str:
+    return _table("games")[game]["rom"]
+
+
+def spec(game: str) -> Spec:
+    return Spec(num_actions=_table("games")[game]["actions"])
+
+
+def named_in(path: Path, levels: int = 4) -> str | None:
+    """The game that the last few parts of a path name, the nearest first."""
+    return next(filter(None, map(find, reversed(path.absolute().parts[-levels:]))), None)
+
+
+def opened_by(frames: Iterable[np.ndarray]) -> str | None:
+    """The game whose episodes open with one of these [84, 84] frames, pixel for pixel."""
+    owners = {checksum: game for game, facts in _table("games").items() for checksum in facts["openings"]}
+    return next(filter(None, (owners.get(zlib.crc32(frame.tobytes())) for frame in frames)), None)
+
+
+def human_normalized(game: str, score: float) -> float | None:
+    """0 at a random policy's score and 1 at the human tester's; None for a game without those scores.
+
+    >>> round(human_normalized("Pong", 14.6), 6), human_normalized("Pooyan", 1000.0)
+    (1.0, None)
+    """
+    scores = _table("scores")["scores"].get(game)
+    return scores and (score - scores["random"]) / (scores["human"] - scores["random"])

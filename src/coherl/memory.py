@@ -1,0 +1,26 @@
+"""How much memory this process may still take."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+
+def available_bytes() -> int:
+    """Free host memory, within the limit of a container or a Slurm job (cgroup v2) if there is one."""
+    available = psutil.virtual_memory().available
+    with contextlib.suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition(":")[2])
+        for level in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):  # no limit at this level
+                limit = int(Path(f"/sys/fs/cgroup{level}/memory.max").read_text())
+                available = min(available, limit - psutil.Process().memory_info().rss)
+    return available
+
+
+def describe(size_bytes: int) -> str:
+    """
+    >>> describe(17_640_000_000)
+    '17,640,000,000 bytes (17.64 GB)'
+    """
+    return f"{size_bytes:,} bytes ({size_bytes / 1e9:.2f} GB)"

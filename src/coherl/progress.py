@@ -1,0 +1,42 @@
+"""Progress and notices on stderr: a bar on a terminal, plain lines in a log file."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from tqdm import tqdm
+
+LINE_PERIOD_SECONDS = 15.0
+QUIET_SECONDS = 2.0  # work that ends sooner shows nothing
+
+Advance = Callable[[int], object]
+
+
+def say(message: str) -> None:
+    """Prints a line without tearing a bar."""
+    tqdm.write(message, file=sys.stderr)
+
+
+@contextlib.contextmanager
+def track(label: str, total: int, unit: str) -> Iterator[Advance]:
+    """Yields a function to call with each amount of work done; shows the rate and the time left."""
+    if sys.stderr.isatty():
+        with tqdm(desc=label, total=total, unit=f" {unit}", leave=False, delay=0.5, dynamic_ncols=True) as bar:
+            yield bar.update
+        return
+
+    done, start = 0, time.monotonic()
+    next_line = start + QUIET_SECONDS
+
+    def advance(amount: int) -> None:
+        nonlocal done, next_line
+        done += amount
+        now = time.monotonic()
+        if now >= next_line and done:
+            next_line = now + LINE_PERIOD_SECONDS
+            rate = done / (now - start)
+            left = tqdm.format_interval(max(total - done, 0) / rate)
+            say(f"{label}: {done:,}/{total:,} {unit}, {rate:,.1f}/s, {left} left")
+
+    yield advance
