@@ -1,0 +1,124 @@
+"""Play as rows, and transitions as windows over them. Every replay in coherl samples through this file.
+
+Row t holds a frame, the action taken on it, the reward that followed, and flags. The functions take NumPy
+or JAX arrays, so the same code runs on the host and inside a compiled update. Row numbers wrap around,
+which makes a ring buffer just rows whose newest is cut.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from coherl.batch import AnyArray, Batch
+from coherl.errors import require
+
+FIRST = 1  # an episode starts on this row: the frames before it are zeros
+TERMINAL = 2  # this row's action ended the episode
+CUT = 4  # play went on unrecorded: a time limit, a shard's edge or the ring's cursor follows
+LAST = TERMINAL | CUT  # either way, the next row does not continue this one
+
+GetFrames = Callable[[AnyArray], AnyArray]  # row numbers [...] -> frames [..., *frame]
+
+
+class Columns(NamedTuple):
+    """Everything in N rows but the frames."""
+
+    action: AnyArray  # [N] int32
+    reward: AnyArray  # [N] float32, as the source gave it
+    flags: AnyArray  # [N] uint8
+
+
+class Rows(NamedTuple):
+    frames: np.ndarray  # [N, *frame]
+    columns: Columns
+
+
+@dataclass(frozen=True)
+class Window:
+    """How rows become a transition."""
+
+    stack: int
+    n_step: int = 1
+    gamma: float = 0.99
+    clip_rewards: bool = True
+
+    def __post_init__(self) -> None:
+        require(self.n_step >= 1, f"n_step must be at least 1, not {self.n_step}.")
+        require(0 <= self.gamma <= 1, f"gamma must lie in [0, 1], not {self.gamma}.")
+
+
+def flag(first: AnyArray, terminal: AnyArray, cut: AnyArray) -> AnyArray:
+    """Flags from booleans. A game over that falls on the time limit is a game over."""
+    return np.uint8(FIRST * first + np.where(terminal, TERMINAL, CUT * cut))
+
+
+def has_state(flags: np.ndarray, rows: np.ndarray, stack: int) -> np.ndarray:
+    """[B] whether each row's whole stack is known: it reaches its episode's start, or is unbroken."""
+    known, started = np.ones(len(rows), bool), np.zeros(len(rows), bool)
+    for back in range(stack - 1):
+        started |= flags[(rows - back) % len(flags)] & FIRST > 0
+        known &= started | (flags[(rows - back - 1) % len(flags)] & LAST == 0)
+    return known
+
+
+def has_transition(flags: np.ndarray, rows: np.ndarray, window: Window) -> np.ndarray:
+    """[B] whether each row has a state, and reaches a terminal or n steps on without meeting a cut."""
+    known, ended = has_state(flags, rows, window.stack), np.zeros(len(rows), bool)
+    for ahead in range(window.n_step):
+        flags_ahead = flags[(rows + ahead) % len(flags)]
+        ended |= flags_ahead & TERMINAL > 0
+        known &= ended | (flags_ahead & CUT == 0)
+    return known
+
+
+def states(get_frames: GetFrames, flags: AnyArray, rows: AnyArray, stack: int) -> AnyArray:
+    """[B, *frame, stack] states of rows that have one."""
+    return _stack(*_history(get_frames, flags, rows, stack))
+
+
+def transitions(get_frames: GetFrames, columns: Columns, rows: AnyArray, window: Window) -> Batch:
+    """The transitions that start on `rows` [B], each of which must have one."""
+    xp, size = rows.__array_namespace__(), len(columns.flags)
+    reward, ended, steps = xp.zeros(rows.shape, xp.float32), xp.zeros(rows.shape, bool), xp.zeros_like(rows)
+    for ahead in range(window.n_step):
+        row = (rows + ahead) % size
+        gain = xp.clip(columns.reward[row], -1, 1) if window.clip_rewards else columns.reward[row]
+        reward = reward + xp.where(ended, 0, np.float32(window.gamma**ahead) * gain)
+        steps = steps + ~ended
+        ended = ended | (columns.flags[row] & TERMINAL > 0)
+    return Batch(
+        state=states(get_frames, columns.flags, rows, window.stack),
+        action=columns.action[rows],
+        reward=reward,
+        discount=xp.where(ended, 0, np.float32(window.gamma**window.n_step)),
+        next_state=_stack(*_history(get_frames, columns.flags, rows + steps, window.stack, ended)),
+    )
+
+
+def _history(
+    get_frames: GetFrames, flags: AnyArray, rows: AnyArray, stack: int, ended: AnyArray = None
+) -> tuple[list[AnyArray], list[AnyArray]]:
+    """Frames up to `rows`, oldest first, and which are real. Where `ended`, the newest was never seen."""
+    xp = rows.__array_namespace__()
+    real = xp.ones(rows.shape, bool)
+    frames, masks = [], []
+    for back in range(stack):
+        row = (rows - back) % len(flags)
+        mask = real & ~ended if back == 0 and ended is not None else real
+        frames.append(get_frames(row))
+        masks.append(mask)
+        real = real & ~(mask & (flags[row] & FIRST > 0))
+    return frames[::-1], masks[::-1]
+
+
+def _stack(frames: list[AnyArray], masks: list[AnyArray]) -> AnyArray:
+    xp = masks[0].__array_namespace__()
+    blank = xp.zeros((), frames[0].dtype)
+    frames = [xp.where(m.reshape(-1, *[1] * (f.ndim - 1)), f, blank) for f, m in zip(frames, masks, strict=True)]
+    if len(frames) == 4 and blank.dtype == np.uint8:
+        # Four bytes interleave several times faster as one little-endian word than through a transpose.
+        word = sum(frame.astype(xp.uint32) << 8 * age for age, frame in enumerate(frames))
+        return xp.asarray(word)[..., None].view(xp.uint8)
+    return xp.stack(frames, axis=-1)

@@ -1,0 +1,159 @@
+"""Rows on disk in coherl's own format: flat files that memory-map, and a manifest. See docs/data.md."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import zlib
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from coherl import files
+from coherl.batch import Spec
+from coherl.errors import UserError, require
+from coherl.replay import tiles
+from coherl.replay.rows import Columns, Rows
+
+FORMAT_VERSION = 1
+MANIFEST = "dataset.json"
+_COLUMN_TYPES = {"action": "<i4", "reward": "<f4", "flags": "u1"}
+
+Manifest = dict[str, Any]
+
+
+class Writer:
+    """Appends rows to a dataset folder. Readers see only what `commit` has recorded."""
+
+    def __init__(self, folder: Path, spec: Spec, game: str | None, resume: Manifest | None = None) -> None:
+        """`resume`, the result of an earlier `commit`, drops whatever was appended after it."""
+        self._folder, self._spec, self._game = folder, spec, game
+        self.rows: int = resume["rows"] if resume else 0
+        self._tiles: int = resume["tiles"] if resume else 0
+        self._encoder = tiles.Encoder(self._tiles) if tiles.suits(spec) else None
+        layout = _layout(spec, self.rows, self._tiles)
+        self._checksums = dict(resume["crc32"]) if resume else dict.fromkeys(layout, 0)
+        folder.mkdir(parents=True, exist_ok=True)
+        if resume:
+            _require_sizes(folder, layout)
+            files.write_json(folder / MANIFEST, resume)
+        else:
+            (folder / MANIFEST).unlink(missing_ok=True)
+        self._files = {name: (folder / f"{name}.bin").open("ab") for name in layout}
+        for name, (dtype, shape) in layout.items():
+            self._files[name].truncate(dtype.itemsize * math.prod(shape))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for file in self._files.values():
+            with contextlib.suppress(OSError):  # only uncommitted rows can fail to flush
+                file.close()
+
+    def append(self, rows: Rows) -> None:
+        assert rows.frames.shape[1:] == self._spec.frame_shape
+        assert {len(column) for column in rows.columns} == {len(rows.frames)}
+        if self._encoder is None:
+            self._write("frames", rows.frames.astype(self._spec.dtype, copy=False))
+        else:
+            for start in range(0, len(rows.frames), self._encoder.max_frames):
+                new_tiles, index = self._encoder.encode(rows.frames[start : start + self._encoder.max_frames])
+                self._write("tiles", new_tiles)
+                self._write("index", index)
+                self._tiles += len(new_tiles)
+        for name, column in rows.columns._asdict().items():
+            self._write(name, np.asarray(column, _COLUMN_TYPES[name]))
+        self.rows += len(rows.frames)
+
+    def commit(self, origin: dict[str, Any], shard_rows: list[int] | None = None) -> Manifest:
+        """Makes the rows so far durable.
+
+        Args:
+            origin: how the rows came about, for people to read.
+            shard_rows: the length of each shard, if the data has shards that `--percent` should respect.
+        """
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        manifest = {
+            "format": "coherl",
+            "format_version": FORMAT_VERSION,
+            "game": self._game,
+            "spec": dataclasses.asdict(self._spec),
+            "rows": self.rows,
+            "tiles": self._tiles,
+            "shard_rows": shard_rows,
+            "crc32": dict(self._checksums),
+            "origin": origin,
+        }
+        files.write_json(self._folder / MANIFEST, manifest)
+        return manifest
+
+    def _write(self, name: str, array: np.ndarray) -> None:
+        content = array.tobytes()
+        self._files[name].write(content)
+        self._checksums[name] = zlib.crc32(content, self._checksums[name])
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """A dataset folder, memory-mapped."""
+
+    manifest: Manifest
+    spec: Spec
+    frames: tiles.Frames
+    columns: Columns
+
+    def rows(self, start: int, stop: int) -> Rows:
+        columns = Columns(*(np.array(column[start:stop]) for column in self.columns))
+        return Rows(self.frames.get(np.arange(start, stop)), columns)
+
+
+def read(folder: Path, verify_up_to_bytes: float = 4e9) -> Stored:
+    """Maps a dataset. Checks every file's size, and the checksum of each up to the given size."""
+    manifest = files.read_versioned(folder / MANIFEST, FORMAT_VERSION)
+    try:
+        spec = Spec(**manifest["spec"])
+        layout = _layout(spec, manifest["rows"], manifest["tiles"])
+        checksums = {name: manifest["crc32"][name] for name in layout}
+        sound = all(dtype.kind in "buif" and min(shape) >= 0 for dtype, shape in layout.values())
+        sound &= sum(manifest["shard_rows"] or [manifest["rows"]]) == manifest["rows"]
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{folder / MANIFEST} is damaged ({error!r}). Restore it from a copy.") from error
+    require(sound, f"{folder / MANIFEST} is damaged: its sizes make no sense. Restore it from a copy.")
+    require(manifest["rows"], f"{folder} holds no rows.")
+    _require_sizes(folder, layout)
+    arrays = {}
+    for name, (dtype, shape) in layout.items():
+        path = folder / f"{name}.bin"
+        arrays[name] = array = np.asarray(np.memmap(path, dtype, "r", shape=shape))
+        require(
+            array.nbytes > verify_up_to_bytes or files.crc32(path, array.nbytes) == checksums[name],
+            f"{path} is damaged: its checksum is wrong. Copy or record the data again.",
+        )
+    frames = tiles.Frames(arrays["tiles"], arrays["index"]) if "index" in arrays else tiles.Frames(arrays["frames"])
+    return Stored(manifest, spec, frames, Columns(*(arrays[name] for name in Columns._fields)))
+
+
+_Layout = dict[str, tuple[np.dtype, tuple[int, ...]]]
+
+
+def _layout(spec: Spec, rows: int, stored_tiles: int) -> _Layout:
+    """The type and shape of each file."""
+    layout: _Layout = {name: (np.dtype(dtype), (rows,)) for name, dtype in _COLUMN_TYPES.items()}
+    if not tiles.suits(spec):
+        return layout | {"frames": (np.dtype(spec.dtype), (rows, *spec.frame_shape))}
+    return layout | {
+        "tiles": (np.dtype("u1"), (stored_tiles, tiles.SIDE, tiles.SIDE)),
+        "index": (np.dtype("<i4"), (rows, tiles.TILES_PER_FRAME)),
+    }
+
+
+def _require_sizes(folder: Path, layout: _Layout) -> None:
+    for name, (dtype, shape) in layout.items():
+        path, needed = folder / f"{name}.bin", dtype.itemsize * math.prod(shape)
+        require(path.is_file(), f"{path} is missing. Copy or record the data again.")
+        size = path.stat().st_size
+        require(size >= needed, f"{path} is cut off: {size:,} of {needed:,} bytes. Copy or record it again.")
