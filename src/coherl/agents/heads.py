@@ -1,0 +1,139 @@
+"""What a network's outputs mean, and the TD loss that trains them. The five agents differ mostly here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from coherl.agents.networks import Outputs
+from coherl.batch import Batch
+from coherl.errors import require
+from coherl.losses import td
+
+Apply = Callable[[Array, Array | None], Outputs]  # a network with its parameters: (states, taus) -> outputs
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """One value per action (Mnih et al. 2015, DQN)."""
+
+    loss: Literal["huber", "mse"] = "huber"
+    outputs_per_action: ClassVar[int] = 1
+    cosines: ClassVar[int] = 0
+
+    def taus(self, key: Array | None) -> None:
+        return None
+
+    def q_values(self, values: Array) -> Array:
+        return values[:, :, 0]
+
+    def td_loss(self, online: Apply, target: Apply, batch: Batch, key: Array) -> tuple[Array, Outputs]:
+        outputs = online(batch.state, None)
+        next_value = self.q_values(target(batch.next_state, None).values).max(axis=1)
+        predicted = _of_actions(outputs.values, batch.action)[:, 0]
+        return td.scalar(predicted, batch.reward + batch.discount * next_value, huber=self.loss == "huber"), outputs
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """A distribution on fixed atoms per action (Bellemare et al. 2017, C51)."""
+
+    atoms: int = 51
+    v_min: float = -10.0
+    v_max: float = 10.0
+    cosines: ClassVar[int] = 0
+
+    def __post_init__(self) -> None:
+        require(self.atoms >= 2, f"Categorical.atoms must be at least 2, not {self.atoms}.")
+        require(self.v_min < self.v_max, "Categorical.v_min must be below Categorical.v_max.")
+
+    @property
+    def outputs_per_action(self) -> int:
+        return self.atoms
+
+    @property
+    def support(self) -> Array:
+        return jnp.linspace(self.v_min, self.v_max, self.atoms)
+
+    def taus(self, key: Array | None) -> None:
+        return None
+
+    def q_values(self, values: Array) -> Array:
+        return (jax.nn.softmax(values) * self.support).sum(axis=2)
+
+    def td_loss(self, online: Apply, target: Apply, batch: Batch, key: Array) -> tuple[Array, Outputs]:
+        outputs = online(batch.state, None)
+        next_logits = target(batch.next_state, None).values
+        next_probabilities = jax.nn.softmax(_of_actions(next_logits, self.q_values(next_logits).argmax(axis=1)))
+        atoms = batch.reward[:, None] + batch.discount[:, None] * self.support
+        targets = td.project(atoms, next_probabilities, self.support)
+        return td.categorical(_of_actions(outputs.values, batch.action), targets), outputs
+
+
+@dataclass(frozen=True)
+class Munchausen:
+    """Turns IQN into M-IQN (Vieillard et al. 2020), whose names for these are tau, alpha and l_0."""
+
+    temperature: float = 0.03
+    bonus_scale: float = 0.9
+    min_log_policy: float = -1.0
+
+    def __post_init__(self) -> None:
+        require(self.temperature > 0, f"Munchausen.temperature must be positive, not {self.temperature}.")
+        require(self.min_log_policy <= 0, "Munchausen.min_log_policy must not be positive.")
+
+
+@dataclass(frozen=True)
+class Quantile:
+    """Return quantiles at sampled levels (Dabney et al. 2018, IQN). A batch shares each draw, as in 2021."""
+
+    online_samples: int = 64  # N
+    target_samples: int = 64  # N'
+    policy_samples: int = 32  # K, averaged into Q-values
+    cosines: int = 64
+    kappa: float = 1.0
+    munchausen: Munchausen | None = None
+    outputs_per_action: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        for name in ("online_samples", "target_samples", "policy_samples", "cosines", "kappa"):
+            require(getattr(self, name) > 0, f"Quantile.{name} must be positive, not {getattr(self, name)}.")
+
+    def taus(self, key: Array | None) -> Array:
+        """[K] random levels to act on; without a key, the fixed midpoints that the probe uses."""
+        if key is None:
+            return (jnp.arange(self.policy_samples) + 0.5) / self.policy_samples
+        return jax.random.uniform(key, (self.policy_samples,))
+
+    def q_values(self, values: Array) -> Array:
+        return values.mean(axis=2)
+
+    def td_loss(self, online: Apply, target: Apply, batch: Batch, key: Array) -> tuple[Array, Outputs]:
+        n, k = self.online_samples, self.policy_samples
+        taus, target_taus = jnp.split(jax.random.uniform(key, (n + k + self.target_samples,)), [n])
+        outputs = online(batch.state, taus)
+        # One pass through the target torso serves both the choice of action and its value.
+        for_policy, next_quantiles = jnp.split(target(batch.next_state, target_taus).values, [k], axis=2)
+        next_q_values = self.q_values(for_policy)
+        if self.munchausen is None:
+            best = _of_actions(next_quantiles, next_q_values.argmax(axis=1))
+            targets = batch.reward[:, None] + batch.discount[:, None] * best
+        else:
+            q_values = self.q_values(target(batch.state, target_taus[:k]).values)
+            targets = td.munchausen_targets(
+                q_values, batch.action, batch.reward, batch.discount, next_q_values, next_quantiles,
+                **vars(self.munchausen),
+            )  # fmt: skip
+        return td.quantile_huber(_of_actions(outputs.values, batch.action), taus, targets, kappa=self.kappa), outputs
+
+
+Head = Scalar | Categorical | Quantile
+
+
+def _of_actions(values: Array, actions: Array) -> Array:
+    """[B, N] from `values` [B, A, N]. A mask, since the gradient of a gather is a slow scatter."""
+    chosen = jnp.arange(values.shape[1]) == actions[:, None]
+    return jnp.where(chosen[:, :, None], values, 0).sum(axis=1)
