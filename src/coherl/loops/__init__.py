@@ -1,0 +1,1 @@
+"""What a run does: train online or offline, evaluate, probe and record play."""

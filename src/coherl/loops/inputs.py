@@ -1,0 +1,68 @@
+"""Checking a run's game and data against each other, before any long work."""
+
+import dataclasses
+from pathlib import Path
+
+from coherl import envs, probe
+from coherl.batch import Spec
+from coherl.errors import require
+from coherl.loops.settings import Settings
+from coherl.replay import formats
+from coherl.replay.formats.source import Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    settings: Settings  # with the game's standard name, the torso chosen, and absolute paths
+    spec: Spec
+    data: Source | None
+    probe_data: Source | None
+
+
+def check(settings: Settings) -> Inputs:
+    """Opens the data's headers, settles the game, and refuses whatever cannot work."""
+    offline, probing = settings.offline, settings.probe
+    data = formats.open_source(offline.data) if offline.data else None
+    probe_data = formats.open_source(probing.data) if probing.data and probing.states else None
+    name = settings.environment.game or (data and data.game)
+    require(
+        name,
+        f"The data in {offline.data} does not tell its game. Add --game." if data else "Name a --game, or give --data.",
+    )
+    # A name from a dataset is not the user's own word, so it must not import a module.
+    require(
+        settings.environment.game or ":" not in str(name),
+        f"The data is from {name}, which needs a module imported. Allow that with --game {name}.",
+    )
+    game = envs.resolve(str(name))
+    spec = envs.spec(game)
+    network = settings.agent.network(spec)
+    if probing.states:
+        probe.require_enough_states(probing.states, network.torso.width)
+    require(
+        settings.run.iterations * (offline.iteration_updates if data else settings.online.iteration_steps) < 2**31,
+        "A run is limited to 2^31 steps or updates. Lower --iterations or --steps.",
+    )
+    settings = dataclasses.replace(
+        settings,
+        environment=dataclasses.replace(settings.environment, game=game),
+        agent=dataclasses.replace(settings.agent, torso=network.torso),
+        offline=dataclasses.replace(offline, data=_absolute(offline.data)),
+        probe=dataclasses.replace(probing, data=_absolute(probing.data)),
+    )
+    return Inputs(settings, spec, data and for_game(data, game, spec), probe_data and for_game(probe_data, game, spec))
+
+
+def for_game(source: Source, game: str, spec: Spec) -> Source:
+    """The source, told its game if it did not know. Refuses data of another game."""
+    require(
+        source.game is None or source.game.rpartition(":")[2] == game.rpartition(":")[2],
+        f"The data in {source.path} is from {source.game}, not {game}. Change --game or the data.",
+    )
+    source = source.of_game(game)
+    require(source.spec == spec, f"The data in {source.path} has {source.spec}, but {game} has {spec}.")
+    return source
+
+
+def _absolute(path: str | None) -> str | None:
+    return path and str(Path(path).expanduser().absolute())

@@ -1,0 +1,140 @@
+"""The settings of a run, as frozen values. Each class is a gin name. The defaults are the paper's."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from coherl.agents import Agent
+from coherl.batch import Spec
+from coherl.dimension import RANK_CUTOFF
+from coherl.errors import require
+from coherl.replay.rows import Window
+
+
+def _at_least(settings: Any, **minimums: int) -> None:
+    for name, minimum in minimums.items():
+        value = getattr(settings, name)
+        require(
+            value is None or value >= minimum,
+            f"{type(settings).__name__}.{name} must be at least {minimum}, not {value}.",
+        )
+
+
+def _shares(settings: Any, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        require(0 <= value <= 1, f"{type(settings).__name__}.{name} must lie in [0, 1], not {value}.")
+
+
+@dataclass(frozen=True)
+class Run:
+    alpha: float = 0.0
+    seed: int = 0
+    iterations: int = 200
+    keep_checkpoints: int = 2
+    keep_weights_every: int = 0  # iterations; 0 keeps none beyond the checkpoints
+
+    def __post_init__(self) -> None:
+        _shares(self, "alpha")
+        _at_least(self, seed=0, iterations=1, keep_checkpoints=1, keep_weights_every=0)
+
+
+@dataclass(frozen=True)
+class Environment:
+    game: str | None = None  # None takes it from the data
+    sticky: float = 0.25
+    max_episode_steps: int = 27_000
+
+    def __post_init__(self) -> None:
+        _shares(self, "sticky")
+        _at_least(self, max_episode_steps=1)
+        require(self.max_episode_steps < 2**29, "Environment.max_episode_steps must be below 2^29.")
+
+
+@dataclass(frozen=True)
+class Offline:
+    data: str | None = None  # setting it makes the run offline
+    percent: float = 100.0
+    iteration_updates: int = 62_500
+    placement: Literal["auto", "device", "stream"] = "auto"
+    device_bytes: int | None = None  # the data's budget; None is 60% of what is free
+    dispatch_updates: int | None = None  # None suits it to the backend
+
+    def __post_init__(self) -> None:
+        require(0 < self.percent <= 100, f"Offline.percent must be above 0 and at most 100, not {self.percent}.")
+        require(self.data != "", "Offline.data is an empty string. Name the data's folder.")
+        _at_least(self, iteration_updates=1, device_bytes=0, dispatch_updates=1)
+
+
+@dataclass(frozen=True)
+class Online:
+    iteration_steps: int = 250_000
+    replay_frames: int = 1_000_000
+    prioritized: bool = False
+    warmup_steps: int = 20_000
+    update_period_steps: int = 4
+    epsilon: float = 0.01
+    epsilon_decay_steps: int = 250_000
+    log_experience: bool = False
+
+    def __post_init__(self) -> None:
+        _shares(self, "epsilon")
+        _at_least(self, iteration_steps=1, replay_frames=1, warmup_steps=0, update_period_steps=1)
+        _at_least(self, epsilon_decay_steps=1)
+
+    def epsilon_at(self, step: int) -> float:
+        """1 through the warm-up, then linear down to `epsilon`.
+
+        >>> [round(Online().epsilon_at(step), 3) for step in (20_000, 145_000, 270_000, 10**6)]
+        [1.0, 0.505, 0.01, 0.01]
+        """
+        share_left = (self.warmup_steps + self.epsilon_decay_steps - step) / self.epsilon_decay_steps
+        return self.epsilon + (1 - self.epsilon) * min(max(share_left, 0), 1)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    steps: int = 125_000  # 0 turns evaluation off
+    episodes: int | None = None  # if set, play exactly this many, whatever their steps
+    epsilon: float = 0.001
+    max_envs: int = 16
+
+    def __post_init__(self) -> None:
+        _shares(self, "epsilon")
+        _at_least(self, steps=0, episodes=1, max_envs=1)
+
+
+@dataclass(frozen=True)
+class Probe:
+    states: int = 2**15  # 0 turns the probe off
+    cutoff: float = RANK_CUTOFF
+    data: str | None = None  # None takes the run's data, or else its own play
+    percent: float = 100.0  # of Probe.data
+
+    def __post_init__(self) -> None:
+        _at_least(self, states=0)
+        require(0 < self.cutoff < 1, f"Probe.cutoff must lie between 0 and 1, not {self.cutoff}.")
+        require(0 < self.percent <= 100, f"Probe.percent must be above 0 and at most 100, not {self.percent}.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    run: Run = field(default_factory=Run)
+    environment: Environment = field(default_factory=Environment)
+    agent: Agent = field(default_factory=Agent)
+    offline: Offline = field(default_factory=Offline)
+    online: Online = field(default_factory=Online)
+    evaluation: Evaluation = field(default_factory=Evaluation)
+    probe: Probe = field(default_factory=Probe)
+
+    def __post_init__(self) -> None:
+        require(
+            self.run.alpha == 0 or self.agent.regularizer is not None,
+            f"Run.alpha is {self.run.alpha}, but Agent.regularizer is None. Set alpha to 0, or bind a regularizer.",
+        )
+
+    @property
+    def is_offline(self) -> bool:
+        return self.offline.data is not None
+
+    def window(self, spec: Spec) -> Window:
+        return Window(spec.stack, self.agent.n_step, self.agent.gamma, self.agent.clip_rewards)

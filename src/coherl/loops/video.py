@@ -1,0 +1,77 @@
+"""Recording one episode as a video."""
+
+import contextlib
+import copy
+import importlib.util
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from coherl import envs, files
+from coherl.errors import require
+from coherl.loops import play
+from coherl.loops.settings import Environment
+
+_STEPS_PER_SECOND = 15  # Atari's real speed
+_MIN_HEIGHT = 400  # smaller pictures are enlarged by a whole factor
+
+
+def require_writable(path: Path) -> None:
+    suffix = path.suffix.lower()
+    require(suffix in (".gif", ".mp4"), f"A video's name must end in .gif or .mp4, not {path.name}.")
+    require(path.parent.is_dir(), f"The video's folder {path.parent} does not exist.")
+    require(
+        suffix == ".gif" or importlib.util.find_spec("imageio_ffmpeg"),
+        "Writing .mp4 needs an extra: pip install '.[video]'. A .gif needs nothing more.",
+    )
+
+
+def record(
+    path: Path, greedy: play.Greedy, environment: Environment, epsilon: float, rng: np.random.Generator
+) -> float:
+    """Plays an episode, films a replay of its actions from the same seed, and returns its score."""
+    replay_rng, actions, score = copy.deepcopy(rng), [], 0.0
+    with play.players(environment, 1, rng) as players:
+        while True:
+            step = players.step(greedy, epsilon)
+            actions.append(int(step.action[0]))
+            score += float(step.reward[0])
+            if step.ended[0]:
+                break
+    screens = envs.screens(
+        str(environment.game), environment.sticky, environment.max_episode_steps, replay_rng, actions
+    )
+    partial = path.with_name(f"{path.stem}{files.PARTIAL}{path.suffix}")
+    try:
+        (_write_gif if path.suffix.lower() == ".gif" else _write_mp4)(partial, map(Image.fromarray, screens))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return score
+
+
+def _enlarged(image: Image.Image, min_height: int) -> Image.Image:
+    factor = -(-min_height // image.height)
+    return image.resize((factor * image.width, factor * image.height), Image.Resampling.NEAREST)
+
+
+def _write_gif(path: Path, images: Iterator[Image.Image]) -> None:
+    images = (_enlarged(image, _MIN_HEIGHT // 2) for image in images)  # Pillow holds every frame in memory
+    next(images).save(path, save_all=True, append_images=images, duration=1000 / _STEPS_PER_SECOND, loop=0)
+
+
+def _write_mp4(path: Path, images: Iterator[Image.Image]) -> None:
+    import imageio_ffmpeg
+
+    os.environ["IMAGEIO_FFMPEG_NO_PREVENT_SIGINT"] = "1"  # or it forks, which is unsafe beside JAX's threads
+    images = (_enlarged(image, _MIN_HEIGHT) for image in images)
+    first = next(images)
+    writer = imageio_ffmpeg.write_frames(path.absolute(), first.size, fps=_STEPS_PER_SECOND, macro_block_size=2)
+    with contextlib.closing(writer):
+        writer.send(None)
+        for image in itertools.chain([first], images):
+            writer.send(image.tobytes())
