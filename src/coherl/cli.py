@@ -1,0 +1,92 @@
+"""The `coherl` command.
+
+Each subcommand is a module with `add_arguments(parser)` and `run(args)`. It imports heavy libraries inside
+`run`, so that `--help` answers at once.
+"""
+
+import argparse
+import errno
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from coherl import __version__
+from coherl.errors import UserError, suggest
+
+COMMANDS = {
+    "train": "coherl.train",
+    "eval": "coherl.eval",
+    "probe": "coherl.commands.probe",
+    "collect": "coherl.commands.collect",
+    "data": "coherl.commands.data",
+    "bench": "coherl.commands.bench",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    """Takes `-` for `_` in flags, and reports a mistake in two lines."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        namespace, unknown = super().parse_known_args([_with_underscores(word) for word in args], namespace)
+        if unknown:
+            self.error(
+                f"unknown argument {unknown[0]}.{suggest(unknown[0].split('=')[0], self._option_string_actions)}"
+            )
+        return namespace, unknown
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\nSee `{self.prog} --help`.\n")
+
+
+def _with_underscores(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    return f"--{flag[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="coherl", description="Value-based Atari agents and the effective dimension of their features."
+    )
+    parser.add_argument("--version", action="version", version=f"coherl {__version__}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module_name in COMMANDS.items():
+        module = importlib.import_module(module_name)
+        subparser = subparsers.add_parser(
+            name, help=(module.__doc__ or "").partition("\n")[0], description=module.__doc__
+        )
+        module.add_arguments(subparser)
+        subparser.set_defaults(command_function=module.run)
+    return parser
+
+
+def _interrupt(signal_number: int, _: object) -> NoReturn:
+    raise KeyboardInterrupt(signal_number)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status: 2 for a user's mistake, 128 + n after signal n."""
+    args = _parser().parse_args(sys.argv[1:] if argv is None else argv)
+    # JAX would reserve three quarters of a GPU, leaving no room for a second run.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    previous_handler = signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        return args.command_function(args) or 0
+    except UserError as error:
+        message, status = f"error: {error}", 2
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        fix = " The disk is full. What was saved before is kept: free some space and run this again."
+        message, status = f"error: {error}.{fix * is_full}", 2
+    except KeyboardInterrupt as interrupt:
+        resumes = " The same command resumes it." * (args.command in ("train", "sweep"))
+        message, status = f"stopped.{resumes}", 128 + (interrupt.args or [signal.SIGINT])[0]
+    finally:
+        signal.signal(signal.SIGTERM, previous_handler)
+    print(f"coherl {args.command}: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,41 @@
+"""Record play as a dataset, with a random policy or a trained run."""
+
+import argparse
+from pathlib import Path
+
+from coherl.commands import flags
+from coherl.errors import require
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--game", metavar="G", help="an Atari game or a Gymnasium id; default the policy's")
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
+    parser.add_argument("--steps", required=True, type=flags.positive, metavar="N", help="agent steps to record")
+    parser.add_argument("--policy", metavar="RUN", help="play with this run's weights")
+    parser.add_argument(
+        "--epsilon", type=float, default=0.01, metavar="E", help="the policy's share of random actions; default 0.01"
+    )
+    parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="default 0")
+    flags.add_saved_run(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from coherl import envs, files, progress
+    from coherl.config import saved
+    from coherl.loops.collect import collect
+    from coherl.loops.settings import Environment
+
+    out = Path(args.out).expanduser()
+    require(args.game or args.policy, "Name a --game, or a run to play with as --policy.")
+    require(0 <= args.epsilon <= 1, f"--epsilon must lie in [0, 1], not {args.epsilon}.")
+    files.require_vacant(out)
+    game = args.game and envs.resolve(args.game)
+    if args.policy:
+        trained = saved.open_run(args.policy, args.iteration, allow_imports=args.allow_imports)
+        environment = trained.environment()
+        require(game in (None, environment.game), f"{args.policy} was trained on {environment.game}, not {game}.")
+        origin = {"policy": str(trained.folder.path.absolute()), "iteration": trained.iteration}
+        collect(out, environment, args.steps, args.seed, trained.policy(), args.epsilon, origin)
+    else:
+        collect(out, Environment(game), args.steps, args.seed)
+    progress.say(f"Recorded {args.steps:,} steps in {out}.")

@@ -1,0 +1,80 @@
+"""Flags and output that several commands share."""
+
+import argparse
+import json
+from typing import Any
+
+# flag: (type, placeholder, the gin names that it binds, help)
+SHORT_FLAGS: dict[str, tuple[type, str, tuple[str, ...], str]] = {
+    "game": (str, "G", ("Environment.game",), "an Atari game or a Gymnasium id"),
+    "data": (str, "DIR", ("Offline.data",), "train offline on this dataset"),
+    "percent": (float, "P", ("Offline.percent",), "keep the leading P%% of each shard"),
+    "alpha": (float, "A", ("Run.alpha",), "the penalty's share of the loss, in [0, 1]"),
+    "seed": (int, "S", ("Run.seed",), "the random seed"),
+    "iterations": (int, "N", ("Run.iterations",), "iterations in the run"),
+    "steps": (
+        int,
+        "N",
+        ("Online.iteration_steps", "Offline.iteration_updates"),
+        "agent steps or, offline, updates in an iteration",
+    ),
+    "eval_steps": (int, "N", ("Evaluation.steps",), "agent steps in an evaluation; 0 turns it off"),
+    "probe_states": (int, "N", ("Probe.states",), "states to probe; 0 turns it off"),
+    "probe_data": (str, "DIR", ("Probe.data",), "draw the probe's states from this dataset"),
+}
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--agent", metavar="NAME", help="dqn, dqn_adam, rainbow, iqn (the default) or miqn")
+    repeated: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
+    parser.add_argument("--gin_files", metavar="F", help="gin files, by path or shipped name", **repeated)
+    parser.add_argument("--gin_bindings", metavar="B", help="bindings such as 'Agent.gamma = 0.9'", **repeated)
+    for flag, (kind, placeholder, names, text) in SHORT_FLAGS.items():
+        parser.add_argument(f"--{flag}", type=kind, metavar=placeholder, help=f"{text} ({', '.join(names)})")
+
+
+def values(args: argparse.Namespace) -> dict[str, Any]:
+    """The short flags that were given, by gin name."""
+    given = {flag: getattr(args, flag) for flag in SHORT_FLAGS if getattr(args, flag) is not None}
+    bound = {name: value for flag, value in given.items() for name in SHORT_FLAGS[flag][2]}
+    if "eval_steps" in given:  # a gin file's count of episodes would silently outrank the flag
+        bound["Evaluation.episodes"] = None
+    return bound
+
+
+def add_saved_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--iteration", type=natural, metavar="I", help="a kept iteration; default the newest")
+    parser.add_argument("--allow_imports", action="store_true", help="import the modules that the run names")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def show(result: dict[str, Any], args: argparse.Namespace) -> None:
+    """Prints a result as JSON, or as aligned lines."""
+    if args.json:
+        print(json.dumps(result, allow_nan=False))
+        return
+    for name, value in result.items():
+        print(f"{name:<{max(map(len, result))}}  {_readable(value)}")
+
+
+def _readable(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_readable, value))
+    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def natural(text: str) -> int:
+    return _whole_number(text, 0)
+
+
+def positive(text: str) -> int:
+    return _whole_number(text, 1)
+
+
+def _whole_number(text: str, minimum: int) -> int:
+    if not text.replace("_", "").isdecimal() or int(text) < minimum:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least {minimum}, not {text!r}")
+    return int(text)

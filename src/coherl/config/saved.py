@@ -1,0 +1,80 @@
+"""Opening a trained run. A run's folder may be a stranger's, so nothing that it names is imported unasked."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from coherl import progress
+from coherl.agents import agent as agents
+from coherl.batch import Spec
+from coherl.config import building, syntax
+from coherl.errors import UserError, require
+from coherl.loops import play
+from coherl.loops.settings import Environment, Settings
+from coherl.runs import checkpoints
+from coherl.runs.folder import RunFolder
+
+_ALLOW = "If you trust the run, add --allow_imports."
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    folder: RunFolder
+    record: dict[str, Any]
+    settings: Settings  # unless imports are allowed, with the default regularizer: acting never uses it
+    spec: Spec
+    iteration: int
+    params: agents.Params
+    allow_imports: bool
+
+    def policy(self) -> play.Greedy:
+        return play.policy(self.settings.agent, self.spec, self.params)
+
+    def environment(self) -> Environment:
+        game = str(self.settings.environment.game)
+        require(self.allow_imports or ":" not in game, f"The run's game, {game}, imports a module. {_ALLOW}")
+        return self.settings.environment
+
+
+def open_run(path: str | Path, iteration: int | None = None, *, allow_imports: bool = False) -> SavedRun:
+    """A run's settings and its weights after `iteration`, by default the newest. Loads no replay."""
+    folder = RunFolder(Path(path).expanduser())
+    record = folder.record()
+    checkpoint = _checkpoint(folder, iteration)
+    if not checkpoint.notes["updates"]:
+        progress.say(f"Warning: {checkpoint.path} is from before the first update, so its weights are untrained.")
+    statements = syntax.read_file(folder.config_path)
+    settings = building.build(statements if allow_imports else _without_user_code(statements, folder)).settings
+    spec = Spec(**record["spec"])
+    shapes = jax.eval_shape(lambda: agents.init(settings.agent, spec, jax.random.key(0), 0.0))
+    params = checkpoint.arrays({"params": shapes.params})["params"]
+    return SavedRun(folder, record, settings, spec, checkpoint.iteration, params, allow_imports)
+
+
+def _checkpoint(folder: RunFolder, iteration: int | None) -> checkpoints.Checkpoint:
+    if iteration is None:
+        if newest := checkpoints.newest(folder.checkpoints, arrays_only=True):
+            return newest
+        raise UserError(f"{folder.path} has no checkpoint yet. Let it finish an iteration first.")
+    kept = {int(path.name): path for root in (folder.checkpoints, folder.weights) for path in checkpoints.kept(root)}
+    require(
+        iteration in kept,
+        f"{folder.path} has not kept iteration {iteration}, only {sorted(kept)}. Run.keep_weights_every keeps more.",
+    )
+    return checkpoints.read(kept[iteration], arrays_only=True)
+
+
+def _without_user_code(statements: list[syntax.Statement], folder: RunFolder) -> list[syntax.Statement]:
+    kept: list[syntax.Statement] = []
+    for binding in statements:
+        if not isinstance(binding, syntax.Binding) or (binding.parameter and binding.selector not in building.BUILT_IN):
+            continue
+        if (binding.selector, binding.parameter) != ("Agent", "regularizer"):
+            name = binding.value.name if isinstance(binding.value, syntax.Reference) else None
+            require(
+                name in (None, *building.BUILT_IN), f"{folder.path} needs {name}, which is not part of coherl. {_ALLOW}"
+            )
+            kept.append(binding)
+    return kept

@@ -1,0 +1,131 @@
+"""Gin text as plain values. This is the only module that touches gin, and it uses only gin's parser.
+
+Gin's global registry stays empty, so loading one configuration can never affect another.
+"""
+
+import codecs
+import tokenize
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from gin import config_parser
+
+from coherl.errors import UserError, require, suggest
+
+SHIPPED = Path(str(resources.files("coherl") / "gin_configs"))
+MAX_FILE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`@name()`, or the bare `@name`."""
+
+    name: str
+    called: bool = True
+
+
+@dataclass(frozen=True)
+class Macro:
+    """`%name`."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Binding:
+    """`selector.parameter = value`. Without a parameter, it defines the macro `selector`."""
+
+    selector: str
+    parameter: str
+    value: Any
+    where: str  # for error messages
+
+
+@dataclass(frozen=True)
+class Import:
+    module: str
+    bound_to: str  # the prefix by which bindings reach the module
+    folder: Path  # of the gin file: the module may lie beside it
+    where: str
+
+
+Statement = Binding | Import
+
+
+def read_file(name: str | Path, including: tuple[Path, ...] = ()) -> list[Statement]:
+    """A gin file's statements with its includes in place.
+
+    A relative name is looked for beside the including file, in the working folder, then among the shipped files.
+    """
+    path = _find(Path(name).expanduser(), including)
+    require(path.resolve() not in including, f"{path} includes itself.")
+    require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over 1 MiB, which is too large for a gin file.")
+    return list(_statements(_decode(path.read_bytes()), str(path), (*including, path.resolve())))
+
+
+def read_binding(text: str) -> list[Statement]:
+    return list(_statements(text, None, ()))
+
+
+def _find(path: Path, including: tuple[Path, ...]) -> Path:
+    candidates = [*(file.parent / path for file in including[-1:]), path]
+    if path.parent in (Path(), Path("gin_configs")):
+        candidates.append(SHIPPED / path.name)
+    for candidate in candidates:
+        if candidate.is_file():
+            return candidate
+    shipped = (file.name for file in SHIPPED.glob("*.gin"))
+    raise UserError(f"The gin file {path} does not exist.{suggest(path.name, shipped)}")
+
+
+def _decode(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = content.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = content.decode("utf-8-sig")
+        except UnicodeDecodeError:  # a Windows editor's default
+            text = content.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class _Delegate(config_parser.ParserDelegate):
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> Reference:
+        return Reference(scoped_configurable_name, evaluate)
+
+    def macro(self, macro_name: str) -> Macro:
+        return Macro(macro_name)
+
+
+def _statements(text: str, file_name: str | None, including: tuple[Path, ...]) -> Iterator[Statement]:
+    def where(line: int | None) -> str:
+        return f"{file_name}, line {line}" if file_name else f"the binding {text.strip()!r}"
+
+    try:
+        parsed = list(config_parser.ConfigParser(text + "\n", _Delegate()))
+    except SyntaxError as error:
+        raise UserError(f"Cannot read {where(error.lineno)}: {_explain(error)}") from error
+    except (tokenize.TokenError, ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"Cannot read {file_name or where(None)}: a bracket or a quote is left open.") from error
+    for statement in parsed:
+        place = where(statement.location.line_num)
+        if isinstance(statement, config_parser.IncludeStatement):
+            yield from read_file(statement.filename, including)
+        elif isinstance(statement, config_parser.ImportStatement):
+            bound_to = statement.bound_name() if statement.is_from or statement.alias else statement.module
+            yield Import(statement.module, bound_to, including[-1].parent if including else Path.cwd(), place)
+        elif isinstance(statement, config_parser.BindingStatement):
+            require(not statement.scope, f"In {place}: coherl has no gin scopes. Drop '{statement.scope}/'.")
+            yield Binding(statement.selector, statement.arg_name, statement.value, place)
+
+
+def _explain(error: SyntaxError) -> str:
+    name, equals, value = (part.strip() for part in (error.text or "").partition("#")[0].partition("="))
+    if equals and value and (value[0].isalpha() or value[0] in "/.~"):
+        if value.lower() in ("true", "false", "none"):
+            return f"write {value.capitalize()}, as in Python."
+        return f"a string needs quotes, as in \"{name} = '{value}'\"."
+    return f"{error.msg.splitlines()[-1].strip().rstrip('.')}. A binding reads Name.setting = value."

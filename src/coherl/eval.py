@@ -1,0 +1,47 @@
+"""Score a trained run in the emulator."""
+
+import argparse
+
+from coherl.commands import flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run's folder")
+    parser.add_argument("--episodes", type=flags.positive, default=10, metavar="N", help="default 10")
+    parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="default 0")
+    parser.add_argument("--video", metavar="FILE", help="also record one episode, as .gif or .mp4")
+    flags.add_saved_run(parser)
+    flags.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    import dataclasses
+    import statistics
+    from pathlib import Path
+
+    from coherl import games
+    from coherl.config import saved
+    from coherl.loops import evaluate, seeds, video
+
+    if args.video:
+        video.require_writable(Path(args.video))
+    trained = saved.open_run(args.run, args.iteration, allow_imports=args.allow_imports)
+    environment, evaluation = (
+        trained.environment(),
+        dataclasses.replace(trained.settings.evaluation, episodes=args.episodes),
+    )
+    rng = seeds.generator(args.seed, seeds.Purpose.EVALUATION)
+    returns, lengths = evaluate.evaluate(trained.policy(), environment, evaluation, rng)
+    mean = statistics.fmean(returns)
+    result = {
+        "game": environment.game,
+        "iteration": trained.iteration,
+        "mean_return": mean,
+        "standard_error": statistics.stdev(returns) / len(returns) ** 0.5 if len(returns) > 1 else None,
+        "human_normalized": games.human_normalized(str(environment.game), mean),
+        "returns": returns,
+        "lengths": lengths,
+    }
+    if args.video:
+        result["video_return"] = video.record(Path(args.video), trained.policy(), environment, evaluation.epsilon, rng)
+    flags.show(result, args)

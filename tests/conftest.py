@@ -1,0 +1,43 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# Tests compile the same few programs again and again, often in child processes. Workers inherit this folder.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="coherl-tests-")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers already fill the cores
+
+
+@pytest.fixture
+def coherl(capsys):
+    """Runs the command line in this process. Any status but the expected one fails the test."""
+    from coherl.cli import main
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        try:
+            actual = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            actual = stop.code
+        output = capsys.readouterr()
+        assert actual == status, output.err
+        return output
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def breakout(tmp_path_factory):
+    """A dataset of 1,500 steps of random Breakout. Tests must not change it."""
+    from coherl.cli import main
+
+    folder = tmp_path_factory.mktemp("play") / "data"
+    assert main(["collect", "--game", "Breakout", "--steps", "1500", "--out", str(folder)]) == 0
+    return folder

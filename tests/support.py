@@ -1,0 +1,38 @@
+"""Paths and helpers that several test files use."""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+DOPAMINE = FIXTURES / "dopamine"
+
+# A whole run in a second or two. Later flags override these.
+TINY = (
+    "--gin_files", "tiny_network.gin", "--iterations", "2", "--steps", "20", "--eval_steps", "0",
+    "--probe_states", "0",
+)  # fmt: skip
+
+
+def crc(array):
+    return zlib.crc32(np.ascontiguousarray(array).tobytes())
+
+
+def metrics(run, *, timing=False):
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    dropped = () if timing else ("steps_per_second", "unix_time")
+    return [{name: value for name, value in line.items() if name not in dropped} for line in lines]
+
+
+def arrays(run):
+    """Parameters, target and optimizer state in a run's newest checkpoint."""
+    return safetensors.numpy.load_file(max((run / "checkpoints").glob("[0-9]*[0-9]")) / "state.safetensors")
+
+
+def same_arrays(run, other):
+    ours, theirs = arrays(run), arrays(other)
+    return ours.keys() == theirs.keys() and all(np.array_equal(ours[name], theirs[name]) for name in ours)
