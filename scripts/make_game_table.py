@@ -23,9 +23,7 @@ def facts(rom: str) -> dict:
     return {"rom": rom, "actions": int(env.single_action_space.n), "openings": openings}
 
 
-table = {
-    rom.title().replace("_", ""): facts(rom) for rom in sorted(set(roms.get_all_rom_ids()) - TWO_PLAYER_ONLY)
-}
+table = {rom.title().replace("_", ""): facts(rom) for rom in sorted(set(roms.get_all_rom_ids()) - TWO_PLAYER_ONLY)}
 owners = collections.Counter(checksum for game in table.values() for checksum in game["openings"])
 for game in table.values():
     game["openings"] = [checksum for checksum in game["openings"] if owners[checksum] == 1]
