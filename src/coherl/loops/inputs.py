@@ -22,6 +22,10 @@ class Inputs:
 def check(settings: Settings) -> Inputs:
     """Opens the data's headers, settles the game, and refuses whatever cannot work."""
     offline, probing = settings.offline, settings.probe
+    require(
+        offline.data or offline.percent == 100,
+        "--percent selects part of --data, and this run has none. For the probe's data, bind Probe.percent.",
+    )
     data = formats.open_source(offline.data) if offline.data else None
     probe_data = formats.open_source(probing.data) if probing.data and probing.states else None
     name = settings.environment.game or (data and data.game)

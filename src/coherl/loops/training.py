@@ -22,10 +22,11 @@ from coherl.replay.dataset import from_source
 from coherl.runs import checkpoints
 from coherl.runs.folder import Metrics, RunFolder
 
+_DATA_SETTINGS = ("Offline.data", "Probe.data")
 # Settings that a resumed run may change. The data may move, since its fingerprint is compared.
 FREE_SETTINGS = frozenset({
     "Run.iterations", "Run.keep_checkpoints", "Run.keep_weights_every",
-    "Offline.data", "Offline.placement", "Offline.device_bytes", "Offline.dispatch_updates", "Probe.data",
+    "Offline.placement", "Offline.device_bytes", "Offline.dispatch_updates", *_DATA_SETTINGS,
 })  # fmt: skip
 
 _ALWAYS_LOGGED = (
@@ -52,7 +53,9 @@ def train(inputs: Inputs, folder: RunFolder, bindings: dict[str, str], config_te
             _require_same_settings(earlier["settings"], bindings, folder)
         checkpoint = checkpoints.newest(folder.checkpoints)
         history: list[Metrics] = checkpoint.notes["metrics"] if checkpoint else []
-        if len(history) >= settings.run.iterations:
+        same_paths = earlier and all(earlier["settings"][name] == bindings[name] for name in _DATA_SETTINGS)
+        if len(history) >= settings.run.iterations and same_paths:
+            checkpoints.prune(folder.checkpoints, len(history) - 1, settings.run.keep_checkpoints)
             folder.write_metrics(history)
             progress.say(f"{folder.path} already has its {len(history)} iterations. Raise --iterations to go on.")
             return history

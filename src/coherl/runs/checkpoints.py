@@ -1,6 +1,7 @@
 """Checkpoints: folders named by iteration, which appear whole or not at all. They hold no pickle."""
 
 import contextlib
+import json
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from coherl import files, progress
 from coherl.errors import UserError, require
 
 FORMAT_VERSION = 1
-_MANIFEST, _ARRAYS = "checkpoint.json", "state.safetensors"
+_MANIFEST, _NOTES, _ARRAYS = "checkpoint.json", "notes.json", "state.safetensors"
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,10 @@ def saving(root: Path, iteration: int, arrays: dict[str, Any], notes: dict[str, 
         yield folder
         tensors = {name: np.asarray(leaf) for name, leaf in _by_name(arrays).items()}
         (folder / _ARRAYS).write_bytes(safetensors.numpy.save(tensors))
+        (folder / _NOTES).write_text(json.dumps(notes))
         written = sorted(file for file in folder.rglob("*") if file.is_file())
         checksums = {file.relative_to(folder).as_posix(): files.crc32(file) for file in written}
-        files.write_json(folder / _MANIFEST, {"format_version": FORMAT_VERSION, "crc32": checksums, "notes": notes})
+        files.write_json(folder / _MANIFEST, {"format_version": FORMAT_VERSION, "crc32": checksums})
 
 
 def kept(root: Path) -> list[Path]:
@@ -63,12 +65,12 @@ def read(path: Path, *, arrays_only: bool = False) -> Checkpoint:
     """Opens a checkpoint and checks its files; with `arrays_only`, not the replay."""
     manifest = files.read_versioned(path / _MANIFEST, FORMAT_VERSION)
     try:
-        checksums, notes = manifest["crc32"], manifest["notes"]
-        for name in [_ARRAYS] if arrays_only else checksums:
+        checksums = manifest["crc32"]
+        for name in {_NOTES, _ARRAYS, *(() if arrays_only else checksums)}:
             require(files.crc32(path / name) == checksums[name], f"{path / name} is damaged: its checksum is wrong.")
     except (OSError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error!r}).") from error
-    return Checkpoint(path, notes)
+    return Checkpoint(path, json.loads((path / _NOTES).read_bytes()))
 
 
 def newest(root: Path, *, arrays_only: bool = False) -> Checkpoint | None:

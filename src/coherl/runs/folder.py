@@ -71,9 +71,14 @@ class RunFolder:
         files.write_atomic(self.config_path, config_text)
 
     def write_metrics(self, history: list[Metrics]) -> None:
-        """Rewrites the metrics and curves whole, so that no crash can tear, lose or repeat a line."""
+        """Writes the metrics and curves of the whole history, so that no crash can tear, lose or repeat a line."""
         files.write_atomic(self.metrics_path, "".join(json.dumps(line, allow_nan=False) + "\n" for line in history))
-        files.write_atomic(self.path / "events.out.tfevents.coherl", _events(history))
+        # A running TensorBoard keeps its file open, so it sees only what is appended in place.
+        curves, events = self.path / "events.out.tfevents.coherl", _events(history)
+        with curves.open("ab") as file:
+            if not events.startswith(curves.read_bytes()):
+                file.truncate(0)
+            file.write(events[curves.stat().st_size :])
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
@@ -111,7 +116,7 @@ def _try_lock(descriptor: int) -> bool:
 
 
 def _events(history: list[Metrics]) -> bytes:
-    """The numbers as a TensorBoard event file. A longer history only adds bytes, so TensorBoard can tail it."""
+    """The numbers as a TensorBoard event file. A longer history only adds bytes."""
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.proto.summary_pb2 import Summary
     from tensorboardX.record_writer import masked_crc32c

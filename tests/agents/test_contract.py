@@ -1,0 +1,118 @@
+"""What holds for all five agents."""
+
+import dataclasses
+import functools
+
+import chex
+import jax
+import jax.flatten_util
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special
+
+from coherl import config
+from coherl.agents import agent as core
+from coherl.batch import Batch, Spec
+
+SPEC, KEY = Spec(3), jax.random.key(0)
+update = jax.jit(core.update, static_argnums=(0, 1))
+
+every_agent = pytest.mark.parametrize("name", config.AGENTS)
+
+
+@functools.cache
+def tiny(name, **changes):
+    return dataclasses.replace(config.load(name, ["tiny_network.gin"]).settings.agent, **changes)
+
+
+def batch(seed=0):
+    rng = np.random.default_rng(seed)
+    state, next_state = rng.integers(256, size=(2, 8, 84, 84, 4), dtype=np.uint8)
+    return Batch(state, rng.integers(3, size=8), np.float32(rng.normal(size=8)), np.float32([0.99] * 7 + [0]), next_state)
+
+
+def step(agent, alpha=0.0, weights=(1,) * 8, tick=1):
+    state = core.init(tiny_like(agent), SPEC, KEY, alpha)
+    return jax.device_get((state, *update(agent, SPEC, state, batch(), np.float32(weights), KEY, tick)))
+
+
+def tiny_like(agent):
+    """The same network and optimizer, so that its compiled `init` is shared."""
+    return dataclasses.replace(agent, regularizer=None, penalty_scale=1.0)
+
+
+@every_agent
+def test_the_real_network_exposes_512_features(name):
+    agent = config.load(name).settings.agent
+    params = jax.eval_shape(lambda: core.init(agent, SPEC, KEY, 0.0)).params
+    assert jax.eval_shape(lambda params: core.features(agent, SPEC, params, batch().state), params).shape == (8, 512)
+
+
+@every_agent
+def test_alpha_zero_is_no_regularizer(name):
+    chex.assert_trees_all_equal(step(tiny(name))[1], step(tiny(name, regularizer=None))[1])
+
+
+@every_agent
+def test_the_penalty_changes_the_weights_but_not_the_priorities(name):
+    (_, plain, plain_losses), (_, penalized, losses) = step(tiny(name)), step(tiny(name), alpha=0.25)
+    assert not np.array_equal(*(jax.flatten_util.ravel_pytree(state.params)[0] for state in (plain, penalized)))
+    assert np.array_equal(losses.td, plain_losses.td)
+    assert losses.total == pytest.approx(0.75 * losses.td.mean() + 0.25 * losses.penalty, rel=1e-5)
+
+
+@every_agent
+def test_weights_scale_the_td_loss_only(name):
+    weights = np.linspace(0, 1, 8)
+    plain, weighted = step(tiny(name), 0.5)[2], step(tiny(name), 0.5, weights)[2]
+    assert weighted.td_loss == pytest.approx(np.mean(weights * plain.td), rel=1e-5)
+    assert weighted.penalty == plain.penalty
+
+
+@every_agent
+def test_the_target_is_copied_only_when_due(name):
+    before, after, _ = step(tiny(name), tick=1999)
+    chex.assert_trees_all_equal(after.target_params, before.params)
+    _, after, _ = step(tiny(name), tick=2000)
+    chex.assert_trees_all_equal(after.target_params, after.params)
+
+
+def test_the_penalty_reads_the_features_that_the_probe_reads():
+    agent = tiny("dqn", penalty_scale=1 / 16)
+    before, _, losses = step(agent, alpha=0.1)
+    features = np.float64(core.features(agent, SPEC, before.params, batch().state))
+    assert losses.penalty == pytest.approx(special.logsumexp((features**2).sum(axis=1)), rel=1e-5)
+    assert losses.total == pytest.approx(0.9 * losses.td_loss + 0.1 * losses.penalty / 16, rel=1e-5)
+
+
+def test_iqn_matches_a_numpy_network():
+    agent = tiny("iqn")
+    params = core.init(tiny_like(agent), SPEC, KEY, 0.0).params
+
+    def dense(number, x):
+        layer = params["params"][f"Dense_{number}"]
+        return x @ np.float64(layer["kernel"]) + np.float64(layer["bias"])
+
+    outputs = core.apply(agent, SPEC, params, batch().state, None)
+    taus = (np.arange(8) + 0.5) / 8
+    embedding = np.maximum(dense(0, np.cos(np.pi * np.outer(taus, np.arange(1, 65)))), 0)
+    for state, features, values in zip(batch().state, outputs.features, outputs.values, strict=True):
+        hidden = np.maximum(dense(1, state[::21, ::21].ravel() / 255 * embedding), 0)
+        np.testing.assert_allclose(features, hidden.mean(axis=0), atol=1e-4)
+        np.testing.assert_allclose(values, dense(2, hidden).T, atol=1e-4)
+
+
+def test_acting_takes_the_environments_layout():
+    agent = tiny("dqn")
+    params = core.init(tiny_like(agent), SPEC, KEY, 0.0).params
+    states = np.concatenate([batch(seed).state for seed in range(8)])
+    best = core.apply(agent, SPEC, params, states, None).values[:, :, 0].argmax(axis=1)
+    assert len(set(best.tolist())) > 1
+    assert np.array_equal(core.greedy(agent, SPEC, params, states.transpose(0, 3, 1, 2), 0), best)
+
+
+def test_a_regularizer_that_gives_nan_cannot_touch_a_run_at_alpha_zero():
+    agent = tiny("dqn", regularizer=lambda inputs: jnp.sqrt(-1 - inputs.next_features).sum())
+    chex.assert_trees_all_equal(step(agent)[1], step(tiny("dqn"))[1])
+    assert np.isnan(step(agent, alpha=0.1)[2].total)

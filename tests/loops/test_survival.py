@@ -1,0 +1,147 @@
+"""Runs that are killed, interrupted, damaged or short of disk resume as if nothing had happened."""
+
+import errno
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from coherl import replay
+from coherl.cli import main
+
+from support import TINY, metrics, same_arrays
+
+WATCHED = (*TINY, "--iterations", "4", "--alpha", "0.1", "--eval_steps", "20", "--probe_states", "32")
+BINDINGS = (
+    "--gin_bindings", "Environment.max_episode_steps = 40", "Agent.target_period_updates = 7",
+    "Online.warmup_steps = 50", "Online.replay_frames = 200", "Online.epsilon_decay_steps = 100",
+    "Online.log_experience = True",
+)  # fmt: skip
+
+# Runs the command line, and dies by SIGKILL just before the nth rename or removal of a path that matches.
+DYING = """
+import os, re, signal, sys
+from coherl.cli import main
+pattern, left = sys.argv[1], [int(sys.argv[2])]
+def watch(event, arguments):
+    if event in ("os.rename", "shutil.rmtree") and os.path.exists(arguments[0]) and re.search(pattern, str(arguments[0])):
+        left[0] -= 1
+        if not left[0]:
+            os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(watch)
+main(sys.argv[3:])
+"""
+
+
+@pytest.fixture(scope="module")
+def commands(breakout):
+    return {
+        "offline": ["train", "--data", str(breakout), *WATCHED, *BINDINGS],
+        "online": ["train", "--agent", "rainbow", "--game", "Breakout", *WATCHED, *BINDINGS, "--steps", "80"],
+    }
+
+
+@pytest.fixture(scope="module")
+def unbroken(commands, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    for mode, command in commands.items():
+        assert main([*command, "--base_dir", str(folder / mode)]) == 0
+    return folder
+
+
+@pytest.fixture
+def finishes_unchanged(coherl, commands, unbroken):
+    def check(mode, run):
+        output = coherl(*commands[mode], "--base_dir", run)
+        assert metrics(run) == metrics(unbroken / mode)
+        assert same_arrays(run, unbroken / mode)
+        assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["000002", "000003"]
+        if mode == "online":
+            assert replay.load(run / "experience").fingerprint == replay.load(unbroken / mode / "experience").fingerprint
+        return output.err
+
+    return check
+
+
+@pytest.mark.parametrize("mode", ["offline", "online"])
+def test_sigkill_at_the_worst_moments(commands, finishes_unchanged, tmp_path, mode):
+    moments = [
+        (r"000001\.partial/checkpoint", 1),  # in mid-save
+        (r"metrics\.jsonl", 2),  # saved, but not yet logged
+        (r"checkpoints/000001\.partial$", 1),  # removing an old checkpoint, after the last iteration
+    ]
+    for pattern, nth in moments:
+        died = subprocess.run([sys.executable, "-c", DYING, pattern, str(nth), *commands[mode], "--base_dir", tmp_path])
+        assert died.returncode == -signal.SIGKILL
+    finishes_unchanged(mode, tmp_path)
+
+
+@pytest.mark.parametrize(("mode", "stop"), [("offline", signal.SIGINT), ("online", signal.SIGTERM)])
+def test_a_signal_stops_a_run_that_then_resumes(coherl, commands, finishes_unchanged, tmp_path, mode, stop):
+    command = [*commands[mode], "--base_dir", str(tmp_path)]
+    with subprocess.Popen([sys.executable, "-m", "coherl", *command], stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "done" in line)
+        process.send_signal(signal.SIGSTOP)
+        try:
+            assert "Another process" in coherl(*command, status=2).err
+        finally:
+            process.send_signal(stop)
+            process.send_signal(signal.SIGCONT)
+        assert "resumes" in process.stderr.read()
+    assert process.returncode == 128 + stop
+    assert "Resuming" in finishes_unchanged(mode, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"), [("offline", "state.safetensors"), ("offline", "checkpoint.json"), ("online", "replay/tiles.bin")]
+)
+def test_a_damaged_checkpoint_falls_back(unbroken, finishes_unchanged, tmp_path, mode, name):
+    run = shutil.copytree(unbroken / mode, tmp_path / "run")
+    damaged = run / "checkpoints" / "000003" / name
+    damaged.write_bytes(damaged.read_bytes()[:-5] + b"12345")
+    assert "Falling back" in finishes_unchanged(mode, run)
+
+
+def test_a_changed_number_in_a_checkpoints_notes_counts_as_damage(unbroken, finishes_unchanged, tmp_path):
+    run = shutil.copytree(unbroken / "online", tmp_path / "run")
+    for path in (run / "checkpoints" / "000003").glob("*.json"):
+        path.write_text(path.read_text().replace('"steps": 320', '"steps": 321'))
+    assert "Falling back" in finishes_unchanged("online", run)
+
+
+def test_a_full_disk_keeps_the_last_good_checkpoint(coherl, commands, finishes_unchanged, tmp_path, monkeypatch):
+    write = Path.write_bytes
+
+    def fill_up(path, content):
+        if "000002" not in str(path):
+            return write(path, content)
+        write(path, content[:10])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", fill_up)
+        assert "disk is full" in coherl(*commands["offline"], "--base_dir", tmp_path, status=2).err
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["000000", "000001"]
+    finishes_unchanged("offline", tmp_path)
+
+
+def test_only_harmless_changes_may_resume(coherl, commands, breakout, finishes_unchanged, tmp_path):
+    run, command = tmp_path / "run", (*commands["offline"], "--base_dir", tmp_path / "run")
+    coherl(*command, "--iterations", 1, "--data", shutil.copytree(breakout, tmp_path / "moved"))
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    assert "Run.alpha was 0.1, is now 0.2" in coherl(*command, "--alpha", 0.2, status=2).err
+    coherl("collect", "--game", "Breakout", "--steps", 100, "--out", tmp_path / "other")
+    assert "other data" in coherl(*command, "--data", tmp_path / "other", status=2).err
+    assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    finishes_unchanged("offline", run)
+    assert "other data" in coherl(*command, "--data", tmp_path / "other", status=2).err  # finished, too
+
+
+def test_a_checkpoint_from_a_later_release_is_not_mistaken_for_damage(coherl, commands, unbroken, tmp_path):
+    manifest = shutil.copytree(unbroken / "offline", tmp_path / "run") / "checkpoints" / "000003" / "checkpoint.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    assert "Upgrade" in coherl(*commands["offline"], "--base_dir", tmp_path / "run", status=2).err
