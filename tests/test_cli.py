@@ -15,7 +15,9 @@ from support import DOPAMINE, ROOT, TINY
 
 
 def test_help_does_not_import_jax():
-    code = "import sys; from coherl import cli\ntry: cli.main(['train', '--help'])\nfinally: print('jax' in sys.modules)"
+    code = (
+        "import sys; from coherl import cli\ntry: cli.main(['train', '--help'])\nfinally: print('jax' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("False\n")
 
 
@@ -43,7 +45,10 @@ def test_the_launchers_at_the_root(launcher):
         (["--percent", "0"], "above 0"),
         (["--percent", "1"], "no whole 3-step transition. Raise --percent"),
         (["--probe_states", "10"], "10 states for 16 features"),
-        (["--gin_bindings", "Offline.placement='device'", "Offline.device_bytes=9"], r"needs [\d,]+ bytes(.|\n)*'stream'"),
+        (
+            ["--gin_bindings", "Offline.placement='device'", "Offline.device_bytes=9"],
+            r"needs [\d,]+ bytes(.|\n)*'stream'",
+        ),
     ],
 )
 def test_a_mistake_is_named_and_leaves_nothing(coherl, breakout, tmp_path, flags, message):

@@ -57,13 +57,15 @@ def test_later_sources_win(tmp_path):
 
 @pytest.mark.parametrize("agent", config.AGENTS)
 def test_the_written_text_gives_the_same_settings(agent, tmp_path):
-    loaded = config.load(agent, ["cartpole.gin"], values={"Offline.data": "it's \"é\" $(here) #\n"})
+    loaded = config.load(agent, ["cartpole.gin"], values={"Offline.data": 'it\'s "é" $(here) #\n'})
     (tmp_path / "config.gin").write_text(loaded.text(), encoding="utf-8")
     assert config.load(files=[tmp_path / "config.gin"]).settings == loaded.settings
 
 
 def test_macros_blocks_and_number_spellings():
-    loaded = settings("size = 1e3\nOnline:\n  replay_frames = %size\n  warmup_steps = 1_0", "coherl.agents.Agent.gamma = 1")
+    loaded = settings(
+        "size = 1e3\nOnline:\n  replay_frames = %size\n  warmup_steps = 1_0", "coherl.agents.Agent.gamma = 1"
+    )
     assert repr((loaded.online.replay_frames, loaded.online.warmup_steps, loaded.agent.gamma)) == "(1000, 10, 1.0)"
 
 
@@ -116,7 +118,18 @@ def test_the_regularizer_in_the_docs(coherl, breakout, tmp_path):
     for content, name in re.findall(r"```\w+\n(# (my_penalty\.\w+)\n.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(textwrap.dedent(content))
     run, again = tmp_path / "run", tmp_path / "again"
-    coherl("train", "--base_dir", run, "--data", breakout, *TINY, "--gin_files", tmp_path / "my_penalty.gin", "--alpha", 0.1)
+    coherl(
+        "train",
+        "--base_dir",
+        run,
+        "--data",
+        breakout,
+        *TINY,
+        "--gin_files",
+        tmp_path / "my_penalty.gin",
+        "--alpha",
+        0.1,
+    )
     assert "my_penalty.NormTarget.target = 4.0" in (run / "config.gin").read_text()
     assert 9 < metrics(run)[0]["penalty"] < 16  # (|phi|^2 - 4)^2 for small features
     coherl("train", "--base_dir", again, "--gin_files", run / "config.gin")

@@ -29,7 +29,9 @@ def tiny(name, **changes):
 def batch(seed=0):
     rng = np.random.default_rng(seed)
     state, next_state = rng.integers(256, size=(2, 8, 84, 84, 4), dtype=np.uint8)
-    return Batch(state, rng.integers(3, size=8), np.float32(rng.normal(size=8)), np.float32([0.99] * 7 + [0]), next_state)
+    return Batch(
+        state, rng.integers(3, size=8), np.float32(rng.normal(size=8)), np.float32([0.99] * 7 + [0]), next_state
+    )
 
 
 def step(agent, alpha=0.0, weights=(1,) * 8, tick=1):

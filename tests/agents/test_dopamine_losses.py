@@ -103,7 +103,9 @@ def test_munchausen_against_float64(spread):
     actual, outputs = head.td_loss(table(online), target, batch, jax.random.key(0))
 
     for i, (action, reward, discount) in enumerate(zip(*batch[1:4], strict=True)):
-        log_policy, next_log_policy = (special.log_softmax(np.float64(z[i, :, :3]).mean(1) / 0.03) for z in (now, later))
+        log_policy, next_log_policy = (
+            special.log_softmax(np.float64(z[i, :, :3]).mean(1) / 0.03) for z in (now, later)
+        )
         soft_values = np.exp(next_log_policy) @ (later[i, :, 3:] - 0.03 * next_log_policy[:, None])
         targets = reward + 0.9 * np.clip(0.03 * log_policy[action], -1, 0) + discount * soft_values
         expected = sum(

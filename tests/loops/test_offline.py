@@ -30,7 +30,9 @@ def run(breakout, tmp_path_factory):
 @pytest.fixture
 def train(coherl, breakout, tmp_path):
     def run(*flags, status=0):
-        output = coherl("train", "--base_dir", tmp_path / "run", "--data", breakout, *TINY, "--alpha", 0.1, *flags, status=status)
+        output = coherl(
+            "train", "--base_dir", tmp_path / "run", "--data", breakout, *TINY, "--alpha", 0.1, *flags, status=status
+        )
         return tmp_path / "run", output.err
 
     return run
@@ -38,7 +40,10 @@ def train(coherl, breakout, tmp_path):
 
 def test_the_run_folder(run, breakout):
     lines = metrics(run, timing=True)
-    assert [(line["iteration"], line["updates"], line["train_return"]) for line in lines] == [(0, 20, None), (1, 40, None)]
+    assert [(line["iteration"], line["updates"], line["train_return"]) for line in lines] == [
+        (0, 20, None),
+        (1, 40, None),
+    ]
     for line in lines:
         assert line["rank"] <= line["d_eff"] <= line["states"] == 300
         assert line["penalty"] >= np.log(32)
@@ -62,7 +67,9 @@ def test_the_curves_are_framed_as_tensorboardx_frames_them(run, tmp_path):
         content = content[16 + size :]
     writer.close()
     assert (tmp_path / "again").read_bytes() == path.read_bytes()
-    curve = {event.step: value.simple_value for event in events for value in event.summary.value if value.tag == "d_eff"}
+    curve = {
+        event.step: value.simple_value for event in events for value in event.summary.value if value.tag == "d_eff"
+    }
     assert curve == pytest.approx({line["iteration"]: line["d_eff"] for line in metrics(run)})
 
 
@@ -134,9 +141,10 @@ def test_a_video_shows_the_episode_that_was_played():
     env = envs.make("Breakout")
     frames = [envs.reset(env, np.random.default_rng(1))[0, -1]] + [env.step(np.array([a]))[0][0, -1] for a in actions]
     screens = envs.screens("Breakout", 0.25, 27_000, np.random.default_rng(1), actions)
-    paddles = [(frame[76, 5:-5].argmax() + 5, screen[190, 10:-10, 0].argmax() + 10) for frame, screen in zip(frames, screens, strict=False)]
-    assert np.ptp([small for small, _ in paddles]) > 20
-    assert max(abs(small * 160 / 84 - large) for small, large in paddles) < 8
+    shrunk = np.array([Image.fromarray(screen).convert("L").resize((84, 84), Image.BOX) for screen in screens], int)
+    paddle = np.s_[:100, 76]  # the line that it moves along
+    assert np.abs(shrunk[paddle] - np.array(frames)[paddle]).mean() < 2
+    assert np.abs(shrunk[paddle] - np.roll(frames, 1, axis=0)[paddle]).mean() > 4
 
 
 def test_a_diverging_run_stops_and_names_the_iteration(coherl, train):

@@ -9,12 +9,19 @@ from coherl.replay import rows
 
 from support import TINY, metrics, same_arrays
 
-SHORT_GAMES = ("--gin_bindings", "Environment.max_episode_steps = 50", "Online.warmup_steps = 60", "Online.replay_frames = 150")
+SHORT_GAMES = (
+    "--gin_bindings",
+    "Environment.max_episode_steps = 50",
+    "Online.warmup_steps = 60",
+    "Online.replay_frames = 150",
+)
 
 
 def test_updates_and_target_copies_fall_on_dopamines_steps(coherl, tmp_path, monkeypatch):
     ticks = []
-    monkeypatch.setattr(online, "_update", lambda agent, spec, state, sums, *rest: ticks.append(rest[-1]) or (state, sums, None))
+    monkeypatch.setattr(
+        online, "_update", lambda agent, spec, state, sums, *rest: ticks.append(rest[-1]) or (state, sums, None)
+    )
     coherl("train", "--base_dir", tmp_path, "--agent", "dqn", "--game", "Breakout", *TINY, *SHORT_GAMES, "--steps", 60)
     # Each iteration overshoots to two whole episodes. With 3 blank rows ahead of each, 61 rows take 55 steps.
     assert [(line["steps"], line["train_episodes"]) for line in metrics(tmp_path)] == [(100, 2), (200, 2)]

@@ -61,7 +61,9 @@ def finishes_unchanged(coherl, commands, unbroken):
         assert same_arrays(run, unbroken / mode)
         assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["000002", "000003"]
         if mode == "online":
-            assert replay.load(run / "experience").fingerprint == replay.load(unbroken / mode / "experience").fingerprint
+            assert (
+                replay.load(run / "experience").fingerprint == replay.load(unbroken / mode / "experience").fingerprint
+            )
         return output.err
 
     return check

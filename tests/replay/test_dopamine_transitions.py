@@ -20,7 +20,9 @@ def expected(n_step, shards=(0, 1, 2), keep=lambda shard, index: True):
     with np.load(DOPAMINE / "expected.npz") as stored:
         for shard in shards:
             fields = ("indices", "state_crc32", "action", "reward", "terminal", "next_state_crc32")
-            for index, *transition in zip(*(stored[f"shard{shard}_n{n_step}_{f}"].tolist() for f in fields), strict=True):
+            for index, *transition in zip(
+                *(stored[f"shard{shard}_n{n_step}_{f}"].tolist() for f in fields), strict=True
+            ):
                 if keep(shard, index):
                     found[ADD_COUNTS[shard] - 1 - (ADD_COUNTS[shard] - 1 - index) % 1000] = transition
     return [found[row] for row in sorted(found)]
@@ -64,7 +66,11 @@ def test_percent_keeps_the_start_of_each_shard():
     dataset = replay.load(DOPAMINE / "replay_logs", percent=20)
     kept = {0: 200, 1: 200, 2: 88}  # the last shard adds only 437 rows
     assert_gives(dataset, 3, expected(3, keep=lambda shard, index: 3 <= index < kept[shard] - 3))
-    assert [(part["start"], part["stop"]) for part in dataset.record()["rows"]] == [(0, 200), (1000, 1200), (2000, 2088)]
+    assert [(part["start"], part["stop"]) for part in dataset.record()["rows"]] == [
+        (0, 200),
+        (1000, 1200),
+        (2000, 2088),
+    ]
 
 
 def test_converting_keeps_the_transitions(coherl, tmp_path):

@@ -47,7 +47,10 @@ def test_weights_are_dopamines():
 
 def test_the_root_does_not_drift_and_no_empty_slot_is_drawn():
     tree, rng = priorities.SumTree(5000), np.random.default_rng(0)
-    slots, values = rng.integers(5000, size=100_000), 10 ** rng.uniform(-12, 12, 100_000) * rng.integers(2, size=100_000)
+    slots, values = (
+        rng.integers(5000, size=100_000),
+        10 ** rng.uniform(-12, 12, 100_000) * rng.integers(2, size=100_000),
+    )
     for slot, value in zip(slots.tolist(), values.tolist(), strict=True):
         tree.set(slot, value)
     assert tree.total == pytest.approx(math.fsum(tree.leaves), rel=1e-14)

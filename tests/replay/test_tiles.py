@@ -26,7 +26,9 @@ def sprites(count=60):
 
 def test_each_distinct_tile_is_kept_once():
     frames = sprites()
-    distinct = {frame[y : y + 12, x : x + 12].tobytes() for frame in frames for y in range(0, 84, 12) for x in range(0, 84, 12)}
+    distinct = {
+        frame[y : y + 12, x : x + 12].tobytes() for frame in frames for y in range(0, 84, 12) for x in range(0, 84, 12)
+    }
     encoded = round_trip(frames, tiles.Encoder())
     assert len(encoded.table) == len(distinct)
     assert np.array_equal(jax.jit(tiles.Frames.get)(encoded, np.array([7, 0, 7])), frames[[7, 0, 7]])
