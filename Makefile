@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Every extra that runs on a CPU.
 EXTRAS := dev,minatar,video
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint bench parity
 
 .venv: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "coherl needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -34,3 +34,6 @@ lint: .venv
 
 bench: .venv .venv-dopamine
 	$(BIN)/coherl bench --dopamine .venv-dopamine/bin/python
+
+parity: .venv .venv-dopamine
+	DOPAMINE_PYTHON=.venv-dopamine/bin/python $(BIN)/pytest -q -s parity/test_parity.py
