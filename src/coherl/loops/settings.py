@@ -73,7 +73,7 @@ class Online:
     warmup_steps: int = 20_000
     update_period_steps: int = 4
     epsilon: float = 0.01
-    epsilon_decay_steps: int = 250_000
+    epsilon_decay_steps: int | None = 250_000  # None holds `epsilon` from the first step
     log_experience: bool = False
 
     def __post_init__(self) -> None:
@@ -87,6 +87,8 @@ class Online:
         >>> [round(Online().epsilon_at(step), 3) for step in (20_000, 145_000, 270_000, 10**6)]
         [1.0, 0.505, 0.01, 0.01]
         """
+        if self.epsilon_decay_steps is None:
+            return self.epsilon
         share_left = (self.warmup_steps + self.epsilon_decay_steps - step) / self.epsilon_decay_steps
         return self.epsilon + (1 - self.epsilon) * min(max(share_left, 0), 1)
 
