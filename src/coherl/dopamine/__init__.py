@@ -1,0 +1,1 @@
+"""Dopamine's files and names. Nothing here imports Dopamine or JAX."""
