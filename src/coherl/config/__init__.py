@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from coherl.config import syntax
+from coherl import progress
+from coherl.config import syntax, translation
 from coherl.config.building import Config, build
 from coherl.errors import require, suggest
 
@@ -27,15 +28,19 @@ def read(
     bindings: Iterable[str] = (),
     values: Mapping[str, Any] | None = None,
 ) -> list[syntax.Statement]:
-    """The statements that `load` builds from. Values never pass through gin's parser, so text stays text."""
+    """The statements that `load` builds from, with Dopamine's names turned into ours.
+
+    Values never pass through gin's parser, so text stays text.
+    """
+    preset = []
     if agent is not None:
         require(
             agent in AGENTS, f"There is no agent {agent!r}.{suggest(agent, AGENTS)} Choose from {', '.join(AGENTS)}."
         )
-        files = [syntax.SHIPPED / f"{agent}.gin", *files]
-    statements = [statement for file in files for statement in syntax.read_file(file)]
-    statements += [statement for binding in bindings for statement in syntax.read_binding(binding)]
-    for name, value in (values or {}).items():
-        selector, _, parameter = name.rpartition(".")
-        statements.append(syntax.Binding(selector, parameter, value, "the flags"))
+        preset = syntax.read_file(syntax.SHIPPED / f"{agent}.gin")
+    given = syntax.read(files, bindings)
+    given += [syntax.Binding.of(name, value, "the flags") for name, value in (values or {}).items()]
+    statements, notices = translation.translate(preset, given)
+    for notice in notices:
+        progress.say(notice)
     return statements

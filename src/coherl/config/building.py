@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from coherl import agents, losses
-from coherl.config.syntax import Binding, Import, Macro, Reference, Statement
+from coherl.config.syntax import Binding, Import, Macro, Reference, Statement, macros_in
+from coherl.dopamine import table
 from coherl.errors import UserError, require, suggest
 from coherl.loops.settings import Settings
 
@@ -93,7 +94,7 @@ class _Builder:
                         f"In {binding.where}: there is no setting {name}.{_nearest(binding.parameter, names)}"
                     )
                 self._bound[maker, binding.parameter] = binding
-        used = {macro.name for binding in bindings for macro in _macros_in(binding.value)}
+        used = {macro.name for binding in bindings for macro in macros_in(binding.value)}
         for name, binding in self._macros.items():
             if name not in used:  # most likely a setting without its class
                 raise UserError(
@@ -147,7 +148,7 @@ class _Builder:
         for module in modules:
             if callable(maker := getattr(module, name, None)):
                 return maker
-        known = [*BUILT_IN, *(attribute for module in modules for attribute in vars(module))]
+        known = [*BUILT_IN, *table.SELECTORS, *(attribute for module in modules for attribute in vars(module))]
         hint = suggest(name, known) or " Import your own module in the gin file; docs/settings.md lists the rest."
         raise UserError(f"In {where}: there is nothing named {selector}.{hint}")
 
@@ -191,12 +192,6 @@ def _nearest(parameter: str, preferred: list[str]) -> str:
         if nearest := difflib.get_close_matches(parameter, by_last_part, n=1):
             return f" Did you mean {by_last_part[nearest[0]]}?"
     return " docs/settings.md lists them all."
-
-
-def _macros_in(value: Any) -> list[Macro]:
-    if isinstance(value, list | tuple):
-        return [macro for item in value for macro in _macros_in(item)]
-    return [value] if isinstance(value, Macro) else []
 
 
 def _is_literal(value: Any) -> bool:

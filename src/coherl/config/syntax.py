@@ -5,11 +5,11 @@ Gin's global registry stays empty, so loading one configuration can never affect
 
 import codecs
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from gin import config_parser
 
@@ -43,6 +43,16 @@ class Binding:
     value: Any
     where: str  # for error messages
 
+    @classmethod
+    def of(cls, name: str, value: Any, where: str) -> Self:
+        selector, _, parameter = name.rpartition(".")
+        return cls(selector, parameter, value, where)
+
+    @property
+    def name(self) -> str:
+        """Without any module prefix."""
+        return f"{self.selector.rpartition('.')[2]}.{self.parameter}"
+
 
 @dataclass(frozen=True)
 class Import:
@@ -53,6 +63,11 @@ class Import:
 
 
 Statement = Binding | Import
+
+
+def read(files: Iterable[str | Path], bindings: Iterable[str]) -> list[Statement]:
+    statements = [statement for file in files for statement in read_file(file)]
+    return statements + [statement for binding in bindings for statement in read_binding(binding)]
 
 
 def read_file(name: str | Path, including: tuple[Path, ...] = ()) -> list[Statement]:
@@ -68,6 +83,12 @@ def read_file(name: str | Path, including: tuple[Path, ...] = ()) -> list[Statem
 
 def read_binding(text: str) -> list[Statement]:
     return list(_statements(text, None, ()))
+
+
+def macros_in(value: Any) -> list[Macro]:
+    if isinstance(value, list | tuple):
+        return [macro for item in value for macro in macros_in(item)]
+    return [value] if isinstance(value, Macro) else []
 
 
 def _find(path: Path, including: tuple[Path, ...]) -> Path:

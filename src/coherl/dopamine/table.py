@@ -1,0 +1,253 @@
+"""The one table from Dopamine's gin names to ours. `config.translation` applies it; docs/dopamine.md explains it.
+
+Values are plain. One of Dopamine's references reads "@name", without its module; one of ours is a `Part`.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from coherl.errors import UserError, require
+
+DQN, RAINBOW, IQN = "JaxDQNAgent", "JaxRainbowAgent", "JaxImplicitQuantileAgent"
+AGENT_NAMES = {"jax_dqn": DQN, "jax_rainbow": RAINBOW, "jax_implicit_quantile": IQN}
+HEADS = {DQN: "Scalar", RAINBOW: "Categorical", IQN: "Quantile"}
+
+# The agents that read each buffer's settings. Only the files of late 2024 and after name ReplayBuffer.
+BUFFERS = {
+    "OutOfGraphReplayBuffer": (DQN, IQN),
+    "OutOfGraphPrioritizedReplayBuffer": (RAINBOW,),
+    "ReplayBuffer": (DQN, RAINBOW, IQN),
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """Our `@name()`."""
+
+    name: str
+
+
+# From a value, and the values in force by parameter, to our settings. Its UserError says why there are none.
+Rule = Callable[[Any, Mapping[str, Any]], dict[str, Any]]
+
+
+def shown(value: Any) -> str:
+    return value if str(value).startswith("@") else repr(value)
+
+
+def _to(*settings: str) -> Rule:
+    return lambda value, _: dict.fromkeys(settings, value)
+
+
+def _choice(options: dict[Any, dict[str, Any]], fix: str = "") -> Rule:
+    def rule(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
+        require(value in list(options), f"coherl has only {' or '.join(map(shown, options))}. {fix}".strip())
+        return options[value]
+
+    return rule
+
+
+def _only(value: Any, fix: str = "") -> Rule:
+    return _choice({value: {}}, fix)
+
+
+def _count(value: Any, name: str) -> int:
+    is_whole = type(value) is int or (type(value) is float and value.is_integer())
+    require(is_whole and value >= 1, f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(value)
+
+
+def _target_period(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
+    period = _count(bound["update_period"], "update_period")
+    updates, rest = divmod(_count(value, "it"), period)
+    require(not rest, f"The target is copied only after an update. Use a multiple of update_period, which is {period}.")
+    return {"Agent.target_period_updates": updates}
+
+
+def _training_steps(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
+    updates = math.ceil(_count(value, "it") / _count(bound["update_period"], "update_period"))
+    return {"Online.iteration_steps": value, "Offline.iteration_updates": updates}
+
+
+def _evaluation_steps(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
+    return {"Evaluation.steps": 0 if bound["schedule"] == "continuous_train" else value, "Evaluation.episodes": None}
+
+
+def _decay_period(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
+    return {"Online.epsilon_decay_steps": None if bound["epsilon_fn"] == "@identity_epsilon" else value}
+
+
+def _vmax(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
+    require(type(value) in (int, float), f"vmax must be a number, not {value!r}.")
+    return {"Categorical.v_max": value} | ({} if bound["vmin"] else {"Categorical.v_min": -value})
+
+
+def _vmin(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
+    return {"Categorical.v_min": value} if value else _vmax(bound["vmax"], bound)  # Dopamine takes 0 for unset
+
+
+def _switch(other: str, rule: Rule, options: tuple[str, ...]) -> Rule:
+    """A setting that acts through the value of `other`, whose rule is `rule`."""
+    check = _choice({option: {} for option in options})
+    return lambda value, bound: check(value, bound) | rule(bound[other], bound)
+
+
+def _refused(reason: str) -> Rule:
+    def rule(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
+        raise UserError(reason)
+
+    return rule
+
+
+def _no_effect(selector: str, parameters: str) -> dict[str, Rule]:
+    return {f"{selector}.{parameter}": _to() for parameter in parameters.split()}
+
+
+_ATARI_ONLY = "Dopamine's names cover Atari only; for CartPole, use --agent with --gin_files cartpole.gin."
+_OWN_NETWORK = f"Bind Agent.torso for another. {_ATARI_ONLY}"
+_NOT_JAX = "Use one of those agents' files under dopamine/jax, or --agent: its dqn is the TensorFlow dqn.gin."
+
+# Each agent takes these itself, so Rainbow and IQN override what is bound on JaxDQNAgent.
+BASE: dict[str, Rule] = {
+    "gamma": _to("Agent.gamma"),
+    "update_horizon": _to("Agent.n_step"),
+    "min_replay_history": _to("Online.warmup_steps"),
+    "update_period": _to("Online.update_period_steps"),
+    "target_update_period": _target_period,
+    "epsilon_fn": _switch("epsilon_decay_period", _decay_period, ("@linearly_decaying_epsilon", "@identity_epsilon")),
+    "epsilon_train": _to("Online.epsilon"),
+    "epsilon_eval": _to("Evaluation.epsilon"),
+    "epsilon_decay_period": _decay_period,
+    "optimizer": _choice({"adam": {"Agent.optimizer": Part("Adam")}, "rmsprop": {"Agent.optimizer": Part("RMSProp")}}),
+    "observation_shape": _only((84, 84), _ATARI_ONLY),
+    "observation_dtype": _refused(f"Frames are always uint8. {_ATARI_ONLY}"),
+    "stack_size": _only(4, _ATARI_ONLY),
+}
+
+RULES: dict[str, Rule] = {
+    "create_agent.agent_name": _choice(
+        {name: {"Agent.head": Part(HEADS[agent])} for name, agent in AGENT_NAMES.items()}, _NOT_JAX
+    ),
+    **{f"{agent}.{parameter}": rule for agent in HEADS for parameter, rule in BASE.items()},
+    **{f"{agent}.seed": lambda value, _: {} if value is None else {"Run.seed": value} for agent in HEADS},
+    f"{DQN}.network": _only("@NatureDQNNetwork", _OWN_NETWORK),
+    f"{DQN}.loss_type": _to("Scalar.loss"),
+    f"{DQN}.preprocess_fn": _choice({None: {}, "@preprocess_atari_inputs": {}}),
+    f"{RAINBOW}.network": _only("@RainbowNetwork", _OWN_NETWORK),
+    f"{RAINBOW}.num_atoms": _to("Categorical.atoms"),
+    f"{RAINBOW}.vmin": _vmin,
+    f"{RAINBOW}.vmax": _vmax,
+    f"{RAINBOW}.replay_scheme": _choice(
+        {"uniform": {"Online.prioritized": False}, "prioritized": {"Online.prioritized": True}}
+    ),
+    f"{IQN}.network": _only("@ImplicitQuantileNetwork", _OWN_NETWORK),
+    f"{IQN}.kappa": _to("Quantile.kappa"),
+    f"{IQN}.num_tau_samples": _to("Quantile.online_samples"),
+    f"{IQN}.num_tau_prime_samples": _to("Quantile.target_samples"),
+    f"{IQN}.num_quantile_samples": _to("Quantile.policy_samples"),
+    f"{IQN}.quantile_embedding_dim": _to("Quantile.cosines"),
+    f"{IQN}.double_dqn": _only(False),
+    f"{IQN}.replay_scheme": _choice({"uniform": {}, "prioritized": {}}),  # Dopamine never reads it
+    "create_optimizer.name": _to(),  # the agent's `optimizer` overrides it
+    "create_optimizer.learning_rate": _to("Adam.learning_rate", "RMSProp.learning_rate"),
+    "create_optimizer.eps": _to("Adam.eps", "RMSProp.eps"),
+    "create_optimizer.beta1": _to("Adam.beta1"),
+    "create_optimizer.beta2": _to("Adam.beta2", "RMSProp.decay"),
+    "create_optimizer.centered": _to("RMSProp.centered"),
+    "create_optimizer.anneal_learning_rate": _only(False),
+    "create_atari_environment.game_name": _to("Environment.game"),
+    "create_atari_environment.sticky_actions": _choice(
+        {True: {"Environment.sticky": 0.25}, False: {"Environment.sticky": 0.0}}
+    ),
+    "create_atari_environment.use_ppo_preprocessing": _only(False),
+    "create_atari_environment.continuous_action_threshold": _only(None),
+    "AtariPreprocessing.frame_skip": _only(4),
+    "AtariPreprocessing.terminal_on_life_loss": _only(False),
+    "AtariPreprocessing.screen_size": _only(84),
+    "create_runner.schedule": _switch(
+        "evaluation_steps", _evaluation_steps, ("continuous_train_and_eval", "continuous_train")
+    ),
+    "Runner.num_iterations": _to("Run.iterations"),
+    "Runner.training_steps": _training_steps,
+    "Runner.evaluation_steps": _evaluation_steps,
+    "Runner.max_steps_per_episode": _to("Environment.max_episode_steps"),
+    "Runner.clip_rewards": _to("Agent.clip_rewards"),
+    "Runner.create_environment_fn": _only("@create_atari_environment", _ATARI_ONLY),
+    "TrainRunner.create_environment_fn": _only("@create_atari_environment", _ATARI_ONLY),
+    "Checkpointer.checkpoint_duration": _to("Run.keep_checkpoints"),
+    "Checkpointer.keep_every": lambda value, _: {"Run.keep_weights_every": value or 0},
+    "get_latest_checkpoint_number.override_number": _only(None),
+    **{f"{buffer}.batch_size": _to("Agent.batch_size") for buffer in BUFFERS},
+    "OutOfGraphReplayBuffer.replay_capacity": _to("Online.replay_frames"),
+    "OutOfGraphPrioritizedReplayBuffer.replay_capacity": _to("Online.replay_frames"),
+    "ReplayBuffer.max_capacity": _to("Online.replay_frames"),
+    "PrioritizedSamplingDistribution.priority_exponent": _only(1.0),
+    # These change no result.
+    **_no_effect(DQN, "summary_writing_frequency allow_partial_reload collector_allowlist use_new_replay_buffer"),
+    **_no_effect(DQN, "eval_mode"),  # the runner sets it for each phase
+    **_no_effect(RAINBOW, "summary_writing_frequency allow_partial_reload use_new_replay_buffer"),
+    **_no_effect(IQN, "summary_writing_frequency use_new_replay_buffer"),
+    **_no_effect("create_agent", "debug_mode"),
+    **_no_effect("create_optimizer", "anneal_steps"),
+    **_no_effect("create_atari_environment", "use_legacy_gym"),
+    **_no_effect("AtariPreprocessing", "use_legacy_gym"),
+    **_no_effect("Runner", "checkpoint_file_prefix logging_file_prefix log_every_n"),
+    **_no_effect("Runner", "use_legacy_logger fine_grained_print_to_console"),
+    **_no_effect("Checkpointer", "checkpoint_file_prefix sentinel_file_identifier checkpoint_frequency"),
+    **_no_effect("get_latest_checkpoint_number", "sentinel_file_identifier"),
+    **_no_effect("Logger", "logs_duration"),
+    **_no_effect("CollectorDispatcher", "collectors"),
+    **_no_effect("ConsoleCollector", "save_to_file"),
+    **_no_effect("OutOfGraphReplayBuffer", "max_sample_attempts checkpoint_duration keep_every"),
+    **_no_effect("OutOfGraphPrioritizedReplayBuffer", "max_sample_attempts"),
+    **_no_effect("ReplayBuffer", "checkpoint_duration compress"),
+    **_no_effect("PrioritizedSamplingDistribution", "max_capacity"),
+}
+
+# Dopamine's classes of which no setting can be honoured, and why.
+FOREIGN = {
+    **dict.fromkeys(
+        ("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent", "WrappedReplayBuffer", "WrappedPrioritizedReplayBuffer"),
+        "It is a setting of Dopamine's TensorFlow agents. Use the JAX agent's name for it.",
+    ),
+    **dict.fromkeys(("JaxQuantileAgent", "JaxFullRainbowAgent", "PPOAgent", "SACAgent"), "coherl lacks that agent."),
+    **dict.fromkeys(
+        ("create_gym_environment", "ClassicControlDQNNetwork", "ClassicControlRainbowNetwork"), _ATARI_ONLY
+    ),
+}
+
+SELECTORS = frozenset({name.partition(".")[0] for name in RULES} | FOREIGN.keys())
+
+
+def defaults(agent: str, *, is_todays: bool) -> dict[str, Any]:
+    """What Dopamine gives `agent` where a file binds nothing, by Dopamine's names."""
+    own: dict[str, dict[str, Any]] = {
+        DQN: {"loss_type": "mse" if is_todays else "huber"},
+        RAINBOW: {"num_atoms": 51, "vmin": None, "vmax": 10.0, "replay_scheme": "prioritized"},
+        IQN: {
+            "kappa": 1.0, "num_tau_samples": 32, "num_tau_prime_samples": 32, "num_quantile_samples": 32,
+            "quantile_embedding_dim": 64,
+        },
+    }  # fmt: skip
+    by_selector: dict[str, dict[str, Any]] = {
+        agent: {
+            "gamma": 0.99, "update_horizon": 1, "min_replay_history": 20_000, "update_period": 4,
+            "target_update_period": 8000, "epsilon_fn": "@linearly_decaying_epsilon", "epsilon_train": 0.01,
+            "epsilon_eval": 0.001, "epsilon_decay_period": 250_000, "optimizer": "adam", **own[agent],
+        },
+        "create_optimizer": {"learning_rate": 6.25e-5, "eps": 1.5e-4, "beta1": 0.9, "beta2": 0.999, "centered": False},
+        "create_atari_environment": {"sticky_actions": True},
+        "create_runner": {"schedule": "continuous_train_and_eval"},
+        "Runner": {
+            "num_iterations": 200, "training_steps": 250_000, "evaluation_steps": 125_000,
+            "max_steps_per_episode": 27_000, "clip_rewards": True,
+        },
+    }  # fmt: skip
+    return {f"{selector}.{name}": value for selector, values in by_selector.items() for name, value in values.items()}
+
+
+def built_in(agent: str) -> dict[str, Any]:
+    """What Dopamine fixes in `agent`'s code, by our names."""
+    return {"Agent.initializer": "glorot" if agent == DQN else "fan_in", "Online.prioritized": False}
