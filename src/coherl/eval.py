@@ -2,15 +2,15 @@
 
 import argparse
 
-from coherl.commands import flags
+from coherl.commands import flags, trained_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run's folder")
+    parser.add_argument("run", metavar="RUN", help="a run's folder, or a Dopamine run or checkpoint")
     parser.add_argument("--episodes", type=flags.positive, default=10, metavar="N", help="default 10")
     parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="default 0")
     parser.add_argument("--video", metavar="FILE", help="also record one episode, as .gif or .mp4")
-    flags.add_saved_run(parser)
+    trained_run.add_arguments(parser)
     flags.add_json(parser)
 
 
@@ -20,12 +20,11 @@ def run(args: argparse.Namespace) -> None:
     from pathlib import Path
 
     from coherl import games
-    from coherl.config import saved
     from coherl.loops import evaluate, seeds, video
 
     if args.video:
         video.require_writable(Path(args.video))
-    trained = saved.open_run(args.run, args.iteration, allow_imports=args.allow_imports)
+    trained = trained_run.open_run(args.run, args)
     environment, evaluation = (
         trained.environment(),
         dataclasses.replace(trained.settings.evaluation, episodes=args.episodes),

@@ -1,15 +1,17 @@
 """Opening a trained run. A run's folder may be a stranger's, so nothing that it names is imported unasked."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from coherl import progress
+from coherl import envs, progress
 from coherl.agents import agent as agents
 from coherl.batch import Spec
-from coherl.config import building, syntax
+from coherl.config import building, fitting, syntax
+from coherl.dopamine import checkpoints as dopamine_checkpoints
 from coherl.errors import UserError, require
 from coherl.loops import play
 from coherl.loops.settings import Environment, Settings
@@ -22,10 +24,10 @@ _ALLOW = "If you trust the run, add --allow_imports."
 @dataclass(frozen=True)
 class SavedRun:
     folder: RunFolder
-    record: dict[str, Any]
+    record: dict[str, Any] | None  # None for one of Dopamine's checkpoints, which records nothing of its run
     settings: Settings  # unless imports are allowed, with the default regularizer: acting never uses it
     spec: Spec
-    iteration: int
+    iteration: int | None
     params: agents.Params
     allow_imports: bool
 
@@ -38,10 +40,30 @@ class SavedRun:
         return self.settings.environment
 
 
-def open_run(path: str | Path, iteration: int | None = None, *, allow_imports: bool = False) -> SavedRun:
-    """A run's settings and its weights after `iteration`, by default the newest. Loads no replay."""
+def open_run(
+    path: str | Path,
+    iteration: int | None = None,
+    *,
+    allow_imports: bool = False,
+    game: str | None = None,
+    gin: Sequence[syntax.Statement] = (),
+    likely_game: str | None = None,
+) -> SavedRun:
+    """A run's settings and its weights after `iteration`, by default the newest. Loads no replay.
+
+    The run may be Dopamine's. Its checkpoints hold no settings, so `game`, `gin` and `likely_game` supply them.
+    """
     folder = RunFolder(Path(path).expanduser())
+    if not folder.is_run() and dopamine_checkpoints.recognize(folder.path):
+        theirs = dopamine_checkpoints.read(folder.path, iteration)
+        settings, spec = fitting.fit(theirs, list(gin), game, likely_game)
+        params = jax.device_put({"params": theirs.layers})
+        return SavedRun(folder, None, settings, spec, theirs.iteration, params, allow_imports)
     record = folder.record()
+    require(not gin, f"{folder.path} has its own config.gin. Gin files and bindings go with Dopamine's checkpoints.")
+    require(
+        game is None or envs.resolve(game) == record["game"], f"{path} was trained on {record['game']}, not {game}."
+    )
     checkpoint = _checkpoint(folder, iteration)
     if not checkpoint.notes["updates"]:
         progress.say(f"Warning: {checkpoint.path} is from before the first update, so its weights are untrained.")

@@ -1,0 +1,28 @@
+"""The flags by which `eval` and `probe` open a trained run, ours or Dopamine's."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from coherl.commands import flags
+
+if TYPE_CHECKING:
+    from coherl.config.saved import SavedRun
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_saved_run(parser)
+    group = parser.add_argument_group("for Dopamine's checkpoints, which hold no settings")
+    group.add_argument("--game", metavar="G", help="default the one that the data or the path names")
+    repeated: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
+    group.add_argument("--gin_files", metavar="F", help="the gin files that it was trained with", **repeated)
+    group.add_argument("--gin_bindings", metavar="B", help="and the bindings", **repeated)
+
+
+def open_run(path: str | Path, args: argparse.Namespace, likely_game: str | None = None) -> "SavedRun":
+    from coherl.config import saved, syntax
+
+    gin = syntax.read(args.gin_files, args.gin_bindings)
+    return saved.open_run(
+        path, args.iteration, allow_imports=args.allow_imports, game=args.game, gin=gin, likely_game=likely_game
+    )

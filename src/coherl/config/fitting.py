@@ -1,0 +1,87 @@
+"""Settings for one of Dopamine's checkpoints. It holds none, so its agent is the one whose network fits it."""
+
+import contextlib
+import dataclasses
+import re
+from pathlib import Path
+
+import jax
+
+from coherl import envs, games, progress
+from coherl.agents import agent as agents
+from coherl.batch import Spec
+from coherl.config import building, syntax, translation
+from coherl.dopamine import table
+from coherl.dopamine.checkpoints import Checkpoint
+from coherl.errors import UserError, require
+from coherl.loops.settings import Settings
+from coherl.replay import formats
+
+
+def fit(
+    checkpoint: Checkpoint, gin: list[syntax.Statement], game: str | None, likely_game: str | None
+) -> tuple[Settings, Spec]:
+    """Tries each of Dopamine's agents at its defaults, with `gin` on top.
+
+    Args:
+        checkpoint: the weights to fit.
+        gin: the user's word on how the agent was trained.
+        game: the user's word on its game.
+        likely_game: the game of the data that it is about to be probed on.
+    """
+    candidates = {}
+    for name in table.AGENT_NAMES:
+        named = syntax.Binding.of(translation.AGENT_NAME, name, "the checkpoint")
+        candidates[name] = building.build(translation.translate([], [named, *gin])[0]).settings
+    bound_game = next(iter(candidates.values())).environment.game
+    game = envs.resolve(game or _unstated_game(checkpoint.path, bound_game, likely_game))
+    spec = envs.spec(game)
+    for settings in candidates.values():
+        state = jax.eval_shape(lambda agent=settings.agent: agents.init(agent, spec, jax.random.key(0), 0.0))
+        if _shapes(state.params["params"]) == _shapes(checkpoint.layers):
+            environment = dataclasses.replace(settings.environment, game=game)
+            kind = next(agent for agent, head in table.HEADS.items() if head == type(settings.agent.head).__name__)
+            progress.say(
+                f"Taking {checkpoint.path} as a {kind} on {game}, with sticky actions at {environment.sticky}."
+            )
+            return dataclasses.replace(settings, environment=environment), spec
+    outputs = [layer["bias"].size for layer in checkpoint.layers.values() if "bias" in layer][-1:]
+    raise UserError(
+        f"{checkpoint.path} has {len(checkpoint.layers)} layers and {sum(outputs)} outputs, which fits no DQN, C51, "
+        f"Rainbow or IQN network for {game} and its {spec.num_actions} actions.\n"
+        "Check --game, or give the --gin_files and --gin_bindings that it was trained with."
+    )
+
+
+def _shapes(layers: agents.Params) -> dict[str, dict[str, tuple[int, ...]]]:
+    return {name: {part: array.shape for part, array in layer.items()} for name, layer in layers.items()}
+
+
+def _unstated_game(path: Path, bound: str | None, likely: str | None) -> str:
+    """Many games share their number of actions, so all the evidence must agree."""
+    evidence = {"gin": bound, "the data": likely, "its replay": _game_of_replay(path), "its path": _game_in_path(path)}
+    named = {source: games.find(game) or game for source, game in evidence.items() if game}
+    require(named, f"{path} does not tell its game. Add --game.")
+    said = ", ".join(f"{source} says {game}" for source, game in named.items())
+    require(len(set(named.values())) == 1, f"The game of {path} is unclear: {said}. Add --game.")
+    game = next(iter(named.values()))
+    require(bound or games.find(game), f"The data is from {game}, which is no Atari game. Add --game if that is right.")
+    return game
+
+
+def _game_of_replay(path: Path) -> str | None:
+    """Until 2024 Dopamine saved its replay beside the checkpoint, in the format of DQN-Replay."""
+    with contextlib.suppress(UserError):
+        return formats.open_source(path.parent).game
+    return None
+
+
+def _game_in_path(path: Path) -> str | None:
+    """A folder such as `Pong` or `dqn_space_invaders_3`, the nearest first."""
+    for folder in reversed(path.absolute().parent.parts[-4:]):
+        words = re.split(r"[^A-Za-z0-9]+", folder)
+        for length in (3, 2, 1):
+            phrases = ("".join(words[start : start + length]) for start in range(len(words)))
+            if game := next(filter(None, (games.find(p) for p in phrases if len(p) > 2)), None):  # not the game Et
+                return game
+    return None

@@ -1,0 +1,83 @@
+"""The checkpoints of Dopamine's JAX agents: `checkpoints/ckpt.N`, each a pickle of a dict."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from coherl.dopamine import pickles
+from coherl.errors import require
+
+Layers = dict[str, dict[str, np.ndarray]]  # {"Conv_0": {"kernel": ..., "bias": ...}, ...}
+
+_NUMBERED = re.compile(r"(ckpt|sentinel_\w+_complete)\.(\d+)")
+_LAYER = re.compile(r"([A-Za-z]+)_(\d+)")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    iteration: int | None  # None if the agent was saved without Dopamine's runner, under an unnumbered name
+    layers: Layers  # of the online network
+
+
+def recognize(path: Path) -> bool:
+    """Whether `path` is a pickle, or a Dopamine run's folder, or the `checkpoints` in one."""
+    if path.is_file():
+        with path.open("rb") as file:
+            return bool(_NUMBERED.fullmatch(path.name)) or (file.read(1) == b"\x80" and path.suffix != ".npy")
+    return path.is_dir() and bool(_finished(path))
+
+
+def read(path: Path, iteration: int | None = None) -> Checkpoint:
+    """The checkpoint of `iteration`, by default the newest, at a recognized path."""
+    if path.is_dir():
+        kept = _finished(path)
+        require(iteration in (None, *kept), f"{path} has not kept iteration {iteration}, only {sorted(kept)}.")
+        path = kept[max(kept) if iteration is None else iteration]
+    else:
+        require(iteration is None, f"--iteration goes with a run's folder, and {path} is one checkpoint.")
+    bundle = pickles.load(path)
+    require(
+        isinstance(bundle, dict) and isinstance(bundle.get("online_params"), dict),
+        f"{path} has no online_params, so no JAX agent of Dopamine's wrote it. TensorFlow agents cannot be opened.",
+    )
+    numbered = path.suffix[1:].isdecimal() and int(path.suffix[1:])
+    found = (bundle.get("current_iteration"), numbered)
+    iteration = next((number for number in found if type(number) is int), None)
+    return Checkpoint(path, iteration, _layers(bundle["online_params"], path))
+
+
+def _finished(run: Path) -> dict[int, Path]:
+    """Dopamine writes a sentinel once a checkpoint is whole. Where a copy has none, every checkpoint counts."""
+    folder = run / "checkpoints" if (run / "checkpoints").is_dir() else run
+    matches = [match for file in folder.iterdir() if (match := _NUMBERED.fullmatch(file.name))]
+    written = {int(match[2]): folder / match[0] for match in matches if match[1] == "ckpt"}
+    whole = {int(match[2]) for match in matches if match[1] != "ckpt"}
+    return {number: written[number] for number in written.keys() & whole} or written
+
+
+def _layers(params: dict[Any, Any], path: Path) -> Layers:
+    layers = params.get("params", params)
+    require(
+        isinstance(layers, dict) and all(_is_layer(name, layer) for name, layer in layers.items()),
+        f"{path} holds a network other than those of Dopamine's DQN, C51, Rainbow and IQN.",
+    )
+    require(
+        all(np.isfinite(array).all() for layer in layers.values() for array in layer.values()),
+        f"{path} holds weights that are NaN or infinite. Try an earlier checkpoint.",
+    )
+    # Until early 2021 Flax gave all layers one count: Conv_2 was followed by Dense_3, where now it is Dense_0.
+    renamed: Layers = {}
+    for name in sorted(layers, key=lambda name: int(name.partition("_")[2])):
+        kind = name.partition("_")[0]
+        number = sum(other.startswith(f"{kind}_") for other in renamed)
+        renamed[f"{kind}_{number}"] = {part: array.astype(np.float32) for part, array in layers[name].items()}
+    return renamed
+
+
+def _is_layer(name: Any, layer: Any) -> bool:
+    is_named = isinstance(name, str) and _LAYER.fullmatch(name)
+    return bool(is_named) and isinstance(layer, dict) and all(isinstance(a, np.ndarray) for a in layer.values())
