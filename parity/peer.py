@@ -1,0 +1,116 @@
+"""Dopamine's side of the parity suite. It runs in Dopamine's environment: python peer.py FOLDER
+
+FOLDER holds `inputs.npz` and a gin file for each case. Dopamine's own runner trains each case briefly in
+FOLDER/<case>, and what its agent then computes goes to FOLDER/<case>.npz.
+"""
+
+import contextlib
+import inspect
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
+import dopamine_speed
+
+dopamine_speed.apply_workarounds()
+
+import gin  # noqa: E402
+import jax  # noqa: E402
+from dopamine.discrete_domains import run_experiment  # noqa: E402
+
+
+def train(gin_text, base_dir, network=None):
+    """The runner, after the whole experiment. `network` is a gin name and its value."""
+    gin.clear_config()
+    gin.parse_config(gin_text)
+    if network:
+        gin.bind_parameter(*network)
+    runner = run_experiment.create_runner(str(base_dir))
+    runner.run_experiment()
+    return runner
+
+
+@contextlib.contextmanager
+def fixed_taus(*draws):
+    """IQN's network gets the draw of the length that it asks for, for every state."""
+    by_length = {len(taus): taus for taus in draws}
+    jax.clear_caches()  # what was compiled before draws at random
+    with mock.patch("jax.random.uniform", lambda _, shape: jax.numpy.asarray(by_length[shape[0]])[:, None]):
+        yield
+    jax.clear_caches()
+
+
+def q_values(agent, states):
+    """[B, A] from the agent's own network. IQN's are at the midpoints of K equal bins."""
+
+    def outputs(*arguments):
+        return jax.vmap(lambda state: agent.network_def.apply(agent.online_params, state, *arguments))(states)
+
+    if count := getattr(agent, "num_quantile_samples", None):
+        with fixed_taus((np.arange(count, dtype=np.float32) + 0.5) / count):
+            return np.asarray(outputs(count, agent._rng).quantile_values.mean(axis=1))
+    return np.asarray((outputs(agent._support) if hasattr(agent, "_support") else outputs()).q_values)
+
+
+def update(agent, inputs):
+    """Runs the agent's own `_train_step` once on each batch, from a fresh optimizer and an unrelated target."""
+    module = sys.modules[type(agent).__module__]
+    agent.optimizer_state = agent.optimizer.init(agent.online_params)
+    agent.target_network_params = jax.tree.map(lambda array: 1.5 * array[::-1], agent.online_params)
+    if hasattr(agent, "_support"):  # 4.1.2's base class resets the scheme, so it never weights
+        agent._replay_scheme = gin.query_parameter("JaxRainbowAgent.replay_scheme")
+    agent._replay = mock.Mock(add_count=10**9)
+    agent._sample_from_replay_buffer = lambda: None
+    stock_train, losses = module.train, []
+
+    def recording_train(*arguments):
+        results = stock_train(*arguments)
+        losses.append(results[-1])
+        return results
+
+    fields = ("state", "action", "reward", "terminal", "next_state", "sampling_probabilities")
+    taus = (inputs[f"{name}_taus"] for name in ("online", "policy", "target"))
+    with mock.patch.object(module, "train", recording_train), fixed_taus(*taus):
+        for step in range(len(inputs["state"])):
+            agent.replay_elements = {"indices": None} | {name: inputs[name][step] for name in fields}
+            agent.training_steps = agent.update_period  # an update is due, and no target copy
+            agent._train_step()
+    priorities = [call.kwargs["priorities"] for call in agent._replay.update.call_args_list]
+    return {"losses": np.array(losses), "priorities": np.array(priorities)}
+
+
+def named(prefix, params):
+    return {
+        f"{prefix}/{name}/{part}": array for name, layer in params["params"].items() for part, array in layer.items()
+    }
+
+
+def parameters(selectors):
+    """What Dopamine lets gin bind on each of these, with the defaults that are plain values."""
+    found = {}
+    for selector in selectors:
+        name = "dopamine.jax.replay_memory.replay_buffer.ReplayBuffer" if selector == "ReplayBuffer" else selector
+        for parameter in inspect.signature(gin.get_configurable(name)).parameters.values():
+            default = parameter.default
+            is_plain = isinstance(default, bool | int | float | str | None)
+            found[f"{selector}.{parameter.name}"] = default if is_plain else f"@{getattr(default, '__name__', '')}"
+    return found
+
+
+def main(folder):
+    inputs = dict(np.load(folder / "inputs.npz"))
+    for path in sorted(folder.glob("*.gin")):
+        agent = train(path.read_text(), path.with_suffix(""))._agent
+        results = {"q_values": q_values(agent, inputs["state"][0])} | update(agent, inputs)
+        results |= named("next", agent.online_params) | named("target", agent.target_network_params)
+        np.savez(path.with_suffix(".npz"), **results)
+    selectors = json.loads((folder / "selectors.json").read_text())
+    (folder / "parameters.json").write_text(json.dumps(parameters(selectors)))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
