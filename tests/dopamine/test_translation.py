@@ -205,6 +205,7 @@ def test_seeds(capsys):
         [DQN, "JaxDQNAgent.stack_size = %gym_lib.CARTPOLE_STACK_SIZE"],
         [DQN, "JaxDQNAgent.target_update_period = 10"],
         [DQN, "JaxDQNAgent.min_replay_history = 'many'"],
+        [DQN, "JaxDQNAgent.update_period = 0"],
         [DQN, "JaxDQNAgent.gama = 0.9"],
         [DQN, "JaxDQNAgent.optimizer = {'name': 'adam'}"],
         [DQN, "Runner.max_steps_per_episode = None"],
@@ -223,11 +224,6 @@ def test_a_setting_that_cannot_be_honoured_is_named(bindings):
     name = bindings[-1].split()[0].removeprefix("sweep.")
     with pytest.raises(UserError, match=rf"(honour|for|:) {name}|\({name}\)"):
         settings(*bindings)
-
-
-def test_an_update_period_of_zero_is_refused_before_anything_is_divided_by_it():
-    with pytest.raises(UserError, match="update_period must be a whole number of at least 1, not 0"):
-        settings(DQN, "JaxDQNAgent.update_period = 0")
 
 
 def test_a_file_of_dopamines_must_name_its_agent():
@@ -257,6 +253,7 @@ def test_a_users_class_may_share_a_name_with_dopamines(tmp_path):
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace(" = ", "\xa0=\xa0").encode(),
         lambda text: text.encode("cp1252"),
     ],
 )
@@ -265,6 +262,16 @@ def test_files_as_editors_save_them_with_relative_includes(tmp_path, encode):
     (tmp_path / "más" / "agent.gin").write_bytes(encode(f"# réglages “officiels”\n{RAINBOW_FILE}"))
     (tmp_path / "top.gin").write_bytes(encode("include 'más/agent.gin'\ninclude 'tiny_network.gin'"))
     assert settings(files=[tmp_path / "top.gin"]) == settings(RAINBOW_FILE, "include 'tiny_network.gin'")
+
+
+def test_an_odd_space_within_a_string_stays():
+    assert settings("Offline.data\xa0= 'my\xa0data'  # it's here").offline.data == "my\xa0data"
+
+
+def test_an_empty_file_is_pointed_out(tmp_path, capsys):
+    (tmp_path / "a.gin").write_text("")
+    assert settings(files=[tmp_path / "a.gin"]) == settings()
+    assert "a.gin is empty" in capsys.readouterr().err
 
 
 def test_the_docs_list_every_name():

@@ -4,6 +4,7 @@ Gin's global registry stays empty, so loading one configuration can never affect
 """
 
 import codecs
+import re
 import tokenize
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,10 +14,13 @@ from typing import Any, Self
 
 from gin import config_parser
 
+from coherl import progress
 from coherl.errors import UserError, require, suggest
 
 SHIPPED = Path(str(resources.files("coherl") / "gin_configs"))
 MAX_FILE_BYTES = 1 << 20
+# A string or a comment, or else a space that only looks like one, as web pages and word processors leave.
+_ODD_SPACE = re.compile(r"""('(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*"|#.*)|[\xa0\u2000-\u200b\u202f\u3000\ufeff]""")
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,10 @@ def read_file(name: str | Path, including: tuple[Path, ...] = ()) -> list[Statem
     path = _find(Path(name).expanduser(), including)
     require(path.resolve() not in including, f"{path} includes itself.")
     require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over 1 MiB, which is too large for a gin file.")
-    return list(_statements(_decode(path.read_bytes()), str(path), (*including, path.resolve())))
+    text = _decode(path.read_bytes())
+    if not text.strip():
+        progress.say(f"Warning: the gin file {path} is empty.")
+    return list(_statements(text, str(path), (*including, path.resolve())))
 
 
 def read_binding(text: str) -> list[Statement]:
@@ -125,8 +132,9 @@ def _statements(text: str, file_name: str | None, including: tuple[Path, ...]) -
     def where(line: int | None) -> str:
         return f"{file_name}, line {line}" if file_name else f"the binding {text.strip()!r}"
 
+    spaced = _ODD_SPACE.sub(lambda match: match[1] or " ", text)
     try:
-        parsed = list(config_parser.ConfigParser(text + "\n", _Delegate()))
+        parsed = list(config_parser.ConfigParser(spaced + "\n", _Delegate()))
     except SyntaxError as error:
         raise UserError(f"Cannot read {where(error.lineno)}: {_explain(error)}") from error
     except (tokenize.TokenError, ValueError, TypeError, RecursionError) as error:

@@ -39,6 +39,9 @@ def translate(preset: list[Statement], given: list[Statement]) -> tuple[list[Sta
     by_default = table.defaults(agent, is_todays=buffer == "ReplayBuffer")
     defaults = [_Theirs.of(name, value, _DEFAULTS) for name, value in by_default.items() if name not in last]
     bound = _by_parameter([*defaults, *given])
+    for binding in given:  # checked first, or a setting that is worked out from them would take the blame
+        if isinstance(binding, _Theirs) and binding.parameter in ("update_period", "vmax"):
+            _apply(binding, bound)
     if is_named:
         fixed = [Binding.of(name, value, _DEFAULTS) for name, value in table.built_in(agent).items()]
         given = [*fixed, *defaults, *given]

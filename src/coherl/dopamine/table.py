@@ -61,13 +61,13 @@ def _count(value: Any, name: str) -> int:
 
 def _target_period(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
     period = _count(bound["update_period"], "update_period")
-    updates, rest = divmod(_count(value, "it"), period)
+    updates, rest = divmod(_count(value, "It"), period)
     require(not rest, f"The target is copied only after an update. Use a multiple of update_period, which is {period}.")
     return {"Agent.target_period_updates": updates}
 
 
 def _training_steps(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
-    updates = math.ceil(_count(value, "it") / _count(bound["update_period"], "update_period"))
+    updates = math.ceil(_count(value, "It") / _count(bound["update_period"], "update_period"))
     return {"Online.iteration_steps": value, "Offline.iteration_updates": updates}
 
 
@@ -114,7 +114,7 @@ BASE: dict[str, Rule] = {
     "gamma": _to("Agent.gamma"),
     "update_horizon": _to("Agent.n_step"),
     "min_replay_history": _to("Online.warmup_steps"),
-    "update_period": _to("Online.update_period_steps"),
+    "update_period": lambda value, _: {"Online.update_period_steps": _count(value, "It")},
     "target_update_period": _target_period,
     "epsilon_fn": _switch("epsilon_decay_period", _decay_period, ("@linearly_decaying_epsilon", "@identity_epsilon")),
     "epsilon_train": _to("Online.epsilon"),
