@@ -31,9 +31,8 @@ def run(args: argparse.Namespace) -> None:
     files.require_vacant(out)
     game = args.game and envs.resolve(args.game)
     if args.policy:
-        trained = saved.open_run(args.policy, args.iteration, allow_imports=args.allow_imports)
+        trained = saved.open_run(args.policy, args.iteration, allow_imports=args.allow_imports, game=game)
         environment = trained.environment()
-        require(game in (None, environment.game), f"{args.policy} was trained on {environment.game}, not {game}.")
         origin = {"policy": str(trained.folder.path.absolute()), "iteration": trained.iteration}
         collect(out, environment, args.steps, args.seed, trained.policy(), args.epsilon, origin)
     else:
