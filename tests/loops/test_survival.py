@@ -27,8 +27,8 @@ DYING = """
 import os, re, signal, sys
 from coherl.cli import main
 pattern, left = sys.argv[1], [int(sys.argv[2])]
-def watch(event, arguments):
-    if event in ("os.rename", "shutil.rmtree") and os.path.exists(arguments[0]) and re.search(pattern, str(arguments[0])):
+def watch(event, args):
+    if event in ("os.rename", "shutil.rmtree") and os.path.exists(args[0]) and re.search(pattern, str(args[0])):
         left[0] -= 1
         if not left[0]:
             os.kill(os.getpid(), signal.SIGKILL)
