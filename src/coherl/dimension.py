@@ -76,3 +76,12 @@ def d_eff(leverage: np.ndarray) -> np.ndarray:
     2.0
     """
     return len(leverage) * np.minimum(leverage.max(axis=0), 1.0)  # rounding can pass 1
+
+
+def prefix_leverages(basis: np.ndarray) -> np.ndarray:
+    """Leverages [N, k] under the first 1, 2, ..., k columns of an orthonormal `basis` [N, k].
+
+    >>> d_eff(prefix_leverages(np.array([[0.5, 0.5], [0.5, -0.5], [0.5, 0.5], [0.5, -0.5]]))).tolist()
+    [1.0, 2.0]
+    """
+    return np.cumsum(np.square(basis), axis=1)
