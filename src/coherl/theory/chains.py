@@ -1,0 +1,165 @@
+"""A Markov chain with rewards: an MDP under a fixed policy."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import linalg, sparse
+from scipy.sparse.linalg import spsolve
+
+from coherl.errors import UserError, require, suggest
+from coherl.theory import checks
+
+GAMMA = 0.99
+REWARDS = ("one_hot", "all_ones", "gaussian")
+_BLOCK_ENTRIES = 1 << 22
+
+
+class Outcomes(NamedTuple):
+    """Everything that one step can do. Those of state s are the entries `first[s]` to `first[s + 1]`."""
+
+    first: np.ndarray  # [S + 1]
+    probability: np.ndarray  # [M]
+    next_state: np.ndarray  # [M]
+    reward: np.ndarray  # [M]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chain:
+    """Made by `from_matrix`, `graph`, `grid`, `four_rooms`, `toy_text` or `load`, which check their input."""
+
+    transitions: sparse.csr_array  # [S, S]; row s is the distribution of the state after s
+    gamma: float = GAMMA
+    rewards: np.ndarray | None = dataclasses.field(default=None, repr=False)  # [S] expected reward on leaving s
+    # Set where the reward depends on the action or the next state, which widens the returns of rollouts.
+    random_rewards: Outcomes | None = dataclasses.field(default=None, repr=False)
+    layout: np.ndarray | None = dataclasses.field(default=None, repr=False)  # a grid's floor, [rows, columns] bool
+
+    def __post_init__(self) -> None:
+        require(0 <= self.gamma < 1, f"gamma must lie in [0, 1), not {self.gamma}.")
+
+    @property
+    def states(self) -> int:
+        return self.transitions.shape[0]
+
+    def with_rewards(self, rewards: Any, *, seed: Any = 0) -> "Chain":
+        """This chain with a reward vector [S], or one of appendix C.1's: `one_hot`, `all_ones` or `gaussian`."""
+        if isinstance(rewards, str):
+            rewards = _named_rewards(rewards, self.states, seed)
+        return dataclasses.replace(self, rewards=checks.per_state(rewards, self.states, "rewards"), random_rewards=None)
+
+    def required_rewards(self) -> np.ndarray:
+        if self.rewards is None:
+            raise UserError("This chain has no rewards. Give it some, for example with chain.with_rewards('gaussian').")
+        return self.rewards
+
+    @functools.cached_property
+    def values(self) -> np.ndarray:
+        """[S] the true value function."""
+        return discounted_sum(self.transitions, self.required_rewards(), self.gamma)
+
+    @functools.cached_property
+    def outcomes(self) -> Outcomes:
+        matrix = self.transitions
+        return self.random_rewards or Outcomes(
+            matrix.indptr, matrix.data, matrix.indices, np.repeat(self.required_rewards(), np.diff(matrix.indptr))
+        )
+
+    @property
+    def return_sigma(self) -> float:
+        """A sub-Gaussian sigma that holds for the return of a rollout: half its range (Hoeffding's lemma)."""
+        return float(np.ptp(self.outcomes.reward)) / (2 * (1 - self.gamma))
+
+
+def from_matrix(transitions: Any, *, rewards: Any = None, gamma: float = GAMMA) -> Chain:
+    """The chain of a dense or SciPy sparse matrix [S, S] whose rows sum to 1.
+
+    >>> from_matrix([[0, 1], [0, 1]], rewards=[0, 1], gamma=0.5).values.tolist()
+    [1.0, 2.0]
+    """
+    matrix = transitions if sparse.issparse(transitions) else checks.real_array(transitions, "transition matrix")
+    require(
+        matrix.ndim == 2 and matrix.shape[0] == matrix.shape[1],
+        f"The transition matrix must be square, with a row and a column for each state, not of shape {matrix.shape}.",
+    )
+    checks.require_states(matrix.shape[0])
+    chain = Chain(stochastic_rows(matrix, "transition matrix"), gamma)
+    return chain if rewards is None else chain.with_rewards(rewards)
+
+
+def stochastic_rows(matrix: Any, what: str) -> sparse.csr_array:
+    """A sparse copy of a matrix whose rows are distributions, with their rounding divided out."""
+    require(np.can_cast(matrix.dtype, np.float64), f"The {what} must be real numbers, not {matrix.dtype}.")
+    rows = _sparse_copy(matrix, what)
+
+    def name(row: int) -> str:
+        return f"Row {row} of the {what} (counting from 0)"
+
+    for wrong, cause in (
+        (~np.isfinite(rows.data), "NaN or an infinity"),
+        (rows.data < 0, "a negative probability"),
+    ):
+        if wrong.any():
+            entry = wrong.argmax()
+            row = int(np.searchsorted(rows.indptr, entry, side="right")) - 1
+            raise UserError(f"{name(row)} holds {cause}, in column {rows.indices[entry]}.")
+    sums = rows.sum(axis=1)
+    wrong = np.abs(sums - 1) > checks.SUM_TOLERANCE
+    if wrong.any():
+        row = int(wrong.argmax())
+        if np.abs(rows.sum(axis=0) - 1).max() <= checks.SUM_TOLERANCE:
+            fix = "Its columns do: transpose it."
+        else:
+            fix = "Divide each row by its sum." if sums[row] else "For a terminal state, put a 1 on the diagonal."
+        raise UserError(f"{name(row)} sums to {sums[row]:.9g}, not 1. {fix}")
+    rows.data /= np.repeat(sums, np.diff(rows.indptr))
+    return rows
+
+
+def _sparse_copy(matrix: Any, what: str) -> sparse.csr_array:
+    too_many = f"The {what} passes the limit of {checks.MAX_TRANSITIONS:,} non-zero entries."
+    if sparse.issparse(matrix):
+        require(matrix.nnz <= checks.MAX_TRANSITIONS, too_many)
+        rows = sparse.csr_array(matrix, dtype=np.float64, copy=True)
+        rows.sum_duplicates()
+        rows.eliminate_zeros()
+        return rows
+    blocks, step = [], max(1, _BLOCK_ENTRIES // matrix.shape[1])
+    for start in range(0, len(matrix), step):  # so that a memory map is never copied whole
+        blocks.append(sparse.csr_array(np.asarray(matrix[start : start + step], np.float64)))
+        require(sum(block.nnz for block in blocks) <= checks.MAX_TRANSITIONS, too_many)
+    return sparse.vstack(blocks, format="csr")
+
+
+def _named_rewards(kind: str, states: int, seed: Any) -> np.ndarray:
+    require(kind in REWARDS, f"Unknown rewards {kind!r}. Choose from {', '.join(REWARDS)}.{suggest(kind, REWARDS)}")
+    if kind == "gaussian":
+        draws = np.random.default_rng(seed).standard_normal(states)
+        return draws / np.abs(draws).max()
+    return np.ones(states) if kind == "all_ones" else np.arange(states) == states - 1
+
+
+def suits_dense(matrix: sparse.csr_array) -> bool:
+    """Whether LAPACK is the quicker way with a matrix [S, S]."""
+    size = matrix.shape[0]
+    return size <= 1024 or (size <= checks.MAX_DENSE_STATES and matrix.nnz > 64 * size)
+
+
+def horizon(gamma: float, remainder: float) -> int:
+    """The steps until the discount has fallen to `remainder`."""
+    return math.ceil(math.log(remainder) / math.log(gamma)) if gamma else 1
+
+
+def discounted_sum(matrix: sparse.csr_array, rewards: np.ndarray, gamma: float) -> np.ndarray:
+    """(I - gamma * matrix)^-1 rewards, for a non-negative matrix whose rows sum to at most 1."""
+    system = sparse.eye_array(len(rewards)) - gamma * matrix
+    if suits_dense(matrix):
+        return linalg.solve(system.toarray(), rewards)
+    if gamma > 0.999:
+        return spsolve(system.tocsc(), rewards)
+    total = rewards  # sweeps have a known cost, whereas an LU can fill in until it is dense
+    for _ in range(horizon(gamma, 1e-15)):
+        total = rewards + gamma * (matrix @ total)
+    return total

@@ -1,0 +1,86 @@
+"""Size limits, and the checks that turn a caller's arrays into float64."""
+
+from typing import Any
+
+import numpy as np
+
+from coherl.errors import UserError, require
+
+MAX_STATES = 100_000
+MAX_TRANSITIONS = 20_000_000  # non-zero entries of a transition matrix
+MAX_DENSE_STATES = 4096  # for anything that holds an S x S array
+MAX_FEATURE_ENTRIES = 10_000_000  # S x k, above MAX_DENSE_STATES
+SUM_TOLERANCE = 1e-5  # admits float32, and probabilities typed to six places
+
+
+def real_array(values: Any, what: str) -> np.ndarray:
+    """`values` as an array of real numbers, not copied and not yet checked for NaN."""
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise UserError(f"The rows of the {what} differ in length.") from error
+    require(np.can_cast(array.dtype, np.float64), f"The {what} must be real numbers, not {array.dtype}.")
+    return array
+
+
+def per_state(values: Any, states: int, what: str) -> np.ndarray:
+    """A finite float64 copy [S] of a row or a column."""
+    array = real_array(values, what)
+    require(
+        array.shape in ((states,), (states, 1), (1, states)),
+        f"The {what} must be one number for each of the {states:,} states, not an array of shape {array.shape}.",
+    )
+    vector = array.astype(np.float64).ravel()
+    finite = np.isfinite(vector)
+    require(finite.all(), f"The {what} hold NaN or an infinity at state {finite.argmin()}.")
+    return vector
+
+
+def distribution(sampling: Any, states: int) -> np.ndarray:
+    """The sampling distribution nu [S]: uniform for None, and otherwise positive (the paper's Assumption 1)."""
+    if sampling is None:
+        return np.full(states, 1 / states)
+    nu = per_state(sampling, states, "sampling probabilities")
+    require(nu.min() > 0, f"Every state needs a sampling probability above 0, but state {nu.argmin()} has {nu.min()}.")
+    require(abs(nu.sum() - 1) <= SUM_TOLERANCE, f"The sampling probabilities sum to {nu.sum():.9g}, not 1.")
+    return nu / nu.sum()
+
+
+def require_states(states: int) -> None:
+    require_count(states, "The number of states")
+    require(states <= MAX_STATES, f"The chain has {states:,} states, and the limit is {MAX_STATES:,}.")
+
+
+def require_dense(states: int, what: str) -> None:
+    require(states <= MAX_DENSE_STATES, f"{what} has a limit of {MAX_DENSE_STATES:,} states, not {states:,}.")
+
+
+def require_count(count: Any, name: str) -> None:
+    require(
+        isinstance(count, int | np.integer) and count >= 1, f"{name} must be a whole number of at least 1, not {count}."
+    )
+
+
+def require_sigma(sigma: float) -> None:
+    require(0 <= sigma < np.inf, f"The noise level sigma must be finite and at least 0, not {sigma}.")
+
+
+def require_delta(delta: float) -> None:
+    require(0 < delta < 1, f"delta must lie between 0 and 1, not {delta}.")
+
+
+def most_features(states: int) -> int:
+    return states if states <= MAX_DENSE_STATES else MAX_FEATURE_ENTRIES // states
+
+
+def feature_count(k: int | None, states: int) -> int:
+    """`k`, or S for None, once it is known to be within the limits."""
+    k = states if k is None else k
+    require_count(k, "k")
+    require(k <= states, f"k is {k:,}, but there are only {states:,} states. Choose k of at most {states:,}.")
+    require(
+        k <= most_features(states),
+        f"{k:,} features of {states:,} states pass the limit of {MAX_FEATURE_ENTRIES:,} entries. "
+        f"Choose k of at most {most_features(states):,}.",
+    )
+    return k
