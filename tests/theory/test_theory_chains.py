@@ -84,6 +84,7 @@ def test_binary_files(tmp_path):
         ("p.csv", "1,0\nnan,1\n", r"Row 1 .* NaN or an infinity, in column 0"),
         ("p.csv", "1.5,-0.5\n0,1\n", "negative probability"),
         ("p.csv", "1,O\n0,1\n", "Value 2 on line 1 .* 'O'"),
+        ("p.csv", "1,0\n#DIV/0!,1\n", "Value 1 on line 2"),
         ("p.csv", "1,0\n\n0,1,0\n", "Line 3 .* has 3 values"),
         ("p.csv", "0,5;0.5\n0;1\n", "one decimal mark"),
         ("p.csv", ",b,a\na,1,0\nb,0,1\n", "another order"),

@@ -99,3 +99,20 @@ def test_the_variance_of_returns_can_pass_a_quarter_of_vmax_squared():
     data = theory.sample(fork, 3000)
     assert data.returns[data.states == 0].std() == pytest.approx(9, rel=0.01)  # V_max / 2 is 5
     assert fork.return_sigma == pytest.approx(10)
+
+
+def test_the_approximation_errors_of_section_4_1():
+    states, k = 12, 4
+    chain = theory.from_matrix(np.random.default_rng(0).dirichlet(np.full(states, 0.3), states))
+    _, values, right = np.linalg.svd(np.linalg.inv(np.eye(states) - GAMMA * chain.transitions.toarray()))
+    basis = theory.successor(chain, k)
+
+    def error(rewards):
+        return theory.heuristic(basis, chain.with_rewards(rewards).values, 1).approximation[-1]
+
+    peak = np.abs(right[k]).max()
+    assert error(right[k] / peak) == pytest.approx(values[k] ** 2 / (states * peak**2))
+    one_hot = np.array([error(rewards) for rewards in np.eye(states)])
+    assert np.all(one_hot <= values[k] ** 2 * theory.features(right[k:].T).d_eff[-1] / states**2)
+    printed_as_equal = np.sum(values[k:] ** 2) * np.square(right[k:]).sum(axis=0) / states
+    assert np.all(one_hot < printed_as_equal / 2)

@@ -14,6 +14,7 @@ from coherl import progress
 from coherl.errors import UserError, require
 
 MAX_TEXT_BYTES = 100_000_000
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's #N/A or #DIV/0!
 _INDEX_NAMES = ("", "index", "id", "s", "state", "from", "unnamed: 0")
 
 
@@ -93,7 +94,7 @@ def _split(text: str, path: Path, vector: bool) -> list[_Row]:
     lines = {
         number: line
         for number, line in enumerate(text.splitlines(), 1)
-        if line.strip(' \t\xa0,;|"') and not line.lstrip().startswith("#")
+        if line.strip(' \t\xa0,;|"') and not _COMMENT.match(line)
     }
     if not lines:
         return []
@@ -179,7 +180,7 @@ def _number(cell: str) -> float | None:
     >>> [_number(cell) for cell in ("0,25", "1/4", "25%", "2.5e-1", "a quarter")]
     [0.25, 0.25, 0.25, 0.25, None]
     """
-    text = cell.replace(",", ".").replace("\N{MINUS SIGN}", "-")
+    text = cell.replace(",", ".").replace("\N{MINUS SIGN}", "-").replace("\N{FULLWIDTH FULL STOP}", ".")
     try:
         if "/" in text:
             numerator, denominator = text.split("/")
