@@ -20,10 +20,10 @@ def measure(context: Context) -> Iterator[Figure]:
     for action in ("graphs", "four-rooms", "bound"):
         command = [sys.executable, "-m", "coherl", "theory", action, "--out", str(context.scratch / "theory")]
         run = functools.partial(subprocess.run, command, check=True, capture_output=True)
-        yield Figure(f"coherl theory {action}", *context.medians(functools.partial(seconds_of, run)), "s")
+        yield Figure(f"coherl theory {action}", context.medians(functools.partial(seconds_of, run))[0], "s")
     for name in CHAINS:
         label = f"top {FEATURES} features of {STATES:,} states, {name}"
-        yield Figure(label, *context.medians(functools.partial(seconds_of, _top_features, name)), "s")
+        yield Figure(label, context.medians(functools.partial(seconds_of, _top_features, name))[0], "s")
         yield Figure(f"{label}: peak memory of the process", peak_megabytes(_top_features, name), "MB")
 
 

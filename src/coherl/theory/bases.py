@@ -93,7 +93,7 @@ def features(matrix: Any, *, cutoff: float = dimension.RANK_CUTOFF) -> Basis:
     require(0 < cutoff < 1, f"The rank cut-off must lie between 0 and 1, not {cutoff}.")
     checks.require_states(array.shape[0])
     checks.feature_count(array.shape[1], array.shape[0])
-    array = checks.real_array(array.toarray(), "features") if sparse.issparse(array) else array
+    array = checks.real_array(matrix.toarray(), "features") if sparse.issparse(matrix) else array
     spectrum = dimension.spectrum(dimension.row_blocks(array))
     rank = spectrum.rank(cutoff)
     require(rank, "The features are all 0.")

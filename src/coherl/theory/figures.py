@@ -130,7 +130,7 @@ def _curve(axes: Axes, columns: Columns, x: str, y: str, colour: str, label: str
 
 
 def _png(figure: Figure, caption: str) -> bytes:
-    colours = {}
+    colours: dict[str, Any] = {}
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
         colours |= {str(line.get_label()): line.get_color() for line in axes.lines if str(line.get_label())[0] != "_"}
