@@ -1,0 +1,150 @@
+"""Every number in the report. The figures, the page and the CSV files only show them."""
+
+import itertools
+import statistics
+from dataclasses import dataclass
+
+import numpy as np
+
+from coherl.errors import require
+from coherl.report import stats
+from coherl.report.groups import Group
+from coherl.report.run import PROBED, Run
+from coherl.report.stats import Estimate
+
+METRICS = ("return", "score", *PROBED)
+CORRELATED = ("d_eff_fraction", "d_eff_ridge_fraction")
+_ALL_PAIRS_UP_TO = 5  # groups; more are each compared with one reference
+_THRESHOLDS = 101
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    games: list[str]
+    estimate: Estimate
+
+
+@dataclass(frozen=True)
+class Correlation:
+    """Of final return with one measure of dimension. The arrays hold a value for each run that has both."""
+
+    dimensions: np.ndarray
+    returns: np.ndarray
+    scores: np.ndarray
+    games: np.ndarray
+    groups: np.ndarray  # indices into Analysis.groups
+    within_games: Estimate
+    by_game: dict[str, float]
+    pooled: float  # of human-normalized score, over all games at once
+
+
+@dataclass(frozen=True)
+class Analysis:
+    groups: list[Group]
+    games: list[str]
+    window: range  # the iterations whose mean is a run's final value
+    finals: dict[str, dict[Group, np.ndarray]]  # by metric, a value per run; NaN if the run lacks it
+    curves: dict[str, dict[Group, Aggregate]]  # by metric, the IQM at each iteration
+    final_iqms: dict[str, dict[Group, Aggregate]]
+    thresholds: np.ndarray
+    profiles: dict[Group, Aggregate]
+    improvements: dict[tuple[Group, Group], Aggregate]  # of the first group over the second
+    correlations: dict[str, Correlation]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for group in self.groups for run in group.runs]
+
+    @property
+    def performance(self) -> str:
+        """The metric that stands for performance: returns of different games cannot be pooled as they are."""
+        return "return" if len(self.games) == 1 else "score"
+
+
+def analyse(groups: list[Group], iteration: int | None = None, last: int = 1) -> Analysis:
+    games = sorted({run.game for group in groups for run in group.runs})
+    window = _window(groups, iteration, last)
+    tables = {metric: {group: group.curves(metric) for group in groups} for metric in METRICS}
+    finals = {metric: {g: _final(table, window) for g, table in tables[metric].items()} for metric in METRICS}
+    pooled = [metric for metric in METRICS if metric != "return" or len(games) == 1]
+
+    scores = _comparable(finals["score"])
+    everyone = np.concatenate([values for values, _ in scores.values()] or [np.zeros(1)])
+    # A few games score dozens of times the human's, and would squeeze the rest into a corner.
+    top = min(everyone.max(), max(np.quantile(everyone, 0.95), 2.0))
+    margin = 0.05 * (top - min(everyone.min(), 0)) or 0.05
+    thresholds = np.linspace(max(min(everyone.min() - margin, 0), -1), max(top + margin, 0), _THRESHOLDS)
+    correlations = {metric: _correlation(groups, finals, metric) for metric in CORRELATED}
+    return Analysis(
+        groups,
+        games,
+        window,
+        finals,
+        curves={metric: _iqms(tables[metric]) for metric in pooled},
+        final_iqms={metric: _iqms(finals[metric]) for metric in pooled},
+        thresholds=thresholds,
+        profiles={g: Aggregate(sorted(set(on)), stats.profile(x, on, thresholds)) for g, (x, on) in scores.items()},
+        improvements=_improvements(finals["return"]),
+        correlations={metric: correlation for metric, correlation in correlations.items() if len(correlation.games)},
+    )
+
+
+def _window(groups: list[Group], iteration: int | None, last: int) -> range:
+    """All groups are compared after equally many iterations: the most that half the runs of each have done."""
+    lengths = [started for group in groups if (started := [run.iterations for run in group.runs if run.iterations])]
+    require(lengths, "No run has finished an iteration yet. Run the report again once one has.")
+    longest = max(map(max, lengths))
+    stop = min(map(statistics.median_high, lengths)) if iteration is None else iteration + 1
+    require(stop <= longest, f"No run has reached --iteration {iteration}. The last is {longest - 1}.")
+    require(last <= stop, f"--last {last} is more than the {stop} iterations that are compared. Lower it.")
+    return range(stop - last, stop)
+
+
+def _final(table: np.ndarray, window: range) -> np.ndarray:
+    return table[:, window].mean(axis=1) if table.shape[1] >= window.stop else np.full(len(table), np.nan)
+
+
+def _comparable(tables: dict[Group, np.ndarray]) -> dict[Group, tuple[np.ndarray, np.ndarray]]:
+    """Each group's rows and their games, on the games that all groups have; if there are none, on its own."""
+    present = {group: np.isfinite(table).reshape(len(table), -1).any(axis=1) for group, table in tables.items()}
+    games = {group: set(group.games[rows].tolist()) for group, rows in present.items() if rows.any()}
+    shared = set.intersection(*games.values() or [set()])
+    kept = {group: present[group] & np.isin(group.games, list(shared or own)) for group, own in games.items()}
+    return {group: (tables[group][rows], group.games[rows]) for group, rows in kept.items()}
+
+
+def _iqms(tables: dict[Group, np.ndarray]) -> dict[Group, Aggregate]:
+    """Of [runs, iterations], an estimate per iteration; of [runs], a single one."""
+    found = {}
+    for group, (values, games) in _comparable(tables).items():
+        parts = stats.iqm(values.reshape(len(values), -1), games)
+        found[group] = Aggregate(sorted(set(games)), Estimate(*(part.reshape(values.shape[1:]) for part in parts)))
+    return found
+
+
+def _improvements(returns: dict[Group, np.ndarray]) -> dict[tuple[Group, Group], Aggregate]:
+    """Only the order of returns within a game counts, so games without human scores take part."""
+    groups = [group for group, values in returns.items() if np.isfinite(values).any()]
+    pairs = [(x, y) for y, x in itertools.combinations(groups, 2)]
+    if len(groups) > _ALL_PAIRS_UP_TO:
+        unpenalized = {group.series: group for group in groups if group.alpha == 0}
+        pairs = [(x, unpenalized.get(x.series, groups[0]) if x.alpha else groups[0]) for x in groups[1:]]
+    found = {}
+    for x, y in pairs:
+        (ours, our_games), (theirs, their_games) = _comparable({x: returns[x], y: returns[y]}).values()
+        if set(our_games) == set(their_games):
+            found[x, y] = Aggregate(sorted(set(our_games)), stats.improvement(ours, our_games, theirs, their_games))
+    return found
+
+
+def _correlation(groups: list[Group], finals: dict[str, dict[Group, np.ndarray]], metric: str) -> Correlation:
+    dimensions, returns, scores = (np.concatenate(list(finals[name].values())) for name in (metric, "return", "score"))
+    games = np.concatenate([group.games for group in groups])
+    indices = np.repeat(np.arange(len(groups)), [len(group.runs) for group in groups])
+    both = np.isfinite(dimensions + returns)
+    dimensions, returns, scores, games, indices = (a[both] for a in (dimensions, returns, scores, games, indices))
+    # A saturated d_eff / N is 1 give or take rounding, which must tie and not be ranked.
+    dimensions = dimensions.round(8)
+    within, by_game = stats.correlation_within_games(dimensions, returns, games, indices)
+    pooled = float(stats.spearman(dimensions[np.isfinite(scores)], scores[np.isfinite(scores)]))
+    return Correlation(dimensions, returns, scores, games, indices, within, by_game, pooled)

@@ -1,0 +1,98 @@
+"""The look that all figures share: a grid of panels under one legend, saved as PNG and as PDF."""
+
+import contextlib
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+WIDTH_INCHES = 10.5
+_DOTS_PER_INCH = 180
+# Okabe and Ito's colours, which stay apart for colour-blind readers, then Paul Tol's muted ones.
+COLOURS = (
+    "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#882255", "#999933", "#332288",
+)  # fmt: skip
+_DASHES = ("-", "--", ":", "-.")
+_STYLE: Any = {
+    "font.size": 8.5, "axes.titlesize": 9.5, "axes.titlelocation": "left", "axes.titley": 1.0,
+    "axes.spines.top": False, "axes.spines.right": False, "axes.edgecolor": "#888888",
+    "axes.grid": True, "axes.axisbelow": True, "grid.color": "#ececec",
+    "xtick.color": "#888888", "ytick.color": "#888888", "xtick.labelcolor": "#333333", "ytick.labelcolor": "#333333",
+    "lines.linewidth": 1.6, "legend.frameon": False,
+    "text.parse_math": False,  # a $ in a run's name is a $
+    "pdf.fonttype": 42,  # many venues refuse the default, Type 3
+}  # fmt: skip
+
+Pen = dict[str, Any]
+
+
+@contextlib.contextmanager
+def style() -> Iterator[None]:
+    """Our look, whatever the user's matplotlibrc says."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the page's tables show such names whole
+        yield
+
+
+def pen(index: int) -> Pen:
+    return {"color": COLOURS[index % len(COLOURS)], "linestyle": _DASHES[index // len(COLOURS) % len(_DASHES)]}
+
+
+def panels(
+    titles: Sequence[str], legend: dict[str, Pen], x_label: str, *, columns: int = 3, row_inches: float = 2.6
+) -> tuple[Figure, list[Axes]]:
+    """Margins are fixed in inches: matplotlib's automatic layout would take most of a large report's time."""
+    columns = min(columns, len(titles))
+    rows = math.ceil(len(titles) / columns)
+    labels = [textwrap.fill(label, 150) for label in legend]
+    longest = max((len(line) for label in labels for line in label.splitlines()), default=0)
+    legend_columns = max(1, min(len(labels), int(WIDTH_INCHES / (0.7 + 0.066 * longest))))
+    legend_rows = math.ceil(len(labels) / legend_columns) + sum(label.count("\n") for label in labels)
+    height = rows * row_inches + 0.19 * legend_rows + 0.3
+    figure, width = Figure((WIDTH_INCHES, height)), (WIDTH_INCHES - 0.1) / columns
+    axes = []
+    for index, title in enumerate(titles):
+        row, column = divmod(index, columns)
+        left, bottom = column * width + 0.55, (rows - 1 - row) * row_inches + 0.45
+        box = (left / WIDTH_INCHES, bottom / height, (width - 0.62) / WIDTH_INCHES, (row_inches - 0.6) / height)
+        if row_inches > 2:  # large panels each carry their axis label
+            box = (box[0], box[1], box[2], (row_inches - 0.72) / height)
+        panel = figure.add_axes(box, title=title)
+        if row_inches > 2 or index >= len(titles) - columns:
+            panel.set_xlabel(x_label)
+        panel.xaxis.set_major_locator(
+            MaxNLocator(round(width * 1.7), steps=[1, 2, 5, 10], integer=x_label == "Iteration", min_n_ticks=1)
+        )
+        panel.yaxis.set_major_locator(MaxNLocator(round(row_inches * 2.2), steps=[1, 2, 5, 10]))
+        panel.yaxis.set_major_formatter(FuncFormatter(tick))
+        axes.append(panel)
+    if legend:
+        handles = [Line2D([], [], linewidth=2.2, **options) for options in legend.values()]
+        figure.legend(handles, labels, loc="upper center", ncols=legend_columns, borderaxespad=0.2)
+    return figure, axes
+
+
+def tick(value: float, _: object = None) -> str:
+    """
+    >>> tick(25_000.0), tick(0.30000000000000004), tick(-1e-17)
+    ('25k', '0.3', '0')
+    """
+    return f"{value / 1000:.6g}k" if abs(value) >= 10_000 else f"{round(value, 10) + 0:.6g}"
+
+
+def saved(figure: Figure) -> tuple[bytes, bytes]:
+    """The figure as PNG and as PDF. Neither holds a date, so the same runs give the same files."""
+    png, pdf = io.BytesIO(), io.BytesIO()
+    figure.savefig(png, format="png", dpi=_DOTS_PER_INCH, metadata={"Software": None})
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return png.getvalue(), pdf.getvalue()

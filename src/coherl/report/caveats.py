@@ -1,0 +1,209 @@
+"""What a reader must know before trusting the numbers, in sentences."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+
+import numpy as np
+
+from coherl.report.analysis import Analysis
+from coherl.report.finding import Found
+from coherl.report.groups import Group, normalized
+from coherl.report.run import RETURNS, UNKNOWN_GAME, Run
+
+PAPER_LENGTH = {"offline": 200 * 62_500, "online": 200 * 250_000}
+UNITS = {"offline": "updates", "online": "agent steps"}
+DEMONSTRATION_SHARE = 0.01  # of the paper's length
+_SATURATED = 0.99
+
+
+def demonstration(analysis: Analysis) -> str | None:
+    """The banner over a report of runs that are far shorter than the paper's."""
+    short = {group: run for group in analysis.groups if (run := _longest(group, analysis, DEMONSTRATION_SHARE))}
+    if not short:
+        return None
+    who = "These runs are" if len(short) == len(analysis.groups) else f"The runs of {_labels(short)} are"
+    run = max(short.values(), key=lambda run: _share(run, analysis))
+    return f"{who} compared after {_length(run, analysis)}. A run this short is a demonstration, not a result."
+
+
+def all_of(analysis: Analysis, found: Found) -> list[str]:
+    checks = (_returns, _lengths, _seeds, _games, _data, _probes)
+    unreadable = [f"Not read: {problem}" for problem in found.unreadable]
+    left_out = [f"Found but not shown: {listed(found.left_out_games)}. --games chooses the games."]
+    return unreadable + [text for check in checks for text in check(analysis)] + left_out * bool(found.left_out_games)
+
+
+def listed(names: Iterable[str], separator: str = ", ", most: int = 6) -> str:
+    """
+    >>> listed("abcd", most=2)
+    'a, b and 2 more'
+    """
+    names = list(names)
+    return separator.join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _labels(groups: Iterable[Group]) -> str:
+    return listed(f"“{group.label}”" for group in groups)
+
+
+def _share(run: Run, analysis: Analysis) -> float:
+    return min(run.iterations, analysis.window.stop) * (run.iteration_length or 0) / PAPER_LENGTH[run.mode]
+
+
+def _longest(group: Group, analysis: Analysis, below: float) -> Run | None:
+    run = max(group.runs, key=lambda run: _share(run, analysis))
+    return run if 0 < _share(run, analysis) < below else None
+
+
+def _length(run: Run, analysis: Analysis) -> str:
+    share, whole = _share(run, analysis), PAPER_LENGTH[run.mode]
+    percent = np.format_float_positional(100 * share, precision=2, fractional=False, trim="-")
+    return f"{round(share * whole):,} {UNITS[run.mode]}, {percent}% of the paper's {whole:,}"
+
+
+def _games_that_differ(runs: Iterable[Run], by: Callable[[Run], Hashable]) -> list[str]:
+    values = defaultdict(set)
+    for run in runs:
+        values[run.game].add(by(run))
+    return sorted(game for game, seen in values.items() if len(seen) > 1)
+
+
+def _returns(analysis: Analysis) -> Iterator[str]:
+    kinds = {group.returns for group in analysis.groups}
+    if len(kinds) > 1:
+        yield (
+            "Training and evaluation returns stand side by side, since no one kind was logged by all runs. Each "
+            "group's name says which it has. Training returns include exploration, so the two are not equivalent."
+        )
+    elif kinds == {"train_return"} and any("eval_return" in run.curves for run in analysis.runs):
+        yield "All returns here are training returns, also for the runs that were evaluated. --returns chooses."
+    for kind in sorted(kinds):
+        runs = [run for group in analysis.groups if group.returns == kind for run in group.runs]
+        if lacking := [run.name for run in runs if run.iterations and kind not in run.curves]:
+            yield f"No {RETURNS[kind]} was logged by {counted(len(lacking), 'run')}: {listed(lacking)}."
+
+
+def _lengths(analysis: Analysis) -> Iterator[str]:
+    runs, stop = analysis.runs, analysis.window.stop
+    if unfinished := [f"{r.name} ({r.iterations} of {r.planned_iterations})" for r in runs if r.is_unfinished]:
+        yield (
+            f"{counted(len(unfinished), 'unfinished run')}, with iterations done: {listed(unfinished)}. Curves use "
+            "each run as far as it goes, and a group's curve ends where one of its games has no run left."
+        )
+    if behind := [run.name for run in runs if run.iterations < stop]:
+        yield f"Final values leave out {counted(len(behind), 'run')} short of iteration {stop - 1}: {listed(behind)}."
+    if (longest := max(run.iterations for run in runs)) > stop:
+        yield (
+            f"Final values are taken at iteration {stop - 1} for all groups, though some runs go on to iteration "
+            f"{longest - 1}. --iteration chooses."
+        )
+    shortened = [run for group in analysis.groups if (run := _longest(group, analysis, 0.95))]
+    if shortened and not demonstration(analysis):
+        shortest = min(shortened, key=lambda run: _share(run, analysis))
+        yield f"Final values are taken sooner than in the paper, after as few as {_length(shortest, analysis)}."
+    if len({run.mode for run in runs}) > 1:
+        yield "Online and offline runs share the axis of iterations, which counts agent steps or updates."
+    for mode, unit in UNITS.items():
+        lengths = [run.iteration_length for run in runs if run.mode == mode and run.iteration_length]
+        if lengths and max(lengths) > 1.15 * min(lengths):  # Dopamine's logs overshoot by up to an episode
+            yield (
+                f"An iteration is {min(lengths):,} {unit} in some runs and {max(lengths):,} in others, so equal "
+                "iterations are not equal training."
+            )
+
+
+def _seeds(analysis: Analysis) -> Iterator[str]:
+    def cells(least: int) -> Counter[tuple[Group, str]]:
+        return Counter((g, run.game) for g in analysis.groups for run in g.runs if run.iterations >= least)
+
+    started, final = cells(1), cells(analysis.window.stop)
+    why = "An interval comes from redrawing the runs of each game, and one run shows no spread."
+    if max(started.values()) == 1:
+        yield f"There is a single seed, so there are no intervals. {why}"
+    elif single := [f"“{group.label}” on {game}" for (group, game), count in final.items() if count == 1]:
+        yield f"There is a single seed for {listed(single)}, so aggregates that include it have no interval. {why}"
+    if min(final.values(), default=0) != max(final.values(), default=0):
+        yield (
+            f"Unequal numbers of seeds: from {min(final.values())} to {max(final.values())} for a group and game. "
+            "Every game still weighs the same."
+        )
+    if 1 < max(final.values(), default=0) < 5:
+        yield "With fewer than five seeds a bootstrap interval tends to be too narrow."
+    twins = defaultdict(list)
+    for group in analysis.groups:
+        for run in group.runs:
+            twins[group, run.game, run.seed, run.data].append(run.name)
+    if repeats := [" and ".join(names) for (_, _, seed, _), names in twins.items() if seed and len(names) > 1]:
+        yield (
+            f"The same settings, data and seed were run more than once: {listed(repeats, '; ')}. They count as "
+            "separate runs, which makes intervals too narrow."
+        )
+
+
+def _games(analysis: Analysis) -> Iterator[str]:
+    if UNKNOWN_GAME in analysis.games:
+        yield (
+            "Dopamine's logs do not record their game, and some of these paths do not name one. Put the game in "
+            "the folder's name, or give it as the one game in --games."
+        )
+    if unscored := [game for game in analysis.games if np.isnan(normalized(game, np.zeros(())))]:
+        yield (
+            f"No human score is known for {listed(unscored, most=10)}. Their returns are shown by game and count in "
+            "all that needs no human-normalized score."
+        )
+    gaps = defaultdict(list)
+    for what, tables in (("Curves", analysis.curves), ("Final values", analysis.final_iqms)):
+        for metric, name in (("score", "score"), ("d_eff_fraction", "the probe")):
+            covered = {frozenset(aggregate.games) for aggregate in tables[metric].values()}
+            expected = set(analysis.games) - set(unscored if metric == "score" else ())
+            if len(covered) > 1:
+                gaps["cover different games for each group, since no game has them all, and are not comparable"].append(
+                    f"{what} of {name}"
+                )
+            elif covered and (lost := sorted(expected - min(covered))):
+                gaps[f"leave out {listed(lost)}, which some group lacks"].append(f"{what} of {name}")
+    for gap, subjects in gaps.items():
+        yield f"Aggregates {gap} ({', '.join(subjects).lower()})."
+
+
+def _data(analysis: Analysis) -> Iterator[str]:
+    # Seeds often train on different logs of one game. That is fair as long as every group has the same logs.
+    datasets = defaultdict(set)
+    for group in analysis.groups:
+        for run in group.runs:
+            if run.data:
+                datasets[run.game, group.settings.get("Offline.percent")].add(run.data)
+    if games := sorted({game for (game, _), seen in datasets.items() if len(seen) > 1}):
+        yield (
+            f"Runs on {listed(games)} were trained on different data, which does not separate groups. runs.csv has "
+            "each run's fingerprint."
+        )
+
+
+def _probes(analysis: Analysis) -> Iterator[str]:
+    probed = [run for run in analysis.runs if run.probe_states]
+    if lacking := [run.name for run in analysis.runs if run.iterations and not run.probe_states and not run.family]:
+        yield f"No probe was logged by {counted(len(lacking), 'run')}: {listed(lacking)}."
+    if len(sizes := sorted({run.probe_states or 0 for run in probed})) > 1:
+        yield (
+            f"The runs were probed on different numbers of states, from N = {sizes[0]:,} to {sizes[-1]:,}. "
+            "d_eff / N, leverage and rank all change with N, so they are not comparable."
+        )
+    if games := _games_that_differ(probed, lambda run: run.probe_data or run.name):
+        yield (
+            f"Runs on {listed(games)} were probed on different states: other data, or each its own play. A "
+            "difference in effective dimension may come from the states. Give all runs the same --probe_data."
+        )
+    if len(cutoffs := sorted({run.settings.get("Probe.cutoff", "") for run in probed})) > 1:
+        yield f"The probes used different rank cut-offs ({listed(cutoffs)}), so rank and d_eff are not comparable."
+    finals = np.concatenate(list(analysis.finals["d_eff_fraction"].values()))
+    saturated, measured = int((finals >= _SATURATED).sum()), int(np.isfinite(finals).sum())
+    if saturated and saturated >= measured / 4:
+        yield (
+            f"d_eff / N ends at its ceiling of 1 in {saturated:,} of {counted(measured, 'run')}. It is a maximum, and "
+            "one unit that fires on one state puts it there. The ridge value and the leverage quantiles say more."
+        )

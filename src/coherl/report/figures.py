@@ -1,0 +1,234 @@
+"""The report's figures. Each function returns None if the runs give it nothing to show."""
+
+import functools
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from scipy.stats import rankdata
+
+from coherl.report import canvas, stats
+from coherl.report.analysis import Analysis, Correlation
+from coherl.report.canvas import Pen
+from coherl.report.groups import Group
+from coherl.report.run import RETURNS
+from coherl.report.stats import Estimate
+
+TITLES = {
+    "score": "Human-normalized score", "d_eff_fraction": "Effective dimension, d_eff / N", "rank": "Rank",
+    "d_eff_ridge_fraction": "Ridge d_eff / N", "rare_units": "Rare units", "leverage_p50": "Leverage, median",
+    "leverage_p90": "Leverage, 90th percentile", "leverage_p99": "Leverage, 99th percentile",
+}  # fmt: skip
+_DIAGNOSTICS = ("leverage_p50", "leverage_p90", "leverage_p99", "d_eff_ridge_fraction", "rare_units")
+_MARKED_POINTS = 12  # shorter curves show their points, since one point makes no line
+_GUIDE: Pen = {"color": "#888888", "linewidth": 0.8, "linestyle": "--"}
+
+
+def title(analysis: Analysis, metric: str) -> str:
+    kinds = {RETURNS[group.returns] for group in analysis.groups}
+    return TITLES.get(metric) or (kinds.pop().capitalize() if len(kinds) == 1 else "Return")
+
+
+def overview(analysis: Analysis) -> Figure | None:
+    return _over_training(analysis, (analysis.performance, "d_eff_fraction", "rank"))
+
+
+def diagnostics(analysis: Analysis) -> Figure | None:
+    return _over_training(analysis, _DIAGNOSTICS)
+
+
+def by_game(analysis: Analysis, metric: str) -> Figure | None:
+    tables = {group: table for group in analysis.groups if np.isfinite(table := group.curves(metric)).any()}
+    if len(analysis.games) == 1 or not tables:
+        return None
+    figure, axes = _game_panels(analysis.games, _legend(analysis, tables), "Iteration")
+    for group, table in tables.items():
+        games, pen = group.games, _pen(analysis, group)
+        for game, panel in zip(analysis.games, axes, strict=True):
+            if game in games:
+                _single_runs(panel, group, table[games == game], pen)
+                _line(panel, np.ma.masked_invalid(table[games == game]).mean(axis=0).filled(np.nan), pen, 1.2)
+    return figure
+
+
+def alpha(analysis: Analysis) -> Figure | None:
+    metrics = (analysis.performance, "d_eff_fraction", "d_eff_ridge_fraction")
+    shown = [metric for metric in metrics if _sweeps(analysis.final_iqms[metric])]
+    if not shown:
+        return None
+    sweeps = _sweeps(analysis.groups)
+    figure, axes = canvas.panels([title(analysis, metric) for metric in shown], _sweep_legend(sweeps), "alpha")
+    for metric, panel in zip(shown, axes, strict=True):
+        _against_alpha(panel, sweeps, {group: iqm.estimate for group, iqm in analysis.final_iqms[metric].items()})
+    return figure
+
+
+def alpha_by_game(analysis: Analysis) -> Figure | None:
+    finals = {group: values for group, values in analysis.finals["return"].items() if np.isfinite(values).any()}
+    sweeps = _sweeps(finals)
+    if len(analysis.games) == 1 or not sweeps:
+        return None
+    sweeps = _sweeps(analysis.groups)  # the same colours as in the aggregate
+    figure, axes = _game_panels(analysis.games, _sweep_legend(sweeps), "alpha")
+    for game, panel in zip(analysis.games, axes, strict=True):
+        runs = {group: values[(group.games == game) & np.isfinite(values)] for group, values in finals.items()}
+        spans = {g: Estimate(values.mean(), values.min(), values.max()) for g, values in runs.items() if len(values)}
+        _against_alpha(panel, sweeps, spans)
+    return figure
+
+
+def profiles(analysis: Analysis) -> Figure | None:
+    if len(analysis.runs) == len(analysis.groups) or not analysis.profiles:  # one run's profile is a bare step
+        return None
+    legend = _legend(analysis, analysis.profiles)
+    figure, (panel,) = canvas.panels(
+        ["Share of runs that score above τ"], legend, "Human-normalized score τ", columns=1, row_inches=3.2
+    )
+    for group, profile in analysis.profiles.items():
+        _band(panel, analysis.thresholds, profile.estimate, _pen(analysis, group))
+        panel.plot(analysis.thresholds, profile.estimate.value, **_pen(analysis, group))
+    panel.set_ylim(-0.02, 1.02)
+    return figure
+
+
+def improvement(analysis: Analysis) -> Figure | None:
+    if len(analysis.runs) == len(analysis.groups) or not analysis.improvements:
+        return None
+    pairs = analysis.improvements
+    names = [textwrap.fill(f"{x.label}  over  {y.label}", 70) for x, y in pairs]
+    height = 0.8 + len(pairs) * (0.12 + 0.15 * max(name.count("\n") + 1 for name in names))
+    figure = Figure((canvas.WIDTH_INCHES, height))
+    panel = figure.add_axes((0.46, 0.45 / height, 0.52, 1 - 0.55 / height), xlim=(-0.02, 1.02))
+    for row, ((x, _), chance) in enumerate(pairs.items()):
+        value, low, high = chance.estimate
+        panel.plot(
+            [low, high], [row, row], color=_pen(analysis, x)["color"], alpha=0.45, linewidth=6, solid_capstyle="butt"
+        )
+        panel.plot(value, row, "o", color=_pen(analysis, x)["color"], markersize=5)
+    panel.axvline(0.5, **_GUIDE)
+    panel.set(xlabel="Probability of improvement", ylim=(len(pairs) - 0.4, -0.6))
+    panel.set_yticks(range(len(pairs)), names)
+    return figure
+
+
+def correlation(analysis: Analysis, metric: str) -> Figure | None:
+    found = analysis.correlations.get(metric)
+    if found is None or len(found.games) < stats.MIN_CORRELATED_RUNS:
+        return None
+    legend = _legend(analysis, [analysis.groups[index] for index in np.unique(found.groups)])
+    legend = {label: pen | {"linestyle": "", "marker": "o"} for label, pen in legend.items()}
+    colours = np.array([canvas.pen(index)["color"] for index in found.groups])
+    size = float(np.clip(2500 / len(colours), 6, 30))
+    dots = functools.partial(Axes.scatter, c=colours, s=size, alpha=0.7, linewidths=0)
+    if len(found.by_game) == 1:
+        heading = f"{title(analysis, 'return')}: {_rho(found.within_games.value)}"
+        figure, (panel,) = canvas.panels([heading], legend, TITLES[metric], columns=1, row_inches=3.2)
+        dots(panel, found.dimensions, found.returns)
+        return figure
+
+    headings = [f"Rank of return within its game: {_rho(found.within_games.value)}", "Number of games"]
+    headings += [f"Score, games pooled (confounded): {_rho(found.pooled)}"] * bool(np.isfinite(found.scores).any())
+    figure, (within, spread, *pooled) = canvas.panels(headings, legend, TITLES[metric], row_inches=3.2)
+    _ranks_within_games(within, found, dots)
+    within.set_xlabel(f"Rank of {TITLES[metric].rpartition(', ')[2]} within its game")
+    spread.hist(
+        np.ma.masked_invalid(list(found.by_game.values())).compressed(), 20, (-1, 1), color="#8a97a5", rwidth=0.9
+    )
+    spread.axvline(0, **_GUIDE)
+    spread.set_xlabel("One game's rank correlation")
+    spread.locator_params(axis="y", integer=True)
+    for panel in pooled:
+        dots(panel, found.dimensions, found.scores)
+        if np.nanmax(np.abs(found.scores)) > 10:
+            panel.set_yscale("symlog", linthresh=1)
+            panel.yaxis.set_major_formatter(canvas.tick)
+    return figure
+
+
+def _rho(value: float | np.ndarray) -> str:
+    return f"rho = {value:.2f}" if np.isfinite(value) else "rho is undefined"
+
+
+def _ranks_within_games(panel: Axes, found: Correlation, dots: Callable[..., object]) -> None:
+    ranks = np.empty((2, len(found.games)))
+    for game in found.by_game:
+        rows = found.games == game
+        ranks[:, rows] = (rankdata([found.dimensions[rows], found.returns[rows]], axis=1) - 0.5) / rows.sum()
+    dots(panel, *ranks)
+    panel.set(xlim=(0, 1), ylim=(0, 1))
+
+
+def _over_training(analysis: Analysis, metrics: Sequence[str]) -> Figure | None:
+    shown = [metric for metric in metrics if analysis.curves[metric]]
+    if not shown:
+        return None
+    legend = _legend(analysis, {group for metric in shown for group in analysis.curves[metric]})
+    figure, axes = canvas.panels([title(analysis, metric) for metric in shown], legend, "Iteration")
+    for metric, panel in zip(shown, axes, strict=True):
+        for group, iqm in analysis.curves[metric].items():
+            if len(analysis.games) == 1:
+                _single_runs(panel, group, group.curves(metric), _pen(analysis, group))
+            _band(panel, np.arange(group.iterations), iqm.estimate, _pen(analysis, group))
+            _line(panel, iqm.estimate.value, _pen(analysis, group))
+        if metric not in ("return", "score"):  # from zero, or rounding in a flat curve would fill the panel
+            panel.set_ylim(0, 1.06 * panel.dataLim.y1 if panel.dataLim.y1 > 0 else 1)
+    return figure
+
+
+def _game_panels(games: list[str], legend: dict[str, Pen], x_label: str) -> tuple[Figure, list[Axes]]:
+    if len(games) <= 6:
+        return canvas.panels(games, legend, x_label)
+    return canvas.panels(games, legend, x_label, columns=5, row_inches=1.7)
+
+
+def _pen(analysis: Analysis, group: Group) -> Pen:
+    return canvas.pen(analysis.groups.index(group))
+
+
+def _legend(analysis: Analysis, groups: Iterable[Group]) -> dict[str, Pen]:
+    return {group.label: _pen(analysis, group) for group in sorted(groups, key=analysis.groups.index)}
+
+
+def _line(panel: Axes, values: np.ndarray, pen: Pen, width: float = 1.6) -> None:
+    marker = "o" if np.isfinite(values).sum() <= _MARKED_POINTS else ""
+    panel.plot(values, marker=marker, markersize=3.5, linewidth=width, **pen)
+
+
+def _band(panel: Axes, x: np.ndarray, estimate: Estimate, pen: Pen) -> None:
+    panel.fill_between(x, estimate.low, estimate.high, color=pen["color"], alpha=0.2, linewidth=0)
+
+
+def _single_runs(panel: Axes, group: Group, table: np.ndarray, pen: Pen) -> None:
+    # Published curves have no run labels, so a line through them might join different runs.
+    if len(table) > 1 and not group.runs[0].published_as:
+        points = [np.column_stack([np.arange(len(row)), row])[np.isfinite(row)] for row in table]
+        panel.add_collection(LineCollection(points, colors=pen["color"], alpha=0.25, linewidths=0.6))
+
+
+def _sweeps(groups: Iterable[Group]) -> dict[str, list[Group]]:
+    """The sets of groups that differ in alpha alone."""
+    series = defaultdict(list)
+    for group in groups:
+        series[group.series].append(group)
+    return {name: members for name, members in series.items() if name and len(members) > 1}
+
+
+def _sweep_legend(sweeps: dict[str, list[Group]]) -> dict[str, Pen]:
+    return {name: canvas.pen(index) for index, name in enumerate(sweeps)}
+
+
+def _against_alpha(panel: Axes, sweeps: dict[str, list[Group]], estimates: dict[Group, Estimate]) -> None:
+    """Alphas are evenly spaced: they usually run over decades, and include 0."""
+    alphas = sorted({group.alpha or 0.0 for members in sweeps.values() for group in members})
+    for members, pen in zip(sweeps.values(), _sweep_legend(sweeps).values(), strict=True):
+        if known := [group for group in members if group in estimates]:
+            x = [alphas.index(group.alpha or 0.0) for group in known]
+            value, low, high = np.array([estimates[group] for group in known]).T
+            panel.vlines(x, low, high, color=pen["color"], alpha=0.35, linewidth=4)
+            panel.plot(x, value, marker="o", markersize=4, **pen)
+    panel.set_xticks(range(len(alphas)), [f"{value:g}" for value in alphas])
+    panel.set_xlim(-0.4, len(alphas) - 0.6)

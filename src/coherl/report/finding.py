@@ -1,0 +1,122 @@
+"""From the paths on the command line to runs."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from coherl import games, progress
+from coherl.errors import UserError, require, suggest
+from coherl.report import dopamine, run
+from coherl.report.run import UNKNOWN_GAME, Run
+from coherl.runs.folder import RunFolder
+
+
+@dataclasses.dataclass(frozen=True)
+class Found:
+    runs: list[Run]
+    unreadable: list[str]  # a sentence for each file that could not be used
+    left_out_games: list[str]
+
+
+def find(paths: list[Path], only_games: list[str] | None = None, baselines: list[str] | None = None) -> Found:
+    """Reads every run at or under `paths`. One that is damaged is named, and does not stop the rest."""
+    for path in paths:
+        require(path.exists(), f"{path} does not exist. Name folders that hold runs.")
+    unreadable: list[str] = []
+
+    def attempt(reader: Callable[..., Run | list[Run]], *arguments: object) -> list[Run]:
+        try:
+            result = reader(*arguments)
+        except (UserError, OSError) as error:
+            unreadable.append(str(error))
+            return []
+        return result if isinstance(result, list) else [result]
+
+    folders, logs, published = _search(paths, unreadable)
+    bases = [dopamine.run_folder(newest) for newest, *_ in logs]
+    names = _names([folder.path for folder in folders] + bases)
+    runs: list[Run] = []
+    with progress.track("Reading", len(folders) + len(logs), "runs") as advance:
+        for folder in folders:
+            runs += attempt(run.read, folder, names[folder.path])
+            advance(1)
+        top = Path(os.path.commonpath(bases or ["."]))
+        for files, base in zip(logs, bases, strict=True):
+            # A job that was killed while writing leaves its newest log cut off, and the one before it whole.
+            runs += next(filter(None, (attempt(dopamine.read_log, file, names[base], top) for file in files)), [])
+            advance(1)
+
+    wanted = {games.find(name) or name for name in only_games or ()}
+    if len(wanted) == 1:
+        runs = [dataclasses.replace(r, game=min(wanted)) if r.game == UNKNOWN_GAME else r for r in runs]
+    played = {r.game for r in runs}
+    known = played | set(published.values())
+    for game in sorted(wanted - known) if known else ():
+        raise UserError(f"No run is of {game}.{suggest(game, known)}")
+    shown = wanted or played - {UNKNOWN_GAME} or known
+    files = [(path, game) for path, game in published.items() if game in shown]
+    runs = [r for r in runs if not wanted or r.game in wanted]
+    runs += _chosen([r for file in files for r in attempt(dopamine.read_published, *file)], baselines)
+    require(
+        runs,
+        unreadable[0]
+        if unreadable
+        else f"There are no runs in {', '.join(map(str, paths))}. Name the --base_dir of a run or a sweep, "
+        "Dopamine's logs folder, or its baselines/atari/data.",
+    )
+    return Found(runs, unreadable, sorted(known - shown - {r.game for r in runs}))
+
+
+def _chosen(published: list[Run], agents: list[str] | None) -> list[Run]:
+    if agents is None:
+        return published
+    available = sorted({r.published_as for r in published})
+    for agent in agents:
+        require(
+            agent.lower() in map(str.lower, available),
+            f"--baselines {agent} is not among the published curves given for these games: "
+            f"{', '.join(available) or 'there are none'}.",
+        )
+    return [r for r in published if r.published_as.lower() in map(str.lower, agents)]
+
+
+def _search(paths: list[Path], unreadable: list[str]) -> tuple[list[RunFolder], list[list[Path]], dict[Path, str]]:
+    """Our run folders, the logs of each Dopamine run, and the files of published curves with their games."""
+    folders, logs, published = [], [], {}
+    seen: set[Path] = set()
+    for path in sorted(paths, key=Path.is_file):
+        for folder, files in _walk(path, seen, unreadable):
+            if folder.is_run():
+                folders.append(folder)
+                continue
+            if folder.metrics_path in files:
+                unreadable.append(f"{folder.path} has a metrics.jsonl but no run.json.")
+            logs += filter(None, [dopamine.logs_among(files)])
+            published |= {file.resolve(): game for file in files if (game := dopamine.published_game(file))}
+    # Logs named one by one, as by `logs/*`, are still one run.
+    by_folder: dict[Path, list[Path]] = {}
+    for files in logs:
+        by_folder.setdefault(files[0].parent.resolve(), []).extend(files)
+    return folders, [dopamine.logs_among(files) for files in by_folder.values()], published
+
+
+def _walk(path: Path, seen: set[Path], unreadable: list[str]) -> Iterator[tuple[RunFolder, list[Path]]]:
+    """Each folder once, with its files. Follows links, and does not look inside a run."""
+    if path.is_file():
+        folder = RunFolder(path.parent)
+        yield from _walk(path.parent, seen, unreadable) if folder.is_run() else [(folder, [path])]
+        return
+    for name, children, files in os.walk(path, onerror=lambda error: unreadable.append(f"{error}."), followlinks=True):
+        folder, real = RunFolder(Path(name)), Path(name).resolve()
+        children[:] = [] if real in seen or folder.is_run() else sorted(c for c in children if not c.startswith("."))
+        if real not in seen:
+            seen.add(real)
+            yield folder, [folder.path / file for file in sorted(files)]
+
+
+def _names(folders: list[Path]) -> dict[Path, str]:
+    """Each folder's path below the folder that holds them all."""
+    absolute = {folder: Path(os.path.abspath(folder)) for folder in folders}
+    top = os.path.commonpath([path.parent for path in absolute.values()] or ["."])
+    return {folder: os.fsencode(path.relative_to(top)).decode(errors="replace") for folder, path in absolute.items()}

@@ -1,0 +1,271 @@
+"""The report as one HTML page, with no script and nothing loaded from elsewhere."""
+
+import base64
+import html
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import resources
+from urllib.parse import quote
+
+import numpy as np
+
+from coherl import __version__
+from coherl.report import canvas, caveats, figures, groups, stats, tables
+from coherl.report.analysis import Analysis
+from coherl.report.caveats import counted, listed
+from coherl.report.groups import Group
+from coherl.report.stats import Estimate
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+class Html(str):
+    """Markup. Any other string is text, and is escaped on its way into the page."""
+
+
+def tag(name: str, /, *content: str | Iterable[str], **attributes: str) -> Html:
+    """
+    >>> tag("p", "a < b", tag("br"), class_='"')
+    '<p class="&quot;">a &lt; b<br></p>'
+    """
+    parts = [part for item in content for part in ([item] if isinstance(item, str) else item)]
+    inner = "".join(part if isinstance(part, Html) else html.escape(part, quote=False) for part in parts)
+    named = "".join(f' {key.rstrip("_").replace("_", "-")}="{html.escape(text)}"' for key, text in attributes.items())
+    return Html(f"<{name}{named}>" + ("" if name in ("br", "img", "meta") else f"{inner}</{name}>"))
+
+
+def render(analysis: Analysis, notes: list[str], images: dict[str, bytes], folder: str, files: Iterable[str]) -> str:
+    """`images` are PNGs by the name of their figure; `files` lie in `folder`, beside the page."""
+    captions = _captions(analysis)
+
+    def figure(name: str) -> list[Html]:
+        if name not in images:
+            return []
+        source = "data:image/png;base64," + base64.b64encode(images[name]).decode()
+        caption = tag("figcaption", captions[name], " ", _link(folder, f"{name}.pdf", "PDF"))
+        return [tag("figure", tag("img", src=source, alt=captions[name]), caption, id=name)]
+
+    def by_game(metric: str) -> list[Html]:
+        shown = figure(f"games_{metric}")
+        return shown and [tag("h3", figures.title(analysis, metric)), *shown]
+
+    sections: dict[str, list[Html]] = {
+        "Over training": figure("overview"),
+        "Final values": list(_final_values(analysis)),
+        "Behind the maximum": figure("diagnostics"),
+        "Against alpha": figure("alpha") + figure("games_alpha"),
+        "Profiles and probability of improvement": figure("profiles") + figure("improvement"),
+        "Score against effective dimension": [
+            part
+            for metric in analysis.correlations
+            for part in (*_claim(analysis, metric), *figure(f"correlation_{metric}"))
+        ],
+        "By game": by_game("return") + by_game("d_eff_fraction") + by_game("rank"),
+        "Runs and settings": [*_settings(analysis), _runs(analysis)],
+    }
+    title, banner = _title(analysis), caveats.demonstration(analysis)
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", title),
+        tag("style", Html((resources.files("coherl.report") / "page.css").read_text())),
+    )
+    body = tag(
+        "body",
+        tag("header", tag("h1", title), tag("p", _summary(analysis))),
+        [tag("p", banner, class_="banner")] if banner else [],
+        [tag("aside", tag("b", "Read with care"), tag("ul", (tag("li", n) for n in notes)), class_="caveats")]
+        if notes
+        else [],
+        (tag("section", tag("h2", heading), parts) for heading, parts in sections.items() if parts),
+        _footer(analysis, folder, files),
+    )
+    return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def _title(analysis: Analysis) -> str:
+    ours = [group for group in analysis.groups if group.settings]
+    agents = dict.fromkeys(groups.preset(group.settings)[0] or "custom agent" for group in ours)
+    modes = " and ".join(sorted({group.runs[0].mode for group in ours})).capitalize()
+    games = listed(analysis.games) if len(analysis.games) <= 3 else counted(len(analysis.games), "game")
+    return f"{modes} {listed(agents)} on {games}" if ours else f"Dopamine on {games}"
+
+
+def _summary(analysis: Analysis) -> str:
+    sizes = sorted({f"{run.probe_states:,}" for run in analysis.runs if run.probe_states})
+    probed = f" The probe measures the last hidden layer on N = {' or '.join(sizes)} states." if sizes else ""
+    return f"{counted(len(analysis.runs), 'run')} in {counted(len(analysis.groups), 'group')}.{probed}"
+
+
+def _captions(analysis: Analysis) -> dict[str, str]:
+    is_single = len(analysis.runs) == len(analysis.groups)
+    iqm = "the interquartile mean (IQM) over " + ("runs" if len(analysis.games) == 1 else "games and runs")
+    lines = f"Lines are {iqm}, and bands are 95% stratified bootstrap intervals where there are several seeds."
+    if len(analysis.games) == 1:
+        lines = "Each line is one run." if is_single else f"{lines} Single runs are in a lighter colour."
+    returns = figures.title(analysis, "return").lower()
+    score = f" The score is the {returns}, scaled so that random play has 0 and the human tester 1."
+    dimension = " d_eff / N is the largest leverage of any state: the paper ties a low value to generalization."
+    by_game = "The mean over runs, with single runs in a lighter colour."
+    return {
+        "overview": lines
+        + score * bool(analysis.curves["score"] and len(analysis.games) > 1)
+        + dimension * bool(analysis.curves["rank"]),
+        "diagnostics": "A maximum is fragile: one unit that fires on one state takes d_eff / N to 1. The quantiles "
+        "show the leverage of ordinary states, the ridge value discounts faint directions, and a rare unit fires on "
+        f"fewer than ten states. {lines}",
+        "alpha": "Final values of groups that differ in alpha alone"
+        + ("." if is_single else f": {iqm}, with 95% intervals where there are several seeds."),
+        "games_alpha": f"Final {returns} in each game: the mean over runs, with a bar from the lowest to the highest.",
+        "profiles": "Performance profiles of the final score, with 95% bands. A higher curve is better.",
+        "improvement": f"The chance that a run of one group ends with a higher {returns} than a run of the other, on "
+        "a game drawn from those that both have, with 95% intervals. It does not say by how much.",
+        **{f"correlation_{metric}": "Each dot is one run's final values." for metric in analysis.correlations},
+        **{f"games_{metric}": by_game for metric in ("return", "d_eff_fraction", "rank")},
+    }
+
+
+def _final_values(analysis: Analysis) -> Iterator[Html]:
+    first, last = analysis.window[0], analysis.window[-1]
+    when = f"At iteration {last}" if first == last else f"Each run's mean over iterations {first} to {last}"
+    pooled = ": the IQM, with its 95% interval where there is one" * (len(analysis.runs) > len(analysis.groups))
+    yield tag("p", f"{when}{pooled}.")
+    wanted = ("return", "score", "d_eff_fraction", "d_eff_ridge_fraction", "leverage_p99", "rank")
+    shown = {metric: iqms for metric in wanted if (iqms := analysis.final_iqms.get(metric))}
+    rows = []
+    for group in analysis.groups:
+        seeds = Counter(run.game for run in group.runs if run.iterations > last).values() or [0]
+        span = f"{min(seeds)}" + f" to {max(seeds)}" * (max(seeds) > min(seeds))
+        values = [_interval(iqms[group].estimate) if group in iqms else "none" for iqms in shown.values()]
+        rows.append([_name(analysis, group), span, *values])
+    yield _table(
+        ["Group", "Seeds", *(figures.title(analysis, metric).rpartition("dimension, ")[2] for metric in shown)], rows
+    )
+
+
+def _claim(analysis: Analysis, metric: str) -> Iterator[Html]:
+    found = analysis.correlations[metric]
+    name = figures.TITLES[metric].rpartition(", ")[2]
+    if metric == "d_eff_fraction":
+        yield tag(
+            "p", "The paper finds that higher scores go with a lower effective dimension: a negative correlation."
+        )
+    elif len(found.games) < stats.MIN_CORRELATED_RUNS:
+        return
+    rho, low, high = found.within_games
+    games = int(np.isfinite(list(found.by_game.values())).sum())
+    if not games:
+        needs = f"at least {stats.MIN_CORRELATED_RUNS} runs of one game that differ in both return and {name}"
+        yield tag("p", f"These runs cannot test that: a rank correlation needs {needs}.")
+        return
+    verdict = "It has no interval, since some group has a single seed."
+    if np.isfinite(low):
+        side = "agrees with the paper" if high < 0 else "goes against the paper" if low > 0 else "includes 0"
+        verdict = f"Its 95% interval, {low:.2f} to {high:.2f}, {side}."
+    scope = f", taken within each game and averaged over {counted(games, 'game')}," * (len(found.by_game) > 1)
+    text = [
+        f"Spearman's rank correlation of final return with {name}{scope} is ",
+        tag("b", f"{rho:.2f}"),
+        f". {verdict}",
+    ]
+    if undefined := [game for game, value in found.by_game.items() if np.isnan(value)]:
+        text.append(f" It is undefined in {listed(undefined)}, with too few runs or none that differ.")
+    if len(found.by_game) > 1 and np.isfinite(found.pooled):
+        text.append(
+            f" With all games pooled it is {found.pooled:.2f}, but that figure is confounded by game: games differ in "
+            "both score and dimension, whatever the agent."
+        )
+    yield tag("p", text)
+
+
+def _settings(analysis: Analysis) -> Iterator[Html]:
+    ours = [group for group in analysis.groups if group.settings]
+    shared = {
+        name: text
+        for group in ours[:1]
+        for name, text in group.settings.items()
+        if all(g.settings.get(name) == text for g in ours)
+    }
+    rows = []
+    for group in ours:
+        agent, departures = groups.preset(group.settings)
+        own = {
+            name: text
+            for name, text in group.settings.items()
+            if name not in shared and name not in groups.PRESETS.get(agent or "", ())
+        }
+        rows.append([_name(analysis, group), agent or "none", _bindings(departures) or "none", _bindings(own)])
+    if rows:
+        by_group = _table(["Group", "Nearest preset", "Departures from it", "Other settings of its own"], rows)
+        yield tag("details", tag("summary", "Settings by group"), by_group)
+        yield tag(
+            "details", tag("summary", "Settings that all groups share"), _table(["Setting", "Value"], shared.items())
+        )
+
+
+def _bindings(settings: dict[str, str]) -> str:
+    return "; ".join(f"{name} = {text}" for name, text in settings.items())
+
+
+def _runs(analysis: Analysis) -> Html:
+    metrics = ("return", "score", "d_eff_fraction", "rank")
+    rows = [
+        [
+            run.name, _name(analysis, group), run.game, run.seed or "",
+            f"{run.iterations}" + f" of {run.planned_iterations}" * run.is_unfinished, tables.status(run),
+            *(_number(analysis.finals[metric][group][row]) for metric in metrics),
+        ]
+        for group in analysis.groups
+        for row, run in enumerate(group.runs)
+    ]  # fmt: skip
+    header = ["Run", "Group", "Game", "Seed", "Iterations", "Status", "Return", "Score", "d_eff / N", "Rank"]
+    return tag(
+        "details",
+        tag("summary", f"All {counted(len(rows), 'run')}"),
+        _table(header, rows),
+        **({"open": ""} if len(rows) <= 12 else {}),
+    )
+
+
+def _footer(analysis: Analysis, folder: str, files: Iterable[str]) -> Html:
+    has_published = any(run.published_as for run in analysis.runs)
+    links = [part for name in files if name.endswith(".csv") for part in (", ", _link(folder, name, name))][1:]
+    return tag(
+        "footer",
+        tag("p", f"The numbers are in {folder}, beside this page: ", links, "."),
+        tag(
+            "p",
+            f"Made by coherl {__version__}. Effective dimension follows Le Lan et al. 2022, and the statistics Agarwal "
+            f"et al. 2021, with {stats.RESAMPLES:,} resamples.",
+            " The published curves are Dopamine's (Castro et al. 2018)." * has_published,
+        ),
+    )
+
+
+def _link(folder: str, file: str, text: str) -> Html:
+    return tag("a", text, href=quote(f"./{folder}/{file}"))
+
+
+def _name(analysis: Analysis, group: Group) -> Html:
+    colour = canvas.pen(analysis.groups.index(group))["color"]
+    return tag("span", tag("span", class_="swatch", style=f"background:{colour}"), group.label)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
+    body = (tag("tr", (tag("td", cell) for cell in row)) for row in rows)
+    return tag("div", tag("table", tag("tr", (tag("th", name) for name in header)), body), class_="scroll")
+
+
+def _interval(estimate: Estimate) -> Html:
+    value, low, high = map(_number, estimate)
+    return tag("span", value, [" ", tag("small", f"({low} to {high})")] if low else [])
+
+
+def _number(value: float | np.ndarray) -> str:
+    """
+    >>> [_number(value) for value in (12345.6, 0.012345, 1.0, 431.0, np.nan)]
+    ['12,346', '0.0123', '1.00', '431', '']
+    """
+    return "" if np.isnan(value) else f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"

@@ -1,0 +1,91 @@
+"""What the report knows about one run, whoever trained it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from coherl.errors import UserError, require
+from coherl.runs.folder import RunFolder
+
+MAX_ITERATIONS = 100_000
+UNKNOWN_GAME = "unknown game"
+RETURNS = {"eval_return": "evaluation return", "train_return": "training return"}
+PROBED = (
+    "d_eff_fraction",
+    "rank",
+    "d_eff_ridge_fraction",
+    "leverage_p50",
+    "leverage_p90",
+    "leverage_p99",
+    "rare_units",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    name: str
+    game: str
+    curves: dict[str, np.ndarray]  # by metric, a value per iteration; NaN where there is none
+    mode: str = "online"
+    iteration_length: int | None = None  # agent steps or, offline, updates
+    planned_iterations: int | None = None
+    settings: dict[str, str] = field(default_factory=dict)  # gin name: gin text
+    family: str | None = None  # for Dopamine's runs, which record no settings: their group's name
+    published_as: str = ""  # the agent's name in Dopamine's published curves
+    data: str | None = None  # the training data's fingerprint
+    probe_data: str | None = None  # the probed data's; None if the run probed its own play
+    probe_states: int | None = None
+
+    @property
+    def iterations(self) -> int:
+        return max(map(len, self.curves.values()), default=0)
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.iterations < (self.planned_iterations or 0)
+
+    @property
+    def seed(self) -> str | None:
+        return self.settings.get("Run.seed")
+
+
+def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dict[str, np.ndarray]:
+    """Lines of metrics by iteration, as curves. A metric that no line has is left out."""
+    require(
+        all(type(iteration) is int and 0 <= iteration < MAX_ITERATIONS for iteration in lines),
+        f"its iterations are not whole numbers from 0 to {MAX_ITERATIONS - 1:,}",
+    )
+    table = np.full((len(metrics), max(lines, default=-1) + 1), np.nan)
+    for curve, metric in zip(table, metrics, strict=True):
+        curve[list(lines)] = np.array([line.get(metric) for line in lines.values()], float)
+    table[np.isinf(table)] = np.nan
+    return {metric: curve for metric, curve in zip(metrics, table, strict=True) if np.isfinite(curve).any()}
+
+
+def read(folder: RunFolder, name: str) -> Run:
+    record, lines = folder.record(), folder.metrics()
+    try:
+        settings = {str(setting): str(text) for setting, text in record["settings"].items()}
+        # The curve of "iteration" tells how far a run without returns or probes has come.
+        logged = (*RETURNS, *PROBED, "d_eff_ridge", "states", "iteration")
+        curves = as_curves({line["iteration"]: line for line in lines}, logged)
+        states = curves.pop("states", None)
+        if "d_eff_ridge" in curves:
+            curves["d_eff_ridge_fraction"] = curves.pop("d_eff_ridge") / states
+        float(settings["Run.alpha"])
+        is_offline = record["mode"] == "offline"
+        return Run(
+            name,
+            str(record["game"]),
+            curves,
+            mode="offline" if is_offline else "online",
+            iteration_length=int(settings["Offline.iteration_updates" if is_offline else "Online.iteration_steps"]),
+            planned_iterations=int(settings["Run.iterations"]),
+            settings=settings,
+            data=(record.get("dataset") or {}).get("fingerprint"),
+            probe_data=(record.get("probe_dataset") or {}).get("fingerprint"),
+            probe_states=None if states is None else int(np.nanmax(states)),
+        )
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
+        raise UserError(f"{folder.path} has a damaged run.json or metrics.jsonl ({error!r}).") from error

@@ -1,0 +1,140 @@
+"""The statistics of Agarwal et al. 2021, for games with unequal numbers of runs, and a rank correlation.
+
+Every game weighs the same, however many runs it has. With equal numbers these are rliable's statistics.
+Intervals are 95% percentile intervals of a bootstrap that redraws the runs of each game.
+"""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import rankdata
+
+RESAMPLES = 2000
+MIN_CORRELATED_RUNS = 3  # two points always correlate perfectly
+
+
+class Estimate(NamedTuple):
+    """Arrays of one shape. The bounds are NaN where some game has a single run, which hides its spread."""
+
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def iqm(values: np.ndarray, games: np.ndarray) -> Estimate:
+    """Interquartile mean of each column of `values` [R, T], whose rows are runs of `games` [R].
+
+    NaN marks a run that lacks a column. A column that a whole game lacks has no mean: it would be of other games.
+
+    >>> float(iqm(np.array([[0.0], [1.0], [3.0], [100.0]]), np.array(["Pong"] * 4)).value[0])
+    2.0
+    """
+    result = np.full((3, values.shape[1]), np.nan)
+    strata = np.unique(games, return_inverse=True)[1]
+    known = np.isfinite(values)
+    for pattern in {column.tobytes(): column for column in known.T}.values():
+        if len(set(strata[pattern])) <= strata.max():
+            continue
+        weights, redrawn = _weights(strata[pattern])
+        redrawn = redrawn.astype(np.float32)  # twice as fast, and far finer than the bootstrap's own noise
+        for column in np.flatnonzero((pattern == known.T).all(axis=1)):
+            present = values[pattern, column]
+            result[:, column] = _estimate(_middle_mean(present, weights), _middle_mean(present, redrawn))
+    return Estimate(*result)
+
+
+def profile(scores: np.ndarray, games: np.ndarray, thresholds: np.ndarray) -> Estimate:
+    """The share of runs [R] that score above each of `thresholds` [K]."""
+    above = (scores > thresholds[:, None]).astype(float)
+    return _estimate(*(above @ weights for weights in _weights(games)))
+
+
+def improvement(x: np.ndarray, x_games: np.ndarray, y: np.ndarray, y_games: np.ndarray) -> Estimate:
+    """The chance that a run of `x` beats a run of `y` on a random game, a tie counting half. Both have every game.
+
+    >>> pong = np.array(["Pong", "Pong"])
+    >>> float(improvement(np.array([1.0, 3.0]), pong, np.array([1.0, 2.0]), pong).value)
+    0.625
+    """
+    wins = (np.sign(x[:, None] - y) + 1) / 2 * (x_games[:, None] == y_games) * len(set(x_games))
+    (x_weights, x_redrawn), (y_weights, y_redrawn) = _weights(x_games), _weights(y_games, stream=1)
+    if not y_redrawn.size or not x_redrawn.size:
+        x_redrawn, y_redrawn = x_redrawn[:, :0], y_redrawn[:, :0]
+    return _estimate((x_weights * (wins @ y_weights)).sum(axis=0), (x_redrawn * (wins @ y_redrawn)).sum(axis=0))
+
+
+def spearman(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Rank correlation along the first axis; NaN if there are too few values or one side is constant.
+
+    >>> float(spearman(np.array([1, 2, 30]), np.array([9, 5, 4])))
+    -1.0
+    """
+    if len(x) < MIN_CORRELATED_RUNS:
+        return np.full(x.shape[1:], np.nan)
+    a, b = (rankdata(side, axis=0) - (len(side) + 1) / 2 for side in (x, y))
+    with np.errstate(invalid="ignore"):
+        return (a * b).sum(axis=0) / np.sqrt((a * a).sum(axis=0) * (b * b).sum(axis=0))
+
+
+def correlation_within_games(
+    x: np.ndarray, y: np.ndarray, games: np.ndarray, groups: np.ndarray
+) -> tuple[Estimate, dict[str, float]]:
+    """The mean over games of the rank correlation among each game's runs [R], and each game's own.
+
+    The bootstrap redraws runs within each game and group, since the groups were chosen, not drawn.
+    """
+    by_game = {str(game): float(spearman(x[games == game], y[games == game])) for game in np.unique(games)}
+    defined = [game for game, rho in by_game.items() if np.isfinite(rho)]
+    if not defined:
+        return _estimate(np.full(1, np.nan), np.empty(0)), by_game
+    mean = np.mean([by_game[game] for game in defined], keepdims=True)
+    cells = [[np.flatnonzero((games == g) & (groups == k)) for k in np.unique(groups[games == g])] for g in defined]
+    if any(len(cell) < 2 for game in cells for cell in game):
+        return _estimate(mean, np.empty(0)), by_game
+    rng = np.random.default_rng(0)
+    picks = (np.concatenate([rng.choice(cell, (len(cell), RESAMPLES)) for cell in game]) for game in cells)
+    redrawn = np.ma.masked_invalid([spearman(x[rows], y[rows]) for rows in picks])
+    return _estimate(mean, redrawn.mean(axis=0).compressed()), by_game
+
+
+def _estimate(value: np.ndarray, redrawn: np.ndarray) -> Estimate:
+    """From a statistic [..., 1] and its bootstrap replicates [..., B], of which there may be none."""
+    if not redrawn.size:
+        return Estimate(value[..., 0], *np.full((2, *value.shape[:-1]), np.nan))
+    return Estimate(value[..., 0], *np.percentile(redrawn, [2.5, 97.5], axis=-1))
+
+
+def _weights(games: np.ndarray, stream: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Each run's weight in the sample [R, 1] and in the resamples [R, B]; B is 0 if a game has one run."""
+    _, strata, sizes = np.unique(games, return_inverse=True, return_counts=True)
+    weights = 1 / (len(sizes) * sizes[strata, None])
+    if sizes.min() < 2:
+        return weights, weights[:, :0]
+    counts = np.empty((len(games), RESAMPLES), np.int32)
+    for stratum, size in enumerate(sizes.tolist()):
+        counts[strata == stratum] = _times_drawn(size, stratum, stream)
+    return weights, weights * counts
+
+
+@functools.lru_cache(1024)
+def _times_drawn(runs: int, stratum: int, stream: int) -> np.ndarray:
+    """How often each resample draws each of a game's runs, [runs, B]. Seeded: the same runs give the same report."""
+    return np.random.default_rng([stratum, stream]).multinomial(runs, np.full(runs, 1 / runs), RESAMPLES).T.copy()
+
+
+def _middle_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The mean of `values` [R] without the lowest and highest quarter of each column of `weights` [R, B].
+
+    One sort serves all resamples: the mean is the least value plus each gap times the kept weight above it.
+    """
+    order = np.argsort(values)
+    cut = len(values) // 4 / len(values)  # whole runs, as in scipy's trim_mean
+    above = weights[order[:0:-1]]
+    for previous, row in itertools.pairwise(above):  # several times faster than cumsum down the columns
+        row += previous
+    np.clip(above, cut, 1 - cut, out=above)
+    above -= cut
+    gaps = np.diff(values[order])[::-1].astype(weights.dtype)
+    return values[order[0]] + (gaps @ above) / (1 - 2 * cut)

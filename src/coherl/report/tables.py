@@ -1,0 +1,109 @@
+"""The report's numbers as CSV. docs/report.md lists the columns."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from coherl.report.analysis import METRICS, Analysis
+from coherl.report.groups import Group
+from coherl.report.run import Run
+
+Row = tuple[object, ...]
+_BOUNDS = ("low", "high")
+
+
+def all_of(analysis: Analysis) -> dict[str, str]:
+    """Each file's name and text. A table without rows still has its header."""
+    tables = (_runs, _curves, _iqm, _final, _profiles, _improvement, _correlation)
+    return {f"{table.__name__.lstrip('_')}.csv": _text(table(analysis)) for table in tables}
+
+
+def status(run: Run) -> str:
+    return "unfinished" if run.is_unfinished else "finished" if run.planned_iterations else ""
+
+
+def _text(rows: Iterable[Row]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_cell, row) for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first.
+
+    >>> [_cell(value) for value in ("=1+1", " -x", "alpha = 0", -21.0, float("nan"))]
+    ["'=1+1", "' -x", 'alpha = 0', '-21', '']
+    """
+    if isinstance(value, str):
+        return "'" + value if value.lstrip().startswith(("=", "+", "-", "@")) else value
+    if isinstance(value, float | np.ndarray):
+        return "" if math.isnan(value) else f"{float(value):.10g}"
+    return value
+
+
+def _kind(group: Group) -> str:
+    return group.returns.removesuffix("_return")
+
+
+def _runs(analysis: Analysis) -> Iterator[Row]:
+    yield (
+        "run", "group", "game", "seed", "alpha", "status", "iterations", "planned_iterations", "data_fingerprint",
+        "probe_fingerprint", "probe_states", "returns", "final_iteration", *METRICS,
+    )  # fmt: skip
+    for group in analysis.groups:
+        for row, run in enumerate(group.runs):
+            yield (
+                run.name, group.label, run.game, run.seed, group.alpha, status(run), run.iterations,
+                run.planned_iterations, run.data, run.probe_data, run.probe_states, _kind(group), analysis.window[-1],
+                *(analysis.finals[metric][group][row] for metric in METRICS),
+            )  # fmt: skip
+
+
+def _curves(analysis: Analysis) -> Iterator[Row]:
+    yield "run", "group", "game", "returns", "iteration", *METRICS
+    for group in analysis.groups:
+        table = np.stack([group.curves(metric) for metric in METRICS], axis=-1)
+        for run, lines in zip(group.runs, table, strict=True):
+            for iteration, values in enumerate(lines[: run.iterations].tolist()):
+                yield run.name, group.label, run.game, _kind(group), iteration, *values
+
+
+def _iqm(analysis: Analysis) -> Iterator[Row]:
+    yield "group", "returns", "metric", "games", "iteration", "iqm", *_BOUNDS
+    for metric, curves in analysis.curves.items():
+        for group, curve in curves.items():
+            for iteration, values in enumerate(zip(*curve.estimate, strict=True)):
+                yield group.label, _kind(group), metric, len(curve.games), iteration, *values
+
+
+def _final(analysis: Analysis) -> Iterator[Row]:
+    yield "group", "alpha", "returns", "metric", "games", "first_iteration", "last_iteration", "iqm", *_BOUNDS
+    first, last = analysis.window[0], analysis.window[-1]
+    for metric, finals in analysis.final_iqms.items():
+        for group, final in finals.items():
+            yield group.label, group.alpha, _kind(group), metric, len(final.games), first, last, *final.estimate
+
+
+def _profiles(analysis: Analysis) -> Iterator[Row]:
+    yield "group", "games", "threshold", "share_above", *_BOUNDS
+    for group, profile in analysis.profiles.items():
+        for values in zip(analysis.thresholds, *profile.estimate, strict=True):
+            yield group.label, len(profile.games), *values
+
+
+def _improvement(analysis: Analysis) -> Iterator[Row]:
+    yield "group", "over", "games", "probability", *_BOUNDS
+    for (x, y), chance in analysis.improvements.items():
+        yield x.label, y.label, len(chance.games), *chance.estimate
+
+
+def _correlation(analysis: Analysis) -> Iterator[Row]:
+    yield "metric", "scope", "game", "runs", "rho", *_BOUNDS
+    for metric, found in analysis.correlations.items():
+        yield metric, "within_games", None, len(found.games), *found.within_games
+        yield metric, "pooled", None, int(np.isfinite(found.scores).sum()), found.pooled, None, None
+        for game, rho in found.by_game.items():
+            yield metric, "game", game, int((found.games == game).sum()), rho, None, None

@@ -1,0 +1,62 @@
+"""From runs to files: the page, and beside it a folder of PDF figures and CSV tables."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from coherl import files, progress
+from coherl.errors import require
+from coherl.report import canvas, figures, page, tables
+from coherl.report.analysis import CORRELATED, Analysis
+
+_FIGURES: dict[str, Callable[[Analysis], Figure | None]] = {
+    "overview": figures.overview,
+    "diagnostics": figures.diagnostics,
+    "alpha": figures.alpha,
+    "games_alpha": figures.alpha_by_game,
+    "profiles": figures.profiles,
+    "improvement": figures.improvement,
+    **{f"correlation_{name}": functools.partial(figures.correlation, metric=name) for name in CORRELATED},
+    **{
+        f"games_{name}": functools.partial(figures.by_game, metric=name)
+        for name in ("return", "d_eff_fraction", "rank")
+    },
+}
+
+
+def folder_of(out: Path) -> Path:
+    return out.with_name(f"{out.stem}_files")
+
+
+def require_writable(out: Path) -> None:
+    require(
+        out.suffix.lower() in (".html", ".htm") and not out.is_dir(),
+        f"--out {out} must name an HTML file, such as report.html.",
+    )
+    existing = next(path for path in (folder_of(out), *out.parents) if path.exists())
+    require(
+        existing.is_dir() and os.access(existing, os.W_OK),
+        f"{existing} is not a folder that can be written to. Choose another --out.",
+    )
+
+
+def write(analysis: Analysis, notes: list[str], out: Path) -> None:
+    """Makes everything before it writes anything, so that a failure leaves an earlier report whole."""
+    folder, images = folder_of(out), {}
+    beside: dict[str, str | bytes] = dict(tables.all_of(analysis))
+    with canvas.style(), progress.track("Drawing", len(_FIGURES), "figures") as advance:
+        for name, draw in _FIGURES.items():
+            if figure := draw(analysis):
+                images[name], beside[f"{name}.pdf"] = canvas.saved(figure)
+            advance(1)
+    text = page.render(analysis, notes, images, folder.name, beside)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in beside.items():
+        files.write_atomic(folder / name, content)
+    for name in _FIGURES.keys() - images.keys():  # an earlier report's figure must not pass for one of these runs
+        (folder / f"{name}.pdf").unlink(missing_ok=True)
+    files.write_atomic(out, text)
