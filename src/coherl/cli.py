@@ -22,6 +22,7 @@ COMMANDS = {
     "probe": "coherl.commands.probe",
     "collect": "coherl.commands.collect",
     "data": "coherl.commands.data",
+    "report": "coherl.commands.report",
     "theory": "coherl.commands.theory",
     "bench": "coherl.commands.bench",
 }
