@@ -14,7 +14,7 @@ from coherl.runs.folder import FORMAT_VERSION, RunFolder
 
 _GAMES, _SEEDS, _ITERATIONS, _STATES = 60, 5, 200, 2**15
 _UNSHOWN = (
-    "td_loss", "penalty", "d_eff", "coherence", "steps", "updates", "steps_per_second", "train_episodes",
+    "td_loss", "penalty", "d_eff_fraction", "coherence", "steps", "updates", "steps_per_second", "train_episodes",
     "eval_episodes", "eval_steps", "cutoff", "d_eff_absolute", "rank_absolute", "dead_units", "leverage_max",
     "unix_time",
 )  # fmt: skip
@@ -45,7 +45,8 @@ def _write_runs(root: Path) -> int:
     from coherl import config
 
     settings = {agent: config.load(agent).bindings() for agent in config.AGENTS}
-    cells = list(itertools.product(enumerate(settings), games.names()[:_GAMES], range(_SEEDS)))
+    names = sorted(games.names(), key=lambda game: games.human_normalized(game, 0) is None)
+    cells = list(itertools.product(enumerate(settings), names[:_GAMES], range(_SEEDS)))
     rng = np.random.default_rng(0)
     for (skill, agent), game, seed in cells:
         folder = RunFolder(root / f"{agent}-{game}-{seed}")
@@ -72,7 +73,7 @@ def _lines(game: str, skill: int, rng: np.random.Generator) -> Iterator[dict[str
     returns = (curve(0, 0.8 + 0.25 * skill) - at_zero) / (at_one - at_zero)
     leverage = np.clip(curve(0.9, 0.6 - 0.07 * skill), 0.02, 1)
     columns = {name: rng.random(_ITERATIONS) for name in _UNSHOWN} | {
-        "train_return": returns, "eval_return": returns, "d_eff_fraction": leverage, "rank": curve(200, 350).round(),
+        "train_return": returns, "eval_return": returns, "d_eff": leverage * _STATES, "rank": curve(200, 350) // 1,
         "d_eff_ridge": leverage * curve(0.5, 0.3) * _STATES, "rare_units": curve(30, 10).round().clip(0),
         "leverage_p50": curve(0.004, 0.008), "leverage_p90": curve(0.01, 0.02), "leverage_p99": leverage / 6,
     }  # fmt: skip

@@ -127,8 +127,7 @@ def _improvements(returns: dict[Group, np.ndarray]) -> dict[tuple[Group, Group],
     groups = [group for group, values in returns.items() if np.isfinite(values).any()]
     pairs = [(x, y) for y, x in itertools.combinations(groups, 2)]
     if len(groups) > _ALL_PAIRS_UP_TO:
-        unpenalized = {group.series: group for group in groups if group.alpha == 0}
-        pairs = [(x, unpenalized.get(x.series, groups[0]) if x.alpha else groups[0]) for x in groups[1:]]
+        pairs = [(x, next((y for y in groups if y.is_baseline_of(x)), groups[0])) for x in groups[1:]]
     found = {}
     for x, y in pairs:
         (ours, our_games), (theirs, their_games) = _comparable({x: returns[x], y: returns[y]}).values()

@@ -10,17 +10,21 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
+from PIL import Image
 
 WIDTH_INCHES = 10.5
 _DOTS_PER_INCH = 180
+_FULL_COLOUR_PANELS = 20  # larger grids get 256 colours, which keeps a page of 60 games small enough to mail
 # Okabe and Ito's colours, which stay apart for colour-blind readers, then Paul Tol's muted ones.
 COLOURS = (
     "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#882255", "#999933", "#332288",
 )  # fmt: skip
 _DASHES = ("-", "--", ":", "-.")
+_MARKERS = "osD^v"  # hollow and of several shapes, so that equal curves do not hide each other
 _STYLE: Any = {
     "font.size": 8.5, "axes.titlesize": 9.5, "axes.titlelocation": "left", "axes.titley": 1.0,
     "axes.spines.top": False, "axes.spines.right": False, "axes.edgecolor": "#888888",
@@ -48,8 +52,13 @@ def pen(index: int) -> Pen:
     return {"color": COLOURS[index % len(COLOURS)], "linestyle": _DASHES[index // len(COLOURS) % len(_DASHES)]}
 
 
+def marker(pen: Pen) -> Pen:
+    shape = _MARKERS[COLOURS.index(pen["color"]) % len(_MARKERS)]
+    return {"marker": shape, "markersize": 6.5 if shape == "o" else 3.5, "fillstyle": "none"}
+
+
 def panels(
-    titles: Sequence[str], legend: dict[str, Pen], x_label: str, *, columns: int = 3, row_inches: float = 2.6
+    titles: Sequence[str], legend: dict[str, Pen], x_label: str, *, columns: int = 3, row_inches: float = 2.7
 ) -> tuple[Figure, list[Axes]]:
     """Margins are fixed in inches: matplotlib's automatic layout would take most of a large report's time."""
     columns = min(columns, len(titles))
@@ -58,17 +67,16 @@ def panels(
     longest = max((len(line) for label in labels for line in label.splitlines()), default=0)
     legend_columns = max(1, min(len(labels), int(WIDTH_INCHES / (0.7 + 0.066 * longest))))
     legend_rows = math.ceil(len(labels) / legend_columns) + sum(label.count("\n") for label in labels)
-    height = rows * row_inches + 0.19 * legend_rows + 0.3
+    height = rows * row_inches + 0.19 * legend_rows + 0.2
     figure, width = Figure((WIDTH_INCHES, height)), (WIDTH_INCHES - 0.1) / columns
-    axes = []
+    is_large = row_inches > 2  # then each panel has its own axis label
+    gap, axes = 0.82 if is_large else 0.6, []
     for index, title in enumerate(titles):
         row, column = divmod(index, columns)
         left, bottom = column * width + 0.55, (rows - 1 - row) * row_inches + 0.45
-        box = (left / WIDTH_INCHES, bottom / height, (width - 0.62) / WIDTH_INCHES, (row_inches - 0.6) / height)
-        if row_inches > 2:  # large panels each carry their axis label
-            box = (box[0], box[1], box[2], (row_inches - 0.72) / height)
+        box = (left / WIDTH_INCHES, bottom / height, (width - 0.62) / WIDTH_INCHES, (row_inches - gap) / height)
         panel = figure.add_axes(box, title=title)
-        if row_inches > 2 or index >= len(titles) - columns:
+        if is_large or index >= len(titles) - columns:
             panel.set_xlabel(x_label)
         panel.xaxis.set_major_locator(
             MaxNLocator(round(width * 1.7), steps=[1, 2, 5, 10], integer=x_label == "Iteration", min_n_ticks=1)
@@ -87,12 +95,17 @@ def tick(value: float, _: object = None) -> str:
     >>> tick(25_000.0), tick(0.30000000000000004), tick(-1e-17)
     ('25k', '0.3', '0')
     """
-    return f"{value / 1000:.6g}k" if abs(value) >= 10_000 else f"{round(value, 10) + 0:.6g}"
+    return f"{value / 1000:.6g}k" if abs(value) >= 1000 else f"{round(value, 10) + 0:.6g}"
 
 
 def saved(figure: Figure) -> tuple[bytes, bytes]:
     """The figure as PNG and as PDF. Neither holds a date, so the same runs give the same files."""
     png, pdf = io.BytesIO(), io.BytesIO()
-    figure.savefig(png, format="png", dpi=_DOTS_PER_INCH, metadata={"Software": None})
+    figure.set_dpi(_DOTS_PER_INCH)
+    pixels, size = FigureCanvasAgg(figure).print_to_buffer()
+    image = Image.frombytes("RGBA", size, pixels).convert("RGB")
+    if len(figure.axes) > _FULL_COLOUR_PANELS:
+        image = image.quantize(method=Image.Quantize.FASTOCTREE)
+    image.save(png, "png")
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return png.getvalue(), pdf.getvalue()

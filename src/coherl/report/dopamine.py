@@ -43,6 +43,7 @@ def read_log(path: Path, name: str, top: Path) -> Run:
     game = next(filter(None, (_split_game(part)[0] for part in reversed(folder.parts[-_GAME_LEVELS:]))), UNKNOWN_GAME)
     rest = _SEED.sub("", "/".join(_split_game(part)[1] for part in folder.relative_to(top).parts))
     family = "/".join(filter(None, (part.strip("_-") for part in rest.split("/"))))
+    family = family.encode(errors="replace").decode()  # matplotlib cannot draw a name that is not UTF-8
     # A phase overshoots its budget to end an episode, so the shortest is nearest to the budget.
     return Run(name, game, curves, iteration_length=min(steps) or None, family=f"Dopamine {family}".strip())
 
@@ -109,10 +110,10 @@ def _split_game(folder_name: str) -> tuple[str | None, str]:
     >>> _split_game("dqn_ms_pacman_3"), _split_game("lr_0.1")
     (('MsPacman', 'dqn'), (None, 'lr_0.1'))
     """
-    words = re.split(r"[_=,\s-]", folder_name)
+    words = re.split(r"[_=,\s-]", re.sub(r"NoFrameskip-v\d", "", folder_name))
     for length in (3, 2, 1):
         for start in range(len(words) - length + 1):
-            if game := games.find("".join(words[start : start + length]).removesuffix("NoFrameskip")):
+            if game := games.find("".join(words[start : start + length])):
                 after = words[start + length :]
                 return game, "_".join(words[:start] + (after[1:] if after and after[0].isdecimal() else after))
     return None, folder_name

@@ -2,8 +2,7 @@
 
 import functools
 import textwrap
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,7 +11,7 @@ from matplotlib.figure import Figure
 from scipy.stats import rankdata
 
 from coherl.report import canvas, stats
-from coherl.report.analysis import Analysis, Correlation
+from coherl.report.analysis import CORRELATED, Analysis, Correlation
 from coherl.report.canvas import Pen
 from coherl.report.groups import Group
 from coherl.report.run import RETURNS
@@ -23,6 +22,7 @@ TITLES = {
     "d_eff_ridge_fraction": "Ridge d_eff / N", "rare_units": "Rare units", "leverage_p50": "Leverage, median",
     "leverage_p90": "Leverage, 90th percentile", "leverage_p99": "Leverage, 99th percentile",
 }  # fmt: skip
+NAMES = {"d_eff_fraction": "d_eff / N", "d_eff_ridge_fraction": "ridge d_eff / N"}  # in mid-sentence
 _DIAGNOSTICS = ("leverage_p50", "leverage_p90", "leverage_p99", "d_eff_ridge_fraction", "rare_units")
 _MARKED_POINTS = 12  # shorter curves show their points, since one point makes no line
 _GUIDE: Pen = {"color": "#888888", "linewidth": 0.8, "linestyle": "--"}
@@ -52,6 +52,8 @@ def by_game(analysis: Analysis, metric: str) -> Figure | None:
             if game in games:
                 _single_runs(panel, group, table[games == game], pen)
                 _line(panel, np.ma.masked_invalid(table[games == game]).mean(axis=0).filled(np.nan), pen, 1.2)
+    for panel in axes:
+        _from_zero(panel, metric)
     return figure
 
 
@@ -64,15 +66,15 @@ def alpha(analysis: Analysis) -> Figure | None:
     figure, axes = canvas.panels([title(analysis, metric) for metric in shown], _sweep_legend(sweeps), "alpha")
     for metric, panel in zip(shown, axes, strict=True):
         _against_alpha(panel, sweeps, {group: iqm.estimate for group, iqm in analysis.final_iqms[metric].items()})
+        _from_zero(panel, metric)
     return figure
 
 
 def alpha_by_game(analysis: Analysis) -> Figure | None:
     finals = {group: values for group, values in analysis.finals["return"].items() if np.isfinite(values).any()}
-    sweeps = _sweeps(finals)
-    if len(analysis.games) == 1 or not sweeps:
+    if len(analysis.games) == 1 or not _sweeps(finals):
         return None
-    sweeps = _sweeps(analysis.groups)  # the same colours as in the aggregate
+    sweeps = _sweeps(analysis.groups)
     figure, axes = _game_panels(analysis.games, _sweep_legend(sweeps), "alpha")
     for game, panel in zip(analysis.games, axes, strict=True):
         runs = {group: values[(group.games == game) & np.isfinite(values)] for group, values in finals.items()}
@@ -102,7 +104,8 @@ def improvement(analysis: Analysis) -> Figure | None:
     names = [textwrap.fill(f"{x.label}  over  {y.label}", 70) for x, y in pairs]
     height = 0.8 + len(pairs) * (0.12 + 0.15 * max(name.count("\n") + 1 for name in names))
     figure = Figure((canvas.WIDTH_INCHES, height))
-    panel = figure.add_axes((0.46, 0.45 / height, 0.52, 1 - 0.55 / height), xlim=(-0.02, 1.02))
+    left = 0.03 + 0.0064 * max(len(line) for name in names for line in name.splitlines())
+    panel = figure.add_axes((left, 0.45 / height, 0.98 - left, 1 - 0.55 / height), xlim=(-0.02, 1.02))
     for row, ((x, _), chance) in enumerate(pairs.items()):
         value, low, high = chance.estimate
         panel.plot(
@@ -128,16 +131,16 @@ def correlation(analysis: Analysis, metric: str) -> Figure | None:
         heading = f"{title(analysis, 'return')}: {_rho(found.within_games.value)}"
         figure, (panel,) = canvas.panels([heading], legend, TITLES[metric], columns=1, row_inches=3.2)
         dots(panel, found.dimensions, found.returns)
+        panel.ticklabel_format(axis="x", useOffset=False)
         return figure
 
-    headings = [f"Rank of return within its game: {_rho(found.within_games.value)}", "Number of games"]
-    headings += [f"Score, games pooled (confounded): {_rho(found.pooled)}"] * bool(np.isfinite(found.scores).any())
+    headings = [f"Return's percentile in its game: {_rho(found.within_games.value)}", "Number of games"]
+    headings += [f"Score, all games pooled: {_rho(found.pooled)}"] * bool(np.isfinite(found.scores).any())
     figure, (within, spread, *pooled) = canvas.panels(headings, legend, TITLES[metric], row_inches=3.2)
     _ranks_within_games(within, found, dots)
-    within.set_xlabel(f"Rank of {TITLES[metric].rpartition(', ')[2]} within its game")
-    spread.hist(
-        np.ma.masked_invalid(list(found.by_game.values())).compressed(), 20, (-1, 1), color="#8a97a5", rwidth=0.9
-    )
+    within.set_xlabel(f"Percentile of {NAMES[metric]} in its game")
+    rhos = [rho for rho in found.by_game.values() if np.isfinite(rho)]
+    spread.hist(rhos, bins=20, range=(-1, 1), color="#8a97a5", rwidth=0.9)
     spread.axvline(0, **_GUIDE)
     spread.set_xlabel("One game's rank correlation")
     spread.locator_params(axis="y", integer=True)
@@ -149,17 +152,31 @@ def correlation(analysis: Analysis, metric: str) -> Figure | None:
     return figure
 
 
+# By the name of their file.
+ALL: dict[str, Callable[[Analysis], Figure | None]] = {
+    "overview": overview,
+    "diagnostics": diagnostics,
+    "alpha": alpha,
+    "games_alpha": alpha_by_game,
+    "profiles": profiles,
+    "improvement": improvement,
+    **{f"correlation_{name}": functools.partial(correlation, metric=name) for name in CORRELATED},
+    **{f"games_{name}": functools.partial(by_game, metric=name) for name in ("return", "d_eff_fraction", "rank")},
+}
+
+
 def _rho(value: float | np.ndarray) -> str:
     return f"rho = {value:.2f}" if np.isfinite(value) else "rho is undefined"
 
 
 def _ranks_within_games(panel: Axes, found: Correlation, dots: Callable[..., object]) -> None:
-    ranks = np.empty((2, len(found.games)))
+    ranks, rng = np.empty((2, len(found.games))), np.random.default_rng(0)
     for game in found.by_game:
         rows = found.games == game
-        ranks[:, rows] = (rankdata([found.dimensions[rows], found.returns[rows]], axis=1) - 0.5) / rows.sum()
-    dots(panel, *ranks)
-    panel.set(xlim=(0, 1), ylim=(0, 1))
+        spread = rng.uniform(0.1, 0.9, (2, rows.sum()))  # within a rank's own width, or games would hide each other
+        ranks[:, rows] = (rankdata([found.dimensions[rows], found.returns[rows]], axis=1) - spread) / rows.sum()
+    dots(panel, *100 * ranks)
+    panel.set(xlim=(0, 100), ylim=(0, 100))
 
 
 def _over_training(analysis: Analysis, metrics: Sequence[str]) -> Figure | None:
@@ -174,8 +191,7 @@ def _over_training(analysis: Analysis, metrics: Sequence[str]) -> Figure | None:
                 _single_runs(panel, group, group.curves(metric), _pen(analysis, group))
             _band(panel, np.arange(group.iterations), iqm.estimate, _pen(analysis, group))
             _line(panel, iqm.estimate.value, _pen(analysis, group))
-        if metric not in ("return", "score"):  # from zero, or rounding in a flat curve would fill the panel
-            panel.set_ylim(0, 1.06 * panel.dataLim.y1 if panel.dataLim.y1 > 0 else 1)
+        _from_zero(panel, metric)
     return figure
 
 
@@ -194,8 +210,14 @@ def _legend(analysis: Analysis, groups: Iterable[Group]) -> dict[str, Pen]:
 
 
 def _line(panel: Axes, values: np.ndarray, pen: Pen, width: float = 1.6) -> None:
-    marker = "o" if np.isfinite(values).sum() <= _MARKED_POINTS else ""
-    panel.plot(values, marker=marker, markersize=3.5, linewidth=width, **pen)
+    marker = canvas.marker(pen) if np.isfinite(values).sum() <= _MARKED_POINTS else {}
+    panel.plot(values, linewidth=width, **marker, **pen)
+
+
+def _from_zero(panel: Axes, metric: str) -> None:
+    """Or else the rounding in a flat curve would fill the panel."""
+    if metric not in ("return", "score"):
+        panel.set_ylim(0, 1.06 * panel.dataLim.y1 if panel.dataLim.y1 > 0 else 1)
 
 
 def _band(panel: Axes, x: np.ndarray, estimate: Estimate, pen: Pen) -> None:
@@ -209,12 +231,13 @@ def _single_runs(panel: Axes, group: Group, table: np.ndarray, pen: Pen) -> None
         panel.add_collection(LineCollection(points, colors=pen["color"], alpha=0.25, linewidths=0.6))
 
 
-def _sweeps(groups: Iterable[Group]) -> dict[str, list[Group]]:
-    """The sets of groups that differ in alpha alone."""
-    series = defaultdict(list)
+def _sweeps(groups: Collection[Group]) -> dict[str, list[Group]]:
+    """The sets of groups that differ in alpha alone. Several forms of penalty may share one baseline."""
+    series: dict[str, list[Group]] = {}
     for group in groups:
-        series[group.series].append(group)
-    return {name: members for name, members in series.items() if name and len(members) > 1}
+        if group.alpha:
+            series.setdefault(group.series, [other for other in groups if other.is_baseline_of(group)]).append(group)
+    return {name: members for name, members in series.items() if len(members) > 1}
 
 
 def _sweep_legend(sweeps: dict[str, list[Group]]) -> dict[str, Pen]:

@@ -119,4 +119,4 @@ def _names(folders: list[Path]) -> dict[Path, str]:
     """Each folder's path below the folder that holds them all."""
     absolute = {folder: Path(os.path.abspath(folder)) for folder in folders}
     top = os.path.commonpath([path.parent for path in absolute.values()] or ["."])
-    return {folder: os.fsencode(path.relative_to(top)).decode(errors="replace") for folder, path in absolute.items()}
+    return {folder: str(path.relative_to(top)) for folder, path in absolute.items()}

@@ -66,6 +66,11 @@ class Group:
     def iterations(self) -> int:
         return max(run.iterations for run in self.runs)
 
+    def is_baseline_of(self, other: "Group") -> bool:
+        """Whether this is `other` without its penalty."""
+        is_alike = (self.settings | {ALPHA: other.settings.get(ALPHA)}).items() <= other.settings.items()
+        return self.alpha == 0 and bool(other.alpha) and self.returns == other.returns and is_alike
+
     def curves(self, metric: str) -> np.ndarray:
         """[runs, iterations] of a logged metric, of "return", or of the human-normalized "score"."""
         table = np.full((len(self.runs), self.iterations), np.nan)

@@ -2,6 +2,7 @@
 
 import base64
 import html
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
@@ -108,6 +109,9 @@ def _captions(analysis: Analysis) -> dict[str, str]:
     returns = figures.title(analysis, "return").lower()
     score = f" The score is the {returns}, scaled so that random play has 0 and the human tester 1."
     dimension = " d_eff / N is the largest leverage of any state: the paper ties a low value to generalization."
+    dots = "Each dot is one run's final values."
+    if len(analysis.games) > 1:
+        dots += " The left panel compares runs within a game, with dots spread slightly; pooling games confounds them."
     by_game = "The mean over runs, with single runs in a lighter colour."
     return {
         "overview": lines
@@ -122,7 +126,7 @@ def _captions(analysis: Analysis) -> dict[str, str]:
         "profiles": "Performance profiles of the final score, with 95% bands. A higher curve is better.",
         "improvement": f"The chance that a run of one group ends with a higher {returns} than a run of the other, on "
         "a game drawn from those that both have, with 95% intervals. It does not say by how much.",
-        **{f"correlation_{metric}": "Each dot is one run's final values." for metric in analysis.correlations},
+        **{f"correlation_{metric}": dots for metric in analysis.correlations},
         **{f"games_{metric}": by_game for metric in ("return", "d_eff_fraction", "rank")},
     }
 
@@ -147,7 +151,7 @@ def _final_values(analysis: Analysis) -> Iterator[Html]:
 
 def _claim(analysis: Analysis, metric: str) -> Iterator[Html]:
     found = analysis.correlations[metric]
-    name = figures.TITLES[metric].rpartition(", ")[2]
+    name = figures.NAMES[metric]
     if metric == "d_eff_fraction":
         yield tag(
             "p", "The paper finds that higher scores go with a lower effective dimension: a negative correlation."
@@ -245,7 +249,7 @@ def _footer(analysis: Analysis, folder: str, files: Iterable[str]) -> Html:
 
 
 def _link(folder: str, file: str, text: str) -> Html:
-    return tag("a", text, href=quote(f"./{folder}/{file}"))
+    return tag("a", text, href=quote(os.fsencode(f"./{folder}/{file}")))
 
 
 def _name(analysis: Analysis, group: Group) -> Html:

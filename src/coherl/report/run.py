@@ -20,6 +20,7 @@ PROBED = (
     "leverage_p99",
     "rare_units",
 )
+_PER_STATE = ("d_eff", "d_eff_ridge")  # shown as fractions of the number of states
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,12 +69,12 @@ def read(folder: RunFolder, name: str) -> Run:
     try:
         settings = {str(setting): str(text) for setting, text in record["settings"].items()}
         # The curve of "iteration" tells how far a run without returns or probes has come.
-        logged = (*RETURNS, *PROBED, "d_eff_ridge", "states", "iteration")
+        logged = ("iteration", *RETURNS, *_PER_STATE, *(name for name in PROBED if not name.endswith("_fraction")))
         curves = as_curves({line["iteration"]: line for line in lines}, logged)
-        states = curves.pop("states", None)
-        if "d_eff_ridge" in curves:
-            curves["d_eff_ridge_fraction"] = curves.pop("d_eff_ridge") / states
-        float(settings["Run.alpha"])
+        # Fewer states than were asked for are probed if the data has no more.
+        states = max((line.get("states") or 0 for line in lines), default=0) or int(settings["Probe.states"])
+        curves |= {f"{name}_fraction": curves.pop(name) / states for name in _PER_STATE if name in curves}
+        require(0 <= float(settings["Run.alpha"]) <= 1, "alpha is outside [0, 1]")
         is_offline = record["mode"] == "offline"
         return Run(
             name,
@@ -85,7 +86,7 @@ def read(folder: RunFolder, name: str) -> Run:
             settings=settings,
             data=(record.get("dataset") or {}).get("fingerprint"),
             probe_data=(record.get("probe_dataset") or {}).get("fingerprint"),
-            probe_states=None if states is None else int(np.nanmax(states)),
+            probe_states=int(states) if "d_eff_fraction" in curves else None,
         )
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise UserError(f"{folder.path} has a damaged run.json or metrics.jsonl ({error!r}).") from error

@@ -39,9 +39,9 @@ def iqm(values: np.ndarray, games: np.ndarray) -> Estimate:
             continue
         weights, redrawn = _weights(strata[pattern])
         redrawn = redrawn.astype(np.float32)  # twice as fast, and far finer than the bootstrap's own noise
-        for column in np.flatnonzero((pattern == known.T).all(axis=1)):
-            present = values[pattern, column]
-            result[:, column] = _estimate(_middle_mean(present, weights), _middle_mean(present, redrawn))
+        columns = (pattern == known.T).all(axis=1)
+        samples = values[pattern][:, columns].T
+        result[:, columns] = _estimate(*(np.array([_middle_mean(x, w) for x in samples]) for w in (weights, redrawn)))
     return Estimate(*result)
 
 
@@ -132,9 +132,12 @@ def _middle_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     order = np.argsort(values)
     cut = len(values) // 4 / len(values)  # whole runs, as in scipy's trim_mean
     above = weights[order[:0:-1]]
-    for previous, row in itertools.pairwise(above):  # several times faster than cumsum down the columns
-        row += previous
-    np.clip(above, cut, 1 - cut, out=above)
-    above -= cut
+    above[:1] -= cut
+    if weights.shape[1] <= 1:
+        above = above.cumsum(axis=0)
+    else:  # the same, and several times faster on wide rows
+        for previous, row in itertools.pairwise(above):
+            row += previous
+    np.clip(above, 0, 1 - 2 * cut, out=above)
     gaps = np.diff(values[order])[::-1].astype(weights.dtype)
     return values[order[0]] + (gaps @ above) / (1 - 2 * cut)

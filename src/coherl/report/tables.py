@@ -37,10 +37,10 @@ def _cell(value: object) -> object:
     >>> [_cell(value) for value in ("=1+1", " -x", "alpha = 0", -21.0, float("nan"))]
     ["'=1+1", "' -x", 'alpha = 0', '-21', '']
     """
-    if isinstance(value, str):
-        return "'" + value if value.lstrip().startswith(("=", "+", "-", "@")) else value
-    if isinstance(value, float | np.ndarray):
-        return "" if math.isnan(value) else f"{float(value):.10g}"
+    if isinstance(value, (float, np.ndarray)):
+        return "" if math.isnan(value) else f"{value:.10g}"
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
     return value
 
 

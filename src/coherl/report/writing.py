@@ -1,30 +1,12 @@
 """From runs to files: the page, and beside it a folder of PDF figures and CSV tables."""
 
-import functools
 import os
-from collections.abc import Callable
 from pathlib import Path
-
-from matplotlib.figure import Figure
 
 from coherl import files, progress
 from coherl.errors import require
 from coherl.report import canvas, figures, page, tables
-from coherl.report.analysis import CORRELATED, Analysis
-
-_FIGURES: dict[str, Callable[[Analysis], Figure | None]] = {
-    "overview": figures.overview,
-    "diagnostics": figures.diagnostics,
-    "alpha": figures.alpha,
-    "games_alpha": figures.alpha_by_game,
-    "profiles": figures.profiles,
-    "improvement": figures.improvement,
-    **{f"correlation_{name}": functools.partial(figures.correlation, metric=name) for name in CORRELATED},
-    **{
-        f"games_{name}": functools.partial(figures.by_game, metric=name)
-        for name in ("return", "d_eff_fraction", "rank")
-    },
-}
+from coherl.report.analysis import Analysis
 
 
 def folder_of(out: Path) -> Path:
@@ -46,9 +28,10 @@ def require_writable(out: Path) -> None:
 def write(analysis: Analysis, notes: list[str], out: Path) -> None:
     """Makes everything before it writes anything, so that a failure leaves an earlier report whole."""
     folder, images = folder_of(out), {}
-    beside: dict[str, str | bytes] = dict(tables.all_of(analysis))
-    with canvas.style(), progress.track("Drawing", len(_FIGURES), "figures") as advance:
-        for name, draw in _FIGURES.items():
+    # A folder's name need not be UTF-8.
+    beside = {name: text.encode(errors="replace") for name, text in tables.all_of(analysis).items()}
+    with canvas.style(), progress.track("Drawing", len(figures.ALL), "figures") as advance:
+        for name, draw in figures.ALL.items():
             if figure := draw(analysis):
                 images[name], beside[f"{name}.pdf"] = canvas.saved(figure)
             advance(1)
@@ -57,6 +40,6 @@ def write(analysis: Analysis, notes: list[str], out: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in beside.items():
         files.write_atomic(folder / name, content)
-    for name in _FIGURES.keys() - images.keys():  # an earlier report's figure must not pass for one of these runs
+    for name in figures.ALL.keys() - images.keys():  # an earlier report's figure must not pass for one of these runs
         (folder / f"{name}.pdf").unlink(missing_ok=True)
-    files.write_atomic(out, text)
+    files.write_atomic(out, text.encode(errors="replace"))
