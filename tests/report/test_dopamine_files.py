@@ -117,7 +117,7 @@ def test_a_file_past_the_limit_is_not_read(tmp_path):
 @pytest.mark.parametrize("by_iteration", [False, True])
 def test_published_curves_come_apart_into_runs(tmp_path, by_iteration):
     publish(tmp_path / "mspacman_CNN.json", {"DQN": [[1, 2], [3, 4], [5]], "IQN": [[6, 7]]}, by_iteration)
-    (tmp_path / "mspacman_CNN.vg.json").write_text("{}")
+    (tmp_path / "mspacman_CNN.vg.json").write_text('{"height": 400}')
     found = finding.find([tmp_path], baselines=["dqn cnn"])
     assert [run.curves["train_return"].tolist() for run in found.runs] == [[1, 2], [3, 4], [5]]
     assert {(run.game, run.family) for run in found.runs} == {("MsPacman", "Dopamine DQN CNN, published")}

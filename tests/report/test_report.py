@@ -179,7 +179,7 @@ def test_kinds_of_return_are_never_mixed_silently(make_run, report):
     make_run("offline", eval_return=3)
     make_run("online", eval_return=None, train_return=5, record={"mode": "online"})
     made = report()
-    assert made.labels == ["offline [evaluation return]", "online [training return]"]
+    assert made.labels == ["offline [eval]", "online [train]"]
     assert "Training and evaluation returns stand side by side" in made.text
     made = report("--returns", "eval")
     assert [row["return"] for row in made.table("runs")] == ["3", ""]
@@ -204,6 +204,14 @@ def test_unlike_runs_get_a_warning(make_run, report, other, warning):
     make_run("a")
     make_run("b", **{"seed": 1} | other)
     assert warning in report().text
+
+
+def test_runs_without_scores_or_probes_still_get_a_page(make_run, report):
+    make_run("bare", "CartPole-v1", eval_return=None, d_eff=None, rank=None, states=None)
+    made = report()
+    assert not made.figures
+    assert made.table("runs")[0]["status"] == "finished"
+    assert "No evaluation return was logged" in made.text
 
 
 def test_damaged_runs_are_named_and_the_rest_is_reported(make_run, runs, report):

@@ -1,7 +1,7 @@
 """What a reader must know before trusting the numbers, in sentences."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -21,9 +21,10 @@ def demonstration(analysis: Analysis) -> str | None:
     short = {group: run for group in analysis.groups if (run := _longest(group, analysis, DEMONSTRATION_SHARE))}
     if not short:
         return None
-    who = "These runs are" if len(short) == len(analysis.groups) else f"The runs of {_labels(short)} are"
-    run = max(short.values(), key=lambda run: _share(run, analysis))
-    return f"{who} compared after {_length(run, analysis)}. A run this short is a demonstration, not a result."
+    who = "These runs" if len(short) == len(analysis.groups) else f"The runs of {_labels(short)}"
+    lengths = [_length(run, analysis) for run in sorted(short.values(), key=lambda run: _share(run, analysis))]
+    length = "at most " * (len(set(lengths)) > 1) + lengths[-1]
+    return f"{who} are compared after {length}. A run this short is a demonstration, not a result."
 
 
 def all_of(analysis: Analysis, found: Found) -> list[str]:
@@ -47,7 +48,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def _labels(groups: Iterable[Group]) -> str:
-    return listed(f"“{group.label}”" for group in groups)
+    return listed((f"“{group.label}”" for group in groups), most=2)
 
 
 def _share(run: Run, analysis: Analysis) -> float:
@@ -65,11 +66,9 @@ def _length(run: Run, analysis: Analysis) -> str:
     return f"{round(share * whole):,} {UNITS[run.mode]}, {percent}% of the paper's {whole:,}"
 
 
-def _games_that_differ(runs: Iterable[Run], by: Callable[[Run], Hashable]) -> list[str]:
-    values = defaultdict(set)
-    for run in runs:
-        values[run.game].add(by(run))
-    return sorted(game for game, seen in values.items() if len(seen) > 1)
+def _with_several(keys: Iterable[tuple[str, ...]]) -> list[str]:
+    """Of keys (game, ..., value), the games where keys that are otherwise equal have several values."""
+    return sorted({key[0] for key, count in Counter(key[:-1] for key in set(keys)).items() if count > 1})
 
 
 def _returns(analysis: Analysis) -> Iterator[str]:
@@ -77,7 +76,7 @@ def _returns(analysis: Analysis) -> Iterator[str]:
     if len(kinds) > 1:
         yield (
             "Training and evaluation returns stand side by side, since no one kind was logged by all runs. Each "
-            "group's name says which it has. Training returns include exploration, so the two are not equivalent."
+            "group is marked [train] or [eval]. Training returns include exploration, so the two are not equivalent."
         )
     elif kinds == {"train_return"} and any("eval_return" in run.curves for run in analysis.runs):
         yield "All returns here are training returns, also for the runs that were evaluated. --returns chooses."
@@ -125,7 +124,7 @@ def _seeds(analysis: Analysis) -> Iterator[str]:
     if max(started.values()) == 1:
         yield f"There is a single seed, so there are no intervals. {why}"
     elif single := [f"“{group.label}” on {game}" for (group, game), count in final.items() if count == 1]:
-        yield f"There is a single seed for {listed(single)}, so aggregates that include it have no interval. {why}"
+        yield f"There is a single seed for {listed(single, most=4)}, so some aggregates have no interval. {why}"
     if min(final.values(), default=0) != max(final.values(), default=0):
         yield (
             f"Unequal numbers of seeds: from {min(final.values())} to {max(final.values())} for a group and game. "
@@ -150,34 +149,32 @@ def _games(analysis: Analysis) -> Iterator[str]:
             "Dopamine's logs do not record their game, and some of these paths do not name one. Put the game in "
             "the folder's name, or give it as the one game in --games."
         )
-    if unscored := [game for game in analysis.games if np.isnan(normalized(game, np.zeros(())))]:
+    scored = {game for game in analysis.games if np.isfinite(normalized(game, np.zeros(())))}
+    if unscored := sorted(set(analysis.games) - scored - {UNKNOWN_GAME}):
         yield (
-            f"No human score is known for {listed(unscored, most=10)}. Their returns are shown by game and count in "
-            "all that needs no human-normalized score."
+            f"No human score is known for {listed(unscored, most=10)}. Such games are left out of the normalized "
+            "score and its profiles, and count everywhere else."
         )
-    gaps = defaultdict(list)
-    for what, tables in (("Curves", analysis.curves), ("Final values", analysis.final_iqms)):
-        for metric, name in (("score", "score"), ("d_eff_fraction", "the probe")):
-            covered = {frozenset(aggregate.games) for aggregate in tables[metric].values()}
-            expected = set(analysis.games) - set(unscored if metric == "score" else ())
-            if len(covered) > 1:
-                gaps["cover different games for each group, since no game has them all, and are not comparable"].append(
-                    f"{what} of {name}"
-                )
-            elif covered and (lost := sorted(expected - min(covered))):
-                gaps[f"leave out {listed(lost)}, which some group lacks"].append(f"{what} of {name}")
-    for gap, subjects in gaps.items():
-        yield f"Aggregates {gap} ({', '.join(subjects).lower()})."
+    lost: set[str] = set()
+    differ = False
+    for aggregates in (analysis.curves, analysis.final_iqms):
+        for metric, expected in (("score", scored), ("d_eff_fraction", set(analysis.games))):
+            covered = {frozenset(aggregate.games) for aggregate in aggregates[metric].values()}
+            differ |= len(covered) > 1
+            lost |= expected - min(covered) if len(covered) == 1 else set()
+    if differ:
+        yield "Aggregates cover different games for each group, since no game has them all. They are not comparable."
+    if lost:
+        yield (
+            "An aggregate uses only the games on which every group has a value, so some leave out "
+            f"{listed(sorted(lost))}. iqm.csv and final.csv count the games behind each."
+        )
 
 
 def _data(analysis: Analysis) -> Iterator[str]:
-    # Seeds often train on different logs of one game. That is fair as long as every group has the same logs.
-    datasets = defaultdict(set)
-    for group in analysis.groups:
-        for run in group.runs:
-            if run.data:
-                datasets[run.game, group.settings.get("Offline.percent")].add(run.data)
-    if games := sorted({game for (game, _), seen in datasets.items() if len(seen) > 1}):
+    # A fingerprint also changes with the percentage, which does separate groups.
+    datasets = ((run.game, run.settings.get("Offline.percent", ""), run.data) for run in analysis.runs if run.data)
+    if games := _with_several(datasets):
         yield (
             f"Runs on {listed(games)} were trained on different data, which does not separate groups. runs.csv has "
             "each run's fingerprint."
@@ -193,7 +190,7 @@ def _probes(analysis: Analysis) -> Iterator[str]:
             f"The runs were probed on different numbers of states, from N = {sizes[0]:,} to {sizes[-1]:,}. "
             "d_eff / N, leverage and rank all change with N, so they are not comparable."
         )
-    if games := _games_that_differ(probed, lambda run: run.probe_data or run.name):
+    if games := _with_several((run.game, run.probe_data or run.name) for run in probed):
         yield (
             f"Runs on {listed(games)} were probed on different states: other data, or each its own play. A "
             "difference in effective dimension may come from the states. Give all runs the same --probe_data."

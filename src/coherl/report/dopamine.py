@@ -57,10 +57,10 @@ def run_folder(log: Path) -> Path:
 def published_game(path: Path) -> str | None:
     """The game of a file named as the published curves are.
 
-    >>> [published_game(Path(name)) for name in ("mspacman.json", "pong_CNN.json", "pong.vg.json", "run.json")]
+    >>> [published_game(Path(name)) for name in ("mspacman.json", "pong_CNN.json", "pong_CNN.vg.json", "run.json")]
     ['MsPacman', 'Pong', None, None]
     """
-    return games.find(path.stem.partition("_")[0]) if path.suffix == ".json" else None
+    return games.find(path.stem.partition("_")[0]) if path.suffixes == [".json"] else None
 
 
 def read_published(path: Path, game: str) -> list[Run]:
@@ -86,7 +86,7 @@ def read_published(path: Path, game: str) -> list[Run]:
             for (agent, number), run in lines.items()
         ]
     except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise UserError(f"{path} is not a whole list of Iteration, Value and Agent records ({error!r}).") from error
+        raise UserError(f"{path} is not a whole list of Iteration, Value and Agent records.") from error
 
 
 def _content(path: Path) -> bytes:

@@ -101,7 +101,8 @@ def improvement(analysis: Analysis) -> Figure | None:
     if len(analysis.runs) == len(analysis.groups) or not analysis.improvements:
         return None
     pairs = analysis.improvements
-    names = [textwrap.fill(f"{x.label}  over  {y.label}", 70) for x, y in pairs]
+    between = "\n" if max(len(x.label + y.label) for x, y in pairs) > 50 else "  "
+    names = [f"{textwrap.fill(x.label, 70)}{between}over  {textwrap.fill(y.label, 70)}" for x, y in pairs]
     height = 0.8 + len(pairs) * (0.12 + 0.15 * max(name.count("\n") + 1 for name in names))
     figure = Figure((canvas.WIDTH_INCHES, height))
     left = 0.03 + 0.0064 * max(len(line) for name in names for line in name.splitlines())

@@ -41,7 +41,7 @@ def find(paths: list[Path], only_games: list[str] | None = None, baselines: list
         for folder in folders:
             runs += attempt(run.read, folder, names[folder.path])
             advance(1)
-        top = Path(os.path.commonpath(bases or ["."]))
+        top = Path(os.path.commonpath(bases or [Path()]))
         for files, base in zip(logs, bases, strict=True):
             # A job that was killed while writing leaves its newest log cut off, and the one before it whole.
             runs += next(filter(None, (attempt(dopamine.read_log, file, names[base], top) for file in files)), [])
@@ -52,12 +52,12 @@ def find(paths: list[Path], only_games: list[str] | None = None, baselines: list
         runs = [dataclasses.replace(r, game=min(wanted)) if r.game == UNKNOWN_GAME else r for r in runs]
     played = {r.game for r in runs}
     known = played | set(published.values())
-    for game in sorted(wanted - known) if known else ():
-        raise UserError(f"No run is of {game}.{suggest(game, known)}")
+    for game in sorted(wanted):
+        require(game in known or not known, f"No run is of {game}.{suggest(game, known)}")
     shown = wanted or played - {UNKNOWN_GAME} or known
-    files = [(path, game) for path, game in published.items() if game in shown]
     runs = [r for r in runs if not wanted or r.game in wanted]
-    runs += _chosen([r for file in files for r in attempt(dopamine.read_published, *file)], baselines)
+    curves = [(path, game) for path, game in published.items() if game in shown]
+    runs += _chosen([r for file in curves for r in attempt(dopamine.read_published, *file)], baselines)
     require(
         runs,
         unreadable[0]
@@ -83,22 +83,21 @@ def _chosen(published: list[Run], agents: list[str] | None) -> list[Run]:
 
 def _search(paths: list[Path], unreadable: list[str]) -> tuple[list[RunFolder], list[list[Path]], dict[Path, str]]:
     """Our run folders, the logs of each Dopamine run, and the files of published curves with their games."""
-    folders, logs, published = [], [], {}
+    folders = []
+    logs: dict[Path, list[Path]] = {}  # by folder: logs named one by one, as by `logs/*`, are still one run
+    published: dict[Path, str] = {}
     seen: set[Path] = set()
-    for path in sorted(paths, key=Path.is_file):
+    for path in paths:
         for folder, files in _walk(path, seen, unreadable):
             if folder.is_run():
                 folders.append(folder)
                 continue
             if folder.metrics_path in files:
                 unreadable.append(f"{folder.path} has a metrics.jsonl but no run.json.")
-            logs += filter(None, [dopamine.logs_among(files)])
+            if found := dopamine.logs_among(files):
+                logs.setdefault(folder.path.resolve(), []).extend(found)
             published |= {file.resolve(): game for file in files if (game := dopamine.published_game(file))}
-    # Logs named one by one, as by `logs/*`, are still one run.
-    by_folder: dict[Path, list[Path]] = {}
-    for files in logs:
-        by_folder.setdefault(files[0].parent.resolve(), []).extend(files)
-    return folders, [dopamine.logs_among(files) for files in by_folder.values()], published
+    return folders, [dopamine.logs_among(files) for files in logs.values()], published
 
 
 def _walk(path: Path, seen: set[Path], unreadable: list[str]) -> Iterator[tuple[RunFolder, list[Path]]]:
@@ -118,5 +117,5 @@ def _walk(path: Path, seen: set[Path], unreadable: list[str]) -> Iterator[tuple[
 def _names(folders: list[Path]) -> dict[Path, str]:
     """Each folder's path below the folder that holds them all."""
     absolute = {folder: Path(os.path.abspath(folder)) for folder in folders}
-    top = os.path.commonpath([path.parent for path in absolute.values()] or ["."])
+    top = os.path.commonpath([path.parent for path in absolute.values()] or [Path()])
     return {folder: str(path.relative_to(top)) for folder, path in absolute.items()}

@@ -96,9 +96,9 @@ def form(runs: list[Run], returns: Literal["eval", "train"] | None = None) -> li
     ours = sorted((key for key in members if isinstance(key, tuple)), key=lambda key: _order(dict(key)))
     theirs = sorted(key for key in members if isinstance(key, str))
     settings = [dict(key) for key in ours]
-    names = _names(settings, always_agent=bool(theirs))
-    kinds = _kinds([members[key] for key in (*ours, *theirs)], returns)
-    marks = [f" [{RETURNS[kind]}]" * (len(set(kinds)) > 1) for kind in kinds]
+    names = _names(settings, beside_dopamine=bool(theirs))
+    kinds = _kinds([members[key] for key in ours] + [members[family] for family in theirs], returns)
+    marks = [f" [{kind.removesuffix('_return')}]" * (len(set(kinds)) > 1) for kind in kinds]
 
     groups = [
         Group(label + mark, members[key], kind, own, float(own[ALPHA]), series + mark)
@@ -138,11 +138,13 @@ def _order(settings: Settings) -> tuple[object, ...]:
     return agent, settings[_MODE], natural(settings[ALPHA]), [(name, natural(text)) for name, text in settings.items()]
 
 
-def _names(groups: list[Settings], *, always_agent: bool) -> list[tuple[str, str]]:
+def _names(groups: list[Settings], *, beside_dopamine: bool) -> list[tuple[str, str]]:
     """Each group's label, and the same without alpha."""
     presets = [preset(settings) for settings in groups]
     agents = [agent for agent, _ in presets]
     varied = {name for own in groups for name in own if len({other.get(name, own[name]) for other in groups}) > 1}
+    if beside_dopamine and any(settings[_MODE] == "offline" for settings in groups):
+        varied.add(_MODE)
     # What the agent's name already tells need not be spelled out.
     told = {agent: set(PRESETS.get(agent or "", ())) for agent in agents}
     for agent, departures in presets:
@@ -160,7 +162,7 @@ def _names(groups: list[Settings], *, always_agent: bool) -> list[tuple[str, str
             (varied & settings.keys()) - told[agent], key=lambda name: (name != _MODE, name != ALPHA, name)
         )
         head = (agent or "custom agent") + " (modified)" * bool(departures.keys() - spelled)
-        is_named = always_agent or len(set(agents)) > 1 or not spelled
+        is_named = beside_dopamine or len(set(agents)) > 1 or not spelled
         label = [head] * is_named + [words(name, settings[name]) for name in spelled]
         series = [head] + [words(name, settings[name]) for name in spelled if name != ALPHA]
         names.append((", ".join(label), ", ".join(series)))

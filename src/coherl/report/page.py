@@ -1,10 +1,9 @@
 """The report as one HTML page, with no script and nothing loaded from elsewhere."""
 
 import base64
-import html
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from importlib import resources
 from urllib.parse import quote
 
@@ -15,24 +14,9 @@ from coherl.report import canvas, caveats, figures, groups, stats, tables
 from coherl.report.analysis import Analysis
 from coherl.report.caveats import counted, listed
 from coherl.report.groups import Group
-from coherl.report.stats import Estimate
+from coherl.report.markup import Html, details, interval, number, table, tag
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-
-
-class Html(str):
-    """Markup. Any other string is text, and is escaped on its way into the page."""
-
-
-def tag(name: str, /, *content: str | Iterable[str], **attributes: str) -> Html:
-    """
-    >>> tag("p", "a < b", tag("br"), class_='"')
-    '<p class="&quot;">a &lt; b<br></p>'
-    """
-    parts = [part for item in content for part in ([item] if isinstance(item, str) else item)]
-    inner = "".join(part if isinstance(part, Html) else html.escape(part, quote=False) for part in parts)
-    named = "".join(f' {key.rstrip("_").replace("_", "-")}="{html.escape(text)}"' for key, text in attributes.items())
-    return Html(f"<{name}{named}>" + ("" if name in ("br", "img", "meta") else f"{inner}</{name}>"))
 
 
 def render(analysis: Analysis, notes: list[str], images: dict[str, bytes], folder: str, files: Iterable[str]) -> str:
@@ -64,7 +48,7 @@ def render(analysis: Analysis, notes: list[str], images: dict[str, bytes], folde
         "By game": by_game("return") + by_game("d_eff_fraction") + by_game("rank"),
         "Runs and settings": [*_settings(analysis), _runs(analysis)],
     }
-    title, banner = _title(analysis), caveats.demonstration(analysis)
+    title = _title(analysis)
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -76,10 +60,7 @@ def render(analysis: Analysis, notes: list[str], images: dict[str, bytes], folde
     body = tag(
         "body",
         tag("header", tag("h1", title), tag("p", _summary(analysis))),
-        [tag("p", banner, class_="banner")] if banner else [],
-        [tag("aside", tag("b", "Read with care"), tag("ul", (tag("li", n) for n in notes)), class_="caveats")]
-        if notes
-        else [],
+        _warnings(caveats.demonstration(analysis), notes),
         (tag("section", tag("h2", heading), parts) for heading, parts in sections.items() if parts),
         _footer(analysis, folder, files),
     )
@@ -98,6 +79,13 @@ def _summary(analysis: Analysis) -> str:
     sizes = sorted({f"{run.probe_states:,}" for run in analysis.runs if run.probe_states})
     probed = f" The probe measures the last hidden layer on N = {' or '.join(sizes)} states." if sizes else ""
     return f"{counted(len(analysis.runs), 'run')} in {counted(len(analysis.groups), 'group')}.{probed}"
+
+
+def _warnings(banner: str | None, notes: list[str]) -> Iterator[Html]:
+    if banner:
+        yield tag("p", banner, class_="banner")
+    if notes:
+        yield tag("aside", tag("b", "Read with care"), tag("ul", (tag("li", note) for note in notes)), class_="caveats")
 
 
 def _captions(analysis: Analysis) -> dict[str, str]:
@@ -142,11 +130,10 @@ def _final_values(analysis: Analysis) -> Iterator[Html]:
     for group in analysis.groups:
         seeds = Counter(run.game for run in group.runs if run.iterations > last).values() or [0]
         span = f"{min(seeds)}" + f" to {max(seeds)}" * (max(seeds) > min(seeds))
-        values = [_interval(iqms[group].estimate) if group in iqms else "none" for iqms in shown.values()]
+        values = [interval(iqms[group].estimate) if group in iqms else "none" for iqms in shown.values()]
         rows.append([_name(analysis, group), span, *values])
-    yield _table(
-        ["Group", "Seeds", *(figures.title(analysis, metric).rpartition("dimension, ")[2] for metric in shown)], rows
-    )
+    headings = (figures.title(analysis, metric).removeprefix("Effective dimension, ") for metric in shown)
+    yield table(["Group", "Seeds", *headings], rows)
 
 
 def _claim(analysis: Analysis, metric: str) -> Iterator[Html]:
@@ -202,11 +189,9 @@ def _settings(analysis: Analysis) -> Iterator[Html]:
         }
         rows.append([_name(analysis, group), agent or "none", _bindings(departures) or "none", _bindings(own)])
     if rows:
-        by_group = _table(["Group", "Nearest preset", "Departures from it", "Other settings of its own"], rows)
-        yield tag("details", tag("summary", "Settings by group"), by_group)
-        yield tag(
-            "details", tag("summary", "Settings that all groups share"), _table(["Setting", "Value"], shared.items())
-        )
+        by_group = table(["Group", "Nearest preset", "Departures from it", "Other settings of its own"], rows)
+        yield details("Settings by group", by_group)
+        yield details("Settings that all groups share", table(["Setting", "Value"], shared.items()))
 
 
 def _bindings(settings: dict[str, str]) -> str:
@@ -219,18 +204,13 @@ def _runs(analysis: Analysis) -> Html:
         [
             run.name, _name(analysis, group), run.game, run.seed or "",
             f"{run.iterations}" + f" of {run.planned_iterations}" * run.is_unfinished, tables.status(run),
-            *(_number(analysis.finals[metric][group][row]) for metric in metrics),
+            *(number(analysis.finals[metric][group][row]) for metric in metrics),
         ]
         for group in analysis.groups
         for row, run in enumerate(group.runs)
     ]  # fmt: skip
     header = ["Run", "Group", "Game", "Seed", "Iterations", "Status", "Return", "Score", "d_eff / N", "Rank"]
-    return tag(
-        "details",
-        tag("summary", f"All {counted(len(rows), 'run')}"),
-        _table(header, rows),
-        **({"open": ""} if len(rows) <= 12 else {}),
-    )
+    return details(f"All {counted(len(rows), 'run')}", table(header, rows), is_open=len(rows) <= 12)
 
 
 def _footer(analysis: Analysis, folder: str, files: Iterable[str]) -> Html:
@@ -255,21 +235,3 @@ def _link(folder: str, file: str, text: str) -> Html:
 def _name(analysis: Analysis, group: Group) -> Html:
     colour = canvas.pen(analysis.groups.index(group))["color"]
     return tag("span", tag("span", class_="swatch", style=f"background:{colour}"), group.label)
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
-    body = (tag("tr", (tag("td", cell) for cell in row)) for row in rows)
-    return tag("div", tag("table", tag("tr", (tag("th", name) for name in header)), body), class_="scroll")
-
-
-def _interval(estimate: Estimate) -> Html:
-    value, low, high = map(_number, estimate)
-    return tag("span", value, [" ", tag("small", f"({low} to {high})")] if low else [])
-
-
-def _number(value: float | np.ndarray) -> str:
-    """
-    >>> [_number(value) for value in (12345.6, 0.012345, 1.0, 431.0, np.nan)]
-    ['12,346', '0.0123', '1.00', '431', '']
-    """
-    return "" if np.isnan(value) else f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"

@@ -89,4 +89,5 @@ def read(folder: RunFolder, name: str) -> Run:
             probe_states=int(states) if "d_eff_fraction" in curves else None,
         )
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
-        raise UserError(f"{folder.path} has a damaged run.json or metrics.jsonl ({error!r}).") from error
+        reason = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise UserError(f"{folder.path} has a damaged run.json or metrics.jsonl ({reason}).") from error

@@ -85,7 +85,7 @@ def correlation_within_games(
 
     The bootstrap redraws runs within each game and group, since the groups were chosen, not drawn.
     """
-    by_game = {str(game): float(spearman(x[games == game], y[games == game])) for game in np.unique(games)}
+    by_game = {game: float(spearman(x[games == game], y[games == game])) for game in np.unique(games).tolist()}
     defined = [game for game, rho in by_game.items() if np.isfinite(rho)]
     if not defined:
         return _estimate(np.full(1, np.nan), np.empty(0)), by_game
