@@ -64,7 +64,7 @@ def test_a_cut_off_log_is_named_and_the_one_before_is_used(runs):
     newest.write_bytes(newest.read_bytes()[:300])
     found = finding.find([runs])
     assert found.runs[0].iterations == 1
-    assert "log_1 is not a whole Dopamine log" in found.unreadable[0]
+    assert "log_1 is cut off" in found.unreadable[0]
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 5])
@@ -86,7 +86,7 @@ def test_a_pickle_cannot_call_anything(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
-    with pytest.raises(UserError, match=r"asks for \w+\.mkdir"):
+    with pytest.raises(UserError, match=r"holds '\w+\.mkdir'"):
         read(tmp_path, pickle.dumps({"iteration_0": Call()}))
     assert not (tmp_path / "made").exists()
 
@@ -103,13 +103,13 @@ def test_a_pickle_cannot_call_anything(tmp_path):
     ],
 )
 def test_other_pickles_are_refused(tmp_path, content):
-    with pytest.raises(UserError, match="not a whole Dopamine log"):
+    with pytest.raises(UserError, match=r"log_0 (is not a Dopamine log|is cut off|holds)"):
         read(tmp_path, content)
 
 
 def test_a_file_past_the_limit_is_not_read(tmp_path):
     with (tmp_path / "pong.json").open("wb") as file:
-        file.truncate(dopamine.MAX_FILE_BYTES + 1)
+        file.truncate(dopamine.MAX_JSON_BYTES + 1)
     with pytest.raises(UserError, match="256 MiB"):
         finding.find([tmp_path])
 
