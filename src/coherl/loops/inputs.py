@@ -1,6 +1,7 @@
 """Checking a run's game and data against each other, before any long work."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 
 from coherl import envs, probe
@@ -19,15 +20,15 @@ class Inputs:
     probe_data: Source | None
 
 
-def check(settings: Settings) -> Inputs:
+def check(settings: Settings, open_source: Callable[[str], Source] = formats.open_source) -> Inputs:
     """Opens the data's headers, settles the game, and refuses whatever cannot work."""
     offline, probing = settings.offline, settings.probe
     require(
         offline.data or offline.percent == 100,
         "--percent selects part of --data, and this run has none. For the probe's data, bind Probe.percent.",
     )
-    data = formats.open_source(offline.data) if offline.data else None
-    probe_data = formats.open_source(probing.data) if probing.data and probing.states else None
+    data = open_source(offline.data) if offline.data else None
+    probe_data = open_source(probing.data) if probing.data and probing.states else None
     name = settings.environment.game or (data and data.game)
     require(
         name,
