@@ -1,13 +1,15 @@
 """Writing so that a crash leaves the old content or the new, and reading our versioned JSON back."""
 
 import contextlib
+import errno
+import fcntl
 import json
 import os
 import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from coherl.errors import UserError, require
 
@@ -48,6 +50,18 @@ def staged_folder(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def try_lock(file: IO[Any], *, shared: bool = False) -> bool:
+    """The system drops this lock when its process dies, so a killed run never leaves a stale one."""
+    try:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:  # some cluster file systems have no locks
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+    return True
 
 
 def require_vacant(path: Path) -> None:

@@ -1,8 +1,6 @@
 """The layout of a run's folder, with its one reader and one writer. See docs/runs.md."""
 
 import contextlib
-import errno
-import fcntl
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -87,7 +85,7 @@ class RunFolder:
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / _LOCK).open("a") as lock:
-            require(_try_lock(lock.fileno()), f"Another process is training in {self.path}. Wait for it or stop it.")
+            require(files.try_lock(lock), f"Another process is training in {self.path}. Wait for it or stop it.")
             try:
                 require(
                     self.is_run()
@@ -101,18 +99,6 @@ class RunFolder:
                     with contextlib.suppress(OSError):
                         for folder in created:
                             folder.rmdir()
-
-
-def _try_lock(descriptor: int) -> bool:
-    """The system drops this lock when its process dies, so a killed run never leaves a stale one."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:  # some cluster file systems have no locks
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-    return True
 
 
 def _events(history: list[Metrics]) -> bytes:
