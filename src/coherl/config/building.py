@@ -85,6 +85,10 @@ class _Builder:
         self._macros = {binding.selector: binding for binding in bindings if not binding.parameter}
         self._bound: dict[tuple[Maker, str], Binding] = {}
         for binding in bindings:
+            require(
+                binding.selector.partition(".")[0] not in ("sweep", "Slurm"),
+                f"In {binding.where}: {binding.selector}.{binding.parameter} belongs to a sweep. Use `coherl sweep`.",
+            )
             if binding.parameter:
                 maker = self._lookup(binding.selector, binding.where)
                 names = [f"{_name(maker)}.{parameter}" for parameter in _parameters(maker)]
