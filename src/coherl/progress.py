@@ -37,6 +37,6 @@ def track(label: str, total: int, unit: str) -> Iterator[Advance]:
             next_line = now + LINE_PERIOD_SECONDS
             rate = done / (now - start)
             left = tqdm.format_interval(max(total - done, 0) / rate)
-            say(f"{label}: {done:,}/{total:,} {unit}, {rate:,.1f}/s, {left} left")
+            say(f"{label}: {done:,}/{total:,} {unit}, {rate:{',.1f' if rate >= 1 else '.2g'}}/s, {left} left")
 
     yield advance
