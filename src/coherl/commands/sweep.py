@@ -1,0 +1,76 @@
+"""Run a grid that is written in gin, on this machine or on Slurm.
+
+The axes are sweep.agents, sweep.games, sweep.alphas, sweep.seeds, and any setting, such as
+sweep.Adam.learning_rate. A flag that names an axis narrows it to that value. --data and --probe_data name a folder
+with a dataset for each game. The same command again skips what is finished and resumes the rest.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from coherl.commands import flags
+from coherl.errors import require
+
+if TYPE_CHECKING:
+    from coherl.sweep.status import Status
+
+# flag: (type, placeholder, help)
+_SLURM_FLAGS: dict[str, tuple[type, str, str]] = {
+    "partition": (str, "NAME", "the partition"),
+    "gpus": (int, "N", "GPUs for each run; default 0"),
+    "cpus": (int, "N", "CPUs for each run"),
+    "memory_gb": (float, "GB", "memory for each run"),
+    "time_minutes": (int, "M", "a job's time limit, at which it is requeued; default 1440"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--base_dir", required=True, metavar="DIR", help="gets a folder for each run")
+    flags.add_settings(parser)
+    parser.add_argument("--executor", choices=("local", "slurm"), default="local", help="default local")
+    parser.add_argument(
+        "--workers", type=flags.positive, metavar="N", help="runs at a time; locally, one per GPU or core by default"
+    )
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--dry_run", action="store_true", help="check and list the runs, and write nothing")
+    mode.add_argument("--status", action="store_true", help="show the runs in --base_dir, and start none")
+    parser.add_argument("--wait", action="store_true", help="stay until no run is queued or running")
+    flags.add_json(parser)
+    slurm = parser.add_argument_group("with --executor slurm")
+    for flag, (kind, placeholder, text) in _SLURM_FLAGS.items():
+        slurm.add_argument(f"--{flag}", type=kind, metavar=placeholder, help=f"{text} (Slurm.{flag})")
+
+
+def run(args: argparse.Namespace) -> int:
+    from coherl.sweep import status
+
+    base_dir = Path(args.base_dir).expanduser().absolute()
+    statuses = status.of_folder(base_dir) if args.status else _launch(args, base_dir)
+    if args.wait and not args.dry_run:
+        statuses = status.wait(statuses)
+
+    if args.json:
+        print(json.dumps({"runs": [each.as_json() for each in statuses]}))
+    else:
+        if args.dry_run:
+            lines = [f"{each.job.path.name}  {each.state}".removesuffix("  waiting") for each in statuses]
+        else:
+            lines = [*(status.table(statuses) if args.status else ()), *status.failures(statuses)]
+        print(*lines, status.count(statuses), sep="\n")
+    only_looked = args.dry_run or (args.status and not args.wait)
+    return 0 if only_looked or not any(each.is_due for each in statuses) else 1
+
+
+def _launch(args: argparse.Namespace, base_dir: Path) -> list["Status"]:
+    given = {flag: getattr(args, flag) for flag in _SLURM_FLAGS if getattr(args, flag) is not None}
+    require(args.executor == "slurm" or not given, f"--{next(iter(given), '')} needs --executor slurm.")
+
+    from coherl.sweep import grid, launch
+
+    values = flags.values(args) | {f"Slurm.{flag}": value for flag, value in given.items()}
+    swept = grid.read(args.agent, args.gin_files, args.gin_bindings, values)
+    if args.dry_run:
+        return launch.dry_run(swept, base_dir)
+    return (launch.on_slurm if args.executor == "slurm" else launch.on_this_machine)(swept, base_dir, args.workers)

@@ -1,0 +1,153 @@
+"""Splitting gin statements into the axes of a sweep, Slurm's settings, and what all runs share."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from coherl import config, progress
+from coherl.config import syntax, translation
+from coherl.config.building import BUILT_IN, is_users
+from coherl.config.syntax import Binding, Import, Macro, Statement
+from coherl.errors import UserError, require, suggest
+
+MAX_RUNS = 20_000
+REQUIRED = Macro("gin.REQUIRED")
+AGENT, GAME, ALPHA, SEED = "sweep.agents", "Environment.game", "Run.alpha", "Run.seed"
+_NAMED_AXES = {"sweep.agents": AGENT, "sweep.games": GAME, "sweep.alphas": ALPHA, "sweep.seeds": SEED}
+
+Point = dict[str, Binding]  # one value of each axis, by the name of its setting
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    axes: dict[str, list[Binding]]  # by the name of their setting, or of their macro
+    shared: list[Statement]
+    slurm: list[Binding]
+
+    @property
+    def further_axes(self) -> list[str]:
+        return sorted(self.axes.keys() - _NAMED_AXES.values())
+
+    def points(self) -> Iterator[Point]:
+        names = [name for name in (AGENT, GAME, ALPHA, *self.further_axes, SEED) if name in self.axes]
+        for bindings in itertools.product(*(self.axes[name] for name in names)):
+            yield dict(zip(names, bindings, strict=True))
+
+
+def read(
+    agent: str | None = None,
+    files: Iterable[str | Path] = (),
+    bindings: Iterable[str] = (),
+    values: Mapping[str, Any] | None = None,
+) -> Grid:
+    """As `config.read`, but each run gets its agent's preset later."""
+    given = syntax.read(files, bindings)
+    given += [Binding.of(name, value, "the flags") for name, value in (values or {}).items()]
+    swept = [s for s in given if isinstance(s, Binding) and (s.selector, s.parameter) == ("sweep", "agents")]
+    agents = [each.value for each in _axis(swept[-1], _macros(given))] if swept and agent is None else [agent]
+    readings = []
+    for preset in map(config.read, agents):  # what one of Dopamine's names means depends on the agent
+        statements, notices = translation.translate(preset, given)
+        readings.append(statements[len(preset) :])
+    require(
+        all(reading == readings[0] for reading in readings),
+        "Dopamine's names mean different settings for the agents of this sweep. Use coherl's: see docs/dopamine.md.",
+    )
+    for notice in notices:
+        progress.say(notice)
+    return _split(readings[0], agent)
+
+
+def _split(statements: list[Statement], agent: str | None) -> Grid:
+    """As everywhere in gin, the later statement wins: a plain binding after an axis narrows it to one value."""
+    modules = {statement.bound_to for statement in statements if isinstance(statement, Import) and is_users(statement)}
+    macros = _macros(statements)
+    axes: dict[str, list[Binding]] = {}
+    shared: list[Statement] = []
+    slurm: list[Binding] = []
+    taken: list[Binding] = []
+    for statement in statements:
+        if isinstance(statement, Import):
+            shared.append(statement)
+        elif statement.selector == "Slurm":
+            slurm.append(dataclasses.replace(statement, value=_expand(statement.value, macros, statement.where)))
+            taken.append(statement)
+        elif statement.selector.partition(".")[0] == "sweep":
+            axis = _axis(statement, macros)
+            axes[_name(axis[0], modules)] = axis
+            taken.append(statement)
+        elif (name := _name(statement, modules)) in axes and statement.value != REQUIRED:
+            if len(axes[name]) > 1 and statement.where != "the flags":
+                progress.say(f"In {statement.where}: {name} comes after its axis, and narrows it to one value.")
+            axes[name] = [dataclasses.replace(statement, value=_expand(statement.value, macros, statement.where))]
+            taken.append(statement)
+        else:
+            shared.append(statement)
+    if agent is not None:
+        axes[AGENT] = [Binding("sweep", "agents", agent, "the flags")]
+
+    needed = _macros_used([s.value for s in shared if isinstance(s, Binding) and s.parameter], macros)
+    for name, (first, *_) in axes.items():
+        if not first.parameter and name not in needed:
+            hint = suggest(f"{name}s", (axis.removeprefix("sweep.") for axis in _NAMED_AXES))
+            raise UserError(
+                f"In {first.where}: sweep.{name} is not an axis.{hint}\nThere are {', '.join(_NAMED_AXES)}, and "
+                "any setting by its full name, such as sweep.Adam.learning_rate."
+            )
+    runs = math.prod(map(len, axes.values()))
+    require(runs <= MAX_RUNS, f"The grid has {runs:,} runs, and a sweep is limited to {MAX_RUNS:,}. Shorten an axis.")
+    # Left in, a macro that served only an axis would be refused as unused.
+    spent = _macros_used([binding.value for binding in taken], macros) - needed
+    return Grid(axes, [s for s in shared if isinstance(s, Import) or s.parameter or s.selector not in spent], slurm)
+
+
+def _macros(statements: list[Statement]) -> dict[str, Any]:
+    return {s.selector: s.value for s in statements if isinstance(s, Binding) and not s.parameter}
+
+
+def _axis(statement: Binding, macros: dict[str, Any]) -> list[Binding]:
+    written, where = f"{statement.selector}.{statement.parameter}".rstrip("."), statement.where
+    values = _expand(statement.value, macros, where)
+    example = "[0, 1, 2]" if written == "sweep.seeds" else "[first, second]"
+    require(
+        isinstance(values, tuple) and values,
+        f"In {where}: {written} must be a list with at least one value, such as {example}.",
+    )
+    if written == AGENT:
+        require(all(isinstance(value, str) for value in values), f"In {where}: {AGENT} takes quoted names.")
+    selector, _, parameter = _NAMED_AXES.get(written, written.removeprefix("sweep.")).rpartition(".")
+    if not selector:  # a macro
+        selector, parameter = parameter, ""
+    return [Binding(selector, parameter, value, where) for value in values]
+
+
+def _name(binding: Binding, modules: set[str]) -> str:
+    """One spelling for each built-in setting: `agents.Agent.gamma` is `Agent.gamma`."""
+    prefix, _, part = binding.selector.rpartition(".")
+    is_built_in = part in BUILT_IN and prefix not in modules
+    return f"{part if is_built_in else binding.selector}.{binding.parameter}".rstrip(".")
+
+
+def _expand(value: Any, macros: dict[str, Any], where: str) -> Any:
+    """`value` with its macros filled in, and tuples for lists."""
+    if isinstance(value, Macro):
+        require(value.name in macros, f"In {where}: %{value.name} is not defined, or is defined by itself.")
+        return _expand(macros[value.name], _without(value.name, macros), where)
+    if isinstance(value, list | tuple):
+        return tuple(_expand(item, macros, where) for item in value)
+    return value
+
+
+def _macros_used(value: Any, macros: dict[str, Any]) -> set[str]:
+    if isinstance(value, Macro):
+        return {value.name} | _macros_used(macros.get(value.name), _without(value.name, macros))
+    if isinstance(value, list | tuple):
+        return {name for item in value for name in _macros_used(item, macros)}
+    return set()
+
+
+def _without(name: str, macros: dict[str, Any]) -> dict[str, Any]:
+    return {other: value for other, value in macros.items() if other != name}

@@ -1,0 +1,135 @@
+"""Where each run of a sweep stands. Its folder tells what is finished; Slurm and a lock, what is under way."""
+
+import collections
+import dataclasses
+import re
+import time
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from coherl import progress
+from coherl.errors import require
+from coherl.sweep import jobs, squeue
+from coherl.sweep.jobs import Attempt, Job
+
+State = Literal["finished", "running", "queued", "stopped", "waiting", "failed"]
+_MAX_POLL_SECONDS = 60.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    job: Job
+    state: State
+    iterations_done: int
+    iterations: int
+    latest_return: float | None = None
+    return_kind: str | None = None
+    note: str = ""
+    attempt: Attempt | None = None
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ("running", "queued")
+
+    @property
+    def is_due(self) -> bool:
+        return self.state != "finished" and not self.is_active
+
+    @property
+    def log_path(self) -> Path:
+        """The run's log, or Slurm's for a job that ended before it could say why."""
+        attempt = self.attempt
+        if self.state == "failed" and attempt and attempt.slurm_name and not attempt.failure:
+            slurms = squeue.log_path(self.job.path.parent, attempt.slurm_name, attempt.slurm_index)
+            if slurms.exists():
+                return slurms
+        return self.job.log_path
+
+    def as_json(self) -> dict[str, Any]:
+        shown = ("state", "iterations_done", "iterations", "latest_return", "return_kind", "note")
+        return {"name": self.job.path.name, **{name: getattr(self, name) for name in shown}, "log": str(self.log_path)}
+
+
+def of_folder(base_dir: Path) -> list[Status]:
+    """Every run that any sweep has planned in `base_dir`."""
+    wanted = {job: int(order.settings["Run.iterations"]) for job in jobs.under(base_dir) if (order := job.order())}
+    require(wanted, f"{base_dir} holds no sweep. Name the --base_dir of one that has been started.")
+    return sorted(look(wanted), key=lambda status: _natural_order(status.job.path.name))
+
+
+def look(iterations: dict[Job, int]) -> list[Status]:
+    """The status of runs that are to have so many iterations."""
+    attempts = {job: job.attempt() for job in iterations}
+    # Before the folders are read, or a job that finishes in between would seem to have ended early.
+    queue = squeue.entries({a.slurm_name for a in attempts.values() if a and a.slurm_name and not a.is_complete})
+    return [_status(job, iterations[job], attempt, queue) for job, attempt in attempts.items()]
+
+
+def again(statuses: Sequence[Status]) -> list[Status]:
+    return look({status.job: status.iterations for status in statuses})
+
+
+def wait(statuses: list[Status]) -> list[Status]:
+    """Until no run is queued or running. It asks ever more rarely, to spare Slurm's controller."""
+    start, shown = time.monotonic(), None
+    while any(status.is_active for status in statuses):
+        if shown != (shown := count(statuses)):
+            progress.say(shown)
+        time.sleep(min(1 + (time.monotonic() - start) / 20, _MAX_POLL_SECONDS))
+        statuses = again(statuses)
+    return statuses
+
+
+def _status(job: Job, iterations: int, attempt: Attempt | None, queue: dict[tuple[str, int], squeue.Entry]) -> Status:
+    is_claimed, done = job.is_claimed(), job.progress()
+    entry = queue.get((attempt.slurm_name, attempt.slurm_index)) if attempt and attempt.slurm_name else None
+    state: State
+    if done.iterations >= iterations:
+        state, note = "finished", ""
+    elif entry and entry.state == "PENDING":
+        state, note = "queued", f"job {entry.job_id} ({entry.reason})".removesuffix(" (None)")
+    elif entry and not entry.has_ended:
+        state, note = "running", f"job {entry.job_id} ({entry.state})".removesuffix(" (RUNNING)")
+    elif is_claimed:
+        state, note = "running", ""
+    elif attempt and attempt.failure:
+        state, note = "failed", attempt.failure
+    elif attempt and attempt.slurm_name and not attempt.is_complete:
+        state, note = "failed", f"its Slurm job ended early ({entry.state if entry else 'cancelled or killed'})"
+        if not squeue.is_installed():
+            state, note = "stopped", "or still in Slurm's queue, which this machine cannot see"
+    else:
+        state, note = "stopped" if attempt or done.iterations else "waiting", ""
+    return Status(job, state, done.iterations, iterations, done.latest_return, done.return_kind, note, attempt)
+
+
+def table(statuses: Sequence[Status]) -> Iterator[str]:
+    rows = [("run", "state", "iterations", "latest return", "")]
+    for status in statuses:
+        latest = "-" if status.latest_return is None else f"{status.latest_return:,.2f} ({status.return_kind})"
+        done = f"{status.iterations_done}/{status.iterations}"
+        rows.append((status.job.path.name, status.state, done, latest, "" if status.state == "failed" else status.note))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, state, done, latest, note in rows:
+        yield f"{name:<{widths[0]}}  {state:<{widths[1]}}  {done:>{widths[2]}}  {latest:>{widths[3]}}  {note}".rstrip()
+
+
+def failures(statuses: Sequence[Status]) -> Iterator[str]:
+    for status in statuses:
+        if status.state == "failed":
+            yield f"{status.job.path.name} failed: {status.note}\n  Log: {status.log_path}"
+
+
+def count(statuses: Sequence[Status]) -> str:
+    """Such as "100 runs: 20 finished, 80 waiting", or "100 runs" before any has started."""
+    states = collections.Counter(status.state for status in statuses)
+    parts = [f"{states[state]} {state}" for state in typing.get_args(State) if states[state]]
+    total = f"{len(statuses)} run{'s' * (len(statuses) != 1)}"
+    return total if set(states) == {"waiting"} else f"{total}: {', '.join(parts)}"
+
+
+def _natural_order(name: str) -> list[Any]:
+    """Seed 2 before seed 10."""
+    return [float(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", name))]

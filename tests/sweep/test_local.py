@@ -1,0 +1,126 @@
+"""The pool, with real processes. Each costs seconds, so one test checks several things."""
+
+import ast
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from coherl import memory
+from coherl.sweep import local
+
+from support import ROOT, TINY, metrics
+
+AWKWARD = 'it\'s "$HOME" `touch x`; \\n % # é\n'
+
+
+def test_a_failed_run_stops_no_other_and_text_stays_text(sweep, tmp_path):
+    sweep.base_dir = tmp_path / "my 'runs' $HOME; 5%"
+    summary = sweep(f"sweep.lab.Noted.note = ['raise', {AWKWARD!r}]", flags=["--workers", 1], status=1).out
+    good, bad = sweep.status()
+    assert summary.splitlines() == [
+        f"{bad['name']} failed: RuntimeError: this penalty is broken",
+        f"  Log: {bad['log']}",
+        "2 runs: 1 finished, 1 failed",
+    ]
+    assert "Traceback" in (sweep.base_dir / bad["name"] / "train.log").read_text()
+    assert ast.literal_eval(sweep.settings(good["name"])["lab.Noted.note"]) == AWKWARD
+
+
+def test_no_process_outlives_the_command_and_the_run_resumes(sweep, hold, request):
+    def interrupt(states, how):
+        command = [sys.executable, "-m", "coherl", *arguments]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as pool:
+            try:
+                assert any("Started" in line or "Resumed" in line for line in pool.stderr)
+                sweep.until(states)
+                workers = psutil.Process(pool.pid).children(recursive=True)
+                assert len(workers) == 1
+                how(pool.pid)
+                return pool.wait(60), workers
+            finally:
+                pool.kill()
+
+    arguments = sweep.arguments("sweep.seeds = [0, 1]", flags=["--workers", 1, "--iterations", 3])
+    status, workers = interrupt([("running", 1), ("waiting", 0)], lambda pid: os.killpg(pid, signal.SIGINT))
+    assert status == 130
+    assert not workers[0].is_running()
+    assert sweep.states() == [("stopped", 1), ("waiting", 0)]
+
+    interrupt([("running", 2), ("waiting", 0)], lambda pid: os.kill(pid, signal.SIGKILL))
+    sweep.until([("stopped", 2), ("waiting", 0)], seconds=30)  # its lock is free only once the worker is gone
+
+    hold.unlink()
+    request.getfixturevalue("started")
+    sweep.coherl(*arguments)
+    assert sweep.states() == [("finished", 3)] * 2
+
+
+def test_a_killed_run_is_reported_and_the_pool_is_kept_full(sweep, monkeypatch, tmp_path):
+    python = tmp_path / "python"  # kills itself, provided that a second one has started meanwhile
+    python.write_text(
+        f'#!/bin/sh\necho >> "{tmp_path}/n"\nsleep 3\n[ $(wc -l < "{tmp_path}/n") -gt 1 ] && kill -9 $$\n'
+    )
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    summary = sweep("sweep.seeds = [0, 1, 2]", flags=["--workers", 2], status=1).out
+    assert summary.count("its process got signal 9, perhaps for lack of memory") == 3
+
+
+@pytest.mark.parametrize("file", ["alpha_sweep.gin", "paper_offline.gin", "paper_online.gin"])
+def test_each_shipped_file_runs(sweep, request, breakout, tmp_path, file):
+    (tmp_path / "Breakout").symlink_to(breakout)
+    shrunk = [*TINY, "--gin_bindings", "sweep.games = ['Breakout']", "sweep.seeds = [0]", "--iterations", "1"]
+    if file == "alpha_sweep.gin":  # by its script, and in the pool
+        path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+        script = [ROOT / "scripts/alpha_sweep.sh", tmp_path, sweep.base_dir]
+        subprocess.run([*script, *shrunk, "--percent", "100", "--alpha", "0.03"], env=os.environ | path, check=True)
+        expected = ["iqn_Breakout_alpha=0.03_seed=0"]
+    elif file == "paper_offline.gin":
+        request.getfixturevalue("started")
+        sweep(files=[], flags=["--gin_files", file, *shrunk, "--data", tmp_path, "--percent", 100])
+        expected = ["iqn_Breakout_alpha=0_seed=0", "iqn_Breakout_alpha=0.1_seed=0"]
+    else:
+        request.getfixturevalue("started")
+        short = ["Online.replay_frames = 500", "Online.warmup_steps = 10", "Environment.max_episode_steps = 30"]
+        sweep("sweep.agents = ['dqn', 'rainbow']", *short, files=[], flags=["--gin_files", file, *shrunk])
+        expected = ["dqn_Breakout_alpha=0_seed=0", "rainbow_Breakout_alpha=0_seed=0"]
+    assert [run["name"] for run in sweep.status()] == expected
+    losses = [metrics(sweep.base_dir / name)[0]["td_loss"] for name in expected]
+    assert min(losses) > 0
+    assert len(set(losses)) == len(losses)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts cores as Linux does")
+class TestSlots:
+    @pytest.fixture(autouse=True)
+    def _eight_cores_and_20_gb(self, monkeypatch):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+        monkeypatch.setattr(memory, "available_bytes", lambda: 20 * 10**9)
+        monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+
+    def test_one_for_each_core_as_far_as_memory_goes(self):
+        assert len(local.slots(None, 100, 0)) == 8
+        assert len(local.slots(None, 3, 0)) == 3
+        assert len(local.slots(None, 100, 7 * 10**9)) == 2
+        assert len(local.slots(None, 100, 70 * 10**9)) == 1
+        assert len(local.slots(12, 100, 7 * 10**9)) == 12
+
+    def test_one_for_each_gpu(self, monkeypatch, tmp_path):
+        def gpus(workers=None):
+            return [slot.get("CUDA_VISIBLE_DEVICES") for slot in local.slots(workers, 100, 0)]
+
+        (tmp_path / "jax_plugins").mkdir()
+        (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU-a\necho GPU-b\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        assert gpus() == [None] * 8
+        monkeypatch.delenv("JAX_PLATFORMS")
+        assert gpus() == ["GPU-a", "GPU-b"]
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
+        assert gpus(4) == ["2", "5", "2", "5"]
