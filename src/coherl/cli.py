@@ -23,6 +23,7 @@ COMMANDS = {
     "collect": "coherl.commands.collect",
     "data": "coherl.commands.data",
     "report": "coherl.commands.report",
+    "sweep": "coherl.commands.sweep",
     "theory": "coherl.commands.theory",
     "bench": "coherl.commands.bench",
 }
