@@ -147,3 +147,9 @@ def test_a_checkpoint_from_a_later_release_is_not_mistaken_for_damage(coherl, co
     manifest = shutil.copytree(unbroken / "offline", tmp_path / "run") / "checkpoints" / "000003" / "checkpoint.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     assert "Upgrade" in coherl(*commands["offline"], "--base_dir", tmp_path / "run", status=2).err
+
+
+def test_a_run_without_its_checkpoints_keeps_its_metrics(coherl, commands, unbroken, tmp_path):
+    run = shutil.copytree(unbroken / "offline", tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    assert "lost its checkpoints" in coherl(*commands["offline"], "--base_dir", run, status=2).err
+    assert len(metrics(run)) == 4

@@ -255,3 +255,10 @@ def test_mistakes_end_with_status_2_and_write_nothing(coherl, make_run, tmp_path
     before = sorted(tmp_path.rglob("*"))
     assert message in coherl("report", *arguments.split(), status=2).err
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_sweeps_run_that_never_started_is_named(make_run, runs, report):
+    make_run("started")
+    (runs / "stuck").mkdir()
+    (runs / "stuck" / "job.json").write_text("{}")
+    assert "stuck is a sweep's run that is still waiting" in report().text

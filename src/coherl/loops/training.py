@@ -47,8 +47,14 @@ def train(inputs: Inputs, folder: RunFolder, bindings: dict[str, str], config_te
     """
     settings = inputs.settings
     with folder.claim():
+        has_checkpoint = bool(checkpoints.kept(folder.checkpoints))
+        require(
+            has_checkpoint or not folder.metrics(),
+            f"{folder.path} has lost its checkpoints, and starting over would erase its metrics. Choose a new "
+            "--base_dir, or remove the folder.",
+        )
         # A run that saved nothing has nothing to be inconsistent with, so it may start over with other settings.
-        earlier = folder.record() if folder.is_run() and checkpoints.kept(folder.checkpoints) else None
+        earlier = folder.record() if has_checkpoint else None
         if earlier:
             _require_same_settings(earlier["settings"], bindings, folder)
         checkpoint = checkpoints.newest(folder.checkpoints)

@@ -94,6 +94,8 @@ def _search(paths: list[Path], unreadable: list[str]) -> tuple[list[RunFolder], 
                 continue
             if folder.metrics_path in files:
                 unreadable.append(f"{folder.path} has a metrics.jsonl but no run.json.")
+            elif folder.job_path in files:
+                unreadable.append(f"{folder.path} is a sweep's run that is still waiting, or failed to start.")
             if found := dopamine.logs_among(files):
                 logs.setdefault(folder.path.resolve(), []).extend(found)
             published |= {file.resolve(): game for file in files if (game := dopamine.published_game(file))}

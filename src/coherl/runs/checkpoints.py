@@ -83,7 +83,7 @@ def newest(root: Path, *, arrays_only: bool = False) -> Checkpoint | None:
             raise
         except UserError as error:
             progress.say(f"Warning: {error} Falling back to the checkpoint before it.")
-    require(not paths, f"Every checkpoint in {root} is damaged. Restore one, or remove that folder to start over.")
+    require(not paths, f"Every checkpoint in {root} is damaged. Restore one from a copy, or start a new run.")
     return None
 
 

@@ -48,6 +48,11 @@ class RunFolder:
     def experience(self) -> Path:
         return self.path / "experience"
 
+    @property
+    def job_path(self) -> Path:
+        """Written by a sweep, before the run starts."""
+        return self.path / "job.json"
+
     def is_run(self) -> bool:
         return self.record_path.is_file()
 

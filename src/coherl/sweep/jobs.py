@@ -46,11 +46,11 @@ class Job:
         return self.path / "train.log"
 
     def order(self) -> Order | None:
-        return self._read("job.json", Order)
+        return self._read(RunFolder(self.path).job_path.name, Order)
 
     def write_order(self, order: Order) -> None:
         self.path.mkdir(exist_ok=True)
-        self._write("job.json", order)
+        self._write(RunFolder(self.path).job_path.name, order)
 
     def attempt(self) -> Attempt | None:
         return self._read("attempt.json", Attempt)
