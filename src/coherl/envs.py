@@ -5,7 +5,6 @@ Observations are [E, stack, *frame], newest frame last. Only Atari stacks frames
 
 import contextlib
 import functools
-import hashlib
 import importlib
 from collections.abc import Iterator
 from typing import Any
@@ -13,14 +12,14 @@ from typing import Any
 import ale_py
 import gymnasium
 import numpy as np
-from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces, wrappers
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from coherl import games
+from coherl import games, progress, roms
 from coherl.batch import Spec
 from coherl.errors import UserError, require, suggest
+from coherl.roms import RomPath
 
 __all__ = ["make", "resolve"]
 
@@ -37,6 +36,7 @@ def make(
     *,
     max_episode_steps: int = MAX_EPISODE_STEPS,
     autoreset_mode: AutoresetMode = AutoresetMode.NEXT_STEP,
+    rom: RomPath = None,
 ) -> VectorEnv:
     """A Gymnasium vector environment. On Atari, observations are [E, 4, 84, 84] uint8.
 
@@ -46,24 +46,32 @@ def make(
         sticky: Atari's chance, at each frame, of repeating the last action.
         max_episode_steps: the cap. Reaching it sets `truncated`, never `terminated`.
         autoreset_mode: when an ended environment restarts, as in Gymnasium.
+        rom: a file to play instead of the ROM that ale-py bundles.
     """
     game = resolve(game)
     require(num_envs >= 1, f"num_envs must be at least 1, not {num_envs}.")
     require(0 <= sticky <= 1, f"sticky is a probability, so it must lie in [0, 1], not {sticky}.")
     if not games.find(game):
+        rom_md5(game, rom)  # refuses a ROM
         make_one = functools.partial(_gymnasium_env, game, max_episode_steps)
         return SyncVectorEnv([make_one] * num_envs, autoreset_mode=autoreset_mode)
-    return _atari_env(game, num_envs, sticky, max_episode_steps, autoreset_mode)
+    return _atari_env(game, num_envs, sticky, max_episode_steps, autoreset_mode, rom)
 
 
 def screens(
-    game: str, sticky: float, max_episode_steps: int, rng: np.random.Generator, actions: list[int]
+    game: str,
+    sticky: float,
+    max_episode_steps: int,
+    rng: np.random.Generator,
+    actions: list[int],
+    *,
+    rom: RomPath = None,
 ) -> Iterator[np.ndarray]:
     """The [H, W, 3] pictures of an episode that `make` played with these actions after `reset(env, rng)`."""
     env: VectorEnv
     if is_atari := bool(games.find(game)):
         picture = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
-        env = _atari_env(game, 1, sticky, max_episode_steps, AutoresetMode.NEXT_STEP, **picture)
+        env = _atari_env(game, 1, sticky, max_episode_steps, AutoresetMode.NEXT_STEP, rom, **picture)
     else:
         env = SyncVectorEnv([lambda: _gymnasium_env(game, max_episode_steps, render_mode="rgb_array")])
     with contextlib.closing(env):
@@ -113,25 +121,49 @@ def reset(env: VectorEnv, rng: np.random.Generator) -> np.ndarray:
     return env.reset(seed=seeds if isinstance(env, AtariVectorEnv) else seeds.tolist())[0]
 
 
-def rom_md5(game: str) -> str | None:
-    path = roms.get_rom_path(games.rom(game)) if games.find(game) else None
-    return hashlib.md5(path.read_bytes(), usedforsecurity=False).hexdigest() if path else None
+def rom_md5(game: str, rom: RomPath = None) -> str | None:
+    """The checksum of the ROM that `make` would play. Refuses a file that is no ROM of the game."""
+    atari = games.find(game)
+    require(atari or rom is None, f"{game} is not an Atari game, so it takes no ROM.")
+    return atari and roms.md5(atari, rom)
+
+
+def warn_of_other_rom(game: str, data_md5: str | None, rom: RomPath = None) -> None:
+    """Warns if data was made with another ROM than the one that would evaluate an agent trained on it."""
+    played_md5 = rom_md5(game, rom)
+    if not (data_md5 and played_md5) or data_md5 == played_md5:
+        return
+    if data_md5 == games.public_rom_md5(resolve(game)):
+        made = f"the public data of {game} was made with another ROM (atari-py 0.2.5's, MD5 {data_md5})"
+    else:
+        made = f"this data of {game} was made with another ROM (MD5 {data_md5})"
+    progress.say(
+        f"Warning: {made} than {rom or 'the one that ale-py bundles'}, so frames and scores in evaluation may differ "
+        "from the data's. To evaluate on the data's ROM, train with --rom FILE."
+    )
 
 
 def _atari_env(
-    game: str, num_envs: int, sticky: float, max_episode_steps: int, autoreset_mode: AutoresetMode, **picture: Any
+    game: str,
+    num_envs: int,
+    sticky: float,
+    max_episode_steps: int,
+    autoreset_mode: AutoresetMode,
+    rom: RomPath,
+    **picture: Any,
 ) -> VectorEnv:
-    env = AtariVectorEnv(
-        games.rom(game),
-        num_envs,
-        repeat_action_probability=sticky,
-        max_num_frames_per_episode=FRAMES_PER_STEP * max_episode_steps,
-        noop_max=0,
-        use_fire_reset=False,
-        reward_clipping=False,
-        autoreset_mode=autoreset_mode,
-        **picture,
-    )
+    with roms.substituted(game, rom):
+        env = AtariVectorEnv(
+            games.rom(game),
+            num_envs,
+            repeat_action_probability=sticky,
+            max_num_frames_per_episode=FRAMES_PER_STEP * max_episode_steps,
+            noop_max=0,
+            use_fire_reset=False,
+            reward_clipping=False,
+            autoreset_mode=autoreset_mode,
+            **picture,
+        )
     env.metadata = {"autoreset_mode": autoreset_mode}  # ale-py shares one dict between all instances
     return env
 

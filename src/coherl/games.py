@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 import zlib
 from collections.abc import Iterable
@@ -45,13 +46,19 @@ def rom(game: str) -> str:
     return _table("games")[game]["rom"]
 
 
+def public_rom_md5(game: str) -> str | None:
+    """The ROM that made DQN-Replay and RL Unplugged, which is atari-py 0.2.5's, if that had the game."""
+    return _table("games")[game].get("public_md5")
+
+
 def spec(game: str) -> Spec:
     return Spec(num_actions=_table("games")[game]["actions"])
 
 
 def named_in(path: Path, levels: int = 4) -> str | None:
     """The game that the last few parts of a path name, the nearest first."""
-    return next(filter(None, map(find, reversed(path.absolute().parts[-levels:]))), None)
+    parts = [re.sub(r"_run_\d+$", "", part) for part in Path(os.path.abspath(path)).parts[-levels:]]
+    return next(filter(None, map(find, reversed(parts))), None)
 
 
 def opened_by(frames: Iterable[np.ndarray]) -> str | None:

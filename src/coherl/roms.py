@@ -1,0 +1,91 @@
+"""A user's own ROM file in place of the one that ale-py bundles."""
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import ale_py
+
+from coherl import games
+from coherl.errors import require
+
+RomPath = str | os.PathLike[str] | None  # None is the bundled ROM
+
+_SIZES_BYTES = range(2048, 65536 + 1)
+_TRIAL_SECONDS = 30
+_TRIAL = "import ale_py, sys; ale_py.ALEInterface().loadROM(sys.argv[1])"
+
+
+def md5(game: str, rom: RomPath = None) -> str:
+    return checksum(_bundled(game) if rom is None else _read(game, rom))
+
+
+def substituted(game: str, rom: RomPath) -> contextlib.AbstractContextManager[object]:
+    """Within the block, ale-py's environments load `rom`, once it is checked."""
+    return contextlib.nullcontext() if rom is None else loading(_named_copy(game, _read(game, rom)))
+
+
+def loading(file: Path) -> contextlib.AbstractContextManager[object]:
+    """ale-py's environments take no path, and refuse any other ROM than their own in ALE_ROMS_DIR."""
+    return mock.patch.object(ale_py.roms, "get_rom_path", return_value=file)
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.md5(content, usedforsecurity=False).hexdigest()
+
+
+def _bundled(game: str) -> bytes:
+    path = ale_py.roms.get_rom_path(games.rom(game))
+    assert path is not None
+    return path.read_bytes()
+
+
+def _read(game: str, rom: str | os.PathLike[str]) -> bytes:
+    path = Path(rom).expanduser()
+    require(path.is_file(), f"The ROM {path} is not a file. Name the game's .bin file.")
+    require(
+        path.stat().st_size in _SIZES_BYTES,
+        f"{path} has {path.stat().st_size:,} bytes, and an Atari ROM has 2 to 64 kB. Name the game's .bin file.",
+    )
+    content = path.read_bytes()
+    owner = _owner(content)
+    require(owner in (game, None), f"{path} is a ROM of {owner}, not of {game}.")
+    require(
+        content == _bundled(game) or _starts(game, content),
+        f"The emulator cannot start {path}. Name a ROM of {game}, unzipped.",
+    )
+    return content
+
+
+@functools.cache
+def _owner(content: bytes) -> str | None:
+    digest = checksum(content)
+    known = (game for game in games.names() if digest == games.public_rom_md5(game) or content == _bundled(game))
+    return next(known, None)
+
+
+@functools.cache
+def _starts(game: str, content: bytes) -> bool:
+    """Tried in a child process: the emulator exits or hangs on a file that is no ROM."""
+    command = [sys.executable, "-c", _TRIAL, str(_named_copy(game, content))]
+    try:
+        return subprocess.run(command, capture_output=True, timeout=_TRIAL_SECONDS).returncode == 0
+    except subprocess.TimeoutExpired:
+        return False
+
+
+@functools.cache
+def _named_copy(game: str, content: bytes) -> Path:
+    """The emulator tells an unknown ROM's game from the file's name, and reads the file again whenever seeded."""
+    copy = Path(tempfile.mkdtemp(prefix="coherl-")) / f"{games.rom(game)}.bin"
+    atexit.register(shutil.rmtree, copy.parent, ignore_errors=True)
+    copy.write_bytes(content)
+    return copy
