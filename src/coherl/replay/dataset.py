@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from coherl import progress
 from coherl.batch import Batch, Spec
 from coherl.errors import require
 from coherl.replay import formats, rows, store
+from coherl.replay.copying import write
 from coherl.replay.formats.native import Native
 from coherl.replay.formats.source import Source, Span
-from coherl.replay.rows import CUT, FIRST, LAST, TERMINAL, Columns, Rows, Window
+from coherl.replay.rows import FIRST, LAST, TERMINAL, Columns, Window
+from coherl.replay.selection import Rule, Selection
 from coherl.replay.tiles import Frames
 
 _FINGERPRINT_FRAMES = 256
@@ -36,6 +37,7 @@ class Dataset:
     spans: list[Span] = dataclasses.field(repr=False)
     frames: Frames = dataclasses.field(repr=False)
     columns: Columns = dataclasses.field(repr=False)
+    selection: Selection = dataclasses.field(default_factory=Selection, repr=False)  # of the original data
 
     def __len__(self) -> int:
         return len(self.columns.flags)
@@ -61,11 +63,7 @@ class Dataset:
 
     def episode_returns(self) -> np.ndarray:
         """The sum of stored rewards of each episode that is here from its start to its game over."""
-        flags = self.columns.flags
-        ends = np.flatnonzero(flags & LAST)
-        starts = np.concatenate([[0], ends[:-1] + 1])
-        whole = (flags[starts] & FIRST > 0) & (flags[ends] & TERMINAL > 0)
-        return np.add.reduceat(self.columns.reward, starts, dtype=np.float64)[whole]
+        return episode_returns(self.columns.reward, self.columns.flags)
 
     @property
     def nbytes(self) -> int:
@@ -86,9 +84,14 @@ class Dataset:
             "format": self.format,
             "path": str(self.path.absolute()),
             "percent": self.percent,
+            "selection": dataclasses.asdict(self.selection),
             "frames": len(self),
             "fingerprint": self.fingerprint,
-            "rows": [{"shard": span.shard, "start": span.start, "stop": span.stop} for span in self.spans],
+            "rows": [
+                {"shard": span.shard, "start": start, "stop": stop}
+                for span in self.spans
+                for start, stop in span.pieces
+            ],
         }
 
     def _rows_where(self, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
@@ -97,61 +100,36 @@ class Dataset:
         return np.concatenate([block[test(block)] for block in blocks])
 
 
-def load(path: str | os.PathLike[str], percent: float = 100) -> Dataset:
-    """Opens logged play in any known format, keeping the leading `percent` of each shard."""
-    return from_source(formats.open_source(path), percent)
+def episode_returns(reward: np.ndarray, flags: np.ndarray) -> np.ndarray:
+    ends = np.flatnonzero(flags & LAST)
+    starts = np.concatenate([[0], ends[:-1] + 1])
+    whole = (flags[starts] & FIRST > 0) & (flags[ends] & TERMINAL > 0)
+    return np.add.reduceat(reward, starts, dtype=np.float64)[whole]
 
 
-def from_source(source: Source, percent: float) -> Dataset:
-    require(0 < percent <= 100, f"percent must be above 0 and at most 100, not {percent}.")
-    spans = source.select(percent)
-    if isinstance(source, Native) and percent == 100:
+def load(
+    path: str | os.PathLike[str], percent: float = 100, *, selection: Rule = "rows", selection_seed: int = 0
+) -> Dataset:
+    """Opens logged play in any known format.
+
+    Args:
+        path: a folder, or `tfds:NAME`.
+        percent: how much of the original data to keep; by default, the start of each shard.
+        selection: what `percent` counts. See docs/data.md.
+        selection_seed: for the selections that draw at random.
+    """
+    return from_source(formats.open_source(path), percent, selection=selection, selection_seed=selection_seed)
+
+
+def from_source(source: Source, percent: float, *, selection: Rule = "rows", selection_seed: int = 0) -> Dataset:
+    chosen = Selection(percent, selection, selection_seed)
+    spans = chosen.spans(source)
+    if isinstance(source, Native) and sum(span.rows for span in spans) == source.stored.manifest["rows"]:
         stored = source.stored
     else:
         # A map outlives its file's name, so this leaves nothing behind, and the system can page it out.
         with tempfile.TemporaryDirectory(prefix="coherl-") as scratch:
             write(source, spans, Path(scratch))
             stored = store.read(Path(scratch), verify_up_to_bytes=0)
-    return Dataset(source.format, source.path, source.game, percent, source.spec, spans, stored.frames, stored.columns)
-
-
-def write(source: Source, spans: list[Span], folder: Path) -> None:
-    """Copies spans into coherl's format, a chunk at a time."""
-    shard_rows = []
-    total_rows = sum(span.stop - span.start for span in spans)
-    with (
-        store.Writer(folder, source.spec, source.game) as writer,
-        progress.track(f"Reading {source.path.name}", total_rows, "frames") as advance,
-    ):
-        for number, span in enumerate(spans):
-            rows_before = writer.rows
-            runs_on = number + 1 < len(spans) and spans[number + 1].joined
-            for chunk in _chunks(source, span, cut=not runs_on):
-                writer.append(chunk)
-                advance(len(chunk.frames))
-            shard_rows.append(writer.rows - rows_before)
-        require(writer.rows, f"The selected part of {source.path} holds no frames. Raise --percent.")
-        origin = {"converted_from": source.format, "rows": [dataclasses.asdict(span) for span in spans]}
-        writer.commit(origin, shard_rows)
-
-
-def _chunks(source: Source, span: Span, cut: bool) -> Iterator[Rows]:
-    """A span's chunks, checked. With `cut`, the very last row is marked as an edge."""
-    held = None
-    for chunk in source.read(span):
-        if len(chunk.frames):
-            action, reward, _ = chunk.columns
-            where = f"{span.shard} of {source.path}"
-            require(np.isfinite(reward).all(), f"A reward in {where} is NaN or infinite: the data is damaged.")
-            require(
-                action.min() >= 0 and action.max() < source.spec.num_actions,
-                f"Actions in {where} run from {action.min()} to {action.max()}, but "
-                f"{source.game or 'Atari'} has {source.spec.num_actions}. Is this data of another game?",
-            )
-            if held is not None:
-                yield held
-            held = chunk
-    if held is not None:
-        if cut and not held.columns.flags[-1] & LAST:
-            held.columns.flags[-1] |= CUT
-        yield held
+    about = (source.format, source.path, source.game, percent, source.spec, spans)
+    return Dataset(*about, stored.frames, stored.columns, chosen.of_original(source))

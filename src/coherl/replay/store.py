@@ -18,6 +18,8 @@ from coherl.replay.rows import Columns, Rows
 
 FORMAT_VERSION = 1
 MANIFEST = "dataset.json"
+MAX_ROWS = 2**31 - 1  # row numbers are int32
+_MERGE_ROWS = 1 << 16
 _COLUMN_TYPES = {"action": "<i4", "reward": "<f4", "flags": "u1"}
 
 Manifest = dict[str, Any]
@@ -26,12 +28,20 @@ Manifest = dict[str, Any]
 class Writer:
     """Appends rows to a dataset folder. Readers see only what `commit` has recorded."""
 
-    def __init__(self, folder: Path, spec: Spec, game: str | None, resume: Manifest | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        spec: Spec,
+        game: str | None,
+        resume: Manifest | None = None,
+        *,
+        slot_bits: int = tiles.SLOT_BITS,
+    ) -> None:
         """`resume`, the result of an earlier `commit`, drops whatever was appended after it."""
         self._folder, self._spec, self._game = folder, spec, game
         self.rows: int = resume["rows"] if resume else 0
         self._tiles: int = resume["tiles"] if resume else 0
-        self._encoder = tiles.Encoder(self._tiles) if tiles.suits(spec) else None
+        self._encoder = tiles.Encoder(self._tiles, slot_bits) if tiles.suits(spec) else None
         layout = _layout(spec, self.rows, self._tiles)
         self._checksums = dict(resume["crc32"]) if resume else dict.fromkeys(layout, 0)
         folder.mkdir(parents=True, exist_ok=True)
@@ -63,9 +73,23 @@ class Writer:
                 self._write("tiles", new_tiles)
                 self._write("index", index)
                 self._tiles += len(new_tiles)
-        for name, column in rows.columns._asdict().items():
-            self._write(name, np.asarray(column, _COLUMN_TYPES[name]))
-        self.rows += len(rows.frames)
+        self._write_columns(rows.columns)
+
+    def merge(self, other: "Stored") -> int:
+        """Appends a whole dataset without decoding its frames, and returns its number of rows."""
+        table, index = other.frames
+        if self._encoder is None:
+            self._write("frames", table)
+        else:
+            numbers, step = np.empty(len(table), "<i4"), self._encoder.max_frames * tiles.TILES_PER_FRAME
+            for start in range(0, len(table), step):
+                new_tiles, numbers[start : start + step] = self._encoder.number(table[start : start + step])
+                self._write("tiles", new_tiles)
+                self._tiles += len(new_tiles)
+            for start in range(0, len(index), _MERGE_ROWS):
+                self._write("index", numbers[index[start : start + _MERGE_ROWS]])
+        self._write_columns(other.columns)
+        return len(other.columns.flags)
 
     def commit(self, origin: dict[str, Any], shard_rows: list[int] | None = None) -> Manifest:
         """Makes the rows so far durable.
@@ -90,6 +114,11 @@ class Writer:
         }
         files.write_json(self._folder / MANIFEST, manifest)
         return manifest
+
+    def _write_columns(self, columns: Columns) -> None:
+        for name, column in columns._asdict().items():
+            self._write(name, np.asarray(column, _COLUMN_TYPES[name]))
+        self.rows += len(columns.flags)
 
     def _write(self, name: str, array: np.ndarray) -> None:
         content = array.tobytes()
@@ -118,9 +147,8 @@ def read(folder: Path, verify_up_to_bytes: float = 4e9) -> Stored:
         spec = Spec(**manifest["spec"])
         layout = _layout(spec, manifest["rows"], manifest["tiles"])
         checksums = {name: manifest["crc32"][name] for name in layout}
-        sound = all(dtype.kind in "buif" and min(shape) >= 0 for dtype, shape in layout.values())
-        sound &= sum(manifest["shard_rows"] or [manifest["rows"]]) == manifest["rows"]
-    except (KeyError, TypeError, ValueError) as error:
+        sound = _makes_sense(manifest, spec, layout)
+    except (KeyError, TypeError, ValueError, SyntaxError) as error:
         raise UserError(f"{folder / MANIFEST} is damaged ({error!r}). Restore it from a copy.") from error
     require(sound, f"{folder / MANIFEST} is damaged: its sizes make no sense. Restore it from a copy.")
     require(manifest["rows"], f"{folder} holds no rows.")
@@ -132,6 +160,11 @@ def read(folder: Path, verify_up_to_bytes: float = 4e9) -> Stored:
         require(
             array.nbytes > verify_up_to_bytes or files.crc32(path, array.nbytes) == checksums[name],
             f"{path} is damaged: its checksum is wrong. Copy or record the data again.",
+        )
+    if "index" in arrays and arrays["index"].nbytes <= verify_up_to_bytes:  # a device would clamp them silently
+        require(
+            arrays["index"].view("<u4").max() < manifest["tiles"],
+            f"{folder / 'index.bin'} is damaged: it names tiles that are not there. Copy or record the data again.",
         )
     frames = tiles.Frames(arrays["tiles"], arrays["index"]) if "index" in arrays else tiles.Frames(arrays["frames"])
     return Stored(manifest, spec, frames, Columns(*(arrays[name] for name in Columns._fields)))
@@ -149,6 +182,21 @@ def _layout(spec: Spec, rows: int, stored_tiles: int) -> _Layout:
         "tiles": (np.dtype("u1"), (stored_tiles, tiles.SIDE, tiles.SIDE)),
         "index": (np.dtype("<i4"), (rows, tiles.TILES_PER_FRAME)),
     }
+
+
+def _makes_sense(manifest: Manifest, spec: Spec, layout: _Layout) -> bool:
+    shard_rows = manifest["shard_rows"] or [manifest["rows"]]
+    counts = (manifest["rows"], manifest["tiles"], *shard_rows)
+    sizes = (spec.num_actions, spec.stack, *spec.frame_shape)
+    return (
+        all(type(count) is int and 0 <= count <= MAX_ROWS for count in counts)
+        and all(type(size) is int and 0 < size <= MAX_ROWS for size in sizes)
+        and all(dtype.kind in "buif" and len(shape) < 32 for dtype, shape in layout.values())
+        and sum(shard_rows) == manifest["rows"]
+        and (manifest["tiles"] > 0 or "tiles" not in layout or not manifest["rows"])
+        and isinstance(manifest["game"], str | None)
+        and isinstance(manifest["origin"], dict)
+    )
 
 
 def _require_sizes(folder: Path, layout: _Layout) -> None:

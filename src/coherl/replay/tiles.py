@@ -11,6 +11,7 @@ from coherl.batch import AnyArray, Spec
 
 SIDE, GRID = 12, 7
 TILES_PER_FRAME, TILE_BYTES = GRID * GRID, SIDE * SIDE
+SLOT_BITS = 23  # an encoder remembers up to 2^22 tiles, which take 0.6 GB
 MAX_TILES = 2**31 - 1  # tile numbers are int32
 _WORDS = TILE_BYTES // 8
 _MULTIPLIERS = np.random.default_rng(0).integers(2**63, size=_WORDS, dtype=np.uint64) * 2 + 1
@@ -45,6 +46,19 @@ def _regroup(pixels: AnyArray) -> AnyArray:
     return pixels.swapaxes(2, 3)
 
 
+def _changed(pixels: np.ndarray) -> np.ndarray:
+    """For frames [B, 7, 12, 7, 12]: [B, 49] whether each tile differs from the frame before. The first frame's do."""
+    words = pixels.view(np.uint32)  # three to a tile's line
+    differs = (words[1:] != words[:-1]).reshape(-1, SIDE, 3 * GRID)
+    # 12 lines fold into 6, 3 and 1, and then 3 words into 1. `any` is several times slower along such short axes.
+    differs = differs[:, :6] | differs[:, 6:]
+    differs = differs[:, :3] | differs[:, 3:]
+    differs = (differs[:, 0] | differs[:, 1] | differs[:, 2]).reshape(-1, TILES_PER_FRAME, 3)
+    changed = np.ones((len(pixels), TILES_PER_FRAME), bool)
+    changed[1:] = differs[..., 0] | differs[..., 1] | differs[..., 2]
+    return changed
+
+
 class Encoder:
     """Numbers tiles through an open-addressing hash table that compares tiles, not only their hashes.
 
@@ -52,7 +66,7 @@ class Encoder:
     encoder's memory: data that never repeats ends up 3% larger than raw.
     """
 
-    def __init__(self, stored_tiles: int = 0, slot_bits: int = 23) -> None:
+    def __init__(self, stored_tiles: int = 0, slot_bits: int = SLOT_BITS) -> None:
         self._slot_bits = slot_bits
         self._base, self._count = stored_tiles, 0
         self._forget()
@@ -60,18 +74,22 @@ class Encoder:
     def encode(self, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For frames [B, 84, 84]: the new tiles [T, 144] to append to the table, and the index [B, 49]."""
         pixels = np.ascontiguousarray(frames).reshape(-1, GRID, SIDE, GRID, SIDE)
-        tiles = _regroup(pixels).reshape(-1, TILES_PER_FRAME, TILE_BYTES).view(np.uint64)
         # Most tiles equal the one in their place a frame earlier, and need no look-up.
-        changed = np.ones(tiles.shape[:2], bool)
-        changed[1:] = (tiles[1:] != tiles[:-1]).any(axis=2)
-        if self._count + changed.sum() > len(self._known):
+        changed = _changed(pixels)
+        frame, row, column = np.nonzero(changed.reshape(-1, GRID, GRID))
+        tiles = pixels.view(f"V{SIDE}")[frame, row, :, column].view(np.uint8)
+        index = np.zeros(changed.shape, np.int32)
+        new_tiles, index[changed] = self.number(tiles)
+        changed_at = np.maximum.accumulate(changed * np.arange(len(pixels))[:, None], axis=0)
+        return new_tiles, np.take_along_axis(index, changed_at, axis=0)
+
+    def number(self, tiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For N tiles, at most as many as `max_frames` hold: the new ones [T, 144], and the number of each [N]."""
+        if self._count + len(tiles) > len(self._known):
             self._forget()
         known_before = self._count
-        index = np.zeros(changed.shape, np.int32)
-        index[changed] = self._base + self._intern(tiles[changed])
-        changed_at = np.maximum.accumulate(changed * np.arange(len(tiles))[:, None], axis=0)
-        new_tiles = self._known[known_before : self._count].view(np.uint8)
-        return new_tiles, np.take_along_axis(index, changed_at, axis=0)
+        numbers = self._base + self._intern(tiles.reshape(-1, TILE_BYTES).view(np.uint64))
+        return self._known[known_before : self._count].view(np.uint8), numbers
 
     @property
     def max_frames(self) -> int:
@@ -91,12 +109,15 @@ class Encoder:
         slot = (hashes >> (64 - self._slot_bits)).astype(np.int64)
         positions, pending = np.empty(len(tiles), np.int64), np.arange(len(tiles))
         while len(pending):
-            free = pending[self._slots[slot[pending]] == 0]
-            claimed, claimant = np.unique(slot[free], return_index=True)
+            free = np.flatnonzero(self._slots[slot[pending]] == 0)
+            claimed, claimant = np.unique(slot[pending[free]], return_index=True)
             self._known[self._count : self._count + len(claimed)] = tiles[free[claimant]]
             self._slots[claimed] = self._count + 1 + np.arange(len(claimed))
             self._count += len(claimed)
             positions[pending] = self._slots[slot[pending]] - 1
-            pending = pending[(self._known[positions[pending]] != tiles[pending]).any(axis=1)]
+            differing = np.flatnonzero(self._known.take(positions[pending], axis=0) != tiles) // _WORDS
+            unlike = np.zeros(len(pending), bool)
+            unlike[differing] = True
+            pending, tiles = pending[unlike], tiles[unlike]
             slot[pending] = (slot[pending] + 1) % len(self._slots)
         return positions

@@ -1,27 +1,81 @@
-"""One reader per format of logged play. Each has `recognize(path)`, which gives a `Source` or None."""
+"""One reader per format of logged play.
+
+Each has `holds(folder)`, a glance at the files' names, and `recognize(folder)`, which gives a `Source` or None.
+"""
 
 import os
+import re
 from pathlib import Path
 
-from coherl.errors import UserError
-from coherl.replay.formats import dqn_replay, native
-from coherl.replay.formats.source import Source
+from coherl import progress
+from coherl.errors import UserError, require
+from coherl.replay.formats import dqn_replay, native, rl_unplugged, streams, tfds
+from coherl.replay.formats.source import Source, listed
 
-_READERS = (native, dqn_replay)
+__all__ = ["absolute", "exists", "open_source"]
+
+_READERS = (native, dqn_replay, rl_unplugged)
+_SEARCH_DEPTH = 4  # as in DOWNLOAD/dqn/Pong/1/replay_logs
 _EXPECTED = (
-    "Expected DQN-Replay files (<Game>/<run>/replay_logs/$store$_observation_ckpt.0.gz, ...) or a folder with "
-    "dataset.json, which `coherl collect --game GAME --out DIR --steps N` records."
+    "Expected DQN-Replay files (<Game>/<run>/replay_logs/$store$_observation_ckpt.0.gz, ...), RL Unplugged's episodes, "
+    "or a folder with dataset.json, which `coherl collect --game GAME --out DIR --steps N` records."
 )
 
 
 def open_source(path: str | os.PathLike[str]) -> Source:
-    """Recognizes a folder's format by its content."""
-    folder = Path(path).expanduser()
+    """Finds the dataset in or below a folder and recognizes its format. `tfds:NAME` names one instead."""
+    folder = tfds.prepare(str(path)) if str(path).startswith(tfds.PREFIX) else Path(path).expanduser()
+    if _names_a_run(folder) and (run := rl_unplugged.recognize(folder.parent, folder.name)):
+        return run
     if not folder.is_dir():
-        raise UserError(
-            f"The data folder {folder} {'is a file' if folder.exists() else 'does not exist'}.\n{_EXPECTED}"
-        )
+        hint = f"To fetch a dataset by name, write {tfds.PREFIX}{path}." if str(path).startswith("rlu_atari") else ""
+        problem = "is a file" if folder.exists() else "does not exist"
+        raise UserError(f"The data folder {folder} {problem}.\n{hint or _EXPECTED}")
+    folder = _descend(folder)
     for reader in _READERS:
         if source := reader.recognize(folder):
             return source
     raise UserError(f"The folder {folder} holds no dataset.\n{_EXPECTED}")
+
+
+def absolute(path: str) -> str:
+    """What `open_source` takes for the same data from any working folder."""
+    return path if path.startswith(tfds.PREFIX) else str(Path(path).expanduser().absolute())
+
+
+def exists(path: str | os.PathLike[str]) -> bool:
+    return Path(path).is_dir() or _names_a_run(Path(path))
+
+
+def _names_a_run(path: Path) -> bool:
+    """RL Unplugged's raw runs share a folder, so Pong/run_2 stands for the files Pong/run_2-*."""
+    return not path.exists() and bool(rl_unplugged.RUN_NAME.fullmatch(path.name)) and path.parent.is_dir()
+
+
+def _holds(folder: Path, depth: int = 0) -> bool:
+    return any(reader.holds(folder) for reader in _READERS) or (
+        depth > 0 and any(_holds(child, depth - 1) for child in streams.subfolders(folder))
+    )
+
+
+def _descend(folder: Path, depth: int = _SEARCH_DEPTH) -> Path:
+    """The one folder of data at or below this one. Of a game's runs the lowest counts, and of versions the newest."""
+    if depth == 0 or _holds(folder):
+        return folder
+    found = {child.name: child for child in streams.subfolders(folder) if _holds(child, depth - 1)}
+    if not found:
+        return folder
+    runs = {name: match for name in found if (match := re.fullmatch(r"(|(?:.*_)?run_?)([0-9]+)", name))}
+    versions = [name for name in found if re.fullmatch(r"[0-9]+\.[0-9]+\.[0-9]+", name)]
+    if "replay_logs" in found:
+        chosen = "replay_logs"
+    elif len({match[1] for match in runs.values()}) == 1:
+        chosen = min(runs, key=lambda name: int(runs[name][2]))
+    elif versions:
+        chosen = max(versions, key=lambda name: [int(part) for part in name.split(".")])
+    else:
+        chosen = next(iter(found))
+        require(len(found) == 1, f"{folder} holds several datasets: {listed(list(found))}. Name one of them.")
+    if len(found) > 1:
+        progress.say(f"{folder} holds {listed(list(found))}. Using {found[chosen]}; for another, name its folder.")
+    return _descend(found[chosen], depth - 1)

@@ -1,10 +1,7 @@
-"""DQN-Replay (Agarwal et al. 2020), and other checkpoints of Dopamine's legacy circular buffer.
-
-A shard is a snapshot of a ring. Its `add_count` gives each row an absolute number, which is how rows that
-two snapshots share are kept once.
-"""
+"""DQN-Replay (Agarwal et al. 2020), also as d4rl-atari renames it, and other checkpoints of Dopamine's buffer."""
 
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -12,132 +9,168 @@ from pathlib import Path
 
 import numpy as np
 
-from coherl import games
-from coherl.batch import Spec
+from coherl import games, progress
 from coherl.errors import require
-from coherl.replay.formats import npy
-from coherl.replay.formats.source import Span, leading
-from coherl.replay.rows import Columns, Rows, flag
+from coherl.replay.formats import npy, streams, threads
+from coherl.replay.formats.snapshot import ARRAYS, EPISODE_ENDS, PADDING_ROWS, Snapshot, open_snapshot
+from coherl.replay.formats.source import Published, Span, leading, listed
+from coherl.replay.formats.streams import FIX
+from coherl.replay.rows import FIRST, Columns, Rows
 
-PADDING_ROWS = 3  # all-zero rows before each episode
-_FULL_ACTION_SET = 18
-_ARRAYS = ("observation", "action", "reward", "terminal")
-_FILE_NAME = re.compile(r"(?:\$store\$_)?(observation|action|reward|terminal|add_count)_ckpt\.(\d+)(?:\.npy)?(?:\.gz)?")
+_PUBLIC_CAPACITY, _PUBLIC_SHARDS = 1_000_000, 50
+_D4RL_SHARDS = {1, 10, 50}  # d4rl-atari's mixed, medium and expert
+_OPENING_ROWS = 4096  # how far into a file we look for the start of an episode
 
+_NAMES = "|".join((*ARRAYS, "add_count", "invalid_range", EPISODE_ENDS))
+_FILE_NAME = re.compile(rf"(?:\$?store\$?_)?({_NAMES})_ckpt\.([0-9]{{1,9}})(?:\.npy)?(?:\.gz)?")
+_D4RL_FILE_NAME = re.compile(rf"({'|'.join(ARRAYS)})(?:\.npy)?(?:\.gz)?")
+_NAME_THAT_A_SHELL_ATE = re.compile(r"(\$store)?\.[0-9]+\.gz")
 
-@dataclasses.dataclass(frozen=True)
-class _Shard:
-    arrays: dict[str, npy.ArrayFile]
-    add_count: int
-
-    @property
-    def capacity(self) -> int:
-        return self.arrays["observation"].shape[0]
-
-    @property
-    def oldest(self) -> int:
-        """Absolute number of the oldest row. Like Dopamine's sampler, we leave out the one at the cursor."""
-        return max(self.add_count - self.capacity + 1, 0)
-
-    def frames(self, start: int, stop: int, *, verify: bool = False) -> Iterator[np.ndarray]:
-        """Frames by absolute number, across the array's end if need be."""
-        while start < stop:
-            row = start % self.capacity
-            count = min(stop - start, self.capacity - row)
-            yield from self.arrays["observation"].chunks(row, row + count, verify=verify)
-            start, verify = start + count, False
-
-    def columns(self) -> tuple[Columns, np.ndarray]:
-        """The rows from `oldest` on, and which of them are padding."""
-        order = np.arange(self.oldest, self.add_count) % self.capacity
-        action, reward, terminal = (self.arrays[name].whole()[order] for name in _ARRAYS[1:])
-        terminal = terminal != 0
-        padding = np.zeros(len(order), bool)
-        for lag in range(1, PADDING_ROWS + 1):
-            padding[lag:] |= terminal[:-lag]
-        if self.oldest == 0:  # the very first shard opens with padding; a closing one, in mid-episode
-            padding[:PADDING_ROWS] |= not any(chunk.any() for chunk in self.frames(0, PADDING_ROWS))
-        first = np.concatenate([[False], padding[:-1]]) & ~padding
-        return Columns(action, reward, flag(first, terminal, False)), padding
+_Paths = dict[int, dict[str, list[Path]]]  # shard -> array -> its copies
 
 
 @dataclasses.dataclass(frozen=True)
-class DqnReplay:
+class DqnReplay(Published):
     path: Path
-    shards: dict[str, _Shard]
+    found: dict[str, Snapshot]
+    counted: bool  # whether the shards come with add_count
     game: str | None = None
     format: str = "dqn-replay"
 
     @property
-    def spec(self) -> Spec:
-        return games.spec(self.game) if self.game else Spec(_FULL_ACTION_SET)
+    def files(self) -> list[Path]:
+        return [array.path for shard in self.found.values() for array in shard.arrays.values()]
 
     def of_game(self, game: str) -> "DqnReplay":
         return dataclasses.replace(self, game=self.game or games.find(game))
 
+    @functools.cached_property
+    def shards(self) -> dict[str, Snapshot]:
+        """As found, but a closing shard without add_count has its cursor worked out."""
+        if self.counted or len(self.found) < 2:
+            return self.found
+        *_, (_, before), (name, last) = self.found.items()
+        cursor = last.cursor_after(before) if last.oldest == before.add_count + 1 else None
+        return self.found if cursor is None else self.found | {name: dataclasses.replace(last, add_count=cursor)}
+
     def select(self, percent: float) -> list[Span]:
         """Spans count rows from the buffer's start: row r is at r mod capacity in the shard's arrays."""
-        spans, seen = [], 0
-        for name, shard in self.shards.items():
-            # DQN-Replay's closing shard stores its cursor as add_count. Rows from there on are stale.
-            closing = shard.add_count < seen
-            start = shard.oldest if closing else max(shard.oldest, seen)
-            joined = percent == 100 and not closing and shard.oldest < seen
+        spans = []
+        for before, (name, shard) in zip([None, *self.shards.values()], self.shards.items(), strict=False):
+            start = _first_new_row(shard, before) if before else shard.oldest
+            joined = percent == 100 and start > shard.oldest
             if percent < 100 and (start + 1) % shard.capacity == 0:
                 start += 1  # the array's last row is not worth inflating the whole file for
             if start < shard.add_count:
                 spans.append(Span(name, start, start + leading(shard.add_count - start, percent), joined))
-            seen = shard.add_count
         return spans
 
-    def read(self, span: Span) -> Iterator[Rows]:
-        shard = self.shards[span.shard]
+    def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
+        shard, numbers = self.shards[span.shard], span.numbers()
         columns, padding = shard.columns()
-        row = span.start - shard.oldest
+        numbers = numbers[~padding[numbers - shard.oldest]]
+        return numbers, Columns(*(column[numbers - shard.oldest] for column in columns))
+
+    def read(self, span: Span) -> Iterator[Rows]:
+        shard, row = self.shards[span.shard], span.start
+        numbers, columns = self.outline(span)
         for frames in shard.frames(span.start, span.stop, verify=span.stop == shard.add_count):
-            real = np.flatnonzero(~padding[row : row + len(frames)])
-            yield Rows(frames[real], Columns(*(column[row + real] for column in columns)))
+            kept = slice(*np.searchsorted(numbers, [row, row + len(frames)]))
+            real = frames if len(numbers[kept]) == len(frames) else frames[numbers[kept] - row]
+            yield Rows(real, Columns(*(column[kept] for column in columns)))
             row += len(frames)
 
+    def verify(self) -> None:
+        def inflate(array: npy.ArrayFile, advance: progress.Advance) -> None:
+            for chunk in array.chunks(0, array.shape[0], verify=True):
+                advance(chunk.nbytes)
 
-def recognize(path: Path) -> DqnReplay | None:
-    folder = path / "replay_logs" if (path / "replay_logs").is_dir() else path
-    found: dict[int, dict[str, Path]] = {}
+        arrays = [array for shard in self.found.values() for array in shard.arrays.values()]
+        total = sum(array.dtype.itemsize * int(np.prod(array.shape)) for array in arrays)
+        with progress.track("Verifying", total, "bytes") as advance, threads.mapped(inflate, arrays, advance) as done:
+            list(done)
+
+
+def _first_new_row(shard: Snapshot, before: Snapshot) -> int:
+    """Rows that two snapshots of one buffer share are kept once."""
+    if shard.add_count < before.add_count:
+        # DQN-Replay's closing shard stores its cursor as add_count. It is new unless no row was added.
+        is_copy = shard.add_count == before.add_count % before.capacity and shard.agrees_with(before).all()
+        return shard.add_count if is_copy else shard.oldest
+    shared = np.arange(shard.oldest, max(before.add_count, shard.oldest)) % shard.capacity
+    # With less overlap than this, the later snapshot cannot tell its padding.
+    same_play = len(shared) >= PADDING_ROWS and shard.agrees_with(before)[shared].all()
+    return before.add_count if same_play else shard.oldest
+
+
+def holds(folder: Path) -> bool:
+    names = [file.name for file in folder.iterdir()]
+    patterns = (_FILE_NAME, _NAME_THAT_A_SHELL_ATE)
+    return any(pattern.fullmatch(name) for pattern in patterns for name in names) or bool(_d4rl_paths(folder))
+
+
+def recognize(folder: Path) -> DqnReplay | None:
+    paths = _checkpoint_paths(folder)
+    counted = bool(paths)
+    paths = paths or _d4rl_paths(folder)
+    eaten = [file.name for file in sorted(folder.iterdir()) if _NAME_THAT_A_SHELL_ATE.fullmatch(file.name)]
+    require(
+        not eaten or any("observation" in arrays for arrays in paths.values()),
+        f"{folder} holds {listed(eaten)}: a shell expanded $store$ in the files' names, and they overwrote each other."
+        "\nCopy them again with single quotes, as in '$store$_observation_ckpt.0.gz'.",
+    )
+    if not paths:
+        return None
+    numbers = sorted(paths)
+    for number, following in itertools.pairwise(numbers):
+        require(
+            following == number + 1 or (not counted and set(numbers) <= _D4RL_SHARDS),
+            f"{folder} lacks shard {listed(range(number + 1, following))}. {FIX}",
+        )
+    shards = {f"shard {n}": open_snapshot(f"Shard {n} in {folder}", paths[n], None if counted else n) for n in numbers}
+    first = shards[f"shard {numbers[0]}"]
+    _name_absent_shards(folder, numbers, counted, first.capacity)
+    return DqnReplay(folder, shards, counted, games.opened_by(_opening(first)) or games.named_in(folder))
+
+
+def _checkpoint_paths(folder: Path) -> _Paths:
+    paths: _Paths = {}
     for file in sorted(folder.iterdir()):
         if match := _FILE_NAME.fullmatch(file.name):
-            found.setdefault(int(match[2]), {}).setdefault(match[1], file)
-    if not found:
-        return None
-    numbers = sorted(found)
-    for number, following in itertools.pairwise(numbers):
-        require(following == number + 1, f"{folder} lacks shard {number + 1}. Download or copy it again.")
-    source = DqnReplay(folder, {f"shard {n}": _open_shard(folder, n, found[n]) for n in numbers})
-    return dataclasses.replace(source, game=games.opened_by(_opening(source)) or games.named_in(folder))
+            paths.setdefault(int(match[2]), {}).setdefault(match[1], []).append(file)
+    return paths
 
 
-def _open_shard(folder: Path, number: int, paths: dict[str, Path]) -> _Shard:
-    where = f"Shard {number} in {folder}"
-    for name in (*_ARRAYS, "add_count"):
-        require(name in paths, f"{where} lacks its {name} file. Download or copy it again.")
-    arrays = {name: npy.open_array(path) for name, path in paths.items()}
-    frames, counter = arrays["observation"], arrays.pop("add_count")
-    require(
-        frames.shape[1:] == (84, 84) and frames.dtype == np.uint8 and frames.shape[0] > PADDING_ROWS,
-        f"{where} holds {frames.dtype} observations of shape {frames.shape}, not 84 x 84 uint8 frames.",
-    )
-    for name in _ARRAYS[1:]:
-        require(
-            arrays[name].shape == frames.shape[:1],
-            f"{where} has {frames.shape[0]:,} frames, but its {name} array has shape {arrays[name].shape}.",
+def _d4rl_paths(folder: Path) -> _Paths:
+    """A folder to a shard, named by its number. `folder` may itself be one."""
+    paths: _Paths = {}
+    shards = [child for child in streams.subfolders(folder) if child.name.isdecimal()] or [folder.absolute()]
+    for shard in shards:
+        for file in sorted(shard.iterdir()):
+            if match := _D4RL_FILE_NAME.fullmatch(file.name):
+                number = int(shard.name) if shard.name.isdecimal() and len(shard.name) < 10 else 1
+                paths.setdefault(number, {}).setdefault(match[1], []).append(file)
+    if paths and len(shards) > 1:  # an empty folder is a shard that lacks its files
+        return {int(shard.name): {} for shard in shards if len(shard.name) < 3} | paths
+    return paths
+
+
+def _name_absent_shards(folder: Path, numbers: list[int], counted: bool, capacity: int) -> None:
+    """A copy may lack shards at either end on purpose: Dopamine itself keeps only its last checkpoints."""
+    begun = {int(match[2]) for file in folder.iterdir() if (match := _FILE_NAME.match(file.name))}
+    public = range(_PUBLIC_SHARDS if capacity == _PUBLIC_CAPACITY else 0)
+    expected = begun.union(public, range(min(numbers[-1], 1000)))
+    if absent := sorted(expected - {*numbers} - (set() if counted else {0})):
+        progress.say(
+            f"Warning: {folder} has no whole shard {listed(absent)}, so it covers only part of the play. "
+            f"Using shard {listed(numbers)}."
         )
-    require(counter.shape == () and counter.dtype.kind in "iu", f"{counter.path} is not one whole number.")
-    add_count = int(counter.whole()[0])
-    require(0 <= add_count < 2**62, f"{counter.path} is damaged: it counts {add_count} rows.")
-    return _Shard(arrays, add_count)
+    if not counted and numbers[-1] == _PUBLIC_SHARDS and _PUBLIC_SHARDS - 1 not in numbers:
+        progress.say("Warning: shard 50 ends with older rows, which cannot be told from its own without shard 49.")
 
 
-def _opening(source: DqnReplay) -> Iterator[np.ndarray]:
-    """The first episode's first frame, if the first shard still holds it."""
-    shard = next(iter(source.shards.values()))
-    if shard.oldest == 0:
-        yield from next(shard.frames(PADDING_ROWS, PADDING_ROWS + 1))
+def _opening(shard: Snapshot) -> Iterator[np.ndarray]:
+    """The first frame of an episode, if one starts early in the file."""
+    starts = (shard.oldest + np.flatnonzero(shard.columns()[0].flags & FIRST)) % shard.capacity
+    if (row := int(starts.min(initial=_OPENING_ROWS))) < _OPENING_ROWS:
+        yield next(shard.frames(row, row + 1))[0]

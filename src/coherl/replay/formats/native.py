@@ -1,17 +1,18 @@
 """coherl's own format as a source."""
 
-import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
+
+import numpy as np
 
 from coherl import games
 from coherl.batch import Spec
 from coherl.replay import store
-from coherl.replay.formats.source import CHUNK_ROWS, Span, leading
-from coherl.replay.rows import Rows
-
-BLOCKS = 50  # stand in for DQN-Replay's 50 shards where data has none
+from coherl.replay.formats.source import CHUNK_ROWS, Span, equal_blocks, leading_spans
+from coherl.replay.rows import Columns, Rows
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class Native:
     format: str = "coherl"
 
     @property
+    def files(self) -> list[Path]:
+        return [self.path / store.MANIFEST]  # it holds the checksums of the others
+
+    @property
     def game(self) -> str | None:
         return self.stored.manifest["game"]
 
@@ -28,29 +33,36 @@ class Native:
     def spec(self) -> Spec:
         return self.stored.spec
 
+    @property
+    def rom_md5(self) -> str | None:
+        return self.stored.manifest["origin"].get("rom_md5")
+
     def of_game(self, game: str) -> "Native":
         if self.game or not games.find(game):
             return self
         spec = replace(self.spec, num_actions=games.spec(game).num_actions)
         return replace(self, stored=replace(self.stored, manifest=self.stored.manifest | {"game": game}, spec=spec))
 
-    def select(self, percent: float) -> list[Span]:
-        rows, shard_rows = self.stored.manifest["rows"], self.stored.manifest["shard_rows"]
-        if shard_rows:
-            kind, edges = "shard", [0, *itertools.accumulate(shard_rows)]
-        else:
-            kind, edges = "block", [rows * block // BLOCKS for block in range(BLOCKS + 1)]
-        spans: list[Span] = []
-        for number, (start, stop) in enumerate(itertools.pairwise(edges)):
-            if stop > start:
-                joined = bool(spans) and spans[-1].stop == start  # real edges are already cut in the flags
-                spans.append(Span(f"{kind} {number}", start, start + leading(stop - start, percent), joined))
-        return spans
+    def select(self, percent: float | Fraction) -> list[Span]:
+        shards = {f"shard {number}": rows for number, rows in enumerate(self.stored.manifest["shard_rows"] or [])}
+        return leading_spans(shards or equal_blocks(self.stored.manifest["rows"]), percent)
+
+    def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
+        numbers = span.numbers()
+        return numbers, Columns(*(column[numbers] for column in self.stored.columns))
 
     def read(self, span: Span) -> Iterator[Rows]:
-        for start in range(span.start, span.stop, CHUNK_ROWS):
-            yield self.stored.rows(start, min(start + CHUNK_ROWS, span.stop))
+        for first, stop in span.pieces:
+            for start in range(first, stop, CHUNK_ROWS):
+                yield self.stored.rows(start, min(start + CHUNK_ROWS, stop))
+
+    def verify(self) -> None:
+        store.read(self.path, verify_up_to_bytes=math.inf)
 
 
-def recognize(path: Path) -> Native | None:
-    return Native(path, store.read(path)) if (path / store.MANIFEST).is_file() else None
+def holds(folder: Path) -> bool:
+    return (folder / store.MANIFEST).is_file()
+
+
+def recognize(folder: Path) -> Native | None:
+    return Native(folder, store.read(folder)) if holds(folder) else None

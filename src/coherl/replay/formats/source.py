@@ -1,16 +1,22 @@
 """The one interface that every format of logged play stands behind."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Protocol
 
-from coherl.batch import Spec
-from coherl.replay.rows import Rows
+import numpy as np
 
-CHUNK_ROWS = 2048  # readers hold about this many raw frames at a time
+from coherl import games
+from coherl.batch import Spec
+from coherl.replay.rows import Columns, Rows
+
+CHUNK_ROWS = 512  # readers hold about this many raw frames at a time
+BLOCKS = 50  # stand in for DQN-Replay's 50 shards where data has none
+FULL_ACTION_SET = 18
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,25 @@ class Span:
     start: int
     stop: int
     joined: bool = False  # play runs on unbroken from the span before, so the two share no edge
+    gaps: tuple[tuple[int, int], ...] = ()  # (start, stop) of rows left out, ascending; an episode starts after each
+
+    @property
+    def pieces(self) -> list[tuple[int, int]]:
+        """(start, stop) of each unbroken run of rows.
+
+        >>> Span("shard 0", 10, 50, gaps=((20, 30),)).pieces
+        [(10, 20), (30, 50)]
+        """
+        edges = [self.start, *itertools.chain(*self.gaps), self.stop]
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+    @property
+    def rows(self) -> int:
+        return sum(stop - start for start, stop in self.pieces)
+
+    def numbers(self) -> np.ndarray:
+        """[rows] the number of each row."""
+        return np.concatenate([np.arange(start, stop) for start, stop in self.pieces])
 
 
 class Source(Protocol):
@@ -33,10 +58,17 @@ class Source(Protocol):
     def path(self) -> Path: ...
 
     @property
+    def files(self) -> list[Path]: ...
+
+    @property
     def game(self) -> str | None: ...
 
     @property
     def spec(self) -> Spec: ...
+
+    @property
+    def rom_md5(self) -> str | None:
+        """The ROM that made the data. A format that does not say is taken to hold the public data."""
 
     def of_game(self, game: str) -> "Source":
         """The same source, taken to be of `game` if the data does not say."""
@@ -44,14 +76,59 @@ class Source(Protocol):
     def select(self, percent: float) -> list[Span]:
         """The leading `percent` of each shard, in the order played. No row is in two spans."""
 
+    def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
+        """The numbers and columns of the rows that `read` yields. Decodes no frames."""
+
     def read(self, span: Span) -> Iterator[Rows]:
         """The span's rows in chunks, without padding. The caller cuts the last row."""
 
+    def verify(self) -> None:
+        """Checks every checksum of every file."""
 
-def leading(rows: int, percent: float) -> int:
+
+class Published:
+    """What follows from the game, for the formats of the public Atari data."""
+
+    game: str | None
+
+    @property
+    def spec(self) -> Spec:
+        return games.spec(self.game) if self.game else Spec(FULL_ACTION_SET)
+
+    @property
+    def rom_md5(self) -> str | None:
+        return self.game and games.public_rom_md5(self.game)
+
+
+def leading(rows: int, percent: float | Fraction) -> int:
     """How many of a shard's rows `percent` keeps, rounded up.
 
     >>> leading(999_999, 5), leading(100, 7)
     (50000, 7)
     """
     return math.ceil(rows * Fraction(str(percent)) / 100)
+
+
+def equal_blocks(rows: int) -> dict[str, int]:
+    """The names and lengths of the shards of data that has none of its own."""
+    return {f"block {block}": rows * (block + 1) // BLOCKS - rows * block // BLOCKS for block in range(BLOCKS)}
+
+
+def leading_spans(shard_rows: dict[str, int], percent: float | Fraction) -> list[Span]:
+    """`Source.select` for shards that are numbered straight through, and whose flags already cut real edges."""
+    spans: list[Span] = []
+    start = 0
+    for shard, rows in shard_rows.items():
+        if rows:
+            joined = bool(spans) and spans[-1].stop == start
+            spans.append(Span(shard, start, start + leading(rows, percent), joined))
+        start += rows
+    return spans
+
+
+def listed(items: Sequence[object], most: int = 6) -> str:
+    """
+    >>> listed([1, 2]), listed(range(50), most=2)
+    ('1, 2', '0, 1 and 48 more')
+    """
+    return ", ".join(map(str, items[:most])) + f" and {len(items) - most:,} more" * (len(items) > most)

@@ -1,0 +1,134 @@
+"""What "P% of a dataset" means. The literature has several meanings, so each has a name."""
+
+import dataclasses
+import itertools
+import math
+from fractions import Fraction
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from coherl import progress
+from coherl.errors import UserError, require, suggest
+from coherl.replay.formats.native import Native
+from coherl.replay.formats.source import Source, Span, leading
+from coherl.replay.rows import FIRST, LAST
+
+Rule = Literal["rows", "episodes", "random_episodes", "random_shards"]
+
+_EPISODES_PER_DRAW = 10  # as in Decision Transformer
+
+_Pieces = list[tuple[int, int]]  # the first row and the length of each episode
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """A share of the original data. At 100% every rule keeps everything."""
+
+    percent: float = 100.0
+    rule: Rule = "rows"
+    seed: int = 0  # of the random rules
+
+    def __post_init__(self) -> None:
+        rules = get_args(Rule)
+        require(0 < self.percent <= 100, f"percent must be above 0 and at most 100, not {self.percent}.")
+        require(
+            self.rule in rules,
+            f"The selection must be one of {', '.join(rules)}, not {self.rule!r}.{suggest(str(self.rule), rules)}",
+        )
+        require(self.seed >= 0, f"The selection's seed must be at least 0, not {self.seed}.")
+        if not self.rule.startswith("random"):
+            object.__setattr__(self, "seed", 0)
+
+    def __str__(self) -> str:
+        return f"{self.percent:g}% by {self.rule}{f' with seed {self.seed}' * self.rule.startswith('random')}"
+
+    def spans(self, source: Source) -> list[Span]:
+        if held := already_applied(source):
+            return self._spans_within(held, source)
+        if self.rule == "rows" or self.percent == 100:
+            return source.select(self.percent)
+        shards = source.select(100)
+        episodes, frames = zip(*(_episodes(source, shard) for shard in shards), strict=True) if shards else ((), ())
+        rng = np.random.default_rng(self.seed)
+        if self.rule == "episodes":
+            kept = [self._leading_episodes(source, *pair) for pair in zip(shards, episodes, strict=True)]
+        elif self.rule == "random_episodes":
+            shuffled = ([pieces[i] for i in rng.permutation(len(pieces))] for pieces in episodes)
+            kept = [_up_to(pieces, leading(n, self.percent)) for pieces, n in zip(shuffled, frames, strict=True)]
+        else:
+            kept = _from_random_shards(list(episodes), leading(sum(frames), self.percent), rng)
+        return [_span(shard.shard, sorted(pieces)) for shard, pieces in zip(shards, kept, strict=True) if pieces]
+
+    def of_original(self, source: Source) -> "Selection":
+        """How much of the original data this is, given that `source` may be a part already."""
+        return self if self.percent < 100 else already_applied(source) or self
+
+    def _leading_episodes(self, source: Source, shard: Span, episodes: _Pieces) -> _Pieces:
+        count = math.floor(len(episodes) * Fraction(str(self.percent)) / 100)
+        require(
+            count,
+            f"{self.percent:g}% of the {len(episodes):,} episodes in {shard.shard} of {source.path} is less than one. "
+            "Raise --percent, or select by rows.",
+        )
+        (start, _), (last_start, last_length) = episodes[0], episodes[count - 1]
+        return [(start, last_start + last_length - start)]
+
+    def _spans_within(self, held: "Selection", source: Source) -> list[Span]:
+        """Percent keeps counting the original, so that 5% of data converted at 5% is all of it."""
+        assert isinstance(source, Native)
+        converted = f"{source.path} was converted at {held}"
+        if self.percent == 100 or self == held:
+            progress.say(f"{converted}. Using all of it, which is {held.percent:g}% of the original.")
+            return source.select(100)
+        require(
+            self.rule == held.rule == "rows" and self.percent < held.percent,
+            f"{converted}, so it cannot give {self}.\nUse --percent 100 for all that it holds, or convert the "
+            "original again.",
+        )
+        share = 100 * Fraction(str(self.percent)) / Fraction(str(held.percent))
+        progress.say(f"{converted}. Using {float(share):g}% of it, which is {self.percent:g}% of the original.")
+        return source.select(share)
+
+
+def already_applied(source: Source) -> Selection | None:
+    """The selection with which `source` was converted, if that left something out."""
+    recorded: Any = source.stored.manifest["origin"].get("selection") if isinstance(source, Native) else None
+    try:
+        held = Selection(**recorded) if recorded else Selection()
+    except (TypeError, UserError) as error:
+        raise UserError(f"{source.files[0]} is damaged ({error}). Restore it from a copy.") from error
+    return held if held.percent < 100 else None
+
+
+def _episodes(source: Source, shard: Span) -> tuple[_Pieces, int]:
+    """The episodes that start in a shard, each up to its end or the shard's; and the shard's count of frames."""
+    numbers, columns = source.outline(shard)
+    starts = np.flatnonzero(columns.flags & FIRST)
+    ends = np.append(np.flatnonzero(columns.flags & LAST), len(numbers) - 1)
+    lengths = ends[np.searchsorted(ends, starts)] + 1 - starts
+    return list(zip(numbers[starts].tolist(), lengths.tolist(), strict=True)), len(numbers)
+
+
+def _up_to(episodes: _Pieces, frames: int) -> _Pieces:
+    """
+    >>> _up_to([(40, 5), (0, 10), (20, 10)], 12)
+    [(40, 5), (0, 7)]
+    """
+    before = itertools.accumulate((length for _, length in episodes), initial=0)
+    return [(start, min(n, frames - used)) for (start, n), used in zip(episodes, before, strict=False) if used < frames]
+
+
+def _from_random_shards(episodes: list[_Pieces], frames: int, rng: np.random.Generator) -> list[_Pieces]:
+    kept: list[_Pieces] = [[] for _ in episodes]
+    while frames and (unspent := [n for n, pieces in enumerate(episodes) if len(kept[n]) < len(pieces)]):
+        shard = rng.choice(unspent)
+        drawn = _up_to(episodes[shard][len(kept[shard]) :][:_EPISODES_PER_DRAW], frames)
+        kept[shard] += drawn
+        frames -= sum(length for _, length in drawn)
+    return kept
+
+
+def _span(shard: str, pieces: _Pieces) -> Span:
+    gaps = ((start + length, following) for (start, length), (following, _) in itertools.pairwise(pieces))
+    return Span(shard, pieces[0][0], sum(pieces[-1]), gaps=tuple(gap for gap in gaps if gap[0] < gap[1]))

@@ -1,0 +1,82 @@
+"""What `coherl data info` shows. Counts come from the columns alone, since frames are a thousand times larger."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from coherl import progress
+from coherl.errors import require
+from coherl.replay import copying, tiles
+from coherl.replay.dataset import episode_returns
+from coherl.replay.formats.native import Native
+from coherl.replay.formats.source import Source, Span
+from coherl.replay.rows import FIRST
+from coherl.replay.selection import Selection
+
+SAMPLE_ROWS = 100_000  # beyond this many, memory is estimated
+_COLUMN_BYTES = 9  # an action, a reward and the flags
+_STATISTICS: dict[str, Any] = {"mean": np.mean, "min": np.min, "median": np.median, "max": np.max}
+
+
+def summarize(source: Source, selection: Selection, *, verify: bool = False) -> dict[str, Any]:
+    """`verify` checks every file whole, and decodes every selected frame, which makes the memory exact."""
+    if verify:
+        source.verify()
+    spans = selection.spans(source)
+    rewards, flags = [np.zeros(0, np.float32)], [np.zeros(0, np.uint8)]
+    with progress.track("Counting", len(spans), "shards") as advance:
+        for span, cut in copying.with_cuts(spans):
+            columns = source.outline(span)[1]
+            copying.require_sound(source, span, columns)
+            copying.mark_edges(columns.flags, cut)
+            rewards.append(columns.reward)
+            flags.append(columns.flags)
+            advance(1)
+    all_flags = np.concatenate(flags)
+    frames = len(all_flags)
+    require(frames, f"The selected part of {source.path} holds no frames. Raise --percent.")
+    returns = episode_returns(np.concatenate(rewards), all_flags)
+    frame_bytes, is_estimate = _frame_bytes(source, spans, frames, verify)
+    original = selection.of_original(source)
+    return {
+        "format": source.format,
+        "path": str(source.path),
+        "game": source.game,
+        "percent": original.percent,
+        "selection": original.rule,
+        "shards": len(spans),
+        "frames": frames,
+        "episodes": int(np.count_nonzero(all_flags & FIRST)),
+        "whole_episodes": len(returns),
+        **{f"{name}_return": float(of(returns)) if len(returns) else None for name, of in _STATISTICS.items()},
+        "memory_bytes": frame_bytes + frames * _COLUMN_BYTES,
+        "memory_is_estimate": is_estimate,
+        "raw_bytes": frames * source.spec.frame_bytes,
+        "verified": verify,
+    }
+
+
+def _frame_bytes(source: Source, spans: list[Span], frames: int, exact: bool) -> tuple[int, bool]:
+    """What the frames take once loaded, and whether that is an estimate."""
+    if isinstance(source, Native) and frames == source.stored.manifest["rows"]:
+        return source.stored.frames.nbytes, False
+    if not tiles.suits(source.spec):
+        return frames * source.spec.frame_bytes, False
+    is_estimate = not exact and frames > SAMPLE_ROWS
+    if is_estimate:
+        spans = [_start_of(span, max(SAMPLE_ROWS // len(spans), 10)) for span in spans]
+        spans = spans[::2] + spans[1::2]  # so that both halves cover all of training
+    encoder, seen = tiles.Encoder(), [(0, 0)]  # frames so far, and their distinct tiles
+    with progress.track("Measuring memory", sum(span.rows for span in spans), "frames") as advance:
+        for chunk in (chunk.frames for span in spans for chunk in source.read(span) if len(chunk.frames)):
+            seen.append((seen[-1][0] + len(chunk), seen[-1][1] + len(encoder.encode(chunk)[0])))
+            advance(len(chunk))
+    # New tiles grow ever rarer, so going on at the rate of the sample's second half errs on the high side.
+    (half_frames, half_tiles), (sampled, distinct) = seen[(len(seen) - 1) // 2], seen[-1]
+    distinct += (frames - sampled) * (distinct - half_tiles) // max(sampled - half_frames, 1)
+    return distinct * tiles.TILE_BYTES + frames * tiles.TILES_PER_FRAME * 4, is_estimate
+
+
+def _start_of(span: Span, rows: int) -> Span:
+    return dataclasses.replace(span, stop=min(span.pieces[0][1], span.start + rows), gaps=())
