@@ -87,7 +87,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         fix = " The disk is full. What was saved before is kept: free some space and run this again."
         message, status = f"error: {error}.{fix * is_full}", 2
     except KeyboardInterrupt as interrupt:
-        resumes = " The same command resumes it." * (args.command in ("train", "sweep"))
+        resumable = args.command in ("train", "sweep") or getattr(args, "action", None) == "convert"
+        resumes = " The same command resumes it." * resumable
         message, status = f"stopped.{resumes}", 128 + (interrupt.args or [signal.SIGINT])[0]
     finally:
         signal.signal(signal.SIGTERM, previous_handler)

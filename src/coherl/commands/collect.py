@@ -1,6 +1,7 @@
 """Record play as a dataset, with a random policy or a trained run."""
 
 import argparse
+import dataclasses
 from pathlib import Path
 
 from coherl.commands import flags
@@ -15,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--epsilon", type=float, default=0.01, metavar="E", help="the policy's share of random actions; default 0.01"
     )
+    parser.add_argument("--rom", metavar="FILE", help="play this ROM instead of ale-py's or the policy's")
     parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="default 0")
     flags.add_saved_run(parser)
 
@@ -33,8 +35,9 @@ def run(args: argparse.Namespace) -> None:
     if args.policy:
         trained = saved.open_run(args.policy, args.iteration, allow_imports=args.allow_imports, game=game)
         environment = trained.environment()
+        environment = dataclasses.replace(environment, rom=args.rom or environment.rom)
         origin = {"policy": str(trained.folder.path.absolute()), "iteration": trained.iteration}
         collect(out, environment, args.steps, args.seed, trained.policy(), args.epsilon, origin)
     else:
-        collect(out, Environment(game), args.steps, args.seed)
+        collect(out, Environment(game, rom=args.rom), args.steps, args.seed)
     progress.say(f"Recorded {args.steps:,} steps in {out}.")

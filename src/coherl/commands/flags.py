@@ -9,6 +9,8 @@ SHORT_FLAGS: dict[str, tuple[type, str, tuple[str, ...], str]] = {
     "game": (str, "G", ("Environment.game",), "an Atari game or a Gymnasium id"),
     "data": (str, "DIR", ("Offline.data",), "train offline on this dataset"),
     "percent": (float, "P", ("Offline.percent",), "keep the leading P%% of each shard"),
+    "selection": (str, "RULE", ("Offline.selection",), "what --percent counts; default rows"),
+    "rom": (str, "FILE", ("Environment.rom",), "play this ROM instead of ale-py's"),
     "alpha": (float, "A", ("Run.alpha",), "the penalty's share of the loss, in [0, 1]"),
     "seed": (int, "S", ("Run.seed",), "the random seed"),
     "iterations": (int, "N", ("Run.iterations",), "iterations in the run"),

@@ -87,9 +87,12 @@ def _own_data(trained: "SavedRun", record: dict[str, Any], percent: float | None
 
     used = record["probe_dataset"] or record["dataset"]
     folder, own_percent = (used["path"], used["percent"]) if used else (trained.folder.probe_states, 100.0)
-    require(Path(folder).is_dir(), f"The run has no states to probe at {folder}. Name a dataset with --data.")
+    require(formats.exists(folder), f"The run has no states to probe at {folder}. Name a dataset with --data.")
     source = inputs.for_game(formats.open_source(folder), record["game"], trained.spec)
-    data = dataset.from_source(source, own_percent if percent is None else percent)
+    chosen = (used or {}).get("selection", {"rule": "rows", "seed": 0})
+    data = dataset.from_source(
+        source, own_percent if percent is None else percent, selection=chosen["rule"], selection_seed=chosen["seed"]
+    )
     require(
         percent or not used or data.fingerprint == used["fingerprint"],
         f"The data in {folder} has changed since the run used it. To probe it all the same, name it with --data.",

@@ -45,11 +45,9 @@ def collect(
             advance(recorded)
         for unfinished in filter(None, episodes):
             write_episode(writer, unfinished)
-        writer.commit(
-            {"policy": "random", "epsilon": epsilon, "seed": seed, "rom_md5": envs.rom_md5(environment.game)}
-            | vars(environment)
-            | (origin or {})
-        )
+        rom_md5 = envs.rom_md5(environment.game, environment.rom)
+        played = {"policy": "random", "epsilon": epsilon, "seed": seed, "rom_md5": rom_md5}
+        writer.commit(played | vars(environment) | (origin or {}))
 
 
 def write_episode(writer: store.Writer, episode: list[tuple[np.ndarray, ...]]) -> None:

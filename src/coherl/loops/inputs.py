@@ -1,8 +1,8 @@
 """Checking a run's game and data against each other, before any long work."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from pathlib import Path
 
 from coherl import envs, probe
 from coherl.batch import Spec
@@ -10,6 +10,8 @@ from coherl.errors import require
 from coherl.loops.settings import Settings
 from coherl.replay import formats
 from coherl.replay.formats.source import Source
+
+_warn_of_other_rom_once = functools.cache(envs.warn_of_other_rom)  # a sweep checks many runs of each game
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,11 @@ def check(settings: Settings, open_source: Callable[[str], Source] = formats.ope
     )
     game = envs.resolve(str(name))
     spec = envs.spec(game)
+    rom = _absolute(settings.environment.rom)
+    envs.rom_md5(game, rom)
+    if data:
+        data = for_game(data, game, spec)
+        _warn_of_other_rom_once(game, data.rom_md5, rom)
     network = settings.agent.network(spec)
     if probing.states:
         probe.require_enough_states(probing.states, network.torso.width)
@@ -50,12 +57,12 @@ def check(settings: Settings, open_source: Callable[[str], Source] = formats.ope
     )
     settings = dataclasses.replace(
         settings,
-        environment=dataclasses.replace(settings.environment, game=game),
+        environment=dataclasses.replace(settings.environment, game=game, rom=rom),
         agent=dataclasses.replace(settings.agent, torso=network.torso),
         offline=dataclasses.replace(offline, data=_absolute(offline.data)),
         probe=dataclasses.replace(probing, data=_absolute(probing.data)),
     )
-    return Inputs(settings, spec, data and for_game(data, game, spec), probe_data and for_game(probe_data, game, spec))
+    return Inputs(settings, spec, data, probe_data and for_game(probe_data, game, spec))
 
 
 def for_game(source: Source, game: str, spec: Spec) -> Source:
@@ -70,4 +77,4 @@ def for_game(source: Source, game: str, spec: Spec) -> Source:
 
 
 def _absolute(path: str | None) -> str | None:
-    return path and str(Path(path).expanduser().absolute())
+    return path and formats.absolute(path)

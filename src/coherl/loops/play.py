@@ -45,6 +45,7 @@ class Players:
             environment.sticky,
             max_episode_steps=environment.max_episode_steps,
             autoreset_mode=AutoresetMode.SAME_STEP,
+            rom=environment.rom,
         )
         self._rng, self._num_actions = rng, envs.spec(environment.game).num_actions
         self._observations = envs.reset(self._env, rng)

@@ -8,6 +8,7 @@ from coherl.batch import Spec
 from coherl.dimension import RANK_CUTOFF
 from coherl.errors import require
 from coherl.replay.rows import Window
+from coherl.replay.selection import Rule
 
 
 def _at_least(settings: Any, **minimums: int) -> None:
@@ -43,6 +44,7 @@ class Environment:
     game: str | None = None  # None takes it from the data
     sticky: float = 0.25
     max_episode_steps: int = 27_000
+    rom: str | None = None  # a file; None is the ROM that ale-py bundles
 
     def __post_init__(self) -> None:
         _shares(self, "sticky")
@@ -54,6 +56,8 @@ class Environment:
 class Offline:
     data: str | None = None  # setting it makes the run offline
     percent: float = 100.0
+    selection: Rule = "rows"  # what percent counts
+    selection_seed: int = 0  # apart from Run.seed, so that a sweep's seeds share their data
     iteration_updates: int = 62_500
     placement: Literal["auto", "device", "stream"] = "auto"
     device_bytes: int | None = None  # the data's budget; None is 60% of what is free
@@ -62,7 +66,7 @@ class Offline:
     def __post_init__(self) -> None:
         require(0 < self.percent <= 100, f"Offline.percent must be above 0 and at most 100, not {self.percent}.")
         require(self.data != "", "Offline.data is an empty string. Name the data's folder.")
-        _at_least(self, iteration_updates=1, device_bytes=0, dispatch_updates=1)
+        _at_least(self, iteration_updates=1, device_bytes=0, dispatch_updates=1, selection_seed=0)
 
 
 @dataclass(frozen=True)

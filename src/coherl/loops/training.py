@@ -23,9 +23,9 @@ from coherl.runs import checkpoints
 from coherl.runs.folder import Metrics, RunFolder
 
 _DATA_SETTINGS = ("Offline.data", "Probe.data")
-# Settings that a resumed run may change. The data may move, since its fingerprint is compared.
+# Settings that a resumed run may change. The data and the ROM may move, since their checksums are compared.
 FREE_SETTINGS = frozenset({
-    "Run.iterations", "Run.keep_checkpoints", "Run.keep_weights_every",
+    "Run.iterations", "Run.keep_checkpoints", "Run.keep_weights_every", "Environment.rom",
     "Offline.placement", "Offline.device_bytes", "Offline.dispatch_updates", *_DATA_SETTINGS,
 })  # fmt: skip
 
@@ -90,7 +90,12 @@ class _Session:
         self._settings = settings = inputs.settings
         self._spec, self._folder = inputs.spec, folder
         self._units = settings.agent.network(inputs.spec).torso.width
-        self._dataset = from_source(inputs.data, settings.offline.percent) if inputs.data else None
+        offline = settings.offline
+        self._dataset = None
+        if inputs.data:
+            self._dataset = from_source(
+                inputs.data, offline.percent, selection=offline.selection, selection_seed=offline.selection_seed
+            )
         self._probe_data = self._dataset
         if inputs.probe_data:
             self._probe_data = from_source(inputs.probe_data, settings.probe.percent)
@@ -120,7 +125,7 @@ class _Session:
             "spec": dataclasses.asdict(self._spec),
             "versions": {"coherl": __version__, "python": platform.python_version(), **versions},
             "device": {"platform": device.platform, "kind": device.device_kind},
-            "rom_md5": envs.rom_md5(game),
+            "rom_md5": envs.rom_md5(game, self._settings.environment.rom),
             "dataset": None if self._dataset is None else self._dataset.record(),
             "probe_dataset": probed,
             "probe_source": "dataset" if probed else "own play" if self._settings.probe.states else None,

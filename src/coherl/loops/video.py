@@ -43,7 +43,12 @@ def record(
             if step.ended[0]:
                 break
     screens = envs.screens(
-        str(environment.game), environment.sticky, environment.max_episode_steps, replay_rng, actions
+        str(environment.game),
+        environment.sticky,
+        environment.max_episode_steps,
+        replay_rng,
+        actions,
+        rom=environment.rom,
     )
     partial = path.with_name(f"{path.stem}{files.PARTIAL}{path.suffix}")
     try:

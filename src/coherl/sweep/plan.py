@@ -54,7 +54,7 @@ def place(cells: Cells, base_dir: Path) -> list[Status]:
             for name, cell in zip(names, cells.cells, strict=True)
         }
     )
-    fingerprint = functools.cache(lambda path, percent: from_source(cells.datasets.open(path), percent).fingerprint)
+    fingerprint = functools.cache(lambda path, **part: from_source(cells.datasets.open(path), **part).fingerprint)
     conflicts = {}
     for cell, found in zip(cells.cells, statuses, strict=True):
         path = found.job.path
@@ -136,7 +136,7 @@ def _changes(cells: Cells, before: Bindings, now: Bindings) -> dict[str, str]:
     }
 
 
-def _other_data(before: _Earlier, now: Bindings, fingerprint: Callable[[str, float], str]) -> Iterator[tuple[str, str]]:
+def _other_data(before: _Earlier, now: Bindings, fingerprint: Callable[..., str]) -> Iterator[tuple[str, str]]:
     """Data may move. It is then read and compared once: the order that is written next has its new path."""
     accepted = before.order.settings if before.order else before.settings
     for section, key in (("Offline", "dataset"), ("Probe", "probe_dataset")):
@@ -144,5 +144,7 @@ def _other_data(before: _Earlier, now: Bindings, fingerprint: Callable[[str, flo
         if now[name] in (accepted[name], before.settings[name]) or (section, now["Probe.states"]) == ("Probe", "0"):
             continue
         path, saved = ast.literal_eval(now[name]), before.record.get(key)
-        if not (path and saved and fingerprint(path, float(now[f"{section}.percent"])) == saved["fingerprint"]):
+        names = [f"{section}.{field}" for field in ("percent", "selection", "selection_seed")]
+        part = {setting.partition(".")[2]: ast.literal_eval(now[setting]) for setting in names if setting in now}
+        if not (path and saved and fingerprint(path, **part) == saved["fingerprint"]):
             yield name, f"was {before.settings[name]}, and is now {now[name]}, which is other data"
