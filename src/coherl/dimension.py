@@ -41,6 +41,17 @@ class Spectrum:
         used = weights.reshape(len(weights), -1).any(axis=1) & (self.values > 0)
         return np.square(rows @ (self.vectors[:, used] / self.values[used])) @ weights[used]
 
+    def ridge_leverages(self, rows: np.ndarray, strength: float) -> np.ndarray:
+        """[B] values of x' (X'X + strength I)^-1 x for any rows [B, k], also those outside the row space.
+
+        >>> spectrum([np.array([[3.0, 0.0]])]).ridge_leverages(np.eye(2), 1.0).round(6).tolist()
+        [0.1, 1.0]
+        """
+        weights = self.ridge(strength)
+        seen = self.vectors[:, weights > 0]
+        unseen = rows - rows @ seen @ seen.T
+        return self.leverages(rows, weights) + np.square(unseen).sum(axis=1) / strength
+
 
 def row_blocks(matrix: np.ndarray) -> Iterator[np.ndarray]:
     """The rows of [N, k] as float64, a block at a time, so that a memory map is never read whole."""
