@@ -1,0 +1,119 @@
+"""One run of BiLin-UCB on a problem, scored against the true model from outside the learner."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from coherl.bilinear.algorithm import bilin_ucb, default_radius
+from coherl.bilinear.interface import Hypothesis
+from coherl.bilinear.potential import Coverage
+from coherl.bilinear.problem import Problem
+
+LEARNER_STREAM = 3  # models draw from streams 1 and 2 of the same seed
+
+
+@dataclass(frozen=True)
+class Record:
+    """An iteration. The learner knows the first six fields, and not the rest."""
+
+    iteration: int
+    trajectories: int
+    hypothesis: Hypothesis
+    claimed_value: float
+    sampled_value: float
+    feasible: int | None  # hypotheses left afterwards; None for a continuum
+    value: float  # exact, of the policy played
+    best_value: float  # exact, of the policy that would be returned now
+    truth_feasible: bool
+    potential: float | None  # the largest over steps; None without a form
+    information_gain: float | None
+
+
+@dataclass(frozen=True)
+class Result:
+    best: Hypothesis
+    optimal_value: float
+    random_policy_value: float
+    radius: float
+    history: tuple[Record, ...] = field(repr=False)
+
+    @property
+    def policy_value(self) -> float:
+        return self.history[-1].best_value
+
+    @property
+    def trajectories(self) -> int:
+        return self.history[-1].trajectories
+
+    @property
+    def infeasible(self) -> bool:
+        """Whether the data ruled out every hypothesis."""
+        return self.history[-1].feasible == 0
+
+    @property
+    def gap_closed(self) -> float:
+        return self.share_of_gap(self.policy_value)
+
+    def share_of_gap(self, value: float) -> float:
+        """0 at a random policy's value, and 1 at the optimum, also where the two are the same."""
+        gap = self.optimal_value - self.random_policy_value
+        return 1 - (self.optimal_value - value) / gap if gap > 1e-12 * abs(self.optimal_value) else 1.0
+
+    def summary(self) -> dict[str, Any]:
+        names = ("optimal_value", "policy_value", "random_policy_value", "gap_closed", "trajectories", "radius")
+        return {
+            **{name: getattr(self, name) for name in names},
+            "infeasible": self.infeasible,
+            "history": [asdict(record) for record in self.history],
+        }
+
+
+def run(
+    problem: Problem,
+    *,
+    seed: int = 0,
+    iterations: int | None = None,
+    batch_size: int | None = None,
+    radius: float | None = None,
+    on_iteration: Callable[[Record], object] = lambda record: None,
+) -> Result:
+    """Runs BiLin-UCB, by default with the problem's own T and m and the default R."""
+    hypotheses, world = problem.hypotheses, problem.world
+    iterations = problem.iterations if iterations is None else iterations
+    batch_size = problem.batch_size if batch_size is None else batch_size
+    radius = default_radius(hypotheses, iterations, batch_size) if radius is None else radius
+    rng = np.random.default_rng([seed, LEARNER_STREAM])
+    learner = bilin_ucb(
+        hypotheses, world.environment(), iterations=iterations, batch_size=batch_size, radius=radius, rng=rng
+    )
+
+    value = cache(lambda f: world.value(problem.policy(f)))
+    embed = cache(problem.form.phi) if problem.form else None
+    history: list[Record] = []
+    coverage = potential = gain = None
+    for step in learner:
+        if embed:
+            phi = embed(step.hypothesis)
+            coverage = coverage or Coverage.before(phi)
+            potential = float(coverage.potential(phi).max())
+            coverage = coverage.updated(phi)
+            gain = coverage.information_gain()
+        record = Record(
+            iteration=len(history),
+            trajectories=step.trajectories,
+            hypothesis=step.hypothesis,
+            claimed_value=step.claimed_value,
+            sampled_value=step.sampled_value,
+            feasible=int(step.feasible.size) if np.isfinite(step.feasible.size) else None,
+            value=value(step.hypothesis),
+            best_value=value(step.best),
+            truth_feasible=problem.truth is not None and problem.truth in step.feasible,
+            potential=potential,
+            information_gain=gain,
+        )
+        history.append(record)
+        on_iteration(record)
+    return Result(step.best, world.optimal_value(), world.random_policy_value(), radius, tuple(history))

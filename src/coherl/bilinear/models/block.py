@@ -1,0 +1,115 @@
+"""The block MDP: each of many observations comes from one of d hidden states, and the decoder is unknown.
+
+A V-type class. Phi_h(f) is the distribution of the hidden state, and w_h(g) is g's mean Bellman error in each hidden
+state when g itself acts. To estimate that for every g at once, the action at step h is uniform.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from coherl.bilinear import limits
+from coherl.bilinear.finite import DiscreteClass, greedy_values
+from coherl.bilinear.interface import Batch
+from coherl.bilinear.models.common import (
+    REWARD_NOISE,
+    Pick,
+    delayed_rewards,
+    members,
+    next_values,
+    peaked,
+    plan,
+    uniform,
+)
+from coherl.bilinear.problem import Form, Problem
+from coherl.bilinear.worlds import TabularMDP
+from coherl.errors import require
+
+DECODERS = 10
+
+
+class BlockClass(DiscreteClass):
+    """Hypothesis g pairs decoder g % DECODERS with hidden Q table g // DECODERS."""
+
+    def __init__(self, decoders: np.ndarray, tables: np.ndarray, count: int) -> None:
+        self.decoders, self.tables = decoders, tables  # [DECODERS, S] and [M, H, d, A]
+        _, horizon, _, actions = tables.shape
+        super().__init__(count, horizon, actions, uniform(decoders.shape[1]), REWARD_NOISE)
+        self.estimation_policy = partial(_uniform_action, actions)
+        self.noise *= np.sqrt(actions)  # the importance weight is A, with probability 1/A
+
+    def action_values(self, hypotheses: np.ndarray, h: int, states: np.ndarray) -> np.ndarray:
+        table, decoder = np.divmod(hypotheses[:, None], DECODERS)
+        return self.tables[table, h, self.decoders[decoder, states]]
+
+    def discrepancy(self, f: int, hypotheses: np.ndarray, batch: Batch) -> np.ndarray:
+        """The mean of A 1[a = pi_g(s)] (V_g(s) - r - V_g(s')), from the batch as each decoder would tally it."""
+        table, decoder = np.divmod(hypotheses, DECODERS)
+        in_use, which = np.unique(decoder, return_inverse=True)
+        tallies = [self._tally(self.decoders[i], batch) for i in in_use]
+        reward, flow = (np.stack(parts) for parts in zip(*tallies, strict=True))
+
+        q = self.tables[table, batch.h]  # [G, d, A]
+        greedy = which[:, None], np.arange(q.shape[1]), q.argmax(axis=2)
+        errors = greedy_values(q) * flow[greedy].sum(axis=2) - reward[greedy]  # [G, d]
+        if batch.h + 1 < self.horizon:
+            errors -= np.einsum("gzy,gy->gz", flow[greedy], greedy_values(self.tables[table, batch.h + 1]))
+        return self.actions * errors.sum(axis=1)
+
+    def _tally(self, hidden: np.ndarray, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """The batch's reward [d, A] and weight [d, A, d], by hidden state, action and next hidden state."""
+        d, actions = self.tables.shape[2:]
+        pair = hidden[batch.state] * actions + batch.action
+        reward = np.bincount(pair, batch.weight * batch.reward, d * actions)
+        flow = np.bincount(pair * d + hidden[batch.next_state], batch.weight, d * actions * d)
+        return reward.reshape(d, actions), flow.reshape(d, actions, d)
+
+    def entries_per_hypothesis(self, batch: Batch) -> int:
+        d, actions = self.tables.shape[2:]
+        return d * (d + actions)
+
+
+def block_mdp(
+    rng: np.random.Generator,
+    pick: Pick,
+    *,
+    states: int = 60,
+    actions: int = 3,
+    dimension: int = 4,
+    horizon: int = 4,
+    hypotheses: int = 1000,
+) -> Problem:
+    """Each decoder is a random partition of the observations, and each hidden Q table is Q* of a random MDP."""
+    require(states >= dimension, f"block-mdp needs at least as many states as hidden states, {dimension}.")
+    limits.require_searchable(hypotheses, horizon * states * actions)
+    count = -(-hypotheses // DECODERS)
+    limits.require_fits("The hidden MDPs", models=count, dimension=dimension, actions=actions, next_states=dimension)
+    limits.require_fits("The dynamics", states=states, actions=actions, dimension=dimension)
+    limits.require_fits("A policy's occupancy", horizon=horizon, states=states, actions=actions)
+    transitions = peaked(rng, count, dimension, actions, dimension)
+    rewards = delayed_rewards(rng, count, dimension, actions)
+    tables = plan(lambda values: rewards + np.einsum("mzay,my->mza", transitions, values), count, dimension, horizon)
+    decoders = rng.permuted(np.tile(np.arange(states) % dimension, (DECODERS, 1)), axis=1)
+    learner = BlockClass(decoders, tables, hypotheses)
+
+    truth = pick(hypotheses)
+    model, hidden = truth // DECODERS, decoders[truth % DECODERS]
+    emission = members(hidden, dimension)
+    world = TabularMDP(
+        transitions[model, hidden], emission, rewards[model, hidden], uniform(states), horizon, REWARD_NOISE
+    )
+
+    def w(g: int) -> np.ndarray:
+        q = tables[g // DECODERS][:, decoders[g % DECODERS]]  # [H, S, A]
+        errors = np.take_along_axis(q - world.backup(next_values(q)), q.argmax(axis=2)[..., None], axis=2)
+        return errors[..., 0] @ emission.T
+
+    def phi(f: int) -> np.ndarray:
+        return world.occupancy(partial(learner.policy, f)).sum(axis=2) @ (emission > 0).T
+
+    iterations = max(20, 3 * dimension)
+    return Problem(learner, world, truth, dimension, Form(w, phi), iterations, batch_size=10_000 * (horizon + 1))
+
+
+def _uniform_action(actions: int, h: int, states: np.ndarray) -> np.ndarray:
+    return np.full((len(states), actions), 1 / actions)

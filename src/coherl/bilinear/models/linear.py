@@ -1,0 +1,159 @@
+"""Linear Q-functions that the Bellman backup T keeps linear: w_h(g) = g_h - T(g_{h+1}), and Phi_h(f) = E_f phi."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from coherl.bilinear import limits
+from coherl.bilinear.finite import DiscreteClass, greedy_values
+from coherl.bilinear.models.common import REWARD_NOISE, Pick, delayed_rewards, members, peaked, uniform
+from coherl.bilinear.problem import Form, Problem
+from coherl.bilinear.worlds import TabularMDP
+from coherl.errors import require
+
+OWN_SHARE = 0.2  # of a state's features; the rest comes from its region
+STAKES = np.linspace(0.5, 1.5, 4)
+
+
+class LinearClass(DiscreteClass):
+    """Q_g(h, s, a) = <weights[g, h], features[s, a]>."""
+
+    def __init__(self, features: np.ndarray, weights: np.ndarray, initial: np.ndarray) -> None:
+        self.features, self.weights = features, weights  # [S, A, d] and [F, H, d]
+        super().__init__(len(weights), weights.shape[1], features.shape[1], initial, REWARD_NOISE)
+
+    def action_values(self, hypotheses: np.ndarray, h: int, states: np.ndarray) -> np.ndarray:
+        return _action_values(self.weights[hypotheses, h], self.features[states])
+
+
+@dataclass(frozen=True)
+class _Candidates:
+    """F linear MDPs on the same features. Each feature has a reward, and leads to a distribution over regions.
+
+    A region is home to two features with similar rewards. An action there is mostly one of the two, and partly a
+    random blend of all d, so that no two states are alike.
+    """
+
+    features: np.ndarray  # [S, A, d] on the simplex
+    regions: np.ndarray  # [K, S] the states of each region
+    rewards: np.ndarray  # [F, d]
+    destinations: np.ndarray  # [F, d, K]
+
+    @staticmethod
+    def draw(rng: np.random.Generator, count: int, states: int, actions: int, d: int) -> "_Candidates":
+        regions = max(d // 2, 1)
+        limits.require_fits("The candidate dynamics", hypotheses=count, dimension=d, regions=regions)
+        # What does not depend on the number of states is drawn first, so a seed is the same task at every size.
+        rank, home = np.divmod(np.arange(d), regions)
+        rewards = delayed_rewards(rng, count, regions, rank[-1] + 1)[:, home, rank]
+        destinations = peaked(rng, count, d, regions)
+
+        region = np.arange(states) % regions
+        order = rng.permuted(np.tile(np.arange(actions), (states, 1)), axis=1)
+        main = region[:, None] + regions * (order % np.bincount(home)[region, None])  # [S, A]
+        features = (1 - OWN_SHARE) * (main[..., None] == np.arange(d)) + OWN_SHARE * peaked(rng, states, actions, d)
+        return _Candidates(features, members(region, regions), rewards, destinations)
+
+    def backup(self, models: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """T(w) for weights [G, d], each in its own one of `models` [G]."""
+        by_region = greedy_values(_action_values(weights, self.features)) @ self.regions.T
+        return self.rewards[models] + np.einsum("gkr,gr->gk", self.destinations[models], by_region)
+
+    def optimal_weights(self, horizon: int) -> np.ndarray:
+        """[F, H, d]"""
+        count, d = self.rewards.shape
+        weights = np.zeros((count, horizon + 1, d))
+        for part in limits.chunks(np.arange(count), self.features[..., 0].size):
+            for h in reversed(range(horizon)):
+                weights[part, h] = self.backup(part, weights[part, h + 1])
+        return weights[:, :-1]
+
+    def problem(self, learner: LinearClass, world: TabularMDP, truth: int) -> Problem:
+        horizon, d = learner.weights.shape[1:]
+
+        def w(g: int) -> np.ndarray:
+            following = np.vstack([learner.weights[g, 1:], np.zeros(d)])
+            return learner.weights[g] - self.backup(np.full(horizon, truth), following)
+
+        def phi(f: int) -> np.ndarray:
+            return np.tensordot(world.occupancy(partial(learner.policy, f)), learner.features, axes=2)
+
+        return Problem(learner, world, truth, d, Form(w, phi), iterations=max(20, 3 * d))
+
+
+def linear_mdp(
+    rng: np.random.Generator,
+    pick: Pick,
+    *,
+    states: int = 100,
+    actions: int = 4,
+    dimension: int = 8,
+    horizon: int = 4,
+    hypotheses: int = 1000,
+) -> Problem:
+    """P(s' | s, a) = <phi(s, a), mu(s')> and r = <phi, theta>. Hypotheses are Q* for random mu and theta."""
+    require(states >= dimension, f"linear-mdp needs at least as many states as its dimension, {dimension}.")
+    _require_small(hypotheses, horizon, states, actions, dimension)
+    models = _Candidates.draw(rng, hypotheses, states, actions, dimension)
+    learner = LinearClass(models.features, models.optimal_weights(horizon), uniform(states))
+
+    truth = pick(hypotheses)
+    emission, rewards = models.destinations[truth] @ models.regions, models.features @ models.rewards[truth]
+    world = TabularMDP(models.features, emission, rewards, uniform(states), horizon, REWARD_NOISE)
+    return models.problem(learner, world, truth)
+
+
+def linear_bellman_complete(
+    rng: np.random.Generator,
+    pick: Pick,
+    *,
+    states: int = 100,
+    actions: int = 4,
+    dimension: int = 8,
+    horizon: int = 4,
+    hypotheses: int = 1000,
+) -> Problem:
+    """Complete, yet not a linear MDP.
+
+    A state is a place in a linear MDP and a stake that multiplies its features. The stake takes a fair random walk,
+    at a rate that is arbitrary in (s, a), so P is not linear in the features. But every V_w is proportional to the
+    stake, and only its mean reaches the backup.
+    """
+    levels = len(STAKES)
+    places = states // levels
+    require(
+        states % levels == 0 and places >= dimension,
+        f"linear-bellman-complete needs a multiple of {levels} states, and at least {levels * dimension}.",
+    )
+    _require_small(hypotheses, horizon, states, actions, levels * dimension)
+    models = _Candidates.draw(rng, hypotheses, places, actions, dimension)
+    place, level = np.divmod(np.arange(states), levels)
+    features = STAKES[level, None, None] * models.features[place]
+    learner = LinearClass(features, models.optimal_weights(horizon), uniform(states))
+
+    stay = np.eye(levels)
+    move = (np.eye(levels, k=1) + np.eye(levels, k=-1)) / 2
+    move[[0, -1]] = stay[[0, -1]]  # a fair walk has to stop at its ends
+    rate = rng.random((states, actions, 1))
+    walk = rate * move[level, None] + (1 - rate) * stay[level, None]  # [S, A, levels]
+    mixing = (models.features[place][..., None] * walk[:, :, None]).reshape(states, actions, -1)
+
+    truth = pick(hypotheses)
+    emission = np.kron(models.destinations[truth] @ models.regions, stay)
+    world = TabularMDP(mixing, emission, features @ models.rewards[truth], uniform(states), horizon, REWARD_NOISE)
+    return models.problem(learner, world, truth)
+
+
+def _action_values(weights: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """[G, n, A] from weights [G, d] and features [n, A, d]."""
+    states, actions, d = features.shape
+    # Actions lead in memory, where the maximum over them is quick.
+    return (features.swapaxes(0, 1).reshape(-1, d) @ weights.T).reshape(actions, states, len(weights)).T
+
+
+def _require_small(hypotheses: int, horizon: int, states: int, actions: int, rank: int) -> None:
+    limits.require_searchable(hypotheses, horizon * states * actions)
+    limits.require_fits("The dynamics", states=states, actions=actions, rank=rank)
+    limits.require_fits("The weights", hypotheses=hypotheses, horizon=horizon, rank=rank)
+    limits.require_fits("A policy's occupancy", horizon=horizon, states=states, actions=actions)

@@ -1,0 +1,72 @@
+"""The linear mixture MDP: P and r are the same unknown mixture w* of d known MDPs.
+
+Hypotheses are models. w(g) = g, and Phi_h(f) is the mean of what each known MDP expects of r + V_f(s').
+"""
+
+from functools import partial
+
+import numpy as np
+
+from coherl.bilinear import limits
+from coherl.bilinear.finite import TabularClass, totals
+from coherl.bilinear.interface import Batch
+from coherl.bilinear.models.common import REWARD_NOISE, Pick, delayed_rewards, next_values, peaked, plan, uniform
+from coherl.bilinear.problem import Form, Problem
+from coherl.bilinear.worlds import TabularMDP
+
+
+class MixtureClass(TabularClass):
+    def __init__(self, transitions: np.ndarray, rewards: np.ndarray, weights: np.ndarray, horizon: int) -> None:
+        self.transitions, self.rewards, self.weights = transitions, rewards, weights  # [d, S, A, S], [d, S, A], [F, d]
+        states = rewards.shape[1]
+
+        def backup(values: np.ndarray) -> np.ndarray:
+            mixed = np.tensordot(weights, rewards, axes=1)
+            for weight, transition in zip(weights.T, transitions, strict=True):
+                mixed += np.tensordot(weight[:, None] * values, transition, axes=(1, 2))
+            return mixed
+
+        super().__init__(plan(backup, len(weights), states, horizon), uniform(states), REWARD_NOISE)
+
+    def forecasts(self, values: np.ndarray) -> np.ndarray:
+        """[d, S * A] values of psi(s, a) + sum_s' phi(s, a, s') V(s')."""
+        return (self.rewards + self.transitions @ values).reshape(len(self.rewards), -1)
+
+    def discrepancy(self, f: int, hypotheses: np.ndarray, batch: Batch) -> np.ndarray:
+        """What g's model expects of r + V_f(s'), less what happened. The values are f's, which keeps it linear in g."""
+        values = next_values(self.tables[f])[batch.h]
+        pairs, weight = totals(batch.state * self.actions + batch.action, batch.weight)
+        expected = self.weights[hypotheses] @ (self.forecasts(values)[:, pairs] @ weight)
+        return expected - (batch.reward + values[batch.next_state]) @ batch.weight
+
+
+def linear_mixture(
+    rng: np.random.Generator,
+    pick: Pick,
+    *,
+    states: int = 30,
+    actions: int = 4,
+    dimension: int = 6,
+    horizon: int = 4,
+    hypotheses: int = 2000,
+) -> Problem:
+    """The known MDPs are random, and so are the hypotheses, on the simplex."""
+    limits.require_searchable(hypotheses)
+    limits.require_fits("The Q tables", hypotheses=hypotheses, horizon=horizon, states=states, actions=actions)
+    limits.require_fits("The known MDPs", dimension=dimension, states=states, actions=actions, next_states=states)
+    limits.require_fits("The weights", hypotheses=hypotheses, dimension=dimension)
+    weights = rng.dirichlet(np.full(dimension, 0.5), hypotheses)
+    transitions = peaked(rng, dimension, states, actions, states)
+    rewards = delayed_rewards(rng, dimension, states, actions)
+    learner = MixtureClass(transitions, rewards, weights, horizon)
+
+    truth = pick(hypotheses)
+    mixed = partial(np.tensordot, weights[truth], axes=1)
+    world = TabularMDP(mixed(transitions), np.eye(states), mixed(rewards), uniform(states), horizon, REWARD_NOISE)
+
+    def phi(f: int) -> np.ndarray:
+        steps = zip(next_values(learner.tables[f]), world.occupancy(partial(learner.policy, f)), strict=True)
+        return np.stack([learner.forecasts(values) @ occupancy.ravel() for values, occupancy in steps])
+
+    form = Form(lambda g: np.tile(weights[g], (horizon, 1)), phi)
+    return Problem(learner, world, truth, dimension, form, iterations=max(20, 3 * dimension), batch_size=50_000)

@@ -1,0 +1,146 @@
+"""True models. They give the learner its samples, and give everyone else exact answers."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from coherl.bilinear import limits
+from coherl.bilinear.interface import Batch, Environment, Policy, RandomPolicy
+from coherl.errors import require
+
+MAX_SAVED_TRANSITIONS = 4_000_000  # a larger table is saved as its two factors
+
+
+class World(ABC):
+    horizon: int
+
+    @abstractmethod
+    def environment(self) -> Environment:
+        """The learner's view."""
+
+    @abstractmethod
+    def value(self, policy: Policy) -> float: ...
+
+    @abstractmethod
+    def optimal_value(self) -> float: ...
+
+    @abstractmethod
+    def random_policy_value(self) -> float: ...
+
+    @abstractmethod
+    def exact_batch(self, policy: Policy, h: int, estimation_policy: RandomPolicy | None = None) -> Batch:
+        """Transitions at step h, weighted so that the mean of a discrepancy over them is its expectation."""
+
+    @abstractmethod
+    def arrays(self, policy: Policy) -> dict[str, np.ndarray]:
+        """The model and a policy, enough to recompute the three values."""
+
+
+@dataclass(frozen=True)
+class TabularMDP(World):
+    """P(s' | s, a) = mixing[s, a] @ emission[:, s'], so that a low-rank model never needs its S x A x S table.
+
+    For a plain table, pass it as `mixing`, with the identity as `emission`.
+    """
+
+    mixing: np.ndarray  # [S, A, K] rows sum to 1
+    emission: np.ndarray  # [K, S] rows sum to 1
+    rewards: np.ndarray  # [S, A] means
+    initial: np.ndarray  # [S]
+    horizon: int
+    reward_noise: float = 0.0  # standard deviation of Gaussian noise
+
+    def __post_init__(self) -> None:
+        shapes = [array.shape for array in (self.mixing, self.emission, self.rewards, self.initial)]
+        s, a, k = shapes[0] if len(shapes[0]) == 3 else (0, 0, 0)
+        require(
+            shapes == [(s, a, k), (k, s), (s, a), (s,)],
+            f"Expected mixing [S, A, K], emission [K, S], rewards [S, A] and initial [S], not {shapes}.",
+        )
+        for name in ("mixing", "emission", "initial"):
+            rows = getattr(self, name)
+            require(
+                (rows >= 0).all() and np.allclose(rows.sum(axis=-1), 1),
+                f"`{name}` must hold probabilities that sum to 1 along its last axis.",
+            )
+
+    def environment(self) -> Environment:
+        first, mixing, emission = _Sampler(self.initial), _Sampler(self.mixing), _Sampler(self.emission)
+
+        def step(
+            h: int, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator
+        ) -> tuple[np.ndarray, np.ndarray]:
+            pairs = states * self.rewards.shape[1] + actions
+            rewards = rng.normal(self.rewards.ravel()[pairs], self.reward_noise)
+            return rewards, emission.draw(mixing.draw(pairs, rng), rng)
+
+        return Environment(lambda count, rng: first.draw(np.zeros(count, int), rng), step)
+
+    def occupancy(self, policy: Policy) -> np.ndarray:
+        """[H, S, A] the probability of each state and action at each step."""
+        occupancy, here = np.zeros((self.horizon, *self.rewards.shape)), self.initial
+        for h, actions in enumerate(self._table(policy)):
+            occupancy[h, self._states, actions] = here
+            here = here @ self.mixing[self._states, actions] @ self.emission
+        return occupancy
+
+    def backup(self, next_values: np.ndarray) -> np.ndarray:
+        """[..., S, A] values of r + E V(s'), for next values [..., S]."""
+        return self.rewards + np.tensordot(next_values @ self.emission.T, self.mixing, axes=(-1, -1))
+
+    def value(self, policy: Policy) -> float:
+        return float((self.occupancy(policy) * self.rewards).sum())
+
+    def optimal_value(self) -> float:
+        return self._value_of_choosing("max")
+
+    def random_policy_value(self) -> float:
+        return self._value_of_choosing("mean")
+
+    def exact_batch(self, policy: Policy, h: int, estimation_policy: RandomPolicy | None = None) -> Batch:
+        pairs = self.occupancy(policy)[h]
+        if estimation_policy is not None:
+            pairs = pairs.sum(axis=1, keepdims=True) * estimation_policy(h, self._states)
+        states, actions = np.nonzero(pairs)
+        limits.require_fits("The exact transitions", visited_states_and_actions=len(states), states=len(self.initial))
+        joint = pairs[states, actions, None] * self.mixing[states, actions] @ self.emission
+        rows, next_states = np.nonzero(joint)
+        states, actions = states[rows], actions[rows]
+        # Rewards are at their means, which is exact for a discrepancy that is affine in the reward.
+        return Batch(h, states, actions, self.rewards[states, actions], next_states, joint[rows, next_states])
+
+    def arrays(self, policy: Policy) -> dict[str, np.ndarray]:
+        if self.rewards.size * len(self.initial) <= MAX_SAVED_TRANSITIONS:
+            dynamics = {"transitions": self.mixing @ self.emission}
+        else:
+            dynamics = {"mixing": self.mixing, "emission": self.emission}
+        return {**dynamics, "rewards": self.rewards, "initial": self.initial, "policy": self._table(policy)}
+
+    @cached_property
+    def _states(self) -> np.ndarray:
+        return np.arange(len(self.initial))
+
+    def _table(self, policy: Policy) -> np.ndarray:
+        return np.stack([policy(h, self._states) for h in range(self.horizon)])
+
+    def _value_of_choosing(self, reduction: str) -> float:
+        values = np.zeros(len(self.initial))
+        for _ in range(self.horizon):
+            values = getattr(self.backup(values), reduction)(axis=1)
+        return float(self.initial @ values)
+
+
+class _Sampler:
+    """Draws from many rows of probabilities with one search: row i's distribution function is laid over [i, i+1]."""
+
+    def __init__(self, probabilities: np.ndarray) -> None:
+        rows = probabilities.reshape(-1, probabilities.shape[-1])
+        cumulative = rows.cumsum(axis=1)
+        row, self.outcomes = np.nonzero(rows)
+        self.edges = row + (cumulative / cumulative[:, -1:])[row, self.outcomes]
+
+    def draw(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        points = np.minimum(rows + rng.random(len(rows)), np.nextafter(rows + 1.0, 0))  # the sum can round up
+        return self.outcomes[np.searchsorted(self.edges, points, side="right")]
