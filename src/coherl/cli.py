@@ -25,6 +25,7 @@ COMMANDS = {
     "report": "coherl.commands.report",
     "sweep": "coherl.commands.sweep",
     "theory": "coherl.commands.theory",
+    "bilin": "coherl.commands.bilin",
     "bench": "coherl.commands.bench",
 }
 
