@@ -1,4 +1,5 @@
 import itertools
+import json
 import pickle
 import subprocess
 import sys
@@ -62,6 +63,15 @@ def test_noise_bounds_the_truths_discrepancy(small):
     )
     per_batch = 200 // bilinear.algorithm.groups(small.hypotheses)
     assert np.sqrt(step.feasible.cumulative[small.truth].max() / 60 * per_batch) < 1.3 * small.hypotheses.noise
+
+
+def test_each_size_can_be_one(model, sizes):
+    for name in set(sizes) - {"states"}:
+        problem = bilinear.make(model, **{**sizes, name: 1})
+        result = bilinear.run(problem, iterations=2, batch_size=40)
+        json.dumps(result.summary(), allow_nan=False)
+        assert result.history[-1].truth_feasible, name
+        assert bilinear.check(problem, count=3).passed, name
 
 
 def test_the_optimum_is_the_best_of_all_policies():

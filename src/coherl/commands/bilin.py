@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 STUDY_SEEDS = 10
+MAX_SEEDS = 10_000
 SIZES = {
     "states": "states; for lqr, coordinates of the state",
     "actions": "actions; for lqr, coordinates of the action",
@@ -65,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.study:
         _refuse(args, (*OPTIONS, *LEARNER, "check"), "--study")
+        require((args.seeds or 0) <= MAX_SEEDS, f"A study takes at most {MAX_SEEDS:,} seeds. Lower --seeds.")
     else:
         _refuse(args, ("seeds",), "--model")
     if args.check:

@@ -153,7 +153,7 @@ class Regulator(World):
 def lqr(
     rng: np.random.Generator, pick: Pick, *, states: int = 3, actions: int = 2, horizon: int = 4, hypotheses: int = 2000
 ) -> Problem:
-    """`states` and `actions` count coordinates. Each A is a random rotation times 0.9 to 1.1; each B is Gaussian."""
+    """`states` and `actions` count coordinates. Each A is orthogonal, times 0.9 to 1.1, and each B is Gaussian."""
     size = states + actions
     require(size <= MAX_VARIABLES, f"lqr takes at most {MAX_VARIABLES} coordinates of states and actions together.")
     require(horizon <= MAX_HORIZON, f"lqr takes a horizon of at most {MAX_HORIZON}, not {horizon}.")
