@@ -102,4 +102,4 @@ def _needed(axes: Axes, rows: list[Row], series: str, x: str, scale: str) -> Non
     ticks = sorted({row[x] for row in rows})
     axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.legend(loc="upper left")
+    axes.legend()
