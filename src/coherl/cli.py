@@ -83,6 +83,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return args.command_function(args) or 0
     except UserError as error:
         message, status = f"error: {error}", 2
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+        return 128 + signal.SIGPIPE
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         fix = " The disk is full. What was saved before is kept: free some space and run this again."
