@@ -2,6 +2,7 @@ import os
 import tempfile
 
 import pytest
+import submitit  # noqa: F401  It closes every log handler on import; after absl's, that would close pytest's capture.
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

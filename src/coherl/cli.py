@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from coherl import __version__
+from coherl import __version__, signals
 from coherl.errors import UserError, suggest
 
 COMMANDS = {
@@ -69,18 +69,14 @@ def _parser() -> _Parser:
     return parser
 
 
-def _interrupt(signal_number: int, _: object) -> NoReturn:
-    raise KeyboardInterrupt(signal_number)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status: 2 for a user's mistake, 128 + n after signal n."""
     args = _parser().parse_args(sys.argv[1:] if argv is None else argv)
     # JAX would reserve three quarters of a GPU, leaving no room for a second run.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    previous_handler = signal.signal(signal.SIGTERM, _interrupt)
     try:
-        return args.command_function(args) or 0
+        with signals.stopping():
+            return args.command_function(args) or 0
     except UserError as error:
         message, status = f"error: {error}", 2
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
@@ -90,11 +86,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         fix = " The disk is full. What was saved before is kept: free some space and run this again."
         message, status = f"error: {error}.{fix * is_full}", 2
-    except KeyboardInterrupt as interrupt:
+    except signals.Stopped as stop:
         resumable = args.command in ("train", "sweep") or getattr(args, "action", None) == "convert"
         resumes = " The same command resumes it." * resumable
-        message, status = f"stopped.{resumes}", 128 + (interrupt.args or [signal.SIGINT])[0]
-    finally:
-        signal.signal(signal.SIGTERM, previous_handler)
+        message, status = f"stopped.{resumes}", 128 + stop.signal_number
     print(f"coherl {args.command}: {message}", file=sys.stderr)
     return status

@@ -8,8 +8,8 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from typing import NoReturn
 
+from coherl import signals
 from coherl.errors import UserError
 from coherl.sweep.jobs import Job
 
@@ -38,13 +38,6 @@ def train(job: Job) -> int:
     return 0
 
 
-def _stop(signal_number: int, _: object) -> NoReturn:
-    """Unwinds, so that scratch files go. Ctrl-C arrives twice, from the terminal and from the pool."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    raise SystemExit(128 + signal_number)
-
-
 def _end_with_the_pool() -> None:
     """Standard input is a pipe from the pool, which closes however the pool ends, even by SIGKILL."""
     os.read(sys.stdin.fileno(), 1)
@@ -54,7 +47,11 @@ def _end_with_the_pool() -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, _stop)
-    signal.signal(signal.SIGTERM, _stop)
-    threading.Thread(target=_end_with_the_pool, daemon=True).start()
-    sys.exit(train(Job(Path(sys.argv[1]))))
+    try:
+        with signals.stopping():
+            threading.Thread(target=_end_with_the_pool, daemon=True).start()
+            sys.exit(train(Job(Path(sys.argv[1]))))
+    except signals.Stopped as stop:
+        for number in (signal.SIGINT, signal.SIGTERM):  # Ctrl-C arrives twice, from the terminal and from the pool
+            signal.signal(number, signal.SIG_IGN)
+        sys.exit(128 + stop.signal_number)
