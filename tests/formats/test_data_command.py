@@ -1,11 +1,12 @@
 import fcntl
 import json
 import os
+import signal
 
 import numpy as np
 import pytest
 
-from coherl import replay
+from coherl import replay, signals
 from coherl.replay import summary
 from coherl.replay.formats.dqn_replay import DqnReplay
 
@@ -26,7 +27,7 @@ def reads(monkeypatch):
 
     def read(source, span, original=DqnReplay.read):
         if span.shard in shards.interrupt:
-            raise KeyboardInterrupt
+            raise signals.Stopped(signal.SIGINT)
         shards.append(span.shard)
         return original(source, span)
 
