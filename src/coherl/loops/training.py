@@ -66,24 +66,24 @@ def train(inputs: Inputs, folder: RunFolder, bindings: dict[str, str], config_te
             progress.say(f"{folder.path} already has its {len(history)} iterations. Raise --iterations to go on.")
             return history
 
-        session = _Session(inputs, folder)
-        record = session.record() | {"settings": bindings}
+        trainer = _Trainer(inputs, folder)
+        record = trainer.record() | {"settings": bindings}
         if earlier:
             _require_same_inputs(earlier, record, folder)
         if checkpoint:
-            session.restore(checkpoint)
+            trainer.restore(checkpoint)
             progress.say(f"Resuming {folder.path} after iteration {checkpoint.iteration}.")
         folder.write_start(config_text, record)
         folder.write_metrics(history)
         for iteration in range(len(history), settings.run.iterations):
-            history.append(session.iterate(iteration))
-            session.save(history)  # first: the checkpoint is the truth that the logs are rebuilt from
+            history.append(trainer.iterate(iteration))
+            trainer.save(history)  # first: the checkpoint is the truth that the logs are rebuilt from
             folder.write_metrics(history)
             progress.say(_summary(history[-1], settings.run.iterations))
         return history
 
 
-class _Session:
+class _Trainer:
     """A run's data and state in memory."""
 
     def __init__(self, inputs: Inputs, folder: RunFolder) -> None:
