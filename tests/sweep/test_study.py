@@ -1,24 +1,44 @@
-"""The MinAtar study, by its script and shrunk."""
+"""The MinAtar study: its design, and its script, shrunk."""
 
 import csv
 import os
+import re
 import subprocess
 import sys
 
 from support import ROOT
 
 SHRUNK = [
-    *("--seed", "0", "--iterations", "3", "--gin_bindings"),
-    *("Online.iteration_steps = 400", "Online.warmup_steps = 1100", "Offline.iteration_updates = 5"),
-    *("Evaluation.episodes = 1", "Environment.max_episode_steps = 20", "Probe.states = 0"),
+    *("--seed", "0", "--iterations", "3", "--probe_states", "256", "--eval_steps", "20", "--gin_bindings"),
+    *("Online.iteration_steps = 2000", "Online.warmup_steps = 5900", "Offline.iteration_updates = 5"),
+    *("Environment.max_episode_steps = 20", "sweep.arms = [{'Run.alpha': 0.1}]"),
 ]
+HELD_OUT = {"MinAtar/Freeway-v1", "MinAtar/SpaceInvaders-v1"}
 
 
-def test_the_script_goes_from_logs_to_a_report_with_every_arm(tmp_path):
+def design(sweep, file):
+    """The games and the arms of a stage, in which every pair must have five seeds."""
+    cells = [re.fullmatch(r"iqn_(.+?)_(alpha=.+?)_seed=\d(.*)", name).groups() for name in sweep.names(files=[file])]
+    games, arms = {game for game, *_ in cells}, {tuple(arm) for _, *arm in cells}
+    assert len(cells) == 5 * len(games) * len(arms)
+    return games, arms
+
+
+def test_results_come_from_other_games_than_the_choice_of_alpha(sweep):
+    (tuned_on, tried), (reported_on, chosen) = design(sweep, "study_alpha.gin"), design(sweep, "study.gin")
+    assert len(tuned_on) == 1
+    assert len(reported_on - tuned_on) == len(reported_on) == 2
+    assert ("alpha=0", "") in chosen
+    assert chosen < tried
+    assert len(chosen) == 3
+
+
+def test_the_script_goes_from_logs_to_both_reports(tmp_path):
     out = tmp_path / "my study"
     path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
     subprocess.run([ROOT / "scripts/study.sh", out, *SHRUNK], env=os.environ | path, check=True)
-    with (out / "alpha_files/runs.csv").open(encoding="utf-8-sig") as file:
-        runs = list(csv.DictReader(file))
-    assert len({run["group"] for run in runs}) == len(runs) == 8
-    assert {run["game"] for run in runs} == {"MinAtar/Breakout-v1"}
+    for stage, games in (("study_alpha", {"MinAtar/Breakout-v1"}), ("study", HELD_OUT)):
+        with (out / f"{stage}_files/runs.csv").open(encoding="utf-8-sig") as file:
+            runs = list(csv.DictReader(file))
+        assert {run["game"] for run in runs} == games
+        assert all(0 < float(run["d_eff_fraction"]) <= 1 + 1e-9 for run in runs)
