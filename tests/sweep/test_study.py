@@ -30,7 +30,7 @@ def test_results_come_from_other_games_than_the_choice_of_alpha(sweep):
     assert len(reported_on - tuned_on) == len(reported_on) == 2
     assert ("alpha=0", "") in chosen
     assert chosen < tried
-    assert len(chosen) == 3
+    assert len(chosen) == 4
 
 
 def test_the_script_goes_from_logs_to_both_reports(tmp_path):
