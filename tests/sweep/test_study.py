@@ -10,7 +10,7 @@ from support import ROOT
 
 SHRUNK = [
     *("--seed", "0", "--iterations", "3", "--probe_states", "256", "--eval_steps", "20", "--gin_bindings"),
-    *("Online.iteration_steps = 400", "Online.warmup_steps = 1100", "Offline.iteration_updates = 5"),
+    *("Online.iteration_steps = 2000", "Online.warmup_steps = 5900", "Offline.iteration_updates = 5"),
     *("Environment.max_episode_steps = 20", "sweep.arms = [{'Run.alpha': 0.1}]"),
 ]
 HELD_OUT = {"MinAtar/Freeway-v1", "MinAtar/SpaceInvaders-v1"}
