@@ -15,7 +15,7 @@ from coherl.dopamine import checkpoints as dopamine_checkpoints
 from coherl.errors import UserError, require
 from coherl.loops import play
 from coherl.loops.settings import Environment, Settings
-from coherl.runs import checkpoints
+from coherl.runs import checkpoints, sameness
 from coherl.runs.folder import RunFolder
 
 _ALLOW = "If you trust the run, add --allow_imports."
@@ -68,6 +68,9 @@ def open_run(
     if not checkpoint.notes["updates"]:
         progress.say(f"Warning: {checkpoint.path} is from before the first update, so its weights are untrained.")
     statements = syntax.read_file(folder.config_path)
+    written = {statement.name for statement in statements if isinstance(statement, syntax.Binding)}
+    added = {name: text for name, text in record["settings"].items() if name in sameness.ADDED.keys() - written}
+    statements += syntax.read_binding(sameness.as_gin(added))
     settings = building.build(statements if allow_imports else _without_user_code(statements, folder)).settings
     spec = Spec(**record["spec"])
     shapes = agents.shapes(settings.agent, spec)

@@ -3,15 +3,8 @@
 from typing import Any
 
 from coherl.errors import require
-from coherl.runs import checkpoints
+from coherl.runs import checkpoints, sameness
 from coherl.runs.folder import RunFolder
-
-_DATA_SETTINGS = ("Offline.data", "Probe.data")
-# Settings that a resumed run may change. The data and the ROM may move, since their checksums are compared.
-FREE_SETTINGS = frozenset({
-    "Run.iterations", "Run.keep_checkpoints", "Run.keep_weights_every", "Environment.rom",
-    "Offline.placement", "Offline.device_bytes", "Offline.dispatch_updates", *_DATA_SETTINGS,
-})  # fmt: skip
 
 
 def earlier_record(folder: RunFolder, bindings: dict[str, str]) -> dict[str, Any] | None:
@@ -29,18 +22,14 @@ def earlier_record(folder: RunFolder, bindings: dict[str, str]) -> dict[str, Any
 
 
 def has_same_paths(earlier: dict[str, Any], bindings: dict[str, str]) -> bool:
-    return all(earlier["settings"][name] == bindings[name] for name in _DATA_SETTINGS)
+    return all(earlier["settings"][name] == bindings[name] for name in sameness.DATA_PATHS)
 
 
 def _require_same_settings(before: dict[str, str], now: dict[str, str], folder: RunFolder) -> None:
-    changed = [
-        f"{name} was {before.get(name, 'unset')}, is now {now.get(name, 'unset')}"
-        for name in sorted((before.keys() | now.keys()) - FREE_SETTINGS)
-        if before.get(name) != now.get(name)
-    ]
+    changed = sameness.differences(sameness.fixed(before), sameness.fixed(now))
     require(
         not changed,
-        f"{folder.path} holds a run with other settings: {'; '.join(changed)}.\n"
+        f"{folder.path} holds a run with other settings: {sameness.in_words(changed)}.\n"
         "Resume it with its own settings, or choose a new --base_dir.",
     )
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from coherl.errors import require
 from coherl.report.run import RETURNS, Run
+from coherl.runs import sameness
 
 Settings = dict[str, str]
 
@@ -39,12 +40,6 @@ PRESETS: dict[str, Settings] = {
     },
 }  # fmt: skip
 
-# Prefixes of the settings that do not change what is learned. Probe settings that differ get a caveat instead.
-_IGNORED = (
-    "Run.seed", "Run.iterations", "Run.keep_", "Environment.game", "Offline.data", "Offline.placement",
-    "Offline.device_bytes", "Offline.dispatch_updates", "Online.log_experience", "Evaluation.steps",
-    "Evaluation.episodes", "Evaluation.max_envs", "Probe.",
-)  # fmt: skip
 ALPHA, _MODE, _REGULARIZER, _SCALE = "Run.alpha", "mode", "Agent.regularizer", "Agent.penalty_scale"
 
 
@@ -114,11 +109,7 @@ def preset(settings: Settings) -> tuple[str | None, Settings]:
 
 
 def _effective(run: Run) -> Settings:
-    ignored: tuple[str, ...] = (*_IGNORED, "Online." if run.mode == "offline" else "Offline.")
-    if float(run.settings[ALPHA]) == 0:  # the penalty is off, whatever its form
-        regularizer = _in_words(run.settings.get(_REGULARIZER, "None"))
-        ignored += (_REGULARIZER, _SCALE, f"{regularizer}.")
-    return {_MODE: run.mode} | {name: text for name, text in run.settings.items() if not name.startswith(ignored)}
+    return {_MODE: run.mode} | sameness.of_group(run.settings, is_offline=run.mode == "offline")
 
 
 def _order(settings: Settings) -> tuple[object, ...]:
@@ -167,7 +158,7 @@ def _names(groups: list[Settings], *, beside_dopamine: bool) -> list[tuple[str, 
         label = [head] * is_named + [words(name, settings[name]) for name in spelled]
         series = [head] + [words(name, settings[name]) for name in spelled if name != ALPHA]
         names.append((", ".join(label), ", ".join(series)))
-    # Settings that only some releases record can leave two groups with one name.
+    # A setting that a user's own part gained between runs can leave two groups with one name.
     repeats = Counter(label for label, _ in names)
     return [(f"{label} #{n}" if repeats[label] > 1 else label, series) for n, (label, series) in enumerate(names, 1)]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from coherl import files
 from coherl.errors import UserError, require
+from coherl.runs import sameness
 
 FORMAT_VERSION = 1
 _LOCK = ".lock"
@@ -57,9 +58,14 @@ class RunFolder:
         return self.record_path.is_file()
 
     def record(self) -> dict[str, Any]:
-        """The content of run.json."""
+        """The content of run.json, with any settings that were added since it was written."""
         require(self.is_run(), f"{self.path} is not a run: it has no run.json. Name the --base_dir of a run.")
-        return files.read_versioned(self.record_path, FORMAT_VERSION)
+        record = files.read_versioned(self.record_path, FORMAT_VERSION)
+        require(
+            sameness.is_sound(record.get("settings")),
+            f"{self.record_path} is damaged: it has no settings. Restore it from a copy.",
+        )
+        return record | {"settings": sameness.completed(record["settings"])}
 
     def metrics(self) -> list[Metrics]:
         if not self.metrics_path.exists():

@@ -9,9 +9,9 @@ from coherl.config.building import Config, is_users
 from coherl.config.syntax import Binding, Import, Statement
 from coherl.errors import UserError, require
 from coherl.loops import inputs
-from coherl.loops.resuming import FREE_SETTINGS
 from coherl.loops.settings import Offline, Settings
 from coherl.replay import ring
+from coherl.runs import sameness
 from coherl.sweep import names
 from coherl.sweep.datasets import Datasets
 from coherl.sweep.grid import AGENT, GAME, REQUIRED, Grid, Point
@@ -42,7 +42,7 @@ class Cells:
         self.lacks_data = allow_no_data and data[-1:] == [REQUIRED] and DATA not in grid.swept
         if self.lacks_data:
             self._shared = [*grid.shared, Binding("Offline", "data", None, "the flags")]
-        self._free, self._further = FREE_SETTINGS - grid.swept.keys(), grid.further_axes
+        self._free, self._further = sameness.FREE - grid.swept.keys(), grid.further_axes
         self._statements = functools.cache(self._with_preset)
         self._unswept = functools.cache(self._without_further_axes)
         points = list(grid.points())

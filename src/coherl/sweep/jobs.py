@@ -8,6 +8,7 @@ from typing import IO, Any, NamedTuple
 
 from coherl import files
 from coherl.errors import UserError
+from coherl.runs import sameness
 from coherl.runs.folder import RunFolder
 
 FORMAT_VERSION = 1
@@ -50,7 +51,12 @@ class Job:
             print(text, file=log)
 
     def order(self) -> Order | None:
-        return self._read(RunFolder(self.path).job_path.name, Order)
+        """With any settings that were added since it was written, at the values that it then meant."""
+        order = self._read(RunFolder(self.path).job_path.name, Order)
+        if order is None or not sameness.is_sound(order.settings):
+            return None
+        added = sameness.missing(order.settings)
+        return Order(order.config + sameness.as_gin(added), order.imports, order.settings | added)
 
     def write_order(self, order: Order) -> None:
         self.path.mkdir(exist_ok=True)

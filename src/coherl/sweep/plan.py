@@ -11,7 +11,7 @@ from typing import Any
 from coherl import files
 from coherl.errors import UserError, require
 from coherl.replay.dataset import from_source
-from coherl.runs import checkpoints
+from coherl.runs import checkpoints, sameness
 from coherl.runs.folder import RunFolder
 from coherl.sweep import jobs, status
 from coherl.sweep.cells import Bindings, Cell, Cells
@@ -69,7 +69,7 @@ def place(cells: Cells, base_dir: Path) -> list[Status]:
         path, changes = next(iter(conflicts.items()))
         others = f" So do {len(conflicts) - 1:,} more of the sweep's folders." * (len(conflicts) > 1)
         raise UserError(
-            f"{path} holds a run with other settings: {'; '.join(f'{n} {c}' for n, c in changes.items())}.{others}\n"
+            f"{path} holds a run with other settings: {sameness.in_words(changes)}.{others}\n"
             "Choose a new --base_dir, or make the setting an axis with both values to keep both."
         )
     return statuses
@@ -128,12 +128,7 @@ def _names(cells: Cells, earlier: dict[str, _Earlier]) -> list[str]:
 
 
 def _changes(cells: Cells, before: Bindings, now: Bindings) -> dict[str, str]:
-    was, is_now = dict(cells.identity(before)), dict(cells.identity(now))
-    return {
-        name: f"was {was.get(name, 'unset')}, is now {is_now.get(name, 'unset')}"
-        for name in sorted(was | is_now)
-        if was.get(name) != is_now.get(name)
-    }
+    return sameness.differences(dict(cells.identity(before)), dict(cells.identity(now)))
 
 
 def _other_data(before: _Earlier, now: Bindings, fingerprint: Callable[..., str]) -> Iterator[tuple[str, str]]:
