@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Every extra that runs on a CPU.
 EXTRAS := dev,minatar,tfds,video
 
-.PHONY: demo test test-slow lint bench parity
+.PHONY: demo test test-slow lint bench parity gpu-audit
 
 .venv: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "coherl needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -15,6 +15,12 @@ EXTRAS := dev,minatar,tfds,video
 .venv-dopamine: benchmarks/dopamine-requirements.txt
 	$(PYTHON) -m venv $@
 	$@/bin/pip install --quiet --requirement $< || { touch -t 200001010000 $@; false; }
+	touch $@
+
+# CUDA's libraries (3 GB) live apart too. Compiling for a GPU needs them, but no card.
+.venv-cuda: pyproject.toml
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet --editable '.[cuda13]' || { touch -t 200001010000 $@; false; }
 	touch $@
 
 demo: .venv
@@ -34,6 +40,9 @@ lint: .venv
 
 bench: .venv .venv-dopamine
 	$(BIN)/coherl bench --dopamine .venv-dopamine/bin/python
+
+gpu-audit: .venv-cuda
+	.venv-cuda/bin/python benchmarks/gpu_audit.py
 
 parity: .venv .venv-dopamine
 	DOPAMINE_PYTHON=.venv-dopamine/bin/python $(BIN)/pytest -q -s parity/test_parity.py

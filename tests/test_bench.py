@@ -2,9 +2,12 @@
 
 import itertools
 
-from coherl import config
+import jax
+import numpy as np
+
+from coherl import compiling, config
 from coherl.batch import Spec
-from coherl.bench import arithmetic, window
+from coherl.bench import arithmetic, hlo, steps, window
 
 CONVOLUTIONS = [21 * 21 * 32 * (8 * 8 * 4), 11 * 11 * 64 * (4 * 4 * 32), 11 * 11 * 64 * (3 * 3 * 64)]  # products
 HEAD = 7744 * 512 + 512 * 4
@@ -35,3 +38,28 @@ def test_a_window_leaves_out_the_start_and_waits_for_queued_work(monkeypatch):
         queued.clear()
 
     assert window.rate(loop, 10, wait=wait) == 2
+
+
+def test_the_audit_counts_launches_and_finds_waits_and_copies():
+    """On what the CPU's compiler prints, which has the same form as a GPU's."""
+
+    def audit(function, donate=()):
+        program = compiling.Compiled(function, donate_argnums=donate)
+        step = steps.Step(program, (), (np.zeros((1000, 8), np.float32), np.int32(3)), replay_rows=1000)
+        kernels = hlo.kernels(program.jitted.lower(*step.arrays).compile().as_text())
+        return kernels, any(kernel.is_wait for kernel in kernels), bool(steps.copies_of_the_replay(step, kernels))
+
+    def turn(_, replay):
+        return jax.numpy.sin(replay)
+
+    kernels, waits, copies = audit(lambda replay, count: jax.lax.fori_loop(0, 7, turn, replay), donate=0)
+    assert [(kernel.launches, kernel.written_bytes) for kernel in kernels if kernel.written_bytes > 8] == [(7, 32_000)]
+    assert (waits, copies) == (False, True)
+    assert audit(lambda replay, count: jax.lax.fori_loop(0, count, turn, replay))[1]
+    assert audit(lambda replay, count: jax.lax.cond(count > 0, jax.numpy.sin, jax.numpy.cos, replay))[1]
+
+    def store(replay, row):
+        return jax.lax.dynamic_update_slice(replay, jax.numpy.ones((1, 8)), (row, 0))
+
+    assert audit(store, donate=0)[1:] == (False, False)
+    assert audit(store)[1:] == (False, True)

@@ -1,20 +1,57 @@
-"""`jax.jit` with the compiler options that suit the backend."""
+"""`jax.jit` for a backend. Code that is written one way for a CPU and another for an accelerator asks `for_cpu`."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
 from coherl import progress
 
-CPU_OPTIONS = {
-    # The CPU compiler would otherwise drop optimization barriers before it fuses, which is when they count.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
-    # This leaves convolutions to Eigen, whose gradients take half of YNNPACK's time.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
+OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {
+        # The CPU compiler would otherwise drop optimization barriers before it fuses, which is when they count.
+        "xla_disable_hlo_passes": "cse_barrier_expander",
+        # This leaves convolutions to Eigen, whose gradients take half of YNNPACK's time.
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
+    },
+    # This leaves products to cuBLAS. XLA's own kernels split IQN's large ones, and write out the parts.
+    "gpu": {"xla_gpu_enable_triton_gemm": False},
 }
+
+Arrays = TypeVar("Arrays")  # a tree of them
+
+_target: contextvars.ContextVar[str | None] = contextvars.ContextVar("target", default=None)
+
+
+@contextlib.contextmanager
+def targeting(platform: str) -> Iterator[None]:
+    """Within the block, code is traced as for `platform`, which this machine need not have."""
+    token = _target.set(platform)
+    try:
+        yield
+    finally:
+        _target.reset(token)
+
+
+def for_cpu() -> bool:
+    """Whether the code being traced will run on a CPU."""
+    return (_target.get() or jax.default_backend()) == "cpu"
+
+
+def cpu_barrier(arrays: Arrays) -> Arrays:
+    """Has a CPU compute `arrays` whole before it goes on. On an accelerator that would cost a launch and a copy."""
+    return jax.lax.optimization_barrier(arrays) if for_cpu() else arrays
+
+
+@functools.cache
+def cpu_has_bfloat16() -> bool:
+    """Whether it has instructions for products in that type."""
+    cpuinfo = Path("/proc/cpuinfo")
+    return cpuinfo.exists() and "bf16" in cpuinfo.read_text()
 
 
 class Compiled:
@@ -32,25 +69,24 @@ class Compiled:
         return self.for_platform(jax.default_backend())
 
     def for_platform(self, platform: str) -> Any:
-        return jax.jit(self.function, compiler_options=_cpu_options() if platform == "cpu" else None, **self._arguments)
+        # A new function, since JAX remembers how it traced one, whatever the platform.
+        @functools.wraps(self.function)
+        def targeted(*arguments: Any) -> Any:
+            with targeting(platform):
+                return self.function(*arguments)
+
+        return jax.jit(targeted, compiler_options=_options(platform), **self._arguments)
 
 
 @functools.cache
-def _cpu_options() -> dict[str, str] | None:
+def _options(platform: str) -> dict[str, Any] | None:
     """They only tune, so a release of XLA that refuses them does without."""
     try:
-        jax.jit(jax.lax.optimization_barrier, compiler_options=CPU_OPTIONS).lower(0.0).compile()
+        jax.jit(jax.lax.optimization_barrier, compiler_options=OPTIONS.get(platform)).lower(0.0).compile()
     except jax.errors.JaxRuntimeError:
-        progress.say(f"JAX {jax.__version__} refuses coherl's compiler options, so training on a CPU will be slower.")
+        progress.say(f"JAX {jax.__version__} refuses coherl's compiler options, so training will be slower.")
         return None
-    return CPU_OPTIONS
-
-
-@functools.cache
-def has_bfloat16() -> bool:
-    """Whether the backend has instructions for its products."""
-    cpuinfo = Path("/proc/cpuinfo")
-    return jax.default_backend() != "cpu" or (cpuinfo.exists() and "bf16" in cpuinfo.read_text())
+    return OPTIONS.get(platform)
 
 
 def jit(static: int, donate: int | tuple[()] = ()) -> Callable[[Callable[..., Any]], Compiled]:

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from coherl import compiling
+
 Tree = Any  # of arrays
 
 
@@ -25,5 +27,5 @@ def each(function: Callable[..., Tree], *arguments: Tree) -> Tree:
     if len(jax.tree.leaves(arguments)[0]) > 1:
         return jax.vmap(function)(*arguments)
     # The barriers keep the reshapes out of fused loops, where they would stop arrays from being updated in place.
-    results = function(*jax.tree.map(lambda leaf: jax.lax.optimization_barrier(leaf[0]), arguments))
-    return jax.tree.map(lambda leaf: jax.lax.optimization_barrier(leaf)[None], results)
+    results = function(*jax.tree.map(lambda leaf: compiling.cpu_barrier(leaf[0]), arguments))
+    return jax.tree.map(lambda leaf: compiling.cpu_barrier(leaf)[None], results)

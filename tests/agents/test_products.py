@@ -11,7 +11,7 @@ from coherl.agents import products
 @pytest.mark.parametrize(("precision", "is_native"), [("float32", False), ("bfloat16", False), ("bfloat16", True)])
 @pytest.mark.parametrize(("rows", "features"), [(1, 5), (70, 5), (3, 2**17)])
 def test_dense(monkeypatch, rows, features, precision, is_native):
-    monkeypatch.setattr(compiling, "has_bfloat16", lambda: is_native)
+    monkeypatch.setattr(compiling, "cpu_has_bfloat16", lambda: is_native)
     rng, shapes = np.random.default_rng(0), ((rows, features), (features, 9), (rows, 9))
     given = [rng.standard_normal(shape, np.float32) for shape in shapes]
 
@@ -38,12 +38,25 @@ def test_convolve_is_the_librarys_convolution(image, window):
     assert all(map(np.array_equal, (product, *backward(expected)), (expected, *their_backward(expected))))
 
 
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_dense_on_an_accelerator(precision):
+    rng = np.random.default_rng(0)
+    given = [rng.standard_normal(shape, np.float32) for shape in ((70, 5), (5, 9), (70, 9))]
+    with compiling.targeting("gpu"):
+        product, backward = jax.vjp(lambda x, kernel: products.dense(x, kernel, precision), *given[:2])
+    by_x, by_kernel = backward(given[2])
+    x, kernel, slopes = (array.astype(jax.numpy.dtype(precision)).astype(np.float64) for array in given)
+    np.testing.assert_allclose(product, x @ kernel, atol=1e-5)
+    np.testing.assert_allclose(by_kernel, x.T @ slopes, atol=1e-5)
+    np.testing.assert_allclose(by_x, slopes @ kernel.T, atol=1e-5, rtol=2**-8 if precision == "bfloat16" else 0)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 @pytest.mark.parametrize("rows", [1, 32, 45])
-def test_pairwise(monkeypatch, rows, backend):
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+def test_pairwise(rows, backend):
     rng = np.random.default_rng(0)
     x, y, slopes = (rng.integers(-3, 4, shape).astype(np.float32) for shape in ((rows, 5), (3, 5), (rows, 3, 5)))
-    product, backward = jax.vjp(products.pairwise, x, y)
+    with compiling.targeting(backend):
+        product, backward = jax.vjp(products.pairwise, x, y)
     expected = np.einsum("bf,nf->bnf", x, y), np.einsum("bnf,nf->bf", slopes, y), np.einsum("bnf,bf->nf", slopes, x)
     assert all(map(np.array_equal, (product, *backward(slopes)), expected))

@@ -1,19 +1,19 @@
 """What an accelerator needs from the training loops, checked on a CPU."""
 
 import dataclasses
-import functools
 
 import jax
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 
-from coherl import compiling, config, lanes, replay
+from coherl import compiling, config, replay
 from coherl.agents import agent as agents
 from coherl.batch import Spec
+from coherl.bench import steps
 from coherl.config import launch
-from coherl.loops import learner, offline, online, training, tuning
+from coherl.loops import offline, online, training, tuning
 from coherl.loops.run import ActiveRun, Data
-from coherl.replay import feeds
 
 from support import assert_alike
 
@@ -21,6 +21,7 @@ VALUES = {
     "Environment.game": "Breakout", "Environment.max_episode_steps": 30, "Online.iteration_steps": 60,
     "Online.warmup_steps": 20, "Online.epsilon_decay_steps": 1, "Online.replay_frames": 3000,
     "Offline.iteration_updates": 10, "Offline.dispatch_updates": 4, "Evaluation.steps": 0, "Probe.states": 0,
+    "Offline.device_bytes": 10**7,
 }  # fmt: skip
 CASES = [("online", 1), ("online", 2), ("offline", 1), ("offline", 2)]
 
@@ -67,8 +68,8 @@ def test_an_iteration_compiles_nothing_and_transfers_only_what_is_planned(warmed
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert all(outcome["td_loss"] > 0 for outcome in outcomes)
-    planned = {("_act", (seeds, 84, 84), (seeds, 2)), ("_store", (seeds, 6)), ("_update", (seeds,))}
-    assert sent == (planned if mode == "online" else {("_dispatch",)})
+    planned = {("act", (seeds, 84, 84), (seeds, 2)), ("store", (seeds, 6)), ("update", (seeds,))}
+    assert sent == (planned if mode == "online" else {("dispatch",)})
 
 
 @pytest.mark.parametrize(("mode", "seeds"), CASES)
@@ -84,61 +85,69 @@ def test_buffers_are_donated(warmed_up, mode, seeds):
     }
 
 
-def programs(agent, spec, num_lanes, *, prioritized=True, capacity=10**6):
-    """Each compiled step of training, with abstract arguments."""
-    window = replay.rows.Window(spec.stack, agent.n_step)
+def every_step(agent, spec, num_lanes, files=(), values=None):
+    settings = config.load(agent, files, values={"Online.prioritized": True} | (values or {})).settings
+    from_tiles = [steps.offline_step(settings, spec, num_lanes, 10**6, "gpu")] if replay.tiles.suits(spec) else []
+    return [*steps.online_steps(settings, spec, num_lanes), *from_tiles]
 
-    def shapes():
-        keys = jax.random.split(jax.random.key(0), num_lanes)
-        state = lanes.stack([agents.init(agent, spec, keys[0], 0.1)] * num_lanes)
-        rings = online._empty_rings(capacity, spec, prioritized, capacity, keys)
-        ring = lanes.take(rings, 0)
-        frames = replay.tiles.Frames(ring.frames.reshape(-1, *spec.frame_shape))
-        return keys, state, rings, feeds.Resident(frames, ring.columns, ring.columns.action)
 
-    keys, state, rings, data = jax.eval_shape(shapes)
-    sums, ticks = learner.LossSums(*np.zeros((4, num_lanes), np.float32)), np.zeros(num_lanes, np.int32)
-    stacks = np.zeros((num_lanes, spec.stack, *spec.frame_shape), spec.dtype)
-    carry = state, rings.priorities, sums
-    return [
-        (online._act, (agent, spec, stacks, state.params, stacks[:, 0], np.zeros((num_lanes, 2), np.uint32))),
-        (online._store, (rings, stacks, np.zeros((num_lanes, 6), np.float32))),
-        (online._update, (agent, spec, window, carry, rings._replace(priorities=None), keys, ticks)),
-        (offline._dispatch, (agent, spec, window, 250, state, sums, data, [keys, keys], np.zeros(2, np.int32))),
-    ]
+def operations(program):
+    for step in program.eqns:
+        yield step.primitive.name
+        for inner in jaxprs_in_params(step.params):
+            yield from operations(inner)
 
 
 @pytest.mark.parametrize(
-    ("name", "precision", "num_lanes"), [("dqn", "float32", 1), ("rainbow", "bfloat16", 2), ("miqn", "bfloat16", 1)]
+    ("name", "num_lanes", "values"),
+    [
+        ("dqn", 1, {"Online.prioritized": False, "Evaluation.steps": 0}),
+        ("rainbow", 2, {"Agent.precision": "bfloat16"}),
+        ("miqn", 1, {"Agent.precision": "bfloat16", "Quantile.online_samples": 2, "Agent.batch_size": 2}),
+    ],
 )
-def test_the_real_updates_lower_for_cuda_and_tpu(monkeypatch, name, precision, num_lanes):
-    monkeypatch.setattr(compiling, "has_bfloat16", lambda: True)
-    agent = config.load(name, values={"Agent.precision": precision}).settings.agent
-    for program, arguments in programs(agent, Spec(18), num_lanes):
-        traced = program.for_platform("gpu").trace(*arguments)
-        for platform in ("cuda", "tpu"):
-            text = traced.lower(lowering_platforms=(platform,)).as_text()
-            has_network = program is not online._store
-            assert ("stablehlo.convolution" in text) == has_network
-            assert "callback" not in text
-            assert ("bf16" in text) == (has_network and precision == "bfloat16")
-            assert "tf.aliasing_output" in text or "jax.buffer_donor" in text
+def test_the_real_steps_lower_for_cuda_and_tpu_and_never_wait_for_the_host(name, num_lanes, values):
+    for step in every_step(name, Spec(18), num_lanes, values=values):
+        traced = step.program.for_platform("gpu").trace(*step.static, *step.arrays)
+        used = set(operations(traced.jaxpr.jaxpr))
+        # JAX makes a `scan` of a loop whose length is fixed, and a `while` of any other.
+        assert not used & {"while", "cond", "pure_callback", "io_callback", "debug_callback"}
+        assert ("conv_general_dilated" in used) == (step.program is not online.store)
+        traced.lower(lowering_platforms=("cuda", "tpu"))
+
+
+def test_the_audited_steps_are_those_that_training_calls(warmed_up, monkeypatch):
+    called = {}
+
+    def noting(self, *arguments):
+        called[self] = max(called.get(self, ()), arguments, key=lambda each: len(jax.tree.leaves(each)))
+        return self.jitted(*arguments)
+
+    def form(arguments):
+        """The sizes of the replay are the audit's own."""
+        return jax.tree.map(lambda leaf: (leaf.ndim, leaf.dtype) if hasattr(leaf, "ndim") else type(leaf), arguments)
+
+    monkeypatch.setattr(compiling.Compiled, "__call__", noting)
+    for mode in ("online", "offline"):
+        warmed_up(mode, 2)
+    audited = every_step("rainbow", Spec(4), 2, ["tiny_network.gin"])
+    assert {step.program: form((*step.static, *step.arrays)) for step in audited} == {
+        program: form(arguments) for program, arguments in called.items()
+    }
 
 
 @pytest.mark.parametrize(("spec", "num_lanes"), [(Spec(4), 1), (Spec(4), 2), (Spec(4, (42, 42), "float32", 1), 1)])
 def test_no_step_copies_the_replay(spec, num_lanes):
-    agent = config.load("dqn", ["tiny_network.gin"]).settings.agent
-    for program, arguments in programs(agent, spec, num_lanes)[1:3]:
-        scratch_bytes = program.jitted.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
-        assert scratch_bytes < num_lanes * 3.5e6  # the smallest large array, the priorities, takes 4e6
+    for step in every_step("dqn", spec, num_lanes, ["tiny_network.gin"])[1:3]:
+        compiled = step.program.jitted.lower(*step.static, *step.arrays).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < num_lanes * 3.5e6  # the priorities alone take 4e6
 
 
 def test_the_tiny_network_pays_for_whole_stacks():
-    """Or the benchmark would skip the work that it is there to time."""
-    agent = config.load("dqn", ["tiny_network.gin"]).settings.agent
-    for program, arguments in programs(agent, Spec(4), 1, prioritized=False, capacity=1000)[2:]:
-        text = program.jitted.lower(*arguments).compile().as_text()
-        assert sum(" = u32[32,84,84]" in line and " opt-barrier(" in line for line in text.splitlines()) == 2
+    """It reads 16 pixels of a frame. Were only those built, the benchmark would skip what it is there to time."""
+    for step in every_step("dqn", Spec(4), 1, ["tiny_network.gin"], {"Online.prioritized": False})[2:]:
+        compiled = step.program.jitted.lower(*step.static, *step.arrays).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes >= 32 * 84 * 84 * 4
 
 
 def test_an_accelerators_choices_give_the_cpus_result(coherl, tmp_path, monkeypatch):
@@ -146,13 +155,12 @@ def test_an_accelerators_choices_give_the_cpus_result(coherl, tmp_path, monkeypa
     coherl("collect", "--game", "MinAtar/Breakout-v1", "--steps", 200, "--out", tmp_path / "data")
     values = {"Offline.data": str(tmp_path / "data"), "Offline.iteration_updates": 5, "Run.iterations": 1}
     values |= {"Evaluation.steps": 0, "Probe.states": 0}
-    loaded = [config.load("dqn_adam", ["minatar.gin"], values=values | {"Run.seed": seed}) for seed in range(2)]
+    loaded = [config.load("iqn", ["minatar.gin"], values=values | {"Run.seed": seed}) for seed in range(2)]
     monkeypatch.setattr(tuning, "_SMALL_CONVOLUTION_WEIGHTS", 0)  # as for Atari's
     launch.train_together([(each, tmp_path / f"cpu{n}") for n, each in enumerate(loaded)])
-    for name in ("dispatch_updates", "shares_a_call"):
-        choose = functools.partial(lambda choose, agent, spec, _: choose(agent, spec, "gpu"), getattr(tuning, name))
-        monkeypatch.setattr(tuning, name, choose)
-    monkeypatch.setattr(offline, "_dispatch", offline._dispatch.for_platform("gpu"))
+    monkeypatch.setattr(tuning, "dispatch_updates", lambda *_: 3)  # a loop of three, then two without a loop
+    monkeypatch.setattr(tuning, "shares_a_call", lambda *_: True)
+    monkeypatch.setattr(offline, "dispatch", offline.dispatch.for_platform("gpu"))
     launch.train_together([(each, tmp_path / f"gpu{n}") for n, each in enumerate(loaded)])
     for n in range(2):
         assert_alike(tmp_path / f"gpu{n}", tmp_path / f"cpu{n}")
@@ -171,7 +179,7 @@ def test_bfloat16_rounds_the_products_and_nothing_else():
 
 
 def test_compiler_options_that_a_release_lacks_are_dropped(monkeypatch, capsys):
-    monkeypatch.setattr(compiling, "CPU_OPTIONS", {"xla_cpu_no_such_option": "1"})
-    monkeypatch.setattr(compiling, "_cpu_options", compiling._cpu_options.__wrapped__)
+    monkeypatch.setattr(compiling, "OPTIONS", {"cpu": {"xla_cpu_no_such_option": "1"}})
+    monkeypatch.setattr(compiling, "_options", compiling._options.__wrapped__)
     assert compiling.jit(static=0)(lambda x: x + 1).for_platform("cpu")(1) == 2
     assert "refuses" in capsys.readouterr().err

@@ -20,7 +20,7 @@ SHORT_GAMES = (
 
 def test_updates_and_target_copies_fall_on_dopamines_steps(coherl, tmp_path, monkeypatch):
     ticks = []
-    monkeypatch.setattr(online, "_update", lambda *arguments: ticks.append(arguments[-1].item()) or arguments[3])
+    monkeypatch.setattr(online, "update", lambda *arguments: ticks.append(arguments[-1].item()) or arguments[3])
     coherl("train", "--base_dir", tmp_path, "--agent", "dqn", "--game", "Breakout", *TINY, *SHORT_GAMES, "--steps", 60)
     # Each iteration overshoots to two whole episodes. With 3 blank rows ahead of each, 61 rows take 55 steps.
     assert [(line["steps"], line["train_episodes"]) for line in metrics(tmp_path)] == [(100, 2), (200, 2)]
@@ -76,14 +76,14 @@ def test_the_small_presets_run_online_then_offline(coherl, tmp_path, preset, gam
 
 def test_the_network_acts_on_the_emulators_own_stacks(coherl, tmp_path, monkeypatch):
     """The device builds them from single frames."""
-    act, observe, shown, built = online._act, Actor.observe, [], []
+    act, observe, shown, built = online.act, Actor.observe, [], []
 
     def noting_act(*arguments):
         stacks, greedy = act(*arguments)
         built.append(crc(np.array(stacks[0])))
         return stacks, greedy
 
-    monkeypatch.setattr(online, "_act", noting_act)
+    monkeypatch.setattr(online, "act", noting_act)
     monkeypatch.setattr(Actor, "observe", lambda self: (observe(self), shown.append(crc(self.player.observation)))[0])
     coherl("train", "--base_dir", tmp_path, "--agent", "dqn", "--game", "Breakout", *TINY, *SHORT_GAMES, "--steps", 60)
     assert built == shown

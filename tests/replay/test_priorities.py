@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from coherl import compiling
 from coherl.batch import Spec
 from coherl.replay import priorities, ring, rows
 
@@ -88,3 +89,20 @@ def test_find_inverts_the_running_sum(size):
     leaves = rng.integers(1, 9, size).astype(np.float32)
     masses = rng.integers(leaves.sum(), size=500) + 0.5
     assert np.array_equal(find(leaves, masses / leaves.sum()), np.searchsorted(np.cumsum(leaves), masses))
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+@pytest.mark.parametrize("valid_rows", [0, 2, 90])
+def test_an_accelerator_draws_the_rows_that_a_cpu_draws(prioritized, valid_rows):
+    """With 2 valid rows in 100, a batch needs about 200 redraws."""
+    spec, window, rng = Spec(2, (1,), "float32", 1), rows.Window(1), np.random.default_rng(0)
+    flags = rng.permutation(np.where(np.arange(100) < valid_rows, rows.TERMINAL, rows.CUT)).astype(np.uint8)
+    held = ring.empty(100, spec, prioritized=prioritized)
+    ranking = held.priorities and priorities.put(held.priorities, np.arange(100), rng.uniform(1, 2, 100))
+    held = held._replace(columns=held.columns._replace(flags=flags), priorities=ranking, held_rows=100)
+    draw = compiling.jit(static=0)(lambda held, key: ring.sample(held, spec, window, key, 32))
+    on_cpu, on_gpu = (draw.for_platform(platform)(held, jax.random.key(1)) for platform in ("cpu", "gpu"))
+    assert on_cpu.is_whole == on_gpu.is_whole == (valid_rows > 0)
+    if valid_rows:
+        assert np.array_equal(on_cpu.rows, on_gpu.rows)
+        assert (flags[on_gpu.rows] == rows.TERMINAL).all()

@@ -105,7 +105,7 @@ def update(
 
     gradients, (losses, memory) = jax.grad(loss, has_aux=True)(state.params)
     # The old parameters are then known to be out of use, so they are overwritten in place.
-    gradients = jax.lax.optimization_barrier(gradients)
+    gradients = compiling.cpu_barrier(gradients)
     steps, optimizer_state = agent.optimizer().update(gradients, state.optimizer_state)
     params = optax.apply_updates(state.params, steps)
     copy_is_due = tick % agent.target_period_updates == 0

@@ -1,55 +1,29 @@
-"""The network's large products, written so that they and their gradients reach a CPU's fastest routines."""
+"""The network's large products. An accelerator takes them as written here, and a CPU from `cpu_products`."""
 
 import functools
 import itertools
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from coherl import compiling
+from coherl.agents import cpu_products
+from coherl.agents.cpu_products import Precision
 
-Precision = Literal["float32", "bfloat16"]
-
-_FEW_ROWS = 64
-
-
-def multiply(left: Array, right: Array, precision: Precision, axes: str = "ij,jk->ik") -> Array:
-    """A product of two matrices that are first rounded to `precision`, summed in float32."""
-    if precision == "bfloat16" and not compiling.has_bfloat16():  # the same numbers, sooner than by emulation
-        left, right = (jax.lax.reduce_precision(x.astype(jnp.float32), 8, 7) for x in (left, right))
-    else:
-        left, right = left.astype(precision), right.astype(precision)
-    return jnp.einsum(axes, left, right, preferred_element_type=jnp.float32)
+__all__ = ["Precision", "convolve", "dense", "pairwise"]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def dense(x: Array, kernel: Array, precision: Precision) -> Array:
-    """[R, U] from `x` [R, F] and `kernel` [F, U]. The barriers keep the compiler from undoing the transposes."""
-    if _streams_kernel(x, kernel):
-        return multiply(_transposed(x), kernel, precision, "fr,fu->ru")
-    return multiply(x, kernel, precision)
+    """[R, U] from `x` [R, F] and `kernel` [F, U], which are first rounded to `precision`. Sums are float32."""
+    if compiling.for_cpu():
+        return cpu_products.dense(x, kernel, precision)
+    return x @ kernel if precision == "float32" else _in_bfloat16(x.astype(jnp.bfloat16), kernel)
 
 
-def _dense_backward(precision: Precision, operands: tuple[Array, Array], slopes: Array) -> tuple[Array, Array]:
-    x, kernel = operands
-    if _streams_kernel(x, kernel):
-        by_x = jax.lax.optimization_barrier(multiply(kernel, slopes, precision, "fu,ru->fr")).T
-        return by_x, multiply(_transposed(x), slopes, precision)
-    by_kernel = jax.lax.optimization_barrier(multiply(_transposed(slopes), x, precision)).T
-    # Flattening writes it out in the kernel's order. The optimizer would otherwise read it in strides, twice.
-    by_kernel = jax.lax.optimization_barrier(by_kernel.ravel()).reshape(kernel.shape)
-    return multiply(slopes, kernel, precision, "ru,fu->rf"), by_kernel
-
-
-def _streams_kernel(x: Array, kernel: Array) -> bool:
-    """The usual routine repacks the kernel, which a few rows do not repay."""
-    return 1 < len(x) <= _FEW_ROWS and kernel.size > 2**20
-
-
-def _transposed(matrix: Array) -> Array:
-    return jax.lax.optimization_barrier(matrix.T)
+def pairwise(x: Array, y: Array) -> Array:
+    """[B, N, F] elementwise products of each row of `x` [B, F] with each row of `y` [N, F]."""
+    return cpu_products.pairwise(x, y) if compiling.for_cpu() else _pairwise(x, y)
 
 
 def convolve(images: Array, kernel: Array, precision: Precision) -> Array:
@@ -62,27 +36,28 @@ def convolve(images: Array, kernel: Array, precision: Precision) -> Array:
 
 
 @jax.custom_vjp
-def pairwise(x: Array, y: Array) -> Array:
-    """[B, N, F] elementwise products of each row of `x` [B, F] with each row of `y` [N, F]."""
-    x, y = jax.lax.optimization_barrier((x, y))  # or else each is computed anew for every row of the other
+def _in_bfloat16(x: Array, kernel: Array) -> Array:
+    """JAX's own gradient would leave the slopes in float32, and so take two of the three products in it."""
+    return jnp.matmul(x, kernel.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+
+
+def _in_bfloat16_backward(operands: tuple[Array, Array], slopes: Array) -> tuple[Array, Array]:
+    x, kernel, slopes = (array.astype(jnp.bfloat16) for array in (*operands, slopes))
+    return slopes @ kernel.T, jnp.matmul(x.T, slopes, preferred_element_type=jnp.float32)
+
+
+@jax.custom_vjp
+def _pairwise(x: Array, y: Array) -> Array:
+    """For JAX's own gradient, a GPU first writes out the slopes transposed, which is 63 MB in IQN's update."""
     return x[:, None, :] * y
 
 
 def _pairwise_backward(operands: tuple[Array, Array], slopes: Array) -> tuple[Array, Array]:
     x, y = operands
-    return _weighted_sum(slopes, y, axis=1), _weighted_sum(slopes, x, axis=0)
+    by_x = functools.reduce(jnp.add, (slopes[:, n] * y[n] for n in range(len(y))))
+    by_y = functools.reduce(jnp.add, (slopes[b] * x[b] for b in range(len(x))))
+    return by_x, by_y
 
 
-def _weighted_sum(slopes: Array, weights: Array, axis: int) -> Array:
-    """The sum over i of slice i of `slopes` along `axis` times `weights[i]` [F]. `sum` takes several times as long."""
-
-    def add(i: Array, total: Array) -> Array:
-        return total + jax.lax.dynamic_index_in_dim(slopes, i, axis, keepdims=False) * jnp.asarray(weights)[i]
-
-    zeros = jnp.zeros((slopes.shape[1 - axis], slopes.shape[2]), slopes.dtype)
-    # On a CPU, more slices at once can collide in the cache. Elsewhere, each turn of a loop is a launch.
-    return jax.lax.fori_loop(0, len(weights), add, zeros, unroll=4 if jax.default_backend() == "cpu" else True)
-
-
-dense.defvjp(lambda x, kernel, precision: (dense(x, kernel, precision), (x, kernel)), _dense_backward)
-pairwise.defvjp(lambda x, y: (pairwise(x, y), (x, y)), _pairwise_backward)
+_in_bfloat16.defvjp(lambda x, kernel: (_in_bfloat16(x, kernel), (x, kernel)), _in_bfloat16_backward)
+_pairwise.defvjp(lambda x, y: (_pairwise(x, y), (x, y)), _pairwise_backward)

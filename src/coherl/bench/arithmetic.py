@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from coherl.agents import agent as agents
-from coherl.agents.products import Precision, multiply
+from coherl.agents.products import Precision, dense
 from coherl.batch import Batch, Spec
 
 
@@ -21,7 +21,7 @@ def peak_flops(precision: Precision) -> float:
     """The best rate of a large square product, taken as the network's layers take theirs."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
     matrix = jnp.ones((size, size))
-    product, times = jax.jit(functools.partial(multiply, precision=precision)), []
+    product, times = jax.jit(functools.partial(dense, precision=precision)), []
     for _ in range(12):
         start = time.perf_counter()
         product(matrix, matrix).block_until_ready()

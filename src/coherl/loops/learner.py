@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -48,24 +49,33 @@ def keys(runs: Sequence[Settings], purpose: seeds.Purpose, device: Device) -> Ar
 
 
 class LossSums(NamedTuple):
-    """Losses added up on the device, so that an update needs no transfer."""
+    """Losses added up on the device, so that an update needs no transfer.
 
-    td_loss: AnyArray
-    penalty: AnyArray
-    total: AnyArray
-    broken_batches: AnyArray  # for which the replay had no transitions
+    A float32 sum of 62,500 losses is wrong in the fourth digit, so what each addition loses is kept (Kahan).
+    """
+
+    parts: AnyArray  # [2, 4]: the fields of `Sums`, and what rounding has added to each
 
     @staticmethod
     def zero(num_lanes: int, device: Device) -> "LossSums":
-        return jax.device_put(LossSums(*np.zeros((4, num_lanes), np.float32)), device)
+        return jax.device_put(LossSums(np.zeros((num_lanes, 2, len(Sums._fields)), np.float32)), device)
 
     def add(self, losses: agents.Losses, is_broken: AnyArray = False) -> "LossSums":
-        added = losses.td_loss, losses.penalty, losses.total, is_broken
-        return LossSums(*(old + new for old, new in zip(self, added, strict=True)))
+        old, excess = self.parts
+        added = jnp.stack([losses.td_loss, losses.penalty, losses.total, jnp.float32(is_broken)]) - excess
+        new = old + added
+        return LossSums(jnp.stack([new, (new - old) - added]))
 
-    def fetch(self) -> list["LossSums"]:
-        """Each lane's, as floats. Waits for the device."""
-        return [LossSums(*values) for values in np.transpose(jax.device_get(self)).tolist()]
+    def fetch(self) -> list["Sums"]:
+        """Each lane's. Waits for the device."""
+        return [Sums(*sums) for sums in jax.device_get(self.parts)[:, 0].tolist()]
+
+
+class Sums(NamedTuple):
+    td_loss: float
+    penalty: float
+    total: float
+    broken_batches: float  # for which the replay had no transitions
 
     def failure(self, iteration: int) -> UserError | None:
         if self.broken_batches:

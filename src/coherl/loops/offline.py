@@ -30,7 +30,7 @@ def feed(settings: Settings, spec: Spec, dataset: Dataset, device: Device) -> fe
         f"{dataset.path} holds actions that {settings.environment.game} lacks. Is this data of another game?",
     )
     agent, offline = settings.agent, settings.offline
-    updates = offline.dispatch_updates or tuning.dispatch_updates(agent, spec, device.platform)
+    updates = tuning.dispatch_updates(settings, spec, device.platform)
     return feeds.Feed(
         dataset, settings.window(spec), agent.batch_size, device, updates, offline.placement, offline.device_bytes
     )
@@ -39,7 +39,7 @@ def feed(settings: Settings, spec: Spec, dataset: Dataset, device: Device) -> fe
 class OfflineLearner:
     def __init__(self, runs: Sequence[Settings], spec: Spec, state: agents.TrainState, feed: feeds.Feed) -> None:
         self._settings, self._feed = runs[0], feed
-        self._static = runs[0].agent, spec, runs[0].window(spec), feed.dispatch_updates
+        self._static = runs[0].agent, spec, runs[0].window(spec)
         self._keys = [learner.keys(runs, use, feed.device) for use in (seeds.Purpose.BATCHES, seeds.Purpose.UPDATES)]
         self.state = jax.device_put(state, feed.device)
 
@@ -47,9 +47,10 @@ class OfflineLearner:
         updates, num_lanes = self._settings.offline.iteration_updates, len(self._keys[0])
         ticks = range(iteration * updates, (iteration + 1) * updates)
         sums, start = LossSums.zero(num_lanes, self._feed.device), time.perf_counter()
+        tick = jax.device_put(np.int32(ticks.start), self._feed.device)
         for part, data in self._feed.dispatches(ticks, self._keys[0]):
-            before, span = sums, jax.device_put(np.array([part.start, len(part)], np.int32), self._feed.device)
-            self.state, sums = _dispatch(*self._static, self.state, before, data, self._keys, span)
+            before = sums
+            self.state, sums, tick = dispatch(*self._static, len(part), self.state, before, data, self._keys, tick)
             yield num_lanes * len(part)
             # Looking one dispatch back keeps the device busy, and the queue short enough to stop promptly.
             if all(lane.failure(iteration) for lane in before.fetch()):
@@ -70,19 +71,19 @@ Carry = tuple[agents.TrainState, LossSums]
 
 
 @compiling.jit(static=4, donate=4)
-def _dispatch(
+def dispatch(
     agent: agents.Agent,
     spec: Spec,
     window: Window,
-    max_updates: int,
+    num_updates: int,
     state: agents.TrainState,
     sums: LossSums,
     data: feeds.Resident | feeds.Streamed,
     keys: list[Array],
-    span: Array,
-) -> Carry:
-    """`span` is the first tick and the number of updates."""
-    ticks = span[0] + jnp.arange(max_updates)
+    first_tick: Array,
+) -> tuple[agents.TrainState, LossSums, Array]:
+    """Also gives the next tick. The length is fixed, or a GPU would wait for the host at every turn of the loop."""
+    ticks = first_tick + jnp.arange(num_updates)
 
     def one_lane(carry: Carry, lane: Array, batch_key: Array, update_key: Array) -> Carry:
         # Random numbers are cheaper by the dispatch than by the update.
@@ -94,6 +95,11 @@ def _dispatch(
             state, losses = agents.update(agent, spec, carry[0], batch, 1.0, update_keys[offset], ticks[offset])
             return state, carry[1].add(losses)
 
-        return jax.lax.fori_loop(0, span[1], one_update, carry) if max_updates > 1 else one_update(0, carry)
+        if num_updates > tuning.max_unrolled_updates():
+            return jax.lax.fori_loop(0, num_updates, one_update, carry)
+        for offset in range(num_updates):
+            carry = one_update(offset, carry)
+        return carry
 
-    return lanes.each(one_lane, (state, sums), jnp.arange(len(keys[0])), *keys)
+    state, sums = lanes.each(one_lane, (state, sums), jnp.arange(len(keys[0])), *keys)
+    return state, sums, first_tick + num_updates

@@ -23,11 +23,12 @@ from coherl.batch import Spec
 from coherl.errors import require
 from coherl.loops import learner, play, seeds
 from coherl.loops.actor import Actor, Counters, min_rows
-from coherl.loops.learner import Device, LossSums, Outcome, Work
+from coherl.loops.learner import Device, LossSums, Outcome, Sums, Work
 from coherl.loops.settings import Settings
-from coherl.replay import ring, ring_io, store
+from coherl.replay import ring, ring_io
 from coherl.replay.priorities import Priorities
 from coherl.replay.rows import Window
+from coherl.replay.store import Writer
 from coherl.runs.checkpoints import Checkpoint
 
 _CHECK_PERIOD_ROUNDS = 1000  # between looks at the loss
@@ -78,7 +79,7 @@ class OnlineLearner:
         self._rings = ring_io.restore(self._rings, lane, checkpoint.path / "replay")
         self._counters[lane] = Counters(*(checkpoint.notes[field.name] for field in dataclasses.fields(Counters)))
 
-    def _play(self, actors: list[Actor], iteration: int) -> Generator[int, None, list[LossSums]]:
+    def _play(self, actors: list[Actor], iteration: int) -> Generator[int, None, list[Sums]]:
         """In a round, each actor takes one step."""
         sums, rounds, agent = LossSums.zero(len(actors), self._device), 0, self._runs[0].agent
         stacks = jax.device_put(np.zeros_like([actor.player.observation for actor in actors]), self._device)
@@ -87,13 +88,13 @@ class OnlineLearner:
             frames = np.array([actor.player.observation[-1] for actor in actors])
             cues = np.array([(actor.seed, actor.player.is_first) for actor in actors], np.uint32)
             params = self.state.params if any(actor.needs_network for actor in actors) else None
-            stacks, greedy = _act(agent, self._spec, stacks, params, frames, cues)
+            stacks, greedy = act(agent, self._spec, stacks, params, frames, cues)
             yield sum(turn.opens for turn in turns)
             actions = [0] * len(actors) if greedy is None else np.asarray(greedy).tolist()
             for actor, action in zip(actors, actions, strict=True):
                 actor.act(action)
             # The emulators are now running. The turns go as one array, since each transfer has a fixed cost.
-            self._rings = _store(self._rings, stacks, np.array(turns, np.float32))
+            self._rings = store(self._rings, stacks, np.array(turns, np.float32))
             ticks = [actor.claim_update() for actor in actors]
             if any(tick is not None for tick in ticks):
                 sums = self._learn(sums, np.array([_NOT_DUE if tick is None else tick for tick in ticks], np.int32))
@@ -105,20 +106,18 @@ class OnlineLearner:
 
     def _learn(self, sums: LossSums, ticks: np.ndarray) -> LossSums:
         carry, rings = (self.state, self._rings.priorities, sums), self._rings._replace(priorities=None)
-        self.state, priorities, sums = _update(*self._static, carry, rings, self._keys, ticks)
+        self.state, priorities, sums = update(*self._static, carry, rings, self._keys, ticks)
         self._rings = rings._replace(priorities=priorities)
         return sums
 
-    def _log(self, lane: int) -> contextlib.AbstractContextManager[store.Writer | None]:
+    def _log(self, lane: int) -> contextlib.AbstractContextManager[Writer | None]:
         """Picks the log up where the last checkpoint left it, so that a resumed run repeats no row."""
         settings = self._runs[lane]
         if not settings.online.log_experience:
             return contextlib.nullcontext()
-        return store.Writer(self._logs[lane], self._spec, settings.environment.game, self._counters[lane].experience)
+        return Writer(self._logs[lane], self._spec, settings.environment.game, self._counters[lane].experience)
 
-    def _finish(
-        self, actor: Actor, sums: LossSums, log: store.Writer | None, iteration: int, seconds: float
-    ) -> Outcome:
+    def _finish(self, actor: Actor, sums: Sums, log: Writer | None, iteration: int, seconds: float) -> Outcome:
         if failure := sums.failure(iteration):
             return failure
         settings, now, before = self._runs[0], actor.counters, actor.at_start
@@ -142,7 +141,7 @@ def _empty_rings(capacity: int, spec: Spec, prioritized: bool, max_added_rows: i
 
 
 @compiling.jit(static=2, donate=2)
-def _act(
+def act(
     agent: agents.Agent, spec: Spec, stacks: Array, params: agents.Params | None, frames: Array, cues: Array
 ) -> tuple[Array, Array | None]:
     """Pushes each lane's frame onto its stack [stack, *frame]. Given parameters, also gives its best action."""
@@ -156,7 +155,7 @@ def _act(
 
 
 @compiling.jit(static=0, donate=0)
-def _store(rings: ring.Ring, stacks: Array, turns: Array) -> ring.Ring:
+def store(rings: ring.Ring, stacks: Array, turns: Array) -> ring.Ring:
     def one_lane(replay: ring.Ring, stack: Array, turn: Array) -> ring.Ring:
         closes, action, reward, flags, opens, is_first = turn
         typed = ring.Turn(closes > 0, action, reward, flags, opens > 0, is_first > 0)
@@ -166,7 +165,7 @@ def _store(rings: ring.Ring, stacks: Array, turns: Array) -> ring.Ring:
 
 
 @compiling.jit(static=3, donate=3)
-def _update(
+def update(
     agent: agents.Agent, spec: Spec, window: Window, carry: Carry, rings: ring.Ring, keys: Array, ticks: Array
 ) -> Carry:
     def one_lane(carry: Carry, replay: ring.Ring, key: Array, tick: Array) -> Carry:
@@ -179,7 +178,7 @@ def _update(
         state, sums = jax.tree.map(functools.partial(jnp.where, is_due), updated, (state, sums))
         if priorities is not None:
             # The old priorities are then known to be out of use, so they are overwritten in place.
-            priorities, td_losses, sums = jax.lax.optimization_barrier((priorities, losses.td, sums))
+            priorities, td_losses, sums = compiling.cpu_barrier((priorities, losses.td, sums))
             priorities = ring.prioritize(priorities, sample.rows, td_losses, is_due)
         return state, priorities, sums
 

@@ -5,10 +5,12 @@ import ctypes
 
 import jax
 
+from coherl import compiling
 from coherl.agents import agent as agents
 from coherl.batch import Spec
+from coherl.loops.settings import Settings
 
-_DISPATCH_UPDATES = 250
+_LONG_CALL_UPDATES, _SHORT_CALL_UPDATES = 250, 2
 _SMALL_CONVOLUTION_WEIGHTS = 4096
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _KEPT_BYTES = -1, -3, 512 << 20
 
@@ -16,10 +18,19 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _KEPT_BYTES = -1, -3, 512 << 20
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
-def dispatch_updates(agent: agents.Agent, spec: Spec, platform: str) -> int:
-    """On a CPU, XLA runs the gradient of a convolution about ten times slower inside a loop than outside."""
-    is_slow = platform == "cpu" and _convolution_weights(agent, spec) > _SMALL_CONVOLUTION_WEIGHTS
-    return 1 if is_slow else _DISPATCH_UPDATES
+def dispatch_updates(settings: Settings, spec: Spec, platform: str) -> int:
+    """How many offline updates one compiled call makes."""
+    if settings.offline.dispatch_updates:
+        return settings.offline.dispatch_updates
+    if platform == "cpu":  # where XLA runs the gradient of a convolution about ten times slower inside a loop
+        return 1 if _convolution_weights(settings.agent, spec) > _SMALL_CONVOLUTION_WEIGHTS else _LONG_CALL_UPDATES
+    # An accelerator takes calls in order, so each of evaluation's waits behind the two that training keeps queued.
+    return _SHORT_CALL_UPDATES if settings.evaluation.steps else _LONG_CALL_UPDATES
+
+
+def max_unrolled_updates() -> int:
+    """A call this short is written without a loop, which on a GPU would transpose each convolution's state twice."""
+    return 1 if compiling.for_cpu() else _SHORT_CALL_UPDATES
 
 
 def shares_a_call(agent: agents.Agent, spec: Spec, platform: str) -> bool:

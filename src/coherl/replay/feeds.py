@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from coherl import memory
+from coherl import compiling, memory
 from coherl.batch import AnyArray, Batch
 from coherl.errors import require
 from coherl.replay import rows
@@ -42,7 +42,9 @@ class Resident(NamedTuple):
 
     def batches(self, lane: AnyArray, key: Array, ticks: Array, window: Window, batch_size: int) -> Batches:
         drawn = self.valid_rows[_draw(key, ticks, len(self.valid_rows), batch_size)]
-        return lambda offset: rows.transitions(self.frames.get, self.columns, drawn[offset], window)
+        return lambda offset: rows.transitions(
+            self.frames.get, self.columns, drawn[offset], window, compiling.cpu_barrier
+        )
 
 
 class Streamed(NamedTuple):

@@ -6,18 +6,22 @@ rows, the same as Dopamine's.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from coherl import compiling
 from coherl.batch import AnyArray, Batch, Spec
 from coherl.replay import priorities, rows
 from coherl.replay.priorities import Priorities
 from coherl.replay.rows import CUT, FIRST, Columns, Window
 
-_MAX_DRAWS = 1000
+_MAX_DRAWS = 1000  # for each place in a batch
+
+Draw = Callable[[Array], tuple[Array, Array]]  # an attempt's number -> rows [B], and whether each has a transition
 
 
 class Ring(NamedTuple):
@@ -91,24 +95,45 @@ def sample(ring: Ring, spec: Spec, window: Window, key: Array, batch_size: int) 
     """Draws with replacement; by priority, once from each of `batch_size` equal strata."""
     tree = None if ring.priorities is None else priorities.sum_tree(ring.priorities)
 
-    def redraw(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        attempt, drawn, is_valid = carry
+    def draw(attempt: Array) -> tuple[Array, Array]:
         attempt_key = jax.random.fold_in(key, attempt)
         if tree is None:
-            fresh = jax.random.randint(attempt_key, (batch_size,), 0, ring.held_rows)
+            drawn = jax.random.randint(attempt_key, (batch_size,), 0, ring.held_rows)
         else:
             uniform = jax.random.uniform(attempt_key, (batch_size,))
-            fresh = priorities.find(tree, jnp.where(attempt, uniform, (jnp.arange(batch_size) + uniform) / batch_size))
-        drawn = jnp.where(is_valid, drawn, fresh)
-        return attempt + 1, drawn, rows.has_transition(ring.columns.flags, drawn, window)
+            stratified = (jnp.arange(batch_size) + uniform) / batch_size
+            drawn = priorities.find(tree, jnp.where(attempt == 0, stratified, uniform))
+        return drawn, rows.has_transition(ring.columns.flags, drawn, window)
 
-    none_yet = jnp.int32(0), jnp.zeros(batch_size, jnp.int32), jnp.zeros(batch_size, bool)
-    _, drawn, is_valid = jax.lax.while_loop(lambda carry: (carry[0] < _MAX_DRAWS) & ~carry[2].all(), redraw, none_yet)
+    drawn, is_valid = _in_turn(draw, batch_size) if compiling.for_cpu() else _all_at_once(draw)
     weights = jnp.ones(batch_size)
     if ring.priorities is not None:
         weights = priorities.importance_weights(ring.priorities.leaves[drawn])
-    batch = rows.transitions(lambda row: ring.frames[row].reshape(-1, *spec.frame_shape), ring.columns, drawn, window)
+
+    def get_frames(numbers: Array) -> Array:
+        return ring.frames[numbers].reshape(-1, *spec.frame_shape)
+
+    batch = rows.transitions(get_frames, ring.columns, drawn, window, compiling.cpu_barrier)
     return Sample(drawn, batch, weights, is_valid.all())
+
+
+def _in_turn(draw: Draw, batch_size: int) -> tuple[Array, Array]:
+    """Each place's first valid row [B], and whether it got one. It stops as soon as all have."""
+
+    def redraw(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        attempt, drawn, is_valid = carry
+        fresh, is_fresh_valid = draw(attempt)
+        return attempt + 1, jnp.where(is_valid, drawn, fresh), is_valid | is_fresh_valid
+
+    none_yet = jnp.int32(0), jnp.zeros(batch_size, jnp.int32), jnp.zeros(batch_size, bool)
+    return jax.lax.while_loop(lambda carry: (carry[0] < _MAX_DRAWS) & ~carry[2].all(), redraw, none_yet)[1:]
+
+
+def _all_at_once(draw: Draw) -> tuple[Array, Array]:
+    """The same rows as `_in_turn`. A GPU must ask the host whether to go round a loop again, and this has none."""
+    drawn, is_valid = jax.vmap(draw)(jnp.arange(_MAX_DRAWS))  # [draws, B]
+    first = is_valid.argmax(axis=0)
+    return jnp.take_along_axis(drawn, first[None], axis=0)[0], is_valid.any(axis=0)
 
 
 def prioritize(ranking: Priorities, drawn: Array, td_losses: Array, where: AnyArray = True) -> Priorities:

@@ -5,7 +5,6 @@ or JAX arrays, so the same code runs on the host and inside a compiled update. R
 which makes a ring buffer just rows whose newest is cut.
 """
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +20,7 @@ CUT = 4  # play went on unrecorded: a time limit, a shard's edge or the ring's c
 LAST = TERMINAL | CUT  # either way, the next row does not continue this one
 
 GetFrames = Callable[[AnyArray], AnyArray]  # row numbers [...] -> frames [..., *frame]
+Barrier = Callable[[AnyArray], AnyArray]  # returns its argument; it lets compiled code have stacks built whole
 
 
 class Columns(NamedTuple):
@@ -75,12 +75,20 @@ def has_transition(flags: AnyArray, rows: AnyArray, window: Window) -> AnyArray:
     return known
 
 
-def states(get_frames: GetFrames, flags: AnyArray, rows: AnyArray, stack: int) -> AnyArray:
+def _no_barrier(stacks: AnyArray) -> AnyArray:
+    return stacks
+
+
+def states(
+    get_frames: GetFrames, flags: AnyArray, rows: AnyArray, stack: int, barrier: Barrier = _no_barrier
+) -> AnyArray:
     """[B, *frame, stack] states of rows that have one."""
-    return _stack(*_history(get_frames, flags, rows, stack))
+    return _stack(*_history(get_frames, flags, rows, stack), barrier)
 
 
-def transitions(get_frames: GetFrames, columns: Columns, rows: AnyArray, window: Window) -> Batch:
+def transitions(
+    get_frames: GetFrames, columns: Columns, rows: AnyArray, window: Window, barrier: Barrier = _no_barrier
+) -> Batch:
     """The transitions that start on `rows` [B], each of which must have one."""
     xp, size = rows.__array_namespace__(), len(columns.flags)
     reward, ended, steps = xp.zeros(rows.shape, xp.float32), xp.zeros(rows.shape, bool), xp.zeros_like(rows)
@@ -91,11 +99,11 @@ def transitions(get_frames: GetFrames, columns: Columns, rows: AnyArray, window:
         steps = steps + ~ended
         ended = ended | (columns.flags[row] & TERMINAL > 0)
     return Batch(
-        state=states(get_frames, columns.flags, rows, window.stack),
+        state=states(get_frames, columns.flags, rows, window.stack, barrier),
         action=columns.action[rows],
         reward=reward,
         discount=xp.where(ended, 0, np.float32(window.gamma**window.n_step)),
-        next_state=_stack(*_history(get_frames, columns.flags, rows + steps, window.stack, ended)),
+        next_state=_stack(*_history(get_frames, columns.flags, rows + steps, window.stack, ended), barrier),
     )
 
 
@@ -115,20 +123,13 @@ def _history(
     return frames[::-1], masks[::-1]
 
 
-def _stack(frames: list[AnyArray], masks: list[AnyArray]) -> AnyArray:
+def _stack(frames: list[AnyArray], masks: list[AnyArray], barrier: Barrier) -> AnyArray:
     xp = masks[0].__array_namespace__()
     masks = [mask.reshape(-1, *[1] * (frames[0].ndim - 1)) for mask in masks]
     if len(frames) == 4 and frames[0].dtype == np.uint8:
         # Four bytes interleave several times faster as one little-endian word than through a transpose.
         word = sum(frame.astype(xp.uint32) << 8 * age for age, frame in enumerate(frames))
         kept = sum(mask * np.uint32(255 << 8 * age) for age, mask in enumerate(masks))
-        return _built(word & kept)[..., None].view(xp.uint8)
+        return barrier(word & kept)[..., None].view(xp.uint8)
     blank = xp.zeros((), frames[0].dtype)
-    return _built(xp.stack([xp.where(mask, frame, blank) for frame, mask in zip(frames, masks, strict=True)], axis=-1))
-
-
-def _built(stacks: AnyArray) -> AnyArray:
-    """Keeps the compiler from building only the pixels that are read: a tiny network must pay for whole stacks."""
-    if isinstance(stacks, np.ndarray):
-        return stacks
-    return sys.modules["jax"].lax.optimization_barrier(stacks)  # not imported, since readers of data do without it
+    return barrier(xp.stack([xp.where(mask, frame, blank) for frame, mask in zip(frames, masks, strict=True)], axis=-1))

@@ -1,0 +1,77 @@
+"""The network's large products, written so that they and their gradients reach a CPU's fastest routines."""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from coherl import compiling
+
+Precision = Literal["float32", "bfloat16"]
+
+_FEW_ROWS = 64
+
+
+def multiply(left: Array, right: Array, precision: Precision, axes: str = "ij,jk->ik") -> Array:
+    """A product of two matrices that are first rounded to `precision`, summed in float32."""
+    if precision == "bfloat16" and not compiling.cpu_has_bfloat16():  # the same numbers, sooner than by emulation
+        left, right = (jax.lax.reduce_precision(x.astype(jnp.float32), 8, 7) for x in (left, right))
+    else:
+        left, right = left.astype(precision), right.astype(precision)
+    return jnp.einsum(axes, left, right, preferred_element_type=jnp.float32)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def dense(x: Array, kernel: Array, precision: Precision) -> Array:
+    """[R, U] from `x` [R, F] and `kernel` [F, U]. The barriers keep the compiler from undoing the transposes."""
+    if _streams_kernel(x, kernel):
+        return multiply(_transposed(x), kernel, precision, "fr,fu->ru")
+    return multiply(x, kernel, precision)
+
+
+def _dense_backward(precision: Precision, operands: tuple[Array, Array], slopes: Array) -> tuple[Array, Array]:
+    x, kernel = operands
+    if _streams_kernel(x, kernel):
+        by_x = jax.lax.optimization_barrier(multiply(kernel, slopes, precision, "fu,ru->fr")).T
+        return by_x, multiply(_transposed(x), slopes, precision)
+    by_kernel = jax.lax.optimization_barrier(multiply(_transposed(slopes), x, precision)).T
+    # Flattening writes it out in the kernel's order. The optimizer would otherwise read it in strides, twice.
+    by_kernel = jax.lax.optimization_barrier(by_kernel.ravel()).reshape(kernel.shape)
+    return multiply(slopes, kernel, precision, "ru,fu->rf"), by_kernel
+
+
+def _streams_kernel(x: Array, kernel: Array) -> bool:
+    """The usual routine repacks the kernel, which a few rows do not repay."""
+    return 1 < len(x) <= _FEW_ROWS and kernel.size > 2**20
+
+
+def _transposed(matrix: Array) -> Array:
+    return jax.lax.optimization_barrier(matrix.T)
+
+
+@jax.custom_vjp
+def pairwise(x: Array, y: Array) -> Array:
+    """[B, N, F] elementwise products of each row of `x` [B, F] with each row of `y` [N, F]."""
+    x, y = jax.lax.optimization_barrier((x, y))  # or else each is computed anew for every row of the other
+    return x[:, None, :] * y
+
+
+def _pairwise_backward(operands: tuple[Array, Array], slopes: Array) -> tuple[Array, Array]:
+    x, y = operands
+    return _weighted_sum(slopes, y, axis=1), _weighted_sum(slopes, x, axis=0)
+
+
+def _weighted_sum(slopes: Array, weights: Array, axis: int) -> Array:
+    """The sum over i of slice i of `slopes` along `axis` times `weights[i]` [F]. `sum` takes several times as long."""
+
+    def add(i: Array, total: Array) -> Array:
+        return total + jax.lax.dynamic_index_in_dim(slopes, i, axis, keepdims=False) * jnp.asarray(weights)[i]
+
+    zeros = jnp.zeros((slopes.shape[1 - axis], slopes.shape[2]), slopes.dtype)
+    return jax.lax.fori_loop(0, len(weights), add, zeros, unroll=4)  # more slices at once collide in the cache
+
+
+dense.defvjp(lambda x, kernel, precision: (dense(x, kernel, precision), (x, kernel)), _dense_backward)
+pairwise.defvjp(lambda x, y: (pairwise(x, y), (x, y)), _pairwise_backward)

@@ -1,0 +1,87 @@
+"""Training's compiled steps with shapes for arguments, so that they compile at full size without data or a device."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from coherl import compiling, lanes
+from coherl.agents import agent as agents
+from coherl.batch import Spec
+from coherl.bench import hlo
+from coherl.loops import offline, online, tuning
+from coherl.loops.learner import LossSums
+from coherl.loops.settings import Settings
+from coherl.replay import feeds, ring, tiles
+from coherl.replay.rows import Columns
+
+_TILES_PER_FRAME = 4  # distinct ones, about as in Seaquest
+
+
+class Step(NamedTuple):
+    program: compiling.Compiled
+    static: tuple[Any, ...]
+    arrays: tuple[Any, ...]  # the other arguments, as trees of shapes
+    updates: int = 1  # in one call
+    replay_rows: int = 0  # of the replay among its arguments
+
+    @property
+    def name(self) -> str:
+        return self.program.function.__name__.strip("_")
+
+
+def offline_step(settings: Settings, spec: Spec, num_lanes: int, num_frames: int, platform: str) -> Step:
+    """From tiles on the device, as for 5% of a replay log."""
+    updates = tuning.dispatch_updates(settings, spec, platform)
+
+    def arrays() -> tuple[Any, ...]:
+        state, sums, keys = _for_any_learner(settings, spec, num_lanes)
+        table = jnp.zeros((num_frames * _TILES_PER_FRAME, tiles.SIDE, tiles.SIDE), jnp.uint8)
+        frames = tiles.Frames(table, jnp.zeros((num_frames, tiles.TILES_PER_FRAME), jnp.int32))
+        numbers = jnp.zeros(num_frames, jnp.int32)
+        columns = Columns(numbers, jnp.zeros(num_frames), jnp.zeros(num_frames, jnp.uint8))
+        return state, sums, feeds.Resident(frames, columns, numbers), [keys, keys], jnp.int32(0)
+
+    static = settings.agent, spec, settings.window(spec), updates
+    return Step(offline.dispatch, static, jax.eval_shape(arrays), updates, num_frames)
+
+
+def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[Step]:
+    capacity = settings.online.replay_frames
+
+    def arrays() -> tuple[Any, ...]:
+        state, sums, keys = _for_any_learner(settings, spec, num_lanes)
+        empty = ring.empty(capacity, spec, prioritized=settings.online.prioritized)
+        rings = lanes.stack([empty] * num_lanes)
+        stacks = jnp.zeros((num_lanes, spec.stack, *spec.frame_shape), spec.dtype)
+        cues, turns = jnp.zeros((num_lanes, 2), jnp.uint32), jnp.zeros((num_lanes, len(ring.Turn._fields)))
+        carry, ticks = (state, rings.priorities, sums), jnp.zeros(num_lanes, jnp.int32)
+        return (
+            (stacks, state.params, stacks[:, 0], cues),
+            (rings, stacks, turns),
+            (carry, rings._replace(priorities=None), keys, ticks),
+        )
+
+    to_act, to_store, to_update = jax.eval_shape(arrays)
+    return [
+        Step(online.act, (settings.agent, spec), to_act),
+        Step(online.store, (), to_store, replay_rows=capacity),
+        Step(online.update, (settings.agent, spec, settings.window(spec)), to_update, replay_rows=capacity),
+    ]
+
+
+def copies_of_the_replay(step: Step, kernels: list[hlo.Kernel]) -> list[str]:
+    """The kernels that write out an array with a value for each row of the replay, even its smallest column."""
+    return [
+        kernel.name
+        for kernel in kernels
+        if step.replay_rows
+        and kernel.written_bytes >= step.replay_rows
+        and any(size % step.replay_rows == 0 for size in hlo.sizes_bytes(kernel.output) if size)
+    ]
+
+
+def _for_any_learner(settings: Settings, spec: Spec, num_lanes: int) -> tuple[agents.TrainState, LossSums, jax.Array]:
+    keys = jax.random.split(jax.random.key(0), num_lanes)
+    state = lanes.stack([agents.init(settings.agent, spec, keys[0], settings.run.alpha)] * num_lanes)
+    return state, LossSums.zero(num_lanes, None), keys
