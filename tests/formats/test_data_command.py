@@ -1,13 +1,18 @@
+import errno
 import fcntl
 import json
 import os
+import shutil
 import signal
+import tempfile
 
 import numpy as np
 import pytest
 
 from coherl import replay, signals
-from coherl.replay import summary
+from coherl.loops import collect
+from coherl.loops.settings import Environment
+from coherl.replay import store, summary
 from coherl.replay.formats.dqn_replay import DqnReplay
 
 import writers
@@ -107,6 +112,101 @@ def test_two_conversions_cannot_share_a_destination(coherl, tmp_path):
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert "Another process" in coherl("data", "convert", RAW, tmp_path / "out", status=2).err
     assert (tmp_path / "out.shards.partial").exists()
+
+
+@pytest.mark.parametrize("name", ["out.partial", "out.shards.partial", "out.shards.partial/0"])
+def test_a_source_that_is_named_like_scratch_is_left_alone(coherl, tmp_path, reads, name):
+    source = writers.dqn_replay(tmp_path / name, writers.play([30, 40]), 30)
+    before = contents(source)
+    command = ("data", "convert", source, tmp_path / "out", "--workers", 1)
+    reads.interrupt = ["shard 2"]
+    coherl(*command, status=130)
+    reads.interrupt = ()
+    assert "Resuming: 2 of 3" in coherl(*command).err
+    assert contents(source) == before
+    assert sorted(os.listdir(tmp_path)) == ["out", name.partition("/")[0]]
+
+
+def test_the_shards_of_an_interrupted_conversion_can_be_its_source(coherl, tmp_path, reads):
+    logs = writers.dqn_replay(tmp_path / "logs", writers.play([30, 40]), 30)
+    reads.interrupt = ["shard 2"]
+    coherl("data", "convert", logs, tmp_path / "out", "--workers", 1, status=130)
+    shard = tmp_path / "out.shards.partial" / "0"
+    before = contents(shard)
+    coherl("data", "convert", shard, tmp_path / "out")
+    assert contents(shard) == before
+
+
+def test_a_conversion_that_the_first_release_began_resumes(coherl, tmp_path, reads):
+    logs = writers.dqn_replay(tmp_path / "logs", writers.play([30, 40]), 30)
+    command = ("data", "convert", logs, tmp_path / "out", "--workers", 1)
+    reads.interrupt = ["shard 2"]
+    coherl(*command, status=130)
+    workshop = tmp_path / "out.shards.partial"
+    (workshop / "made-by-coherl").unlink()  # it made no mark, and a kill left these two behind
+    for unfinished in (workshop / "2", tmp_path / "out.partial"):
+        shutil.copytree(workshop / "1", unfinished, ignore=shutil.ignore_patterns("*.json"))
+    reads.interrupt, reads[:] = (), []
+    coherl(*command)
+    assert reads == ["shard 2"]
+    assert replay.load(tmp_path / "out").fingerprint == replay.load(logs).fingerprint
+    assert sorted(os.listdir(tmp_path)) == ["logs", "out"]
+
+
+def test_a_destination_inside_its_source_draws_a_warning(coherl, tmp_path):
+    logs = writers.dqn_replay(tmp_path / "data" / "1", writers.play([9]), 30)
+    assert f"name the original as {logs}" in coherl("data", "convert", logs.parent, logs.parent / "0").err
+    assert "lies inside" not in coherl("data", "convert", logs, tmp_path / "beside").err
+
+
+def test_recording_leaves_the_folders_beside_it_alone(coherl, tmp_path):
+    neighbours = [tmp_path / "out.partial", tmp_path / "out.coherl.partial"]
+    for folder in neighbours:
+        folder.mkdir()
+        (folder / "notes").write_text("mine")
+    coherl("collect", "--game", "CartPole-v1", "--steps", 20, "--out", tmp_path / "out")
+    assert [contents(folder) for folder in neighbours] == [{"notes": b"mine"}] * 2
+    assert set(tmp_path.iterdir()) == {tmp_path / "out", *neighbours}
+
+
+def test_a_second_recording_is_refused_and_spoils_nothing(coherl, tmp_path, monkeypatch):
+    command = ("collect", "--game", "CartPole-v1", "--out", tmp_path / "out", "--steps")
+
+    def commit(*arguments, original=store.Writer.commit):
+        monkeypatch.undo()
+        assert "Another process" in coherl(*command, 10, status=2).err
+        return original(*arguments)
+
+    monkeypatch.setattr(store.Writer, "commit", commit)
+    coherl(*command, 20)
+    assert len(replay.load(tmp_path / "out")) == 20
+
+
+def test_temporary_copies_never_have_a_name(coherl, tmp_path, monkeypatch):
+    """So no kill can leave them behind, and NFS is never asked to remove a mapped file."""
+    coherl("collect", "--game", "CartPole-v1", "--steps", 50, "--out", tmp_path / "play")
+    tmpdir, seen = tmp_path / "tmp", []
+    tmpdir.mkdir()
+
+    def append(*arguments, original=store.Writer.append):
+        original(*arguments)
+        seen.append(os.listdir(tmpdir))
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmpdir))
+    monkeypatch.setattr(store.Writer, "append", append)
+    assert len(replay.load(RAW)) == 598
+    played = collect.temporary(Environment("CartPole-v1"), steps=50, seed=0)
+    assert played.fingerprint == replay.load(tmp_path / "play").fingerprint
+    assert seen
+    assert not any(seen)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_tmpdir_is_named(monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: open("/dev/full", "wb"))  # noqa: SIM115
+    with pytest.raises(OSError, match="TMPDIR") as caught:
+        replay.load(RAW)
+    assert caught.value.errno == errno.ENOSPC
 
 
 def test_game_names_data_that_does_not_tell(coherl, tmp_path):

@@ -52,6 +52,11 @@ def run(args: argparse.Namespace) -> None:
         source = source.of_game(game)
         require(source.game == game, f"The data in {source.path} is from {source.game}, not {game}.")
     if args.action == "convert":
+        if destination.resolve().is_relative_to(Path(args.source).expanduser().resolve()):
+            progress.say(
+                f"Warning: {destination} lies inside {args.source}, which will then hold two datasets. "
+                f"From now on, name the original as {source.path}."
+            )
         copying.convert(source, selection, destination, args.workers)
         frames = store.read(destination, verify_up_to_bytes=0).manifest["rows"]
         progress.say(f"Wrote {frames:,} frames to {destination}.")

@@ -8,7 +8,8 @@ import numpy as np
 from coherl import envs, files, progress
 from coherl.loops import play, seeds
 from coherl.loops.settings import Environment
-from coherl.replay import store
+from coherl.replay import dataset, store
+from coherl.replay.formats.native import Native
 from coherl.replay.rows import CUT, LAST, Columns, Rows
 
 _MAX_ENVS = 8
@@ -26,14 +27,32 @@ def collect(
 ) -> None:
     """Writes exactly `steps` rows, episode after episode. Without `greedy` the policy is uniform."""
     assert environment.game is not None
-    files.require_vacant(folder)
+    spec = envs.spec(environment.game)
+    with files.new_folder(folder) as draft, store.Writer(draft, spec, environment.game) as writer:
+        how = _record(writer, environment, steps, seed, greedy, epsilon)
+        writer.commit(how | (origin or {}))
+
+
+def temporary(
+    environment: Environment, steps: int, seed: int, greedy: play.Greedy | None = None, epsilon: float = 1.0
+) -> dataset.Dataset:
+    """The play that `collect` would record, without a folder that would have to be removed."""
+    assert environment.game is not None
+    with store.TemporaryWriter(envs.spec(environment.game), environment.game) as writer:
+        writer.commit(_record(writer, environment, steps, seed, greedy, epsilon))
+        return dataset.from_source(Native(Path("play"), writer.stored()), percent=100)
+
+
+def _record(
+    writer: store.Writer, environment: Environment, steps: int, seed: int, greedy: play.Greedy | None, epsilon: float
+) -> dict[str, Any]:
+    """Appends the rows, and returns how they were played."""
+    assert environment.game is not None
     num_envs = min(max(steps // _STEPS_PER_ENV, 1), _MAX_ENVS)
     episodes: list[list[play.Step]] = [[] for _ in range(num_envs)]
     rng = seeds.generator(seed, seeds.Purpose.PLAY)
     with (
         play.players(environment, [rng] * num_envs) as players,
-        files.staged_folder(folder) as scratch,
-        store.Writer(scratch, envs.spec(environment.game), environment.game) as writer,
         progress.track(f"Recording {environment.game}", steps, "steps") as advance,
     ):
         for done in range(0, steps, num_envs):
@@ -46,9 +65,8 @@ def collect(
             advance(len(team))
         for unfinished in filter(None, episodes):
             write_episode(writer, unfinished)
-        rom_md5 = envs.rom_md5(environment.game, environment.rom)
-        played = {"policy": "random", "epsilon": epsilon, "seed": seed, "rom_md5": rom_md5}
-        writer.commit(played | vars(environment) | (origin or {}))
+    rom_md5 = envs.rom_md5(environment.game, environment.rom)
+    return {"policy": "random", "epsilon": epsilon, "seed": seed, "rom_md5": rom_md5} | vars(environment)
 
 
 def write_episode(writer: store.Writer, episode: list[play.Step]) -> None:

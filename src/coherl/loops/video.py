@@ -50,12 +50,9 @@ def record(
         actions,
         rom=environment.rom,
     )
-    partial = path.with_name(f"{path.stem}{files.PARTIAL}{path.suffix}")
-    try:
-        (_write_gif if path.suffix.lower() == ".gif" else _write_mp4)(partial, map(Image.fromarray, screens))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write = _write_gif if path.suffix.lower() == ".gif" else _write_mp4
+    with files.staged_file(path) as partial:
+        write(partial, map(Image.fromarray, screens))
     return score
 
 
@@ -66,7 +63,7 @@ def _enlarged(image: Image.Image, min_height: int) -> Image.Image:
 
 def _write_gif(path: Path, images: Iterator[Image.Image]) -> None:
     images = (_enlarged(image, _MIN_HEIGHT // 2) for image in images)  # Pillow holds every frame in memory
-    next(images).save(path, save_all=True, append_images=images, duration=1000 / _STEPS_PER_SECOND, loop=0)
+    next(images).save(path, "GIF", save_all=True, append_images=images, duration=1000 / _STEPS_PER_SECOND, loop=0)
 
 
 def _write_mp4(path: Path, images: Iterator[Image.Image]) -> None:
@@ -75,7 +72,9 @@ def _write_mp4(path: Path, images: Iterator[Image.Image]) -> None:
     os.environ["IMAGEIO_FFMPEG_NO_PREVENT_SIGINT"] = "1"  # or it forks, which is unsafe beside JAX's threads
     images = (_enlarged(image, _MIN_HEIGHT) for image in images)
     first = next(images)
-    writer = imageio_ffmpeg.write_frames(path.absolute(), first.size, fps=_STEPS_PER_SECOND, macro_block_size=2)
+    writer = imageio_ffmpeg.write_frames(
+        path.absolute(), first.size, fps=_STEPS_PER_SECOND, macro_block_size=2, output_params=["-f", "mp4"]
+    )
     with contextlib.closing(writer):
         writer.send(None)
         for image in itertools.chain([first], images):

@@ -1,12 +1,11 @@
 """Copying part of any source into coherl's format: in one go, or in parallel and resumably."""
 
-import contextlib
 import dataclasses
-import fcntl
+import errno
 import hashlib
 import itertools
 import shutil
-from collections.abc import Iterator
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +22,24 @@ from coherl.replay.selection import Selection
 _WORKER_SLOT_BITS = 21  # a worker's encoder then takes at most 0.16 GB; merging finds the repeats that it forgot
 
 
-def write(source: Source, spans: list[Span], folder: Path) -> None:
-    """Copies spans into coherl's format, a chunk at a time."""
-    with (
-        store.Writer(folder, source.spec, source.game) as writer,
-        progress.track(f"Reading {source.path.name}", _total_rows(spans), "frames") as advance,
-    ):
-        shard_rows = [_copy(source, span, cut, writer, advance) for span, cut in with_cuts(spans)]
-        _commit(writer, source, spans, shard_rows)
+def temporary_copy(source: Source, spans: list[Span]) -> store.Stored:
+    """Copies spans into coherl's format, a chunk at a time. The copy is mapped, so the system can page it out."""
+    try:
+        with (
+            store.TemporaryWriter(source.spec, source.game) as writer,
+            progress.track(f"Reading {source.path.name}", _total_rows(spans), "frames") as advance,
+        ):
+            shard_rows = [_copy(source, span, cut, writer, advance) for span, cut in with_cuts(spans)]
+            _commit(writer, source, spans, shard_rows)
+            return writer.stored()
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            error.filename = f"TMPDIR={tempfile.gettempdir()}"  # or the message would not say which disk is full
+        raise
 
 
 def convert(source: Source, selection: Selection, destination: Path, workers: int | None = None) -> None:
-    """Like `write`, but several shards at a time, and the shards that an interrupted call finished are kept.
+    """Copies several shards at a time, and keeps the shards that an interrupted call finished.
 
     Each shard becomes a dataset of its own beside `destination`. They are merged in order, so the result depends
     neither on the workers nor on interruptions.
@@ -43,7 +48,11 @@ def convert(source: Source, selection: Selection, destination: Path, workers: in
     spans = selection.spans(source)
     stats = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in source.files]
     stamp = {"stamp": hashlib.sha256(repr((stats, spans, source.spec)).encode()).hexdigest()}
-    with _workshop(destination) as workshop:
+    workshop = files.workshop_for(destination, "shards", lambda folder: _may_work_in(folder, source))
+    was_unmarked = _is_unmarked_workshop(workshop)
+    with files.new_folder(destination, workshop) as draft:
+        if was_unmarked:
+            _remove_unmarked_draft(destination)
         parts = {workshop / str(number): job for number, job in enumerate(with_cuts(spans))}
         finished = {part for part in parts if _is_finished(part, stamp)}
         if finished:
@@ -51,16 +60,22 @@ def convert(source: Source, selection: Selection, destination: Path, workers: in
 
         def make(part: Path, advance: progress.Advance) -> store.Stored | None:
             if part not in finished:
-                with store.Writer(part, source.spec, source.game, slot_bits=_WORKER_SLOT_BITS) as part_writer:
-                    if not _copy(source, *parts[part], part_writer, advance):
-                        return None
+                own = draft / part.name  # where locks are lacking, a second process must not write the same files
+                with store.Writer(own, source.spec, source.game, slot_bits=_WORKER_SLOT_BITS) as part_writer:
+                    rows = _copy(source, *parts[part], part_writer, advance)
                     part_writer.commit(stamp)
-            return store.read(part, verify_up_to_bytes=0)
+                if not rows:
+                    shutil.rmtree(own)
+                    return None
+                shutil.rmtree(part, ignore_errors=True)
+                own.rename(part)
+            stored = store.read(part, verify_up_to_bytes=0)
+            require(stored.manifest["origin"] == stamp, f"Another process is writing {destination}. Stop it.")
+            return stored
 
         rows_left = _total_rows(spans) - sum(parts[part][0].rows for part in finished)
         with (
-            files.staged_folder(destination) as scratch,
-            store.Writer(scratch, source.spec, source.game) as writer,
+            store.Writer(draft, source.spec, source.game) as writer,
             progress.track(f"Converting {source.path.name}", rows_left, "frames") as advance,
             threads.mapped(make, parts, advance, workers) as made,
         ):
@@ -76,7 +91,8 @@ def _total_rows(spans: list[Span]) -> int:
 
 def with_cuts(spans: list[Span]) -> list[tuple[Span, bool]]:
     """Each span, and whether its last row is an edge."""
-    return [(span, not (following and following.joined)) for span, following in itertools.zip_longest(spans, spans[1:])]
+    neighbours = itertools.zip_longest(spans, spans[1:])
+    return [(span, following is None or not following.joined) for span, following in neighbours]
 
 
 def require_sound(source: Source, span: Span, columns: Columns) -> None:
@@ -122,22 +138,29 @@ def _is_finished(part: Path, stamp: dict[str, str]) -> bool:
         return False
 
 
-@contextlib.contextmanager
-def _workshop(destination: Path) -> Iterator[Path]:
-    """A locked folder for finished shards. It outlives an interruption or a full disk, but not bad data."""
-    destination = destination.resolve()
-    folder = destination.with_name(f"{destination.name}.shards{files.PARTIAL}")
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise UserError(f"Another process is writing {destination}. Wait for it or stop it.") from error
-        except OSError:
-            pass  # some cluster file systems have no locks
-        try:
-            yield folder
-        except UserError:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-    shutil.rmtree(folder, ignore_errors=True)
+def _may_work_in(folder: Path, source: Source) -> bool:
+    if source.path.resolve().is_relative_to(folder):
+        return False
+    return files.is_workshop(folder) or _is_unmarked_workshop(folder)
+
+
+def _is_unmarked_workshop(folder: Path) -> bool:
+    """The first release did not mark its workshops. They hold a lock, numbered shards and nothing else."""
+    lock = folder / files.WORKSHOP_LOCK
+    return lock.is_file() and all(_is_shard(entry) for entry in folder.iterdir() if entry != lock)
+
+
+def _remove_unmarked_draft(destination: Path) -> None:
+    """That release merged into NAME.partial, where a kill left the arrays without their manifest."""
+    draft = Path(f"{destination.resolve()}{files.PARTIAL}")
+    if (draft / "flags.bin").is_file() and all(file.suffix == ".bin" for file in draft.iterdir()):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _is_shard(folder: Path) -> bool:
+    if not (folder.name.isdecimal() and folder.is_dir()):
+        return False
+    manifest = folder / store.MANIFEST
+    if manifest.is_file() and b'"stamp"' not in manifest.read_bytes():  # a dataset in its own right
+        return False
+    return all(file.suffix == ".bin" or file.name.startswith(store.MANIFEST) for file in folder.iterdir())

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,7 @@ import numpy as np
 
 from coherl.batch import Batch, Spec
 from coherl.errors import require
-from coherl.replay import formats, rows, store
-from coherl.replay.copying import write
+from coherl.replay import copying, formats, rows
 from coherl.replay.formats.native import Native
 from coherl.replay.formats.source import Source, Span
 from coherl.replay.rows import FIRST, LAST, TERMINAL, Columns, Window
@@ -127,9 +125,15 @@ def from_source(source: Source, percent: float, *, selection: Rule = "rows", sel
     if isinstance(source, Native) and sum(span.rows for span in spans) == source.stored.manifest["rows"]:
         stored = source.stored
     else:
-        # A map outlives its file's name, so this leaves nothing behind, and the system can page it out.
-        with tempfile.TemporaryDirectory(prefix="coherl-") as scratch:
-            write(source, spans, Path(scratch))
-            stored = store.read(Path(scratch), verify_up_to_bytes=0)
-    about = (source.format, source.path, source.game, percent, source.spec, spans)
-    return Dataset(*about, stored.frames, stored.columns, chosen.of_original(source))
+        stored = copying.temporary_copy(source, spans)
+    return Dataset(
+        format=source.format,
+        path=source.path,
+        game=source.game,
+        percent=percent,
+        spec=source.spec,
+        spans=spans,
+        frames=stored.frames,
+        columns=stored.columns,
+        selection=chosen.of_original(source),
+    )

@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 import math
 import os
+import tempfile
 import zlib
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import numpy as np
 
@@ -44,15 +45,7 @@ class Writer:
         self._encoder = tiles.Encoder(self._tiles, slot_bits) if tiles.suits(spec) else None
         layout = _layout(spec, self.rows, self._tiles)
         self._checksums = dict(resume["crc32"]) if resume else dict.fromkeys(layout, 0)
-        folder.mkdir(parents=True, exist_ok=True)
-        if resume:
-            _require_sizes(folder, layout)
-            files.write_json(folder / MANIFEST, resume)
-        else:
-            (folder / MANIFEST).unlink(missing_ok=True)
-        self._files = {name: (folder / f"{name}.bin").open("ab") for name in layout}
-        for name, (dtype, shape) in layout.items():
-            self._files[name].truncate(dtype.itemsize * math.prod(shape))
+        self._files = self._open(layout, resume)
 
     def __enter__(self) -> Self:
         return self
@@ -100,7 +93,6 @@ class Writer:
         """
         for file in self._files.values():
             file.flush()
-            os.fsync(file.fileno())
         manifest = {
             "format": "coherl",
             "format_version": FORMAT_VERSION,
@@ -112,8 +104,25 @@ class Writer:
             "crc32": dict(self._checksums),
             "origin": origin,
         }
-        files.write_json(self._folder / MANIFEST, manifest)
+        self._save(manifest)
         return manifest
+
+    def _open(self, layout: "_Layout", resume: Manifest | None) -> dict[str, IO[bytes]]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if resume:
+            _require_sizes(self._folder, layout)
+            files.write_json(self._folder / MANIFEST, resume)
+        else:
+            (self._folder / MANIFEST).unlink(missing_ok=True)
+        opened: dict[str, IO[bytes]] = {name: (self._folder / f"{name}.bin").open("ab") for name in layout}
+        for name, (dtype, shape) in layout.items():
+            opened[name].truncate(dtype.itemsize * math.prod(shape))
+        return opened
+
+    def _save(self, manifest: Manifest) -> None:
+        for file in self._files.values():
+            os.fsync(file.fileno())
+        files.write_json(self._folder / MANIFEST, manifest)
 
     def _write_columns(self, columns: Columns) -> None:
         for name, column in columns._asdict().items():
@@ -124,6 +133,28 @@ class Writer:
         content = array.tobytes()
         self._files[name].write(content)
         self._checksums[name] = zlib.crc32(content, self._checksums[name])
+
+
+class TemporaryWriter(Writer):
+    """Writes to files in TMPDIR that have no name, which the system frees with their last map.
+
+    So a killed process leaves nothing behind, and nothing has to be removed while mapped, which NFS refuses.
+    """
+
+    def __init__(self, spec: Spec, game: str | None) -> None:
+        super().__init__(Path(tempfile.gettempdir()), spec, game)
+
+    def stored(self) -> "Stored":
+        """Maps what was committed. The maps outlive this writer."""
+        layout = _layout(self._spec, self._manifest["rows"], self._manifest["tiles"])
+        arrays = {name: _map(self._files[name], dtype, shape) for name, (dtype, shape) in layout.items()}
+        return _stored(self._manifest, self._spec, arrays)
+
+    def _open(self, layout: "_Layout", resume: Manifest | None) -> dict[str, IO[bytes]]:
+        return {name: tempfile.TemporaryFile(prefix="coherl-") for name in layout}
+
+    def _save(self, manifest: Manifest) -> None:
+        self._manifest = manifest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +187,7 @@ def read(folder: Path, verify_up_to_bytes: float = 4e9) -> Stored:
     arrays = {}
     for name, (dtype, shape) in layout.items():
         path = folder / f"{name}.bin"
-        arrays[name] = array = np.asarray(np.memmap(path, dtype, "r", shape=shape))
+        arrays[name] = array = _map(path, dtype, shape)
         require(
             array.nbytes > verify_up_to_bytes or files.crc32(path, array.nbytes) == checksums[name],
             f"{path} is damaged: its checksum is wrong. Copy or record the data again.",
@@ -166,6 +197,14 @@ def read(folder: Path, verify_up_to_bytes: float = 4e9) -> Stored:
             arrays["index"].view("<u4").max() < manifest["tiles"],
             f"{folder / 'index.bin'} is damaged: it names tiles that are not there. Copy or record the data again.",
         )
+    return _stored(manifest, spec, arrays)
+
+
+def _map(file: Path | IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    return np.asarray(np.memmap(file, dtype, "r", shape=shape))
+
+
+def _stored(manifest: Manifest, spec: Spec, arrays: dict[str, np.ndarray]) -> Stored:
     frames = tiles.Frames(arrays["tiles"], arrays["index"]) if "index" in arrays else tiles.Frames(arrays["frames"])
     return Stored(manifest, spec, frames, Columns(*(arrays[name] for name in Columns._fields)))
 

@@ -67,13 +67,18 @@ def _frame_bytes(source: Source, spans: list[Span], frames: int, exact: bool) ->
     if is_estimate:
         spans = [_start_of(span, max(SAMPLE_ROWS // len(spans), 10)) for span in spans]
         spans = spans[::2] + spans[1::2]  # so that both halves cover all of training
-    encoder, seen = tiles.Encoder(), [(0, 0)]  # frames so far, and their distinct tiles
+    encoder = tiles.Encoder()
+    sampled, distinct = 0, 0  # frames so far, and their distinct tiles
+    history = [(sampled, distinct)]
     with progress.track("Measuring memory", sum(span.rows for span in spans), "frames") as advance:
         for chunk in (chunk.frames for span in spans for chunk in source.read(span) if len(chunk.frames)):
-            seen.append((seen[-1][0] + len(chunk), seen[-1][1] + len(encoder.encode(chunk)[0])))
+            new_tiles, _ = encoder.encode(chunk)
+            sampled += len(chunk)
+            distinct += len(new_tiles)
+            history.append((sampled, distinct))
             advance(len(chunk))
     # New tiles grow ever rarer, so going on at the rate of the sample's second half errs on the high side.
-    (half_frames, half_tiles), (sampled, distinct) = seen[(len(seen) - 1) // 2], seen[-1]
+    half_frames, half_tiles = history[(len(history) - 1) // 2]
     distinct += (frames - sampled) * (distinct - half_tiles) // max(sampled - half_frames, 1)
     return distinct * tiles.TILE_BYTES + frames * tiles.TILES_PER_FRAME * 4, is_estimate
 

@@ -40,6 +40,15 @@ def write(analysis: Analysis, notes: list[str], out: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in beside.items():
         files.write_atomic(folder / name, content)
-    for name in figures.ALL.keys() - images.keys():  # an earlier report's figure must not pass for one of these runs
-        (folder / f"{name}.pdf").unlink(missing_ok=True)
+    _remove_outdated(out, [folder / f"{name}.pdf" for name in figures.ALL if name not in images])
     files.write_atomic(out, text.encode(errors="replace"))
+
+
+def _remove_outdated(out: Path, undrawn: list[Path]) -> None:
+    """An earlier report's figure must not pass for one of these runs. It is ours if the earlier page links to it."""
+    earlier_page = out.read_bytes() if out.is_file() else b""
+    for figure in filter(Path.exists, undrawn):
+        if f"/{figure.name}".encode() in earlier_page:
+            figure.unlink()
+        else:
+            progress.say(f"Warning: {figure} is not part of this report, and was left as it is.")
