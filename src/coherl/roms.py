@@ -6,6 +6,7 @@ import functools
 import hashlib
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ from unittest import mock
 
 import ale_py
 
-from coherl import games
+from coherl import files, games
 from coherl.errors import require
 
 RomPath = str | os.PathLike[str] | None  # None is the bundled ROM
@@ -75,7 +76,8 @@ def _owner(content: bytes) -> str | None:
 @functools.cache
 def _starts(game: str, content: bytes) -> bool:
     """Tried in a child process: the emulator exits or hangs on a file that is no ROM."""
-    command = [sys.executable, "-c", _TRIAL, str(_named_copy(game, content))]
+    # -P: or it would import modules from the working directory.
+    command = [sys.executable, "-P", "-c", _TRIAL, str(_named_copy(game, content))]
     try:
         return subprocess.run(command, capture_output=True, timeout=_TRIAL_SECONDS).returncode == 0
     except subprocess.TimeoutExpired:
@@ -85,7 +87,26 @@ def _starts(game: str, content: bytes) -> bool:
 @functools.cache
 def _named_copy(game: str, content: bytes) -> Path:
     """The emulator tells an unknown ROM's game from the file's name, and reads the file again whenever seeded."""
-    copy = Path(tempfile.mkdtemp(prefix="coherl-")) / f"{games.rom(game)}.bin"
+    prefix = f"coherl-rom-{socket.gethostname()}-"  # a shared TMPDIR may not show one host's locks to another
+    _remove_abandoned_copies(prefix)
+    copy = Path(tempfile.mkdtemp(prefix=prefix)) / f"{games.rom(game)}.bin"
     atexit.register(shutil.rmtree, copy.parent, ignore_errors=True)
-    copy.write_bytes(content)
+    file = copy.open("wb")
+    atexit.register(file.close)  # it stays open, and so locked, while this process lives
+    files.try_lock(file)
+    file.write(content)
+    file.flush()
     return copy
+
+
+def _remove_abandoned_copies(prefix: str) -> None:
+    """A copy needs a name, so a killed process leaves it behind for the next to remove."""
+    for copy in Path(tempfile.gettempdir()).glob(f"{prefix}*/*.bin"):
+        with contextlib.suppress(OSError):  # another user's, or just removed
+            if copy.stat().st_size == 0 or copy.parent.is_symlink():  # an empty one is about to be locked
+                continue
+            with copy.open("r+b") as file:
+                is_abandoned = files.try_lock(file, without_locks=False)
+            if is_abandoned:
+                copy.unlink()
+                copy.parent.rmdir()

@@ -1,11 +1,13 @@
 import collections
 import json
+import shutil
+import tempfile
 
 import ale_py
 import numpy as np
 import pytest
 
-from coherl import envs, games, replay
+from coherl import envs, games, replay, roms
 from coherl.errors import UserError
 
 import writers
@@ -61,6 +63,21 @@ def test_a_file_that_is_no_rom_of_the_game_is_refused(tmp_path):
             envs.make("Pong", rom=tmp_path / name)
     with pytest.raises(UserError, match="takes no ROM"):
         envs.make("CartPole-v1", rom=bundled("Pong"))
+
+
+def test_a_rom_copy_whose_process_was_killed_is_removed_by_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    in_use = roms._named_copy.__wrapped__("Pong", b"one")
+    shutil.copytree(in_use.parent, f"{in_use.parent}-killed")  # the same, without a process that holds it
+    new = roms._named_copy.__wrapped__("Pong", b"two")
+    assert set(tmp_path.iterdir()) == {in_use.parent, new.parent}
+    assert (in_use.read_bytes(), new.read_bytes()) == (b"one", b"two")
+
+
+def test_trying_a_rom_imports_nothing_from_the_working_directory(tmp_path, monkeypatch, unknown_rom):
+    (tmp_path / "ale_py.py").write_text("raise SystemExit(1)")
+    monkeypatch.chdir(tmp_path)
+    assert roms._starts.__wrapped__("Pong", unknown_rom.read_bytes())
 
 
 def test_no_opening_belongs_to_two_games_or_is_blank():
