@@ -1,4 +1,4 @@
-"""Against the real Slurm that .ci/slurm starts. It has three CPUs, and its arrays hold three jobs."""
+"""Against the real Slurm that .ci/slurm starts. It has three CPUs, its arrays hold three jobs, and its queue 29."""
 
 import ast
 import os
@@ -6,6 +6,8 @@ import subprocess
 import time
 
 import pytest
+
+from coherl.sweep import status
 
 from support import metrics, same_arrays
 
@@ -56,6 +58,10 @@ def test_settings_reach_slurm_and_nothing_is_queued_twice(sweep, monkeypatch):
     assert "other settings" in sweep(*bindings, "Agent.gamma = 0.5", flags=flags, status=2).err
     assert queue() == first
 
+    slurm("scontrol", "hold", first[0])
+    obstacles = {run.entry.job_id: run.entry.obstacle for run in status.of_folder(sweep.base_dir)}
+    assert "is held" in obstacles[first[0]]
+
     slurm("scancel", first[1])
     assert "its Slurm job ended early" in sweep(flags=["--status"]).out
     sweep(*bindings, "sweep.seeds = [0, 1, 2, 3, 4]", flags=flags)
@@ -71,7 +77,9 @@ def test_a_refused_submission_is_explained_and_leaves_the_runs_waiting(sweep, tm
     assert "Rename --base_dir" in sweep(flags=SLURM, status=2).err
 
 
-def test_a_failed_run_stops_no_other_and_text_stays_text(sweep, tmp_path):
+def test_a_failed_run_stops_no_other_and_text_stays_text(sweep, tmp_path, monkeypatch):
+    (tmp_path / "safetensors.py").write_text("raise SystemExit('imported from the working directory')")
+    monkeypatch.chdir(tmp_path)
     sweep.base_dir = tmp_path / "my 'runs' \"$HOME\"; #5%s"
     summary = sweep(f"sweep.lab.Noted.note = ['raise', {AWKWARD!r}]", flags=[*SLURM, "--wait"], status=1).out
     good, bad = sweep.status()
@@ -114,7 +122,20 @@ def test_a_run_that_is_timed_out_preempted_and_killed_equals_an_unbroken_one(swe
     assert same_arrays(broken, sweep.base_dir / broken.name)
 
 
-def test_a_pack_is_one_job(sweep):
-    sweep("sweep.seeds = [0, 1]", flags=[*SLURM, "--pack", 2])
-    assert len(set(job_ids(sweep))) == len(queue()) == 1
-    sweep.until([("finished", 2)] * 2)
+def test_a_pack_is_one_job_and_waits_for_room_in_a_full_queue(sweep):
+    def filled():
+        slurm("sbatch", "--hold", "--output=/dev/null", "--wrap=true")
+        return len(slurm("squeue", "--array", "--noheader", "--states=all").splitlines())
+
+    while filled() < 28:
+        pass
+    fillers = queue()
+    seeds, flags = "sweep.seeds = [0, 1, 2]", [*SLURM, "--pack", 2]
+    assert "no room" in sweep(seeds, flags=flags, status=1).err
+    assert [state for state, _ in sweep.states()][1:] == ["waiting"] * 2
+
+    slurm("scancel", *fillers)  # they count until Slurm forgets them, seconds later
+    output = sweep(seeds, flags=[*flags, "--wait"])
+    assert output.out == "3 runs: 3 finished\n"
+    assert output.err.count("Submitted") == output.err.count("Submitted 2 runs") == 1
+    assert len(list((sweep.base_dir / ".slurm").glob("*.log"))) == 2

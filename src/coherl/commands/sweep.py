@@ -14,6 +14,7 @@ from coherl.commands import flags
 from coherl.errors import require
 
 if TYPE_CHECKING:
+    from coherl.sweep.launch import Backlog
     from coherl.sweep.status import Status
 
 # flag: (type, placeholder, help)
@@ -45,7 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--dry_run", action="store_true", help="check and list the runs, and write nothing")
     mode.add_argument("--status", action="store_true", help="show the runs in --base_dir, and start none")
-    parser.add_argument("--wait", action="store_true", help="stay until no run is queued or running")
+    parser.add_argument(
+        "--wait", action="store_true", help="stay until no run is queued or running, and submit more as room appears"
+    )
     flags.add_json(parser)
     slurm = parser.add_argument_group("with --executor slurm")
     for flag, (kind, placeholder, text) in _SLURM_FLAGS.items():
@@ -53,26 +56,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from coherl.sweep import status
+    from coherl.sweep import status, waiting
 
     base_dir = Path(args.base_dir).expanduser().absolute()
-    statuses = status.of_folder(base_dir) if args.status else _launch(args, base_dir)
     if args.wait and not args.dry_run:
-        statuses = status.wait(statuses)
+        statuses, backlog = waiting.patiently(lambda: _begin(args, base_dir))
+        statuses = waiting.wait(statuses, backlog)
+    else:
+        statuses, _ = _begin(args, base_dir)
 
     if args.json:
         print(json.dumps({"runs": [each.as_json() for each in statuses]}))
     else:
         if args.dry_run:
             lines = [f"{each.job.path.name}  {each.state}".removesuffix("  waiting") for each in statuses]
+        elif args.status:
+            lines = [*status.table(statuses), *status.failures(statuses)]
         else:
-            lines = [*(status.table(statuses) if args.status else ()), *status.failures(statuses)]
+            lines = list(status.failures(statuses))
         print(*lines, status.count(statuses), sep="\n")
     only_looked = args.dry_run or (args.status and not args.wait)
     return 0 if only_looked or not any(each.is_due for each in statuses) else 1
 
 
-def _launch(args: argparse.Namespace, base_dir: Path) -> list["Status"]:
+def _begin(args: argparse.Namespace, base_dir: Path) -> tuple[list["Status"], "Backlog | None"]:
+    """Where the runs stand once they are started, and those for which Slurm had no room."""
+    from coherl.sweep import status
+
+    if args.status:
+        return status.of_folder(base_dir), None
+
     given = {flag: getattr(args, flag) for flag in _SLURM_FLAGS if getattr(args, flag) is not None}
     require(args.executor == "slurm" or not given, f"--{next(iter(given), '')} needs --executor slurm.")
 
@@ -82,5 +95,7 @@ def _launch(args: argparse.Namespace, base_dir: Path) -> list["Status"]:
     values |= {"sweep.pack": args.pack} if args.pack else {}
     swept = grid.read(args.agent, args.gin_files, args.gin_bindings, values)
     if args.dry_run:
-        return launch.dry_run(swept, base_dir)
-    return (launch.on_slurm if args.executor == "slurm" else launch.on_this_machine)(swept, base_dir, args.workers)
+        return launch.dry_run(swept, base_dir), None
+    if args.executor == "slurm":
+        return launch.on_slurm(swept, base_dir, args.workers)
+    return launch.on_this_machine(swept, base_dir, args.workers), None

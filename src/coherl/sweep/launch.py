@@ -1,5 +1,7 @@
 """A whole sweep: check every cell, find what is due, and hand that to an executor."""
 
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from coherl import progress
@@ -25,15 +27,53 @@ def on_this_machine(grid: Grid, base_dir: Path, workers: int | None) -> list[Sta
     with plan.locked(base_dir):
         statuses, due = _prepare(cells, base_dir)
     if due:
-        pool = local.slots(workers, len(due), max(map(len, due)) * max(cell.replay_bytes for cell in cells.cells))
+        replay_bytes = max(map(len, due)) * max(cell.replay_bytes for cell in cells.cells)  # of the largest pack
+        pool = local.slots(workers, len(due), replay_bytes)
         runs = sum(map(len, due))
-        packed = f" in {len(due):,} pack{'s' * (len(due) > 1)}" * (runs > len(due))
+        packed = f" in {status.counted(len(due), 'pack')}" if runs > len(due) else ""
         progress.say(f"Running {runs:,}{packed}, {len(pool)} at a time. Each writes train.log in its folder.")
         local.run(due, pool)
     return status.again(statuses)
 
 
-def on_slurm(grid: Grid, base_dir: Path, workers: int | None) -> list[Status]:
+@dataclasses.dataclass
+class Backlog:
+    """The packs for which Slurm's queue had no room."""
+
+    packs: list[list[Status]]
+    base_dir: Path
+    settings: Slurm
+    workers: int | None
+
+    def __bool__(self) -> bool:
+        return bool(self.packs)
+
+    def top_up(self, statuses: Sequence[Status]) -> None:
+        """Submits what fits by now. `statuses` are those of the whole sweep."""
+        from coherl.sweep import slurm
+
+        with plan.locked(self.base_dir):
+            current = status.again(statuses)
+            self._forget_taken(current)
+            allowed = len(self.packs)
+            if self.workers:  # Slurm applies this to each array, and these arrays are many and small
+                under_way = {each.entry.job_id for each in current if each.entry and each.is_active}
+                allowed = max(0, self.workers - len(under_way))
+            if due := self.packs[:allowed]:
+                submitted, _ = slurm.submit(due, self.settings, self.workers, expect_room=False)
+                del self.packs[:submitted]
+
+    def _forget_taken(self, current: Sequence[Status]) -> None:
+        """Another command may have started a run meanwhile, or the user may have deleted it."""
+        attempts = {each.job: each.attempt for each in current if each.is_due and each.job.order()}
+
+        def is_untouched(run: Status) -> bool:
+            return run.job in attempts and attempts[run.job] == run.attempt
+
+        self.packs = [left for pack in self.packs if (left := list(filter(is_untouched, pack)))]
+
+
+def on_slurm(grid: Grid, base_dir: Path, workers: int | None) -> tuple[list[Status], Backlog]:
     from coherl.sweep import slurm  # only here: importing submitit resets Python's logging
 
     slurm.require_usable(base_dir)
@@ -43,8 +83,14 @@ def on_slurm(grid: Grid, base_dir: Path, workers: int | None) -> list[Status]:
         if due:
             if not settings.gpus and not any("gpu" in option for option in settings.options):
                 progress.say("The jobs ask for no GPU. --gpus 1 gives each job one.")
-            slurm.submit(due, settings, workers)
-    return status.again(statuses)
+            submitted, limit = slurm.submit(due, settings, workers)
+            del due[:submitted]
+            if due:
+                progress.say(
+                    f"Slurm's queue has no room for {status.counted(sum(map(len, due)), 'more run')} ({limit}). "
+                    "With --wait, runs are submitted as room appears. Otherwise, run the same command again later."
+                )
+    return status.again(statuses), Backlog(due, base_dir, settings, workers)
 
 
 def _check(grid: Grid, base_dir: Path, *, allow_no_data: bool = False) -> Cells:

@@ -1,6 +1,7 @@
 """Asking Slurm which jobs it holds. Not with `sacct`, which needs a database that some clusters lack."""
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Collection
@@ -12,7 +13,24 @@ from coherl.errors import UserError
 _ENDED = {
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT",
 }  # fmt: skip
+_HELD = {"REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _TIMEOUT_SECONDS = 120
+
+# Slurm's reasons for a job to wait, as its job_state_reason.c spells them.
+_IS_HELD = re.compile(r"held|JobHold", re.IGNORECASE)
+_CAN_NEVER_START = re.compile(
+    r"NeverSatisfied|BadConstraints|^Invalid|NotAllowed|^Partition(Config|NodeLimit|TimeLimit)|^Reservation."
+    r"|PerJob|Max.*Per(Node$|Limit)|^QOSMin"
+)
+_LACKS_NODES = re.compile(r"^Partition(Down|Inactive)|^ReqNodeNotAvail|^Nodes required")
+
+
+class NoAnswerError(UserError):
+    """Slurm did not answer. A busy controller often does the next time."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what}. Try again when Slurm answers.")
+        self.what = what
 
 
 class Entry(NamedTuple):
@@ -23,6 +41,23 @@ class Entry(NamedTuple):
     @property
     def has_ended(self) -> bool:
         return self.state in _ENDED
+
+    @property
+    def is_queued(self) -> bool:
+        return self.state == "PENDING" or self.state in _HELD
+
+    @property
+    def obstacle(self) -> str | None:
+        """What keeps the job from starting, unless it only awaits its turn."""
+        if not self.is_queued:
+            return None
+        if self.state in _HELD or _IS_HELD.search(self.reason):
+            return f"is held ({self.reason}), and will not start until `scontrol release` frees it"
+        if _CAN_NEVER_START.search(self.reason):
+            return f"cannot start as it was submitted ({self.reason}). Cancel it, and sweep with other Slurm settings"
+        if _LACKS_NODES.search(self.reason):
+            return f"will not start until its nodes are back in service ({self.reason})"
+        return None
 
 
 def is_installed() -> bool:
@@ -42,6 +77,11 @@ def entries(names: Collection[str]) -> dict[tuple[str, int], Entry]:
     return found
 
 
+def count_all() -> int:
+    """Everybody's jobs, ended ones included, as far as this user may see them."""
+    return len(ask("squeue", "--all", "--array", "--noheader", "--states=all", "--format=%i").splitlines())
+
+
 def ask(*command: str) -> str:
     # A user's defaults for squeue, such as SQUEUE_PARTITION, would hide jobs.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
@@ -51,7 +91,7 @@ def ask(*command: str) -> str:
         ).stdout
     except subprocess.SubprocessError as error:
         said = error.stderr.strip() if isinstance(error, subprocess.CalledProcessError) else "no answer"
-        raise UserError(f"{command[0]} failed ({said}). Try again when Slurm answers.") from error
+        raise NoAnswerError(f"{command[0]} failed ({said})") from error
 
 
 def folder(base_dir: Path) -> Path:

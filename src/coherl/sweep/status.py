@@ -3,19 +3,16 @@
 import collections
 import dataclasses
 import re
-import time
 import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from coherl import progress
 from coherl.errors import require
 from coherl.sweep import jobs, squeue
 from coherl.sweep.jobs import Attempt, Job
 
 State = Literal["finished", "running", "queued", "stopped", "waiting", "failed"]
-_MAX_POLL_SECONDS = 60.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +25,7 @@ class Status:
     return_kind: str | None = None
     note: str = ""
     attempt: Attempt | None = None
+    entry: squeue.Entry | None = None  # of its job, while Slurm knows that
 
     @property
     def is_active(self) -> bool:
@@ -71,24 +69,13 @@ def again(statuses: Sequence[Status]) -> list[Status]:
     return look({status.job: status.iterations for status in statuses})
 
 
-def wait(statuses: list[Status]) -> list[Status]:
-    """Until no run is queued or running. It asks ever more rarely, to spare Slurm's controller."""
-    start, shown = time.monotonic(), None
-    while any(status.is_active for status in statuses):
-        if shown != (shown := count(statuses)):
-            progress.say(shown)
-        time.sleep(min(1 + (time.monotonic() - start) / 20, _MAX_POLL_SECONDS))
-        statuses = again(statuses)
-    return statuses
-
-
 def _status(job: Job, iterations: int, attempt: Attempt | None, queue: dict[tuple[str, int], squeue.Entry]) -> Status:
     is_claimed, done = job.is_claimed(), job.progress()
     entry = queue.get((attempt.slurm_name, attempt.slurm_index)) if attempt and attempt.slurm_name else None
     state: State
     if done.iterations >= iterations:
         state, note = "finished", ""
-    elif entry and entry.state == "PENDING":
+    elif entry and entry.is_queued:
         state, note = "queued", f"job {entry.job_id} ({entry.reason})".removesuffix(" (None)")
     elif entry and not entry.has_ended:
         state, note = "running", f"job {entry.job_id} ({entry.state})".removesuffix(" (RUNNING)")
@@ -100,9 +87,21 @@ def _status(job: Job, iterations: int, attempt: Attempt | None, queue: dict[tupl
         state, note = "failed", f"its Slurm job ended early ({entry.state if entry else 'cancelled or killed'})"
         if not squeue.is_installed():
             state, note = "stopped", "or still in Slurm's queue, which this machine cannot see"
+    elif attempt or done.iterations:
+        state, note = "stopped", ""
     else:
-        state, note = "stopped" if attempt or done.iterations else "waiting", ""
-    return Status(job, state, done.iterations, iterations, done.latest_return, done.return_kind, note, attempt)
+        state, note = "waiting", ""
+    return Status(
+        job=job,
+        state=state,
+        iterations_done=done.iterations,
+        iterations=iterations,
+        latest_return=done.latest_return,
+        return_kind=done.return_kind,
+        note=note,
+        attempt=attempt,
+        entry=entry,
+    )
 
 
 def table(statuses: Sequence[Status]) -> Iterator[str]:
@@ -110,7 +109,8 @@ def table(statuses: Sequence[Status]) -> Iterator[str]:
     for status in statuses:
         latest = "-" if status.latest_return is None else f"{status.latest_return:,.2f} ({status.return_kind})"
         done = f"{status.iterations_done}/{status.iterations}"
-        rows.append((status.job.path.name, status.state, done, latest, "" if status.state == "failed" else status.note))
+        note = "" if status.state == "failed" else status.note  # failures are listed below the table
+        rows.append((status.job.path.name, status.state, done, latest, note))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, state, done, latest, note in rows:
         yield f"{name:<{widths[0]}}  {state:<{widths[1]}}  {done:>{widths[2]}}  {latest:>{widths[3]}}  {note}".rstrip()
@@ -126,8 +126,16 @@ def count(statuses: Sequence[Status]) -> str:
     """Such as "100 runs: 20 finished, 80 waiting", or "100 runs" before any has started."""
     states = collections.Counter(status.state for status in statuses)
     parts = [f"{states[state]} {state}" for state in typing.get_args(State) if states[state]]
-    total = f"{len(statuses)} run{'s' * (len(statuses) != 1)}"
+    total = counted(len(statuses), "run")
     return total if set(states) == {"waiting"} else f"{total}: {', '.join(parts)}"
+
+
+def counted(number: int, noun: str) -> str:
+    """
+    >>> counted(1, "run"), counted(1500, "run")
+    ('1 run', '1500 runs')
+    """
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _natural_order(name: str) -> list[Any]:
