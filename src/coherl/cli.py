@@ -5,17 +5,15 @@ Each subcommand is a module with `add_arguments(parser)` and `run(args)`. It imp
 """
 
 import argparse
-import contextlib
 import errno
 import importlib
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
-from coherl import __version__, signals
+from coherl import __version__, jax_defaults, memory, signals
 from coherl.errors import UserError, suggest
 
 COMMANDS = {
@@ -71,23 +69,12 @@ def _parser() -> _Parser:
     return parser
 
 
-def _set_jax_defaults() -> None:
-    """Through the environment, so that the user's own values win and a sweep's processes inherit these."""
-    # JAX would reserve three quarters of a GPU, leaving no room for a second run.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        with contextlib.suppress(OSError, RuntimeError):  # without a home to write in, every run compiles
-            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "coherl" / "compiled"
-            cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if os.access(cache, os.W_OK):
-                os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status: 2 for a user's mistake, 128 + n after signal n."""
     args = _parser().parse_args(sys.argv[1:] if argv is None else argv)
-    _set_jax_defaults()
+    jax_defaults.apply()
+    if args.command != "sweep":  # whose workers each take their own share
+        os.environ.update(jax_defaults.card_share())
     try:
         with signals.stopping():
             return args.command_function(args) or 0
@@ -97,12 +84,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
         return 128 + signal.SIGPIPE
     except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        fix = " The disk is full. What was saved before is kept: free some space and run this again."
-        message, status = f"error: {error}.{fix * is_full}", 2
+        message, status = f"error: {error}.", 2
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            message += " The disk is full. What was saved before is kept: free some space and run this again."
     except signals.Stopped as stop:
-        resumable = args.command in ("train", "sweep") or getattr(args, "action", None) == "convert"
-        resumes = " The same command resumes it." * resumable
-        message, status = f"stopped.{resumes}", 128 + stop.signal_number
+        message, status = "stopped.", 128 + stop.signal_number
+        if args.command in ("train", "sweep") or getattr(args, "action", None) == "convert":
+            message += " The same command resumes it."
+    except Exception as error:
+        if not memory.has_run_out(error):
+            raise
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        message, status = f"error: out of memory ({cause}). Ask for more, or stop what else is using the device.", 2
     print(f"coherl {args.command}: {message}", file=sys.stderr)
     return status

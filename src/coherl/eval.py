@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
         dataclasses.replace(trained.settings.evaluation, episodes=args.episodes),
     )
     rng = seeds.generator(args.seed, seeds.Purpose.EVALUATION)
-    returns, lengths = evaluate.evaluate(trained.policy(), environment, evaluation, rng)
+    returns, lengths, capped = evaluate.evaluate(trained.policy(), environment, evaluation, rng)
     mean = statistics.fmean(returns)
     result = {
         "game": environment.game,
@@ -38,6 +38,7 @@ def run(args: argparse.Namespace) -> None:
         "mean_return": mean,
         "standard_error": statistics.stdev(returns) / len(returns) ** 0.5 if len(returns) > 1 else None,
         "human_normalized": games.human_normalized(str(environment.game), mean),
+        "capped_episodes": sum(capped),
         "returns": returns,
         "lengths": lengths,
     }

@@ -10,7 +10,7 @@ import re
 import secrets
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -76,11 +76,15 @@ def staged_folder(path: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
-        _sync_all(partial)
-        partial.replace(path)
-        sync(path.parent)
+        rename_when_on_disk(partial, path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def rename_when_on_disk(folder: Path, path: Path) -> None:
+    _sync_all(folder)
+    folder.replace(path)
+    sync(path.parent)
 
 
 def _sync_all(folder: Path) -> None:
@@ -202,6 +206,14 @@ def crc32(path: Path, size_bytes: int | None = None) -> int:
             checksum = zlib.crc32(block, checksum)
             left -= len(block)
     return checksum
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """As safetensors, which would write an array's memory as it lies. A device may return one column by column."""
+    import numpy as np
+    import safetensors.numpy
+
+    path.write_bytes(safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()}))
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

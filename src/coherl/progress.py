@@ -1,9 +1,12 @@
 """Progress and notices on stderr: a bar on a terminal, plain lines in a log file."""
 
 import contextlib
+import contextvars
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 
 from tqdm import tqdm
 
@@ -12,6 +15,8 @@ QUIET_SECONDS = 2.0  # work that ends sooner shows nothing
 
 Advance = Callable[[int], object]
 
+_cancelled: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("cancelled", default=None)
+
 
 def say(message: str) -> None:
     """Prints a line without tearing a bar."""
@@ -19,8 +24,31 @@ def say(message: str) -> None:
 
 
 @contextlib.contextmanager
+def cancelled_by(event: threading.Event) -> Iterator[None]:
+    """Once `event` is set, the block's next report of progress ends it. Signals reach only the main thread."""
+    token = _cancelled.set(event)
+    try:
+        yield
+    finally:
+        _cancelled.reset(token)
+
+
+@contextlib.contextmanager
 def track(label: str, total: int, unit: str) -> Iterator[Advance]:
     """Yields a function to call with each amount of work done; shows the rate and the time left."""
+    cancelled = _cancelled.get()
+
+    def advance(amount: int) -> None:
+        if cancelled and cancelled.is_set():
+            raise CancelledError
+        show(amount)
+
+    with _shown(label, total, unit) as show:
+        yield advance
+
+
+@contextlib.contextmanager
+def _shown(label: str, total: int, unit: str) -> Iterator[Advance]:
     if sys.stderr.isatty():
         with tqdm(desc=label, total=total, unit=f" {unit}", leave=False, delay=0.5, dynamic_ncols=True) as bar:
             yield bar.update

@@ -13,12 +13,20 @@ from coherl.bench import window
 from coherl.bench.harness import Context
 from coherl.config import launch
 from coherl.loops import training
-from coherl.loops.run import ActiveRun, Data
+from coherl.loops.run import ActiveRun, Data, Request
+from coherl.runs.claim import claim
 
 GAME = "Breakout"
 PLAY_STEPS = 40_000  # in the offline dataset
 TINY = ("tiny_network.gin",)
 _FILL_STEPS = 2000  # online, before the first update
+
+
+def pack(requests: Sequence[Request], data: Data) -> list[training.Group]:
+    """Learners for new runs that will write nothing."""
+    with claim(requests[0].folder) as claimed:
+        runs = [ActiveRun(request, claimed, lambda: data) for request in requests]
+        return training.pack({run: run.state() for run in runs}, data)
 
 
 class Rig:
@@ -36,7 +44,7 @@ class Rig:
         jobs = [launch.job(each, context.scratch / "unwritten") for each in configs]
         data = Data.load(jobs[0].inputs)
         self.settings, self.spec = jobs[0].inputs.settings, jobs[0].inputs.spec
-        self._groups = training.pack([ActiveRun(job, lambda: data) for job in jobs], data)
+        self._groups = pack(jobs, data)
         self._iterations, self._seconds = itertools.count(), context.seconds
         self._rate(0, skipped=1 if self.settings.is_offline else seeds * (_FILL_STEPS + 16))
         self.setup_seconds = time.perf_counter() - start

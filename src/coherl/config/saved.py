@@ -59,18 +59,15 @@ def open_run(
         settings, spec = fitting.fit(theirs, list(gin), game, likely_game)
         params = jax.device_put({"params": theirs.layers})
         return SavedRun(folder, None, settings, spec, theirs.iteration, params, allow_imports)
-    record = folder.record()
+    record = folder.whole_record()
     require(not gin, f"{folder.path} has its own config.gin. Gin files and bindings go with Dopamine's checkpoints.")
     require(
         game is None or envs.resolve(game) == record["game"], f"{path} was trained on {record['game']}, not {game}."
     )
-    checkpoint = _checkpoint(folder, iteration)
+    checkpoint = _checkpoint(folder, record.get("id"), iteration)
     if not checkpoint.notes["updates"]:
         progress.say(f"Warning: {checkpoint.path} is from before the first update, so its weights are untrained.")
-    statements = syntax.read_file(folder.config_path)
-    written = {statement.name for statement in statements if isinstance(statement, syntax.Binding)}
-    added = {name: text for name, text in record["settings"].items() if name in sameness.ADDED.keys() - written}
-    statements += syntax.read_binding(sameness.as_gin(added))
+    statements = own_statements(folder, record)
     settings = building.build(statements if allow_imports else _without_user_code(statements, folder)).settings
     spec = Spec(**record["spec"])
     shapes = agents.shapes(settings.agent, spec)
@@ -78,9 +75,31 @@ def open_run(
     return SavedRun(folder, record, settings, spec, checkpoint.iteration, params, allow_imports)
 
 
-def _checkpoint(folder: RunFolder, iteration: int | None) -> checkpoints.Checkpoint:
+def own_statements(folder: RunFolder, record: dict[str, Any]) -> list[syntax.Statement]:
+    """The settings that a run was trained with, from run.json. Of an edited config.gin, only what is free counts."""
+    recorded = syntax.read_binding(sameness.as_gin(record["settings"]))
+    recorded = [binding for binding in recorded if isinstance(binding, syntax.Binding)]
+    written = syntax.read_file(folder.config_path) if folder.config_path.exists() else []
+    imports = [statement for statement in written if isinstance(statement, syntax.Import)]
+    for module in sameness.user_modules(record["settings"] | {"Environment.game": "None"}):
+        if module not in (statement.module for statement in imports):
+            imports.append(syntax.Import(module, module, folder.path, str(folder.record_path)))
+    trained_with = {binding.name: binding.value for binding in recorded}
+    last = {binding.name: binding for binding in written if isinstance(binding, syntax.Binding)}
+    edited = {name: binding for name, binding in last.items() if trained_with.get(name, ...) != binding.value}
+    if ignored := sorted(edited.keys() - sameness.FREE):
+        progress.say(
+            f"Warning: {folder.config_path} contradicts run.json at {', '.join(ignored)}. Using run.json, which has "
+            "the settings that the run was trained with."
+        )
+    if free := sorted(edited.keys() & sameness.FREE):
+        progress.say(f"Taking {', '.join(free)} from {folder.config_path}, where it differs from run.json.")
+    return [*imports, *recorded, *(edited[name] for name in free)]
+
+
+def _checkpoint(folder: RunFolder, run_id: str | None, iteration: int | None) -> checkpoints.Checkpoint:
     if iteration is None:
-        if newest := checkpoints.newest(folder.checkpoints, arrays_only=True):
+        if newest := checkpoints.newest(folder.checkpoints, run_id, arrays_only=True):
             return newest
         raise UserError(f"{folder.path} has no checkpoint yet. Let it finish an iteration first.")
     kept = {int(path.name): path for root in (folder.checkpoints, folder.weights) for path in checkpoints.kept(root)}
@@ -88,7 +107,7 @@ def _checkpoint(folder: RunFolder, iteration: int | None) -> checkpoints.Checkpo
         iteration in kept,
         f"{folder.path} has not kept iteration {iteration}, only {sorted(kept)}. Run.keep_weights_every keeps more.",
     )
-    return checkpoints.read(kept[iteration], arrays_only=True)
+    return checkpoints.read(kept[iteration], run_id, arrays_only=True)
 
 
 def _without_user_code(statements: list[syntax.Statement], folder: RunFolder) -> list[syntax.Statement]:

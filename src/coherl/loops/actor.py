@@ -37,6 +37,7 @@ class Actor:
         self._warmup_rows = max(settings.online.warmup_steps, min_rows(settings, spec))
         self.player, self.counters, self.at_start = player, counters, dataclasses.replace(counters)
         self.returns: list[float] = []
+        self.capped_episodes = 0
         self.is_done = False
         self.seed = 0  # of this round's taus
         # Runs end their iterations on different steps. Waiting here puts their updates back in the same rounds.
@@ -88,6 +89,7 @@ class Actor:
         if step.ended:
             self.returns.append(self._return)
             self._return = 0.0
+            self.capped_episodes += step.is_capped
             self.is_done = self.counters.steps - self.at_start.steps >= self._online.iteration_steps
             if self._log:
                 collect.write_episode(self._log, self._episode)

@@ -13,6 +13,7 @@ from coherl.loops.settings import Environment, Evaluation
 class Episodes(NamedTuple):
     returns: list[float]  # unclipped, in the order that the episodes ended
     lengths: list[int]
+    capped: list[bool]  # whether the limit on steps ended it, and not the game
 
 
 def evaluate(
@@ -38,7 +39,7 @@ def episodes(
     # Each environment may run a whole cap past a budget of steps; this holds the total to five budgets or so.
     num_envs = evaluation.episodes or max(4 * evaluation.steps // environment.max_episode_steps, 1)
     num_envs = min(num_envs, evaluation.max_envs)
-    played, steps, started = Episodes([], []), 0, num_envs
+    played, steps, started = Episodes([], [], []), 0, num_envs
     with play.players(environment, [rng] * num_envs) as players:
         rewards: dict[play.Player, list[float]] = {player: [] for player in players}  # of each episode in play
         # Two teams take turns, so that one's emulators run while the network decides for the other.
@@ -55,6 +56,7 @@ def episodes(
                 if step.ended:
                     played.returns.append(sum(rewards[player]))
                     played.lengths.append(len(rewards[player]))
+                    played.capped.append(step.is_capped)
                     if (steps if evaluation.episodes is None else started) >= budget:
                         continue
                     rewards[player], started = [], started + 1

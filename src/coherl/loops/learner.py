@@ -15,12 +15,12 @@ from coherl.agents import agent as agents
 from coherl.batch import AnyArray, Spec
 from coherl.errors import UserError
 from coherl.loops import seeds
+from coherl.loops.devices import Device
 from coherl.loops.settings import Settings
 from coherl.runs.checkpoints import Checkpoint
 from coherl.runs.folder import Metrics
 
-Device = Any  # jax.Device, which mypy cannot read as a type
-Outcome = Metrics | UserError  # one run's failure leaves the other lanes as they would be without it
+Outcome = Metrics | Exception  # one run's failure leaves the other lanes as they would be without it
 Work = Generator[int, None, list[Outcome]]
 
 

@@ -16,7 +16,8 @@ from coherl.agents import agent as agents
 from coherl.batch import Spec
 from coherl.errors import require
 from coherl.loops import learner, seeds, tuning
-from coherl.loops.learner import Device, LossSums, Work
+from coherl.loops.devices import Device
+from coherl.loops.learner import LossSums, Work
 from coherl.loops.settings import Settings
 from coherl.replay import Dataset, feeds
 from coherl.replay.rows import Window

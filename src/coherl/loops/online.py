@@ -20,16 +20,20 @@ from jax import Array
 from coherl import compiling, lanes
 from coherl.agents import agent as agents
 from coherl.batch import Spec
-from coherl.errors import require
+from coherl.errors import UserError, require
 from coherl.loops import learner, play, seeds
 from coherl.loops.actor import Actor, Counters, min_rows
-from coherl.loops.learner import Device, LossSums, Outcome, Sums, Work
+from coherl.loops.devices import Device
+from coherl.loops.experience import ExperienceLog
+from coherl.loops.learner import LossSums, Sums, Work
 from coherl.loops.settings import Settings
 from coherl.replay import ring, ring_io
 from coherl.replay.priorities import Priorities
 from coherl.replay.rows import Window
 from coherl.replay.store import Writer
+from coherl.runs import checkpoints
 from coherl.runs.checkpoints import Checkpoint
+from coherl.runs.folder import Metrics
 
 _CHECK_PERIOD_ROUNDS = 1000  # between looks at the loss
 _NOT_DUE = -1  # in place of a tick
@@ -41,7 +45,7 @@ class OnlineLearner:
     """An iteration plays whole episodes in a freshly seeded emulator, so no emulator state needs saving."""
 
     def __init__(
-        self, runs: Sequence[Settings], spec: Spec, state: agents.TrainState, logs: Sequence[Path], device: Device
+        self, runs: Sequence[Settings], spec: Spec, state: agents.TrainState, logs: Sequence[ExperienceLog | None], device: Device
     ) -> None:
         settings, online = runs[0], runs[0].online
         fewest = min_rows(settings, spec)
@@ -61,23 +65,37 @@ class OnlineLearner:
         start = time.perf_counter()
         with contextlib.ExitStack() as stack:
             players = stack.enter_context(play.players(self._runs[0].environment, rngs))
-            logs = [stack.enter_context(self._log(lane)) for lane in range(len(rngs))]
-            parts = zip(self._counters, players, rngs, logs, strict=True)
-            actors = [Actor(self._runs[0], self._spec, *part) for part in parts]
+            actors, writers, failures = [], {}, {}
+            for lane, (counters, log) in enumerate(zip(self._counters, self._logs, strict=True)):
+                try:
+                    if log:
+                        writers[lane] = stack.enter_context(log.open(counters.experience))
+                except (UserError, OSError) as error:
+                    failures[lane] = error
+                actors.append(Actor(self._runs[0], self._spec, counters, players[lane], rngs[lane], writers.get(lane)))
+                actors[lane].is_done = lane in failures
             sums = yield from self._play(actors, iteration)
             seconds = time.perf_counter() - start
-            return [self._finish(*lane, iteration, seconds) for lane in zip(actors, sums, logs, strict=True)]
+            return [
+                failures.get(lane)
+                or sums[lane].failure(iteration)
+                or self._commit(lane, writers.get(lane))
+                or self._metrics(actor, sums[lane], seconds)
+                for lane, actor in enumerate(actors)
+            ]
 
     def replay(self, lane: int) -> ring_io.RingView:
         return ring_io.RingView(self._rings, lane, self._spec)
 
     def save(self, lane: int, folder: Path) -> dict[str, Any]:
-        self.replay(lane).save(folder / "replay")
+        self.replay(lane).save(folder / checkpoints.REPLAY)
         return dataclasses.asdict(self._counters[lane])
 
     def restore(self, lane: int, checkpoint: Checkpoint) -> None:
-        self._rings = ring_io.restore(self._rings, lane, checkpoint.path / "replay")
+        self._rings = ring_io.restore(self._rings, lane, checkpoint.path / checkpoints.REPLAY)
         self._counters[lane] = Counters(*(checkpoint.notes[field.name] for field in dataclasses.fields(Counters)))
+        if log := self._logs[lane]:
+            log.require_sound(self._counters[lane].experience)
 
     def _play(self, actors: list[Actor], iteration: int) -> Generator[int, None, list[Sums]]:
         """In a round, each actor takes one step."""
@@ -110,22 +128,21 @@ class OnlineLearner:
         self._rings = rings._replace(priorities=priorities)
         return sums
 
-    def _log(self, lane: int) -> contextlib.AbstractContextManager[Writer | None]:
-        """Picks the log up where the last checkpoint left it, so that a resumed run repeats no row."""
-        settings = self._runs[lane]
-        if not settings.online.log_experience:
-            return contextlib.nullcontext()
-        return Writer(self._logs[lane], self._spec, settings.environment.game, self._counters[lane].experience)
+    def _commit(self, lane: int, writer: Writer | None) -> Exception | None:
+        log = self._logs[lane]
+        try:
+            if log and writer:
+                self._counters[lane].experience = log.commit(writer)
+        except (UserError, OSError) as error:
+            return error
+        return None
 
-    def _finish(self, actor: Actor, sums: Sums, log: Writer | None, iteration: int, seconds: float) -> Outcome:
-        if failure := sums.failure(iteration):
-            return failure
+    def _metrics(self, actor: Actor, sums: Sums, seconds: float) -> Metrics:
         settings, now, before = self._runs[0], actor.counters, actor.at_start
-        if log:
-            now.experience = log.commit({"policy": "online training", **vars(settings.environment)})
         return sums.means(now.updates - before.updates, settings.agent.regularizer is not None) | {
             "train_return": float(np.mean(actor.returns)),
             "train_episodes": len(actor.returns),
+            "train_capped_episodes": actor.capped_episodes,
             "steps": now.steps,
             "updates": now.updates,
             "steps_per_second": (now.steps - before.steps) / seconds,

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from coherl.replay import rows
 
 Greedy = Callable[[np.ndarray, np.uint32], np.ndarray]  # (observations [E, stack, *frame], seed) -> [E]
 
+_MAKING = threading.Lock()  # a ROM of the user's reaches ale-py through a global
+
 
 class Step(NamedTuple):
     """One row."""
@@ -29,6 +32,11 @@ class Step(NamedTuple):
     def ended(self) -> bool:
         return bool(self.flags & rows.LAST)
 
+    @property
+    def is_capped(self) -> bool:
+        """Whether a limit on its steps ended the episode, and not the game."""
+        return bool(self.flags & rows.CUT)
+
 
 class Player:
     """One environment, which starts a new episode as soon as one ends.
@@ -38,13 +46,14 @@ class Player:
 
     def __init__(self, environment: Environment, rng: np.random.Generator) -> None:
         assert environment.game is not None
-        self._env: Any = envs.make(
-            environment.game,
-            sticky=environment.sticky,
-            max_episode_steps=environment.max_episode_steps,
-            autoreset_mode=AutoresetMode.SAME_STEP,
-            rom=environment.rom,
-        )
+        with _MAKING:
+            self._env: Any = envs.make(
+                environment.game,
+                sticky=environment.sticky,
+                max_episode_steps=environment.max_episode_steps,
+                autoreset_mode=AutoresetMode.SAME_STEP,
+                rom=environment.rom,
+            )
         self.has_thread = hasattr(self._env, "recv")
         self.num_actions = int(self._env.single_action_space.n)  # type: ignore[attr-defined]
         self.observation = envs.reset(self._env, rng)[0]  # [stack, *frame]
@@ -65,7 +74,11 @@ class Player:
         action = self._action
         observations, reward, terminated, truncated, _ = self._env.recv() if self.has_thread else self._env.step(action)
         # A game over that falls on the time limit is a game over.
-        flags = rows.FIRST * self.is_first + (rows.TERMINAL if terminated[0] else rows.CUT if truncated[0] else 0)
+        flags = rows.FIRST if self.is_first else 0
+        if terminated[0]:
+            flags |= rows.TERMINAL
+        elif truncated[0]:
+            flags |= rows.CUT
         step = Step(self.observation[-1].copy(), int(action[0]), float(reward[0]), flags)
         self.observation, self.is_first = observations[0], step.ended
         return step

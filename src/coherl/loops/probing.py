@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from coherl import files, probe, progress
+from coherl import files, probe, progress, replay
 from coherl.agents import agent as agents
 from coherl.batch import Spec
+from coherl.errors import require
 from coherl.loops import seeds
 from coherl.probe import diagnostics, matrix, measuring
 from coherl.replay import Dataset, store
@@ -76,9 +77,9 @@ def choose(dataset: Dataset, count: int, units: int) -> ProbeStates:
     return ProbeStates(dataset, rows)
 
 
-def save_from_play(ring: RingView, count: int, spec: Spec, game: str | None, folder: Path) -> None:
+def save_from_play(ring: RingView, count: int, game: str | None, folder: Path, run_id: str | None) -> None:
     """Keeps `count` of the ring's states as a dataset in which each is a fragment of its own."""
-    rows = _draw(ring.state_rows(), count)
+    rows, spec = _draw(ring.state_rows(), count), ring.spec
     with files.staged_folder(folder) as scratch, store.Writer(scratch, spec, game) as writer:
         for start in range(0, len(rows), _BATCH_STATES):
             stacks = np.moveaxis(ring.states(rows[start : start + _BATCH_STATES]), -1, 1)
@@ -86,7 +87,16 @@ def save_from_play(ring: RingView, count: int, spec: Spec, game: str | None, fol
             flags[:, -1] = CUT  # so only a fragment's last row has a whole stack
             blank = np.zeros(flags.size)
             writer.append(Rows(stacks.reshape(-1, *spec.frame_shape), Columns(blank, blank, flags.ravel())))
-        writer.commit({"probe_states_from": "the run's own play"})
+        writer.commit({"probe_states_from": "the run's own play", "run_id": run_id})
+
+
+def load_own_play(folder: Path, run_id: str | None) -> Dataset:
+    """What `save_from_play` kept for this run."""
+    require(
+        store.read(folder).manifest["origin"].get("run_id") == run_id,
+        f"{folder} holds the states of another run. Put this run's own back, or start a new run.",
+    )
+    return replay.load(folder)
 
 
 def _draw(rows: np.ndarray, count: int) -> np.ndarray:

@@ -2,41 +2,40 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
-import platform
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
 
 import jax
 import numpy as np
 
-from coherl import __version__, envs, lanes, progress, replay
+from coherl import lanes, progress, replay
 from coherl.agents import agent as agents
 from coherl.errors import require
-from coherl.loops import evaluate, play, probing, resuming, seeds
+from coherl.loops import devices, evaluate, play, probing, resuming, seeds
+from coherl.loops.experience import ExperienceLog
 from coherl.loops.inputs import Inputs
 from coherl.loops.learner import Learner, diverged, initial_state
 from coherl.loops.online import OnlineLearner
 from coherl.replay.dataset import from_source
-from coherl.runs import checkpoints
+from coherl.runs import checkpoints, sameness
+from coherl.runs.claim import Claim
 from coherl.runs.folder import Metrics, RunFolder
 
 _ALWAYS_LOGGED = (
     "iteration", "train_return", "eval_return", "td_loss", "penalty", "d_eff", "rank", "coherence",
     "steps", "updates", "steps_per_second",
 )  # fmt: skip
-_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "scipy", "ale-py", "gymnasium")
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class Request:
     """A run to start or resume."""
 
     inputs: Inputs
     folder: RunFolder
-    bindings: dict[str, str]  # each setting's gin name and value, to hold a resumed run to
+    bindings: sameness.Bindings  # to hold a resumed run to
     config_text: str  # the same as a gin file
 
 
@@ -67,88 +66,121 @@ class Data:
         return Data(dataset, None)
 
 
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """All that is needed of an iteration once its training is over, so that the learner can go on."""
+
+    line: Metrics  # training's part of it
+    state: agents.TrainState  # on the host
+    params: agents.Params  # on the device
+    draft: Path  # of the checkpoint, with the learner's files
+    notes: dict[str, object]  # the learner's
+
+
 class ActiveRun:
     """A run whose folder this process has claimed."""
 
-    def __init__(self, job: Job, load: Callable[[], Data], label: str = "") -> None:
+    def __init__(self, request: Request, claim: Claim, load: Callable[[], Data], label: str = "") -> None:
         """Reads the folder, and refuses it if it holds another run. Writes nothing of a new run yet."""
-        self._job, self._label = job, label
-        self.settings, self.spec, self.folder = job.inputs.settings, job.inputs.spec, job.folder
+        self._request, self._claim, self._label = request, claim, label
+        self.settings, self.spec, self.folder = request.inputs.settings, request.inputs.spec, request.folder
         self.seconds: dict[str, float] = {}  # that the last iteration spent on each thing but training
-        earlier = resuming.earlier_record(self.folder, job.bindings)
-        self._checkpoint = checkpoints.newest(self.folder.checkpoints)
+        self._has_started = False
+        self._earlier = resuming.earlier_record(self.folder, self.settings, request.bindings)
+        self._id = resuming.run_id(self._earlier)
+        self._checkpoint = checkpoints.newest(self.folder.checkpoints, self._id)
         self.history: list[Metrics] = self._checkpoint.notes["metrics"] if self._checkpoint else []
-        if self.is_finished and earlier and resuming.has_same_paths(earlier, job.bindings):
-            self._record = earlier
-        else:
-            self._probe_states = load().probe_states
-            self._record = self._describe(load())
-            if earlier:
-                resuming.require_same_inputs(earlier, self._record, self.folder)
         if self.is_finished:
-            if earlier and self._record is not earlier:  # its data has moved
-                self.folder.write_start(job.config_text, earlier | self._record)
-            checkpoints.prune(self.folder.checkpoints, len(self.history) - 1, self.settings.run.keep_checkpoints)
-            self.folder.write_metrics(self.history)
-            done = len(self.history)
-            progress.say(f"{self.folder.path} already has its {done} iterations. Raise --iterations to go on.")
+            self._leave_finished(load)
+            return
+        if self._checkpoint and not self.settings.is_offline:
+            resuming.require_replay(self._checkpoint, self.folder)
+        devices.require_given_gpu(self.settings.run.require_gpu)
+        self._probe_states = load().probe_states
+        self._inputs = self._describe(load())
 
     @property
     def is_finished(self) -> bool:
         return len(self.history) >= self.settings.run.iterations
 
+    @property
+    def experience(self) -> ExperienceLog | None:
+        if not self.settings.online.log_experience:
+            return None
+        return ExperienceLog(self._claim, self._id, self.spec, self.settings.environment)
+
     def state(self) -> agents.TrainState:
         """Where training stands."""
         if not self.history:
             return initial_state(self.settings, self.spec)
-        self._checkpoint = self._checkpoint or checkpoints.read(checkpoints.kept(self.folder.checkpoints)[-1])
+        self._claim.require_held()
+        if self._checkpoint is None:
+            self._checkpoint = checkpoints.read(checkpoints.kept(self.folder.checkpoints)[-1], self._id)
         return agents.TrainState(**self._checkpoint.arrays(agents.shapes(self.settings.agent, self.spec)._asdict()))
 
     def start(self, learner: Learner, lane: int) -> None:
-        """Takes a lane that holds `state()`."""
+        """Takes a lane that holds `state()`. A run does so again when its pack is dealt anew."""
         if self._checkpoint:
             learner.restore(lane, self._checkpoint)
             if self._probe_states is None and self.history[-1]["d_eff"] is not None:
                 self._use_own_play()
             progress.say(f"Resuming {self.folder.path} after iteration {self._checkpoint.iteration}.")
+        if self._has_started:
+            return
         (device,) = learner.state.alpha.devices()
-        placed = {"device": {"platform": device.platform, "kind": device.device_kind, "id": device.id}}
-        self.folder.write_start(self._job.config_text, self._record | placed)
+        record = resuming.with_attempt(self._earlier, self._inputs, self._id, len(self.history), device, self._label)
+        self._claim.write_start(self._request.config_text, record)
         self.folder.write_metrics(self.history)
+        self._has_started = True
 
-    def complete(self, trained: Metrics, learner: Learner, lane: int) -> None:
-        """Finishes the iteration that `learner` has just trained."""
+    def snapshot(self, trained: Metrics, learner: Learner, lane: int) -> Snapshot:
+        """Takes what `finish` needs of the iteration that `learner` has just trained."""
         iteration, state = len(self.history), lanes.take(learner.state, lane)
         on_host = jax.device_get(state)
         require(all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(on_host.params)), diverged(iteration))
+        if self._probe_states is None and self.settings.probe.states:
+            self._keep_own_play(learner, lane)
+        self._claim.require_held()
+        with self._timing("snapshot"), self._cleaning_up():
+            draft = checkpoints.begin(self.folder.checkpoints, iteration)
+            notes = learner.save(lane, draft)
         line = dict.fromkeys(_ALWAYS_LOGGED) | {"iteration": iteration} | trained
-        with self._timing("evaluation"):
-            line |= self._evaluate(state.params, iteration)
-        with self._timing("probe"):
-            line |= self._probe(state.params, learner, lane)
-        history = [*self.history, line | {"unix_time": time.time()}]
-        with self._timing("checkpoint"):  # first: the checkpoint is the truth that the logs are rebuilt from
-            self._save(history, on_host, learner, lane)
+        return Snapshot(line, on_host, state.params, draft, notes)
+
+    def finish(self, snapshot: Snapshot) -> None:
+        """Evaluates, probes, saves and logs. It may run in a thread of its own."""
+        with self._cleaning_up():
+            with self._timing("evaluation"):
+                line = snapshot.line | self._evaluate(snapshot.params, snapshot.line["iteration"])
+            with self._timing("probe"):
+                line |= self._probe(snapshot.params)
+            history = [*self.history, line | {"unix_time": time.time()}]
+            with self._timing("checkpoint"):  # first: the checkpoint is the truth that the logs are rebuilt from
+                self._save(history, snapshot)
         self.history, self._checkpoint = history, None
         with self._timing("logging"):
-            self.folder.write_metrics(history)
+            self._tidy()
             progress.say(self._label + _summary(line, self.settings.run.iterations))
 
-    def _describe(self, data: Data) -> dict[str, Any]:
-        game = str(self.settings.environment.game)
-        versions = {package: importlib.metadata.version(package) for package in _PACKAGES}
-        probed = data.probe_states.dataset.record() if data.probe_states else None
-        return {
-            "mode": "offline" if self.settings.is_offline else "online",
-            "game": game,
-            "spec": dataclasses.asdict(self.spec),
-            "versions": {"coherl": __version__, "python": platform.python_version(), **versions},
-            "rom_md5": envs.rom_md5(game, self.settings.environment.rom),
-            "dataset": None if data.dataset is None else data.dataset.record(),
-            "probe_dataset": probed,
-            "probe_source": "dataset" if probed else "own play" if self.settings.probe.states else None,
-            "settings": self._job.bindings,
-        }
+    def _leave_finished(self, load: Callable[[], Data]) -> None:
+        assert self._earlier is not None
+        earlier, bindings = self._earlier["settings"], self._request.bindings
+        if any(earlier[name] != bindings[name] for name in sameness.DATA_PATHS):
+            # Only the new paths go on record: no iteration has run under any other change.
+            moved = earlier | {name: bindings[name] for name in sameness.DATA_PATHS}
+            record = self._earlier | self._describe(load()) | {"settings": moved}
+            self._claim.write_start(sameness.rewritten(self._request.config_text, moved), record)
+        self._tidy()
+        progress.say(f"{self.folder.path} already has its {len(self.history)} iterations. Raise --iterations to go on.")
+        if any(earlier[name] != bindings[name] for name in sameness.EVALUATION):
+            progress.say("Other evaluation settings apply only to further iterations. `coherl eval` scores the last.")
+
+    def _describe(self, data: Data) -> dict[str, object]:
+        probed = data.probe_states.dataset if data.probe_states else None
+        described = resuming.describe(self._request.inputs, data.dataset, probed, self._request.bindings)
+        if self._earlier:
+            resuming.require_same_inputs(self._earlier, described, self.folder)
+        return described
 
     def _evaluate(self, params: agents.Params, iteration: int) -> Metrics:
         settings = self.settings
@@ -156,40 +188,62 @@ class ActiveRun:
             return {}
         greedy = play.policy(settings.agent, self.spec, params)
         rng = seeds.generator(settings.run.seed, seeds.Purpose.EVALUATION, iteration)
-        returns, lengths = evaluate.evaluate(greedy, settings.environment, settings.evaluation, rng)
-        return {"eval_return": float(np.mean(returns)), "eval_episodes": len(returns), "eval_steps": sum(lengths)}
+        played = evaluate.evaluate(greedy, settings.environment, settings.evaluation, rng)
+        return {
+            "eval_return": float(np.mean(played.returns)),
+            "eval_episodes": len(played.returns),
+            "eval_capped_episodes": sum(played.capped),
+            "eval_steps": sum(played.lengths),
+        }
 
-    def _probe(self, params: agents.Params, learner: Learner, lane: int) -> Metrics:
-        settings, units = self.settings, _units(self._job.inputs)
-        if self._probe_states is None and settings.probe.states:
-            assert isinstance(learner, OnlineLearner)
-            ring = learner.replay(lane)
-            if len(ring.state_rows()) < units:
-                progress.say(f"The probe waits until the replay holds {units:,} states, one per feature.")
-                return {}
-            shutil.rmtree(self.folder.probe_states, ignore_errors=True)  # from an iteration that was not saved
-            probing.save_from_play(
-                ring, settings.probe.states, self.spec, settings.environment.game, self.folder.probe_states
-            )
-            self._use_own_play()
+    def _probe(self, params: agents.Params) -> Metrics:
         if self._probe_states is None:
             return {}
-        return self._probe_states.measure(settings.agent, self.spec, params, settings.probe.cutoff).summary()
+        return self._probe_states.measure(self.settings.agent, self.spec, params, self.settings.probe.cutoff).summary()
+
+    def _keep_own_play(self, learner: Learner, lane: int) -> None:
+        assert isinstance(learner, OnlineLearner)
+        ring, units, folder = learner.replay(lane), _units(self._request.inputs), self.folder.probe_states
+        if len(ring.state_rows()) < units:
+            progress.say(f"The probe waits until the replay holds {units:,} states, one per feature.")
+            return
+        self._claim.require_held()
+        shutil.rmtree(folder, ignore_errors=True)  # from an iteration that was not saved
+        probing.save_from_play(ring, self.settings.probe.states, self.settings.environment.game, folder, self._id)
+        self._use_own_play()
 
     def _use_own_play(self) -> None:
-        own_play = replay.load(self.folder.probe_states)
-        self._probe_states = probing.choose(own_play, self.settings.probe.states, _units(self._job.inputs))
+        own_play = probing.load_own_play(self.folder.probe_states, self._id)
+        self._probe_states = probing.choose(own_play, self.settings.probe.states, _units(self._request.inputs))
 
-    def _save(self, history: list[Metrics], state: agents.TrainState, learner: Learner, lane: int) -> None:
-        run, folder, iteration = self.settings.run, self.folder, len(history) - 1
-        if run.keep_weights_every and len(history) % run.keep_weights_every == 0:
-            notes = {"updates": history[-1]["updates"]}
-            with checkpoints.saving(folder.weights, iteration, {"params": state.params}, notes):
-                pass
-        notes = {"metrics": history, "updates": history[-1]["updates"]}
-        with checkpoints.saving(folder.checkpoints, iteration, state._asdict(), notes) as scratch:
-            notes.update(learner.save(lane, scratch))
-        checkpoints.prune(folder.checkpoints, iteration, run.keep_checkpoints)
+    def _save(self, history: list[Metrics], snapshot: Snapshot) -> None:
+        period, notes = self.settings.run.keep_weights_every, {"run_id": self._id, "updates": history[-1]["updates"]}
+        if period and len(history) % period == 0:
+            self._claim.require_held()
+            draft = checkpoints.begin(self.folder.weights, len(history) - 1)
+            checkpoints.finish(draft, {"params": snapshot.state.params}, notes)
+        self._claim.require_held()
+        checkpoints.finish(snapshot.draft, snapshot.state._asdict(), notes | snapshot.notes | {"metrics": history})
+
+    def _tidy(self) -> None:
+        """Brings the rest of the folder into line with the newest checkpoint."""
+        self._claim.require_held()
+        checkpoints.prune(self.folder.checkpoints, len(self.history) - 1, self.settings.run.keep_checkpoints)
+        if self.is_finished and not self.settings.run.keep_final_replay:
+            checkpoints.drop_replays(self.folder.checkpoints)
+        self._claim.require_held()
+        self.folder.write_metrics(self.history)
+
+    @contextlib.contextmanager
+    def _cleaning_up(self) -> Iterator[None]:
+        """Removes the drafts of a block that fails, unless the folder has become another process's."""
+        try:
+            yield
+        except BaseException:
+            if self._claim.is_held():
+                checkpoints.remove_drafts(self.folder.checkpoints)
+                checkpoints.remove_drafts(self.folder.weights)
+            raise
 
     @contextlib.contextmanager
     def _timing(self, name: str) -> Iterator[None]:

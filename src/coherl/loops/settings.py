@@ -33,6 +33,8 @@ class Run:
     iterations: int = 200
     keep_checkpoints: int = 2
     keep_weights_every: int = 0  # iterations; 0 keeps none beyond the checkpoints
+    keep_final_replay: bool = True  # False frees most of a finished online run's disk, but it cannot then go on
+    require_gpu: bool | None = None  # None requires one if Slurm or a sweep gave the run one
 
     def __post_init__(self) -> None:
         _shares(self, "alpha")

@@ -3,22 +3,25 @@
 import contextlib
 import dataclasses
 import functools
+import traceback
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 
-from coherl import lanes, memory, progress
-from coherl.errors import UserError, require
-from coherl.loops import offline, tuning
-from coherl.loops.learner import Device, Learner, Outcome
+from coherl import games, lanes, memory, progress
+from coherl.agents.agent import TrainState
+from coherl.loops import devices, offline, tuning
+from coherl.loops.background import Background
+from coherl.loops.learner import Learner, Outcome
 from coherl.loops.online import OnlineLearner
-from coherl.loops.run import ActiveRun, Data, Job
+from coherl.loops.run import ActiveRun, Data, Request
 from coherl.loops.settings import Run, Settings
-from coherl.replay import ring
+from coherl.runs.claim import claim
 from coherl.runs.folder import Metrics, RunFolder
 
 Group = tuple[Learner, list[ActiveRun]]  # a learner, and the run in each of its lanes
+Failures = dict[RunFolder, Exception]
 
 
 def pack_key(settings: Settings) -> Hashable:
@@ -26,68 +29,109 @@ def pack_key(settings: Settings) -> Hashable:
     return dataclasses.replace(settings, run=Run())
 
 
-def train(jobs: Sequence[Job]) -> list[list[Metrics] | UserError]:
-    """Runs the iterations that each job's folder still lacks. Returns each one's metrics, or what stopped it."""
-    assert len({pack_key(job.inputs.settings) for job in jobs}) == 1
-    data = functools.cache(lambda: Data.load(jobs[0].inputs))
+def train(requests: Sequence[Request]) -> list[list[Metrics] | Exception]:
+    """Runs the iterations that each folder still lacks. Returns each run's metrics, or what stopped it."""
+    assert len({pack_key(request.inputs.settings) for request in requests}) == 1
+    settings = requests[0].inputs.settings
+    data = functools.cache(lambda: Data.load(requests[0].inputs))
     runs: dict[RunFolder, ActiveRun] = {}
-    failures: dict[RunFolder, UserError] = {}
+    failures: Failures = {}
     with contextlib.ExitStack() as claims:
-        for job in jobs:
-            with _noting(failures, job.folder):
-                claims.enter_context(job.folder.claim())
-                runs[job.folder] = ActiveRun(job, data, f"{job.folder.path}: " if len(jobs) > 1 else "")
+        for request in requests:
+            folder = request.folder
+            with _noting(failures, folder):
+                label = f"{folder.path}: " if len(requests) > 1 else ""
+                runs[folder] = ActiveRun(request, claims.enter_context(claim(folder)), data, label)
         while pending := [run for run in runs.values() if not (run.is_finished or run.folder in failures)]:
             # Runs that were stopped at different points train apart until those behind have caught up.
             done = min(len(run.history) for run in pending)
             behind = [run for run in pending if len(run.history) == done]
             stop = min(run.settings.run.iterations if run in behind else len(run.history) for run in pending)
-            failures |= train_in_step(behind, data(), range(done, stop))
-    return [failures.get(job.folder) or runs[job.folder].history for job in jobs]
+            try:
+                failures |= train_in_step(behind, data(), range(done, stop))
+            except Exception as error:
+                if not memory.has_run_out(error):
+                    raise
+                raise devices.explained(error, settings, len(behind)) from error
+            for failure in failures.values():
+                _forget_variables(failure)
+    failures = {folder: devices.explained(error, settings, len(requests)) for folder, error in failures.items()}
+    return [failures.get(request.folder) or runs[request.folder].history for request in requests]
 
 
-def train_in_step(runs: list[ActiveRun], data: Data, iterations: range) -> dict[RunFolder, UserError]:
+def train_in_step(runs: list[ActiveRun], data: Data, iterations: range) -> Failures:
     """Returns early with any failures, so that the other runs can go on without those lanes."""
-    settings = runs[0].settings
-    failures: dict[RunFolder, UserError] = {}
-    budget, unit = settings.online.iteration_steps, "steps"
-    if settings.is_offline:
-        budget, unit = settings.offline.iteration_updates, "updates"
-    groups = pack(runs, data)
+    failures: Failures = {}
+    states = {}
+    for run in runs:
+        with _noting(failures, run.folder):
+            states[run] = run.state()
+    if failures:
+        return failures
+    groups = pack(states, data)
+    states.clear()  # the learners have copies
     for learner, members in groups:
         for lane, run in enumerate(members):
             with _noting(failures, run.folder):
                 run.start(learner, lane)
-    for iteration in iterations:
-        if failures:
-            break
-        with progress.track(f"Iteration {iteration}", budget * len(runs), unit) as advance:
-            trained = iterate(groups, iteration, advance)
-        for (learner, members), outcomes in zip(groups, trained, strict=True):
-            for lane, (run, outcome) in enumerate(zip(members, outcomes, strict=True)):
-                with _noting(failures, run.folder):
-                    if isinstance(outcome, UserError):
-                        raise outcome
-                    run.complete(outcome, learner, lane)
-    return failures
+    return failures or run_iterations(groups, iterations)
 
 
-def pack(runs: list[ActiveRun], data: Data) -> list[Group]:
+def run_iterations(groups: list[Group], iterations: range) -> Failures:
+    """Each iteration is evaluated, probed and saved while the next one trains."""
+    runs = [run for _, members in groups for run in members]
+    settings = runs[0].settings
+    budget, unit = settings.online.iteration_steps, "steps"
+    if settings.is_offline:
+        budget, unit = settings.offline.iteration_updates, "updates"
+    # Environments written in Python may share state, such as NumPy's global seed, so no two of them run at once.
+    is_atari = bool(games.find(str(settings.environment.game)))
+    may_overlap = is_atari or settings.is_offline
+    failures: Failures = {}
+    background = Background[RunFolder](threads=len(runs) if is_atari else 1)
+
+    def conclude(run: ActiveRun, outcome: Outcome, learner: Learner, lane: int) -> None:
+        if isinstance(outcome, Exception):
+            raise outcome
+        snapshot = run.snapshot(outcome, learner, lane)
+        if may_overlap:
+            background.start(run.folder, functools.partial(run.finish, snapshot))
+        else:
+            run.finish(snapshot)
+
+    with background:
+        for iteration in iterations:
+            with progress.track(f"Iteration {iteration}", budget * len(runs), unit) as advance:
+                trained = iterate(groups, iteration, advance)
+            failures |= background.wait()
+            for (learner, members), outcomes in zip(groups, trained, strict=True):
+                for lane, (run, outcome) in enumerate(zip(members, outcomes, strict=True)):
+                    if run.folder not in failures:
+                        with _noting(failures, run.folder):
+                            conclude(run, outcome, learner, lane)
+            if failures:
+                break
+        return failures | background.wait()
+
+
+def pack(states: dict[ActiveRun, TrainState], data: Data) -> list[Group]:
     """Deals the runs out over the devices. Those on one device share its copy of the data."""
+    runs = list(states)
     settings, spec = runs[0].settings, runs[0].spec
-    devices = jax.local_devices()[: len(runs)]
-    tuning.keep_scratch_memory(settings.agent, spec, devices[0].platform)
+    available = jax.local_devices()[: len(runs)]
+    tuning.keep_scratch_memory(settings.agent, spec, available[0].platform)
     groups: list[Group] = []
-    for index, device in enumerate(devices):
-        hand = runs[index :: len(devices)]
+    for index, device in enumerate(available):
+        hand = runs[index :: len(available)]
         if data.dataset is None:
-            _require_room(settings, ring.bytes_needed(settings.online.replay_frames, spec), len(hand), device)
+            devices.require_room_for_replays(settings, spec, len(hand), device)
         else:
             feed = offline.feed(settings, spec, data.dataset, device)
-        for members in [hand] if tuning.shares_a_call(settings.agent, spec, device.platform) else [[r] for r in hand]:
-            each, state = [run.settings for run in members], lanes.stack([run.state() for run in members])
+        teams = [hand] if tuning.shares_a_call(settings.agent, spec, device.platform) else [[run] for run in hand]
+        for members in teams:
+            each, state = [run.settings for run in members], lanes.stack([states[run] for run in members])
             if data.dataset is None:
-                logs = [run.folder.experience for run in members]
+                logs = [run.experience for run in members]
                 groups.append((OnlineLearner(each, spec, state, logs, device), members))
             else:
                 groups.append((offline.OfflineLearner(each, spec, state, feed), members))
@@ -109,19 +153,17 @@ def iterate(groups: list[Group], iteration: int, advance: progress.Advance) -> l
     return [outcomes[work] for work in works]
 
 
-def _require_room(settings: Settings, ring_bytes: int, num_rings: int, device: Device) -> None:
-    needed, free, frames = num_rings * ring_bytes, memory.available_on(device), settings.online.replay_frames
-    what = f"{num_rings} replays of {frames:,} frames need" if num_rings > 1 else f"A replay of {frames:,} frames needs"
-    require(
-        needed <= free,
-        f"{what} {memory.describe(needed)}, and {memory.describe(free)} are free on the {device.platform.upper()}.\n"
-        f"Lower Online.replay_frames, {'pack fewer runs, ' * (num_rings > 1)}or ask for more memory.",
-    )
-
-
 @contextlib.contextmanager
-def _noting(failures: dict[RunFolder, UserError], folder: RunFolder) -> Iterator[None]:
+def _noting(failures: Failures, folder: RunFolder) -> Iterator[None]:
+    """Whatever goes wrong with one run's folder stops no other run."""
     try:
         yield
-    except UserError as error:
+    except Exception as error:
         failures[folder] = error
+
+
+def _forget_variables(error: BaseException | None) -> None:
+    """A traceback's frames hold the learners, whose replays must be gone before the other runs get new ones."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 from jax import Array
 
-from coherl import lanes
+from coherl import files, lanes
 from coherl.batch import Spec
 from coherl.replay import rows, store
 from coherl.replay.formats.source import CHUNK_ROWS
@@ -47,8 +47,7 @@ class RingView:
                 writer.append(Rows(self._frames(numbers)[: len(part)], Columns(*(c[part] for c in small.columns))))
             writer.commit({"cursor": int(small.cursor)})
         if small.priorities is not None:
-            arrays = {name: np.asarray(array) for name, array in small.priorities._asdict().items()}
-            (folder / _PRIORITIES).write_bytes(safetensors.numpy.save(arrays))
+            files.write_arrays(folder / _PRIORITIES, small.priorities._asdict())
 
     @functools.cached_property
     def _small(self) -> Ring:

@@ -200,6 +200,11 @@ def read(folder: Path, verify_up_to_bytes: float = 4e9) -> Stored:
     return _stored(manifest, spec, arrays)
 
 
+def require_resumable(folder: Path, spec: Spec, manifest: Manifest) -> None:
+    """Refuses a folder that lacks rows which `manifest`, from an earlier `commit`, counts."""
+    _require_sizes(folder, _layout(spec, manifest["rows"], manifest["tiles"]))
+
+
 def _map(file: Path | IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     return np.asarray(np.memmap(file, dtype, "r", shape=shape))
 

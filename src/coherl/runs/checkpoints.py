@@ -1,22 +1,24 @@
 """Checkpoints: folders named by iteration, which appear whole or not at all. They hold no pickle."""
 
-import contextlib
 import json
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 import safetensors.numpy
 
 from coherl import files, progress
 from coherl.errors import UserError, require
 
 FORMAT_VERSION = 1
+REPLAY = "replay"  # an online run's folder in a checkpoint
 _MANIFEST, _NOTES, _ARRAYS = "checkpoint.json", "notes.json", "state.safetensors"
+
+
+class OtherRunError(UserError):
+    """The checkpoint is whole, but not this run's: it must not be treated as damaged, and overwritten."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Checkpoint:
 
     path: Path
     notes: dict[str, Any]
+    has_replay: bool
 
     @property
     def iteration(self) -> int:
@@ -36,24 +39,27 @@ class Checkpoint:
         for name, leaf in _by_name(like).items():
             require(
                 name in stored and (stored[name].shape, stored[name].dtype) == (leaf.shape, leaf.dtype),
-                f"{self.path} does not fit the run's network at {name}. Was config.gin edited?",
+                f"{self.path} does not fit the run's network at {name}. Were its settings, or your own code, edited?",
             )
         return jax.tree.unflatten(jax.tree.structure(like), [jax.numpy.array(stored[n]) for n in _by_name(like)])
 
 
-@contextlib.contextmanager
-def saving(root: Path, iteration: int, arrays: dict[str, Any], notes: dict[str, Any]) -> Iterator[Path]:
-    """Writes a checkpoint. The block may add files to the folder that it is given, and entries to `notes`."""
+def begin(root: Path, iteration: int) -> Path:
+    """A draft of a checkpoint, to which the caller may add files before it calls `finish`."""
     path = root / f"{iteration:06d}"
     _remove(path)  # a damaged one, whose iteration has just been run again
-    with files.staged_folder(path) as folder:
-        yield folder
-        tensors = {name: np.asarray(leaf) for name, leaf in _by_name(arrays).items()}
-        (folder / _ARRAYS).write_bytes(safetensors.numpy.save(tensors))
-        (folder / _NOTES).write_text(json.dumps(notes))
-        written = sorted(file for file in folder.rglob("*") if file.is_file())
-        checksums = {file.relative_to(folder).as_posix(): files.crc32(file) for file in written}
-        files.write_json(folder / _MANIFEST, {"format_version": FORMAT_VERSION, "crc32": checksums})
+    draft = path.with_suffix(files.PARTIAL)
+    _remove(draft)
+    draft.mkdir(parents=True)
+    return draft
+
+
+def finish(draft: Path, arrays: dict[str, Any], notes: dict[str, Any]) -> None:
+    files.write_arrays(draft / _ARRAYS, _by_name(arrays))
+    (draft / _NOTES).write_text(json.dumps(notes))
+    written = sorted(file for file in draft.rglob("*") if file.is_file())
+    _write_manifest(draft, {file.relative_to(draft).as_posix(): files.crc32(file) for file in written})
+    files.rename_when_on_disk(draft, draft.with_suffix(""))
 
 
 def kept(root: Path) -> list[Path]:
@@ -61,8 +67,8 @@ def kept(root: Path) -> list[Path]:
     return sorted((path for path in root.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name))
 
 
-def read(path: Path, *, arrays_only: bool = False) -> Checkpoint:
-    """Opens a checkpoint and checks its files; with `arrays_only`, not the replay."""
+def read(path: Path, run_id: str | None, *, arrays_only: bool = False) -> Checkpoint:
+    """Opens a checkpoint of the run that has this id, and checks its files; with `arrays_only`, not the replay."""
     manifest = files.read_versioned(path / _MANIFEST, FORMAT_VERSION)
     try:
         checksums = manifest["crc32"]
@@ -70,16 +76,19 @@ def read(path: Path, *, arrays_only: bool = False) -> Checkpoint:
             require(files.crc32(path / name) == checksums[name], f"{path / name} is damaged: its checksum is wrong.")
     except (OSError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error!r}).") from error
-    return Checkpoint(path, json.loads((path / _NOTES).read_bytes()))
+    notes = json.loads((path / _NOTES).read_bytes())
+    if notes.get("run_id") != run_id:
+        raise OtherRunError(f"{path} belongs to another run than the run.json beside it. Move one of them away.")
+    return Checkpoint(path, notes, has_replay=any(name.startswith(f"{REPLAY}/") for name in checksums))
 
 
-def newest(root: Path, *, arrays_only: bool = False) -> Checkpoint | None:
+def newest(root: Path, run_id: str | None, *, arrays_only: bool = False) -> Checkpoint | None:
     """The newest sound checkpoint, or None if there is none at all. Warns of each damaged one."""
     paths = kept(root)
     for path in reversed(paths):
         try:
-            return read(path, arrays_only=arrays_only)
-        except files.NewerFormatError:
+            return read(path, run_id, arrays_only=arrays_only)
+        except (files.NewerFormatError, OtherRunError):
             raise
         except UserError as error:
             progress.say(f"Warning: {error} Falling back to the checkpoint before it.")
@@ -91,8 +100,28 @@ def prune(root: Path, iteration: int, keep: int) -> None:
     """Keeps `keep` checkpoints up to `iteration`. Later ones are damaged, or the run would be past them."""
     paths = kept(root)
     wanted = [path for path in paths if int(path.name) <= iteration][-keep:]
-    for path in {*paths, *root.glob(f"*{files.PARTIAL}")}.difference(wanted):
+    for path in set(paths).difference(wanted):
         _remove(path)
+    remove_drafts(root)
+
+
+def remove_drafts(root: Path) -> None:
+    for draft in root.glob(f"*{files.PARTIAL}"):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def drop_replays(root: Path) -> None:
+    """Leaves checkpoints that can be scored and probed, but not trained further."""
+    for path in kept(root):
+        if (path / REPLAY).exists():
+            checksums = files.read_versioned(path / _MANIFEST, FORMAT_VERSION)["crc32"]
+            # The manifest goes first, so that a crash in between leaves the checkpoint sound.
+            _write_manifest(path, {name: crc for name, crc in checksums.items() if not name.startswith(f"{REPLAY}/")})
+            shutil.rmtree(path / REPLAY)
+
+
+def _write_manifest(folder: Path, checksums: dict[str, int]) -> None:
+    files.write_json(folder / _MANIFEST, {"format_version": FORMAT_VERSION, "crc32": checksums})
 
 
 def _remove(path: Path) -> None:

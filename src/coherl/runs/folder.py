@@ -1,18 +1,18 @@
 """The layout of a run's folder, with its one reader and one writer. See docs/runs.md."""
 
-import contextlib
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from coherl import files
 from coherl.errors import UserError, require
-from coherl.runs import sameness
+from coherl.runs import curves, sameness
 
 FORMAT_VERSION = 1
-_LOCK = ".lock"
+_RECORD_TYPES: dict[str, Any] = {
+    "mode": str, "game": str, "spec": dict, "rom_md5": str | None, "dataset": dict | None, "probe_dataset": dict | None,
+}  # fmt: skip
 
 Metrics = dict[str, Any]  # one iteration's line of metrics.jsonl
 
@@ -67,13 +67,30 @@ class RunFolder:
         )
         return record | {"settings": sameness.completed(record["settings"])}
 
+    def whole_record(self) -> dict[str, Any]:
+        """As `record`, with all that resuming or scoring the run needs."""
+        record = self.record()
+        damaged = [name for name, kind in _RECORD_TYPES.items() if not isinstance(record.get(name, ...), kind)]
+        require(not damaged, f"{self.record_path} is damaged (at {', '.join(damaged)}). Restore it from a copy.")
+        return record
+
     def metrics(self) -> list[Metrics]:
+        """A line for each iteration. One that is repeated exactly counts once."""
         if not self.metrics_path.exists():
             return []
+        by_iteration: dict[int, Metrics] = {}
         try:
-            return [json.loads(line) for line in self.metrics_path.read_bytes().splitlines() if line.strip()]
+            for number, text in enumerate(self.metrics_path.read_bytes().splitlines(), 1):
+                if not text.strip():
+                    continue
+                line = json.loads(text)
+                if not isinstance(line, dict) or type(line.get("iteration")) is not int:
+                    raise ValueError(f"line {number} names no iteration")
+                if by_iteration.setdefault(line["iteration"], line) != line:
+                    raise ValueError(f"line {number} gives iteration {line['iteration']} again, with other values")
         except ValueError as error:
             raise UserError(f"{self.metrics_path} is damaged ({error}). Resuming the run rewrites it.") from error
+        return list(by_iteration.values())
 
     def write_start(self, config_text: str, record: dict[str, Any]) -> None:
         files.write_json(self.record_path, {"format_version": FORMAT_VERSION, **record})
@@ -82,51 +99,4 @@ class RunFolder:
     def write_metrics(self, history: list[Metrics]) -> None:
         """Writes the metrics and curves of the whole history, so that no crash can tear, lose or repeat a line."""
         files.write_atomic(self.metrics_path, "".join(json.dumps(line, allow_nan=False) + "\n" for line in history))
-        # A running TensorBoard keeps its file open, so it sees only what is appended in place.
-        curves, events = self.path / "events.out.tfevents.coherl", _events(history)
-        with curves.open("ab") as file:
-            if not events.startswith(curves.read_bytes()):
-                file.truncate(0)
-            file.write(events[curves.stat().st_size :])
-
-    @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
-        """Locks the folder for training. If the run never starts, removes whatever this created."""
-        require(not self.path.is_file(), f"--base_dir {self.path} is a file. Name a folder.")
-        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / _LOCK).open("a") as lock:
-            require(files.try_lock(lock), f"Another process is training in {self.path}. Wait for it or stop it.")
-            try:
-                require(
-                    self.is_run()
-                    or not (self.checkpoints.exists() or self.metrics_path.exists() or self.config_path.exists()),
-                    f"{self.path} holds another program's run, or has lost its run.json. Choose a new --base_dir.",
-                )
-                yield
-            finally:
-                if not self.is_run():
-                    (self.path / _LOCK).unlink(missing_ok=True)
-                    with contextlib.suppress(OSError):
-                        for folder in created:
-                            folder.rmdir()
-
-
-def _events(history: list[Metrics]) -> bytes:
-    """The numbers as a TensorBoard event file. A longer history only adds bytes."""
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.proto.summary_pb2 import Summary
-    from tensorboardX.record_writer import masked_crc32c
-
-    def framed(event: Event) -> bytes:
-        payload = event.SerializeToString()
-        parts = (len(payload).to_bytes(8, "little"), payload)
-        return b"".join(part + masked_crc32c(part).to_bytes(4, "little") for part in parts)
-
-    events = [Event(file_version="brain.Event:2")]
-    for line in history:
-        numbers = {name: value for name, value in line.items() if isinstance(value, int | float)}
-        step, wall_time = numbers.pop("iteration"), numbers.pop("unix_time")
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
-        events.append(Event(step=step, wall_time=wall_time, summary=Summary(value=values)))
-    return b"".join(map(framed, events))
+        curves.write(self.path / "events.out.tfevents.coherl", history)

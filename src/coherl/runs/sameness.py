@@ -1,32 +1,36 @@
 """What makes two runs the same. Resuming, sweeps and the report all ask here, so they cannot disagree.
 
-To add a setting, give it a line in `ADDED`, and name it in `FREE` if it changes no result.
+To add a setting, give it a line in `ADDED`, and name it in `FREE` if it does not change what is learned.
 """
 
+import re
 from collections.abc import Collection
 
 Bindings = dict[str, str]  # every setting in force: its gin name, and its value as gin text
 
 # Each setting that the first release lacked, with the value that behaves as that release did.
-ADDED: Bindings = {}
+ADDED: Bindings = {
+    "Run.keep_final_replay": "True",
+    "Run.require_gpu": "None",
+}
 
 DATA_PATHS = ("Offline.data", "Probe.data")
+EVALUATION = ("Evaluation.steps", "Evaluation.episodes", "Evaluation.epsilon", "Evaluation.max_envs")
 
-# These change no result. The data and the ROM may move, since their checksums are compared.
+# These do not change what is learned. The data and the ROM may move, since their checksums are compared.
 FREE = frozenset({
-    "Run.iterations", "Run.keep_checkpoints", "Run.keep_weights_every",
+    "Run.iterations", "Run.keep_checkpoints", "Run.keep_weights_every", "Run.keep_final_replay", "Run.require_gpu",
     "Offline.placement", "Offline.device_bytes", "Offline.dispatch_updates",
-    "Environment.rom", *DATA_PATHS,
+    "Environment.rom", *DATA_PATHS, *EVALUATION,
 })  # fmt: skip
 
 # The runs of one group in a report may also differ in these. Probe settings that differ get a caveat instead.
 _POOLED = frozenset({
     "Run.seed", "Environment.game", "Online.log_experience",
-    "Evaluation.steps", "Evaluation.episodes", "Evaluation.max_envs",
     "Probe.states", "Probe.cutoff", "Probe.percent",
 })  # fmt: skip
-# Another ROM is another game, and a report has only the path to tell so.
-_NOT_POOLED = frozenset({"Environment.rom"})
+# These are free, but change what a return means.
+_NOT_POOLED = frozenset({"Environment.rom", "Evaluation.epsilon"})
 
 
 def is_sound(recorded: object) -> bool:
@@ -36,6 +40,28 @@ def is_sound(recorded: object) -> bool:
 
 def as_gin(bindings: Bindings) -> str:
     return "".join(f"{name} = {text}\n" for name, text in bindings.items())
+
+
+def rewritten(config_text: str, bindings: Bindings) -> str:
+    """The text of a run's config.gin, with these values."""
+    lines = config_text.splitlines()
+    names = [line.partition(" = ")[0] for line in lines]
+    return "".join(
+        f"{name} = {bindings[name]}\n" if name in bindings else f"{line}\n"
+        for name, line in zip(names, lines, strict=True)
+    )
+
+
+def user_modules(bindings: Bindings) -> list[str]:
+    """The modules that the settings name, for the user's own parts or environment.
+
+    >>> user_modules({"Agent.torso": "@lab.nets.Wide()", "Agent.head": "@Scalar()", "Environment.game": "'toy:A-v0'"})
+    ['lab.nets', 'toy']
+    """
+    parts = [text for text in bindings.values() if text.startswith(("@", "("))]
+    modules = {module for text in parts for module in re.findall(r"@([\w.]+)\.\w+\(\)", text)}
+    modules.add(bindings["Environment.game"].strip("'").rpartition(":")[0])
+    return sorted(modules - {""})
 
 
 def missing(recorded: Bindings) -> Bindings:

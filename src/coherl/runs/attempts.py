@@ -1,0 +1,81 @@
+"""What each start of a run ran on and with. run.json keeps them all, and a resumed run says what has changed."""
+
+import hashlib
+import importlib.metadata
+import platform
+import sys
+import sysconfig
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from coherl import __version__
+from coherl.runs import sameness
+
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "scipy", "ale-py", "gymnasium")
+
+Attempt = dict[str, Any]
+
+
+def begin(first_iteration: int, device: dict[str, Any], modules: list[str], changes: dict[str, str]) -> Attempt:
+    """`modules` are the user's that the settings name, and `changes` the settings that differ from the last start's."""
+    versions = {package: importlib.metadata.version(package) for package in _PACKAGES}
+    return {
+        "unix_time": time.time(),
+        "first_iteration": first_iteration,
+        "versions": {"coherl": __version__, "python": platform.python_version(), **versions},
+        "device": device,
+        "module_sha256": {name: hashlib.sha256(file.read_bytes()).hexdigest() for name, file in _sources(modules)},
+        "changed_settings": changes,
+    }
+
+
+def of(record: dict[str, Any]) -> list[Attempt]:
+    """Oldest first. The first release kept only the versions and the device of the last."""
+    if "attempts" in record:
+        return record["attempts"]
+    return [{"versions": record.get("versions", {}), "device": record.get("device", {})}]
+
+
+def notices(before: Attempt, now: Attempt) -> Iterator[str]:
+    """What makes the iterations from `now` on unlike those before."""
+    if versions := sameness.differences(before["versions"], now["versions"]):
+        yield f"package versions have changed ({sameness.in_words(versions)})"
+    if before["device"].get("kind") not in (None, now["device"]["kind"]):
+        yield f"the device has changed (it was {before['device']['kind']}, and is now {now['device']['kind']})"
+    if edited := edited_modules(before, now):
+        yield f"your code has changed (in {', '.join(edited)})"
+    if scoring := changed_evaluation(now):
+        yield f"evaluation has changed ({sameness.in_words(scoring)})"
+
+
+def edited_modules(before: Attempt, now: Attempt) -> list[str]:
+    old, new = before.get("module_sha256", {}), now.get("module_sha256", {})
+    return sorted(name for name in old.keys() & new.keys() if old[name] != new[name])
+
+
+def changed_evaluation(attempt: Attempt) -> dict[str, str]:
+    return {name: how for name, how in attempt.get("changed_settings", {}).items() if name in sameness.EVALUATION}
+
+
+def _sources(modules: list[str]) -> Iterator[tuple[str, Path]]:
+    """The files of these modules' packages, and of whatever was imported from beside them."""
+    loaded = {name: Path(file) for name, module in list(sys.modules.items()) if (file := _file_of(module))}
+    packages = {name.partition(".")[0] for name in modules} & loaded.keys()
+    homes = {name: _home(file) for name, file in loaded.items() if "." not in name}
+    installed = {Path(sysconfig.get_path(kind)) for kind in ("purelib", "platlib", "stdlib")}
+    own_homes = {homes[package] for package in packages} - installed
+    packages |= {name for name, home in homes.items() if home in own_homes} - {"__main__", "__mp_main__", "coherl"}
+    for name, file in sorted(loaded.items()):
+        if (name.partition(".")[0] in packages or name in modules) and file.is_file():
+            yield name, file
+
+
+def _file_of(module: object) -> str | None:
+    return getattr(module, "__dict__", {}).get("__file__")  # not by attribute, which would wake a lazy module
+
+
+def _home(file: Path) -> Path:
+    """The folder on `sys.path` that a top-level module was found in."""
+    return file.parent.parent if file.stem == "__init__" else file.parent
