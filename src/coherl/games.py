@@ -14,6 +14,8 @@ import numpy as np
 
 from coherl.batch import Spec
 
+_MAX_WORDS_IN_A_NAME = 3
+
 
 @functools.cache
 def _table(name: str) -> dict[str, Any]:
@@ -55,10 +57,38 @@ def spec(game: str) -> Spec:
     return Spec(num_actions=_table("games")[game]["actions"])
 
 
-def named_in(path: Path, levels: int = 4) -> str | None:
-    """The game that the last few parts of a path name, the nearest first."""
-    parts = [re.sub(r"_run_\d+$", "", part) for part in Path(os.path.abspath(path)).parts[-levels:]]
-    return next(filter(None, map(find, reversed(parts))), None)
+def named_in(path: Path, levels: int = 4, *, among_words: bool = False) -> str | None:
+    """The game that the last few parts of a path name, the nearest first.
+
+    A part must be the game's name alone, unless `among_words` allows one such as `dqn_pong_3`.
+
+    >>> named_in(Path("/Pong_run_1/hero_lab")), named_in(Path("/Pong/dqn_qbert_3/smith_et_al"), among_words=True)
+    ('Pong', 'Qbert')
+    """
+    for part in reversed(Path(os.path.abspath(path)).parts[-levels:]):
+        game = split_off(part)[0] if among_words else find(re.sub(r"_run_\d+$", "", part))
+        if game:
+            return game
+    return None
+
+
+def split_off(folder_name: str) -> tuple[str | None, str]:
+    """The game that a folder's name mentions, and the name without it or a seed that follows it.
+
+    >>> split_off("dqn_ms_pacman_3"), split_off("lr_0.1"), split_off("smith_et_al")
+    (('MsPacman', 'dqn'), (None, 'lr_0.1'), (None, 'smith_et_al'))
+    """
+    name = re.sub(r"(NoFrameskip|Deterministic)-v\d", "", folder_name)
+    words = list(re.finditer(r"[A-Za-z0-9]+", name))
+    for length in range(_MAX_WORDS_IN_A_NAME, 0, -1):
+        for first, last in zip(words, words[length - 1 :], strict=False):
+            game = _by_letters().get(_letters(name[first.start() : last.end()]))
+            before, after = name[: first.start()], name[last.end() :]
+            is_only_a_word = game == "Et" and not re.fullmatch(r"([\W_]|\d|seed|run)*", after)  # as in "et al"
+            if game and not is_only_a_word:
+                after = re.sub(r"^[_=,\s-]\d+(?![^_=,\s-])", "", after)
+                return game, re.sub(r"[_=,\s-]+", "_", f"{before}_{after}").strip("_")
+    return None, folder_name
 
 
 def opened_by(frames: Iterable[np.ndarray]) -> str | None:

@@ -67,6 +67,24 @@ def test_a_cut_off_log_is_named_and_the_one_before_is_used(runs):
     assert "log_1 is cut off" in found.unreadable[0]
 
 
+@pytest.mark.parametrize(
+    ("folder", "game", "family"),
+    [
+        ("Pong/smith_et_al", "Pong", "Dopamine smith_et_al"),
+        ("Pong/Smith-Et-Al-2020", "Pong", "Dopamine Smith-Et-Al-2020"),
+        ("dqn_et_3", "Et", "Dopamine dqn"),
+        ("lr=0.1,up_n_down_0.5", "UpNDown", "Dopamine lr_0.1_0.5"),
+        ("c51/QbertDeterministic-v4", "Qbert", "Dopamine c51"),
+    ],
+)
+def test_a_logs_game_and_agent_come_from_its_folders(tmp_path, folder, game, family):
+    log = tmp_path / folder / "logs" / "log_0"
+    log.parent.mkdir(parents=True)
+    log.write_bytes(pickle.dumps({"iteration_0": {"train_average_return": [1.0]}}))
+    run = dopamine.read_log(log, "name", tmp_path)
+    assert (run.game, run.family) == (game, family)
+
+
 @pytest.mark.parametrize("protocol", [0, 2, 5])
 def test_numpy_numbers_are_read_and_a_phase_without_episodes_has_no_return(tmp_path, protocol):
     entry = {

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 from pathlib import Path
 
 from coherl import envs, games, progress
@@ -57,7 +56,8 @@ def _shapes(layers: agents.Params) -> dict[str, dict[str, tuple[int, ...]]]:
 
 def _unstated_game(path: Path, bound: str | None, likely: str | None) -> str:
     """Many games share their number of actions, so all the evidence must agree."""
-    evidence = {"gin": bound, "the data": likely, "its replay": _game_of_replay(path), "its path": _game_in_path(path)}
+    in_path = games.named_in(path.parent, among_words=True)
+    evidence = {"gin": bound, "the data": likely, "its replay": _game_of_replay(path), "its path": in_path}
     named = {source: games.find(game) or game for source, game in evidence.items() if game}
     require(named, f"{path} does not tell its game. Add --game.")
     said = ", ".join(f"{source} says {game}" for source, game in named.items())
@@ -71,15 +71,4 @@ def _game_of_replay(path: Path) -> str | None:
     """Until 2024 Dopamine saved its replay beside the checkpoint, in the format of DQN-Replay."""
     with contextlib.suppress(UserError):
         return formats.open_source(path.parent).game
-    return None
-
-
-def _game_in_path(path: Path) -> str | None:
-    """A folder such as `Pong` or `dqn_space_invaders_3`, the nearest first."""
-    for folder in reversed(path.absolute().parent.parts[-4:]):
-        words = re.split(r"[^A-Za-z0-9]+", folder)
-        for length in (3, 2, 1):
-            phrases = ("".join(words[start : start + length]) for start in range(len(words)))
-            if game := next(filter(None, (games.find(p) for p in phrases if len(p) > 2)), None):  # not the game Et
-                return game
     return None

@@ -35,8 +35,8 @@ def read_log(path: Path, name: str, top: Path) -> Run:
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
         raise UserError(f"{path} is not a Dopamine log ({error}).") from error
     folder = run_folder(path)
-    game = next(filter(None, (_split_game(part)[0] for part in reversed(folder.parts[-_GAME_LEVELS:]))), UNKNOWN_GAME)
-    rest = _SEED.sub("", "/".join(_split_game(part)[1] for part in folder.relative_to(top).parts))
+    game = games.named_in(folder, _GAME_LEVELS, among_words=True) or UNKNOWN_GAME
+    rest = _SEED.sub("", "/".join(games.split_off(part)[1] for part in folder.relative_to(top).parts))
     family = "/".join(filter(None, (part.strip("_-") for part in rest.split("/"))))
     family = family.encode(errors="replace").decode()  # matplotlib cannot draw a name that is not UTF-8
     # A phase overshoots its budget to end an episode, so the shortest is nearest to the budget.
@@ -92,18 +92,3 @@ def _returns(entry: dict[str, list[Any]]) -> dict[str, float]:
         if average and (average[-1] != 0 or entry.get(f"{phase}_episode_returns")):
             returns[f"{phase}_return"] = float(average[-1])
     return returns
-
-
-def _split_game(folder_name: str) -> tuple[str | None, str]:
-    """The game that a folder's name mentions, and the name without it or a seed that follows it.
-
-    >>> _split_game("dqn_ms_pacman_3"), _split_game("lr_0.1")
-    (('MsPacman', 'dqn'), (None, 'lr_0.1'))
-    """
-    words = re.split(r"[_=,\s-]", re.sub(r"NoFrameskip-v\d", "", folder_name))
-    for length in (3, 2, 1):
-        for start in range(len(words) - length + 1):
-            if game := games.find("".join(words[start : start + length])):
-                after = words[start + length :]
-                return game, "_".join(words[:start] + (after[1:] if after and after[0].isdecimal() else after))
-    return None, folder_name
