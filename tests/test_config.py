@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from coherl import agents, config
-from coherl.config import building
+from coherl.config import building, launch
 from coherl.errors import UserError
 
 from support import ROOT, TINY, metrics, same_arrays
@@ -99,12 +99,97 @@ def test_files_as_editors_save_them(tmp_path, encoding):
         ("Agent.gamma = [1", "left open"),
         ("train/Agent.gamma = 1", "scopes"),
         ("import no_such_module", "cannot import no_such_module"),
+        ("include '\"miqn.gin\"'", "the quotes are part of its name. Give miqn.gin."),
+        ("A = [%B]\nB = %A\nAgent.gamma = %A", "%A is defined by itself"),
+        (f"Agent.gamma = {10**400}", "must be a finite number"),
         ("include 'iqn_ofline.gin'", "Did you mean iqn_offline.gin?"),
     ],
 )
 def test_mistakes(binding, message):
     with pytest.raises(UserError, match=re.escape(message)):
         settings(binding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["é", "C:/Müller/±1 € “x”", "¤¤¤¤¤¤ ÿÿÿÿÿÿ §§§§§§"])
+def test_a_string_keeps_its_letters_in_any_encoding(tmp_path, encoding, text):
+    (tmp_path / "mine.gin").write_bytes(f"# coding: latin-1\nProbe.data = '{text}'".encode(encoding))
+    assert settings(files=[tmp_path / "mine.gin"]).probe.data == text
+
+
+@pytest.mark.parametrize(
+    ("game", "binding", "torso"),
+    [
+        ("Breakout", "NatureTorso.width = 64", agents.NatureTorso(64)),
+        ("CartPole-v1", "MlpTorso.hidden = [3, 2]", agents.MlpTorso(512, (3, 2))),
+    ],
+)
+def test_a_binding_reaches_the_default_torso(tmp_path, game, binding, torso):
+    loaded = config.load(bindings=[binding], values={"Environment.game": game, "Probe.states": 512})
+    job = launch.job(loaded, tmp_path)
+    assert job.inputs.settings.agent.torso == torso
+    assert config.load(bindings=[job.config_text]).settings.agent.torso == torso
+
+
+@pytest.mark.parametrize(
+    "binding",
+    [
+        "Agent.batch_size = 3e9", "Agent.target_period_updates = 3e9", "Agent.n_step = 3e9", "NatureTorso.width = 3e9",
+        "Quantile.online_samples = 3e9", "Quantile.cosines = 3e9", "Online.replay_frames = 3e9",
+        "Categorical.atoms = 3e9\nAgent.head = @Categorical()", "Evaluation.max_envs = 3e9\nEvaluation.episodes = 3e9",
+        "MlpTorso.hidden = [3e9]\nAgent.torso = @MlpTorso()", "Offline.dispatch_updates = 3e9\nOffline.data = '{data}'",
+    ],
+)  # fmt: skip
+def test_a_huge_number_is_refused_with_its_limit(tmp_path, breakout, binding):
+    loaded = config.load(bindings=[binding.format(data=breakout)], values={"Environment.game": "Breakout"})
+    with pytest.raises(UserError, match=rf"{binding.split()[0]} must (be at most|have 1 to) [\d,]+"):
+        launch.job(loaded, tmp_path)
+
+
+SUBCLASSES = """
+from dataclasses import dataclass
+from coherl import agents
+
+class Head(agents.Quantile): pass
+class Same(agents.Adam): pass
+
+@dataclass(frozen=True)
+class Fast(Same):
+    learning_rate: float = 0.5
+"""
+
+
+class TestSubclasses:
+    @pytest.fixture
+    def load(self, tmp_path, monkeypatch):
+        (tmp_path / "subparts.py").write_text(SUBCLASSES)
+        monkeypatch.syspath_prepend(tmp_path)
+        return lambda agent, *bindings: config.load(
+            agent, [], ["import subparts", *bindings], {"Environment.game": "Pong"}
+        )
+
+    def test_inherit_the_preset_and_what_is_typed(self, load):
+        bindings = ["Agent.head = @subparts.Head()", "Agent.optimizer = @subparts.Same()", "Adam.beta1 = 0.5"]
+        loaded = load("miqn", *bindings, "Quantile.online_samples = 1e1")
+        for agent in (loaded.settings.agent, load(None, loaded.text()).settings.agent):
+            assert repr(agent.head) == repr(agents.Quantile(10, munchausen=agents.Munchausen())).replace(
+                "Quantile", "Head"
+            )
+            assert agent.optimizer.beta1 == 0.5
+        assert load("rainbow", bindings[1]).settings.agent.optimizer.learning_rate == 6.25e-5
+
+    def test_keep_their_own_bindings_and_defaults(self, load, tmp_path, capsys):
+        loaded = load("rainbow", "Agent.optimizer = @subparts.Fast()", "subparts.Same.eps = 2", "Adam.eps = 3")
+        assert dataclasses.astuple(loaded.settings.agent.optimizer) == (0.5, 2, 0.9, 0.999)
+        launch.job(loaded, tmp_path / "run")
+        assert capsys.readouterr().err == (
+            "Warning: Adam.eps has no effect: subparts.Fast.eps has a binding or a default of its own, so bind that.\n"
+        )
+
+    def test_keep_what_the_first_release_recorded(self, load):
+        recorded = {"subparts.Head.munchausen": "None", "subparts.Head.kappa": "2", "Agent.head": "@subparts.Head()"}
+        loaded = load("miqn", *(f"{name} = {value}" for name, value in recorded.items()))
+        assert recorded.items() <= loaded.bindings().items()
 
 
 def test_every_setting_is_documented():

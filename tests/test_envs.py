@@ -3,9 +3,15 @@ import json
 import gymnasium
 import numpy as np
 import pytest
+import toy_envs
+from gymnasium import spaces
 
-from coherl import envs, games
+from coherl import config, envs, games
+from coherl.batch import Spec
+from coherl.config import launch
+from coherl.envs import observations
 from coherl.errors import UserError
+from coherl.loops import play
 
 from support import DOPAMINE, crc
 
@@ -55,6 +61,8 @@ def test_rewards_are_not_clipped():
         ("JamesBond", "Jamesbond"),
         ("ALE/Pong-v5", "Pong"),
         ("PongNoFrameskip-v4", "Pong"),
+        ("PongDeterministic-v4", "Pong"),
+        ("ale_py:ALE/Pong-v5", "Pong"),
         ("up-n-down", "UpNDown"),
         ("CartPole-v1", "CartPole-v1"),
     ],
@@ -95,3 +103,95 @@ def test_discrete_observations_become_one_hot():
 def test_continuous_actions_are_refused():
     with pytest.raises(UserError, match="Discrete"):
         envs.make("Pendulum-v1")
+
+
+@pytest.mark.parametrize("name", ["Pong-v0", "Pong-v4", "PongNoFrameskip-v0", "PongNoFrameskip-v4", "ALE/Pong-v5"])
+def test_an_id_means_what_ale_py_registers(name):
+    registered = gymnasium.spec(name).kwargs
+    loaded = config.load(None, ["iqn_offline.gin"], values={"Environment.game": name, "Offline.data": "somewhere"})
+    assert loaded.settings.environment.sticky == registered["repeat_action_probability"]
+    assert games.id_skips_at_random(name) == isinstance(registered["frameskip"], tuple)
+
+
+def test_make_plays_an_id_with_its_own_sticky_actions():
+    def frames(*arguments, **options):
+        env = envs.make(*arguments, **options)
+        env.reset(seed=0)
+        return [crc(env.step(np.array([2 + step % 2]))[0]) for step in range(40)]
+
+    assert frames("BreakoutNoFrameskip-v4") == frames("Breakout", sticky=0) != frames("Breakout")
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "read_as"),
+    [
+        ((4, 84, 84), (1, 2, 0), (84, 84, 4)),
+        ((1, 84, 84), (1, 2, 0), (84, 84, 1)),
+        ((3, 210, 160), (1, 2, 0), (210, 160, 3)),
+        ((4, 10, 10), (1, 2, 0), (10, 10, 4)),
+        ((4, 40, 40, 3), (1, 2, 0, 3), (40, 40, 12)),
+        ((84, 84, 4), (0, 1, 2), (84, 84, 4)),
+        ((10, 10, 10), (0, 1, 2), (10, 10, 10)),
+        ((6, 7, 12), (0, 1, 2), (6, 7, 12)),
+    ],
+)
+def test_images_get_their_channels_last_also_alone_in_a_dict(shape, axes, read_as):
+    image, space = toy_envs.picture(*shape), toy_envs.pixels(*shape)
+    for shown, of in ((image, space), ({"rgb": image}, spaces.Dict(rgb=space))):
+        found = observations.layout("It", of).stack_of_one(shown)
+        assert found.dtype == np.uint8
+        assert np.array_equal(found[0], image.transpose(axes).reshape(read_as))
+
+
+def test_what_may_be_misread_draws_a_notice():
+    assert "move them in a wrapper" in observations.layout("It", toy_envs.pixels(2, 6, 7)).notice
+    assert "only uint8 is scaled" in observations.layout("It", spaces.Box(0, 255, (84, 84))).notice
+    assert observations.layout("It", toy_envs.pixels(84, 84, 3)).notice is None
+
+
+def test_pixels_beside_other_entries_are_scaled():
+    shown = envs.make("toy_envs:Camera-v0").reset(seed=0)[0]
+    assert shown.ravel().tolist() == pytest.approx([300, -1, 0, 0.2, 0.4, 1])
+    board = spaces.Tuple([spaces.Box(0, 2, (1, 2), np.uint8), spaces.Discrete(2)])
+    assert observations.layout("It", board).stack_of_one((np.array([[2, 1]]), 1)).tolist() == [[2, 1, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("game", "released", "shown"),
+    [
+        ("toy_envs:Planes-v0", Spec(2, (4, 40, 36), "uint8", 1), toy_envs.picture(4, 40, 36)),
+        ("toy_envs:Camera-v0", Spec(2, (6,), "float32", 1), [300, -1, 0, 51, 102, 255]),
+    ],
+)
+def test_a_run_of_the_first_release_goes_on_in_its_own_layout(tmp_path, capsys, game, released, shown):
+    loaded = config.load(values={"Environment.game": game})
+    fresh = launch.job(loaded, tmp_path)
+    assert fresh.inputs.spec != released
+    (fresh.folder.checkpoints / "000000").mkdir(parents=True)
+    fresh.folder.write_start("", {"spec": vars(released)})
+    resumed = launch.job(loaded, tmp_path)
+    assert (resumed.inputs.spec, resumed.bindings["Environment.game"]) == (released, repr(game))
+    player = play.Player(resumed.inputs.settings.environment, np.random.default_rng(0))
+    assert np.array_equal(player.observation[0], shown)
+    assert "do not compare it with new runs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("game", "message"),
+    [
+        ("Mission", "observation['mission'] is a MissionSpace"),
+        ("Abyss", "a reward of -inf at step 3"),
+        ("NanReward", "a reward of nan at step 3"),
+        ("NanState", "an observation that holds nan at step 3"),
+        ("Misfit", "does not fit its observation_space"),
+    ],
+)
+def test_an_environment_that_cannot_be_learned_from_is_told_why(coherl, tmp_path, game, message):
+    output = coherl("collect", "--game", f"toy_envs:{game}-v0", "--steps", 20, "--out", tmp_path / "data", status=2)
+    assert message in output.err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_episodes_last_observation_may_be_anything(coherl, tmp_path):
+    output = coherl("collect", "--game", "toy_envs:NanAtTheEnd-v0", "--steps", 20, "--out", tmp_path / "data")
+    assert "Recorded 20 steps" in output.err

@@ -51,5 +51,54 @@ class ShortOrLong(Endless):
         return self.np_random.choice([1, 39])
 
 
+class Shows(gymnasium.Env):
+    """Shows `shown` for ten steps, and pays 1 for each. From step 3 on it gives `later` and `reward`, if set."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space, shown, later=None, reward=1.0, length=10):
+        self.observation_space, self.shown, self.reward, self.length = space, shown, reward, length
+        self.later = shown if later is None else later
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.shown, {}
+
+    def step(self, action):
+        self.steps += 1
+        shown, reward = (self.later, self.reward) if self.steps >= 3 else (self.shown, 1.0)
+        return shown, reward, self.steps == self.length, False, {}
+
+
+class MissionSpace(spaces.Space):
+    """As in MiniGrid: text, in a space that Gymnasium knows nothing of."""
+
+
+def pixels(*shape):
+    return spaces.Box(0, 255, shape, np.uint8)
+
+
+def picture(*shape):
+    return np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+
+
+_VECTOR = spaces.Box(-np.inf, np.inf, (2,))
+_SHOWN = {
+    "Planes": {"space": pixels(4, 40, 36), "shown": picture(4, 40, 36)},
+    "Camera": {
+        "space": spaces.Dict(speed=_VECTOR, view=pixels(2, 2)),
+        "shown": {"speed": np.array([300.0, -1.0]), "view": np.array([[0, 51], [102, 255]], np.uint8)},
+    },
+    "Mission": {"space": spaces.Dict(image=pixels(7, 7, 3), mission=MissionSpace()), "shown": None},
+    "Abyss": {"space": _VECTOR, "shown": np.zeros(2), "reward": -np.inf},
+    "NanReward": {"space": _VECTOR, "shown": np.zeros(2), "reward": np.nan},
+    "NanState": {"space": _VECTOR, "shown": np.zeros(2), "later": np.array([0, np.nan])},
+    "NanAtTheEnd": {"space": _VECTOR, "shown": np.zeros(2), "later": np.array([0, np.nan]), "length": 3},
+    "Misfit": {"space": _VECTOR, "shown": np.zeros(3)},
+}
+
 for env in (Fork, Endless, ShortOrLong):
     gymnasium.register(f"{env.__name__}-v0", env)
+for name, arguments in _SHOWN.items():
+    gymnasium.register(f"{name}-v0", Shows, kwargs=arguments)

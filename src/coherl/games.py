@@ -14,6 +14,12 @@ import numpy as np
 
 from coherl.batch import Spec
 
+STICKY = 0.25  # the chance, at each frame, of repeating the last action (Machado et al. 2018)
+_STICKY_BY_VERSION = {"0": STICKY, "4": 0.0, "5": STICKY}  # as ale-py registers its ids
+_ID = re.compile(
+    r"(ale_py:)?(ALE/)?(?P<game>.*?)((?P<skip>NoFrameskip|Deterministic)?-v(?P<version>\d+))?",
+    re.IGNORECASE | re.DOTALL,
+)
 _MAX_WORDS_IN_A_NAME = 3
 
 
@@ -41,7 +47,29 @@ def find(name: str) -> str | None:
     >>> [find(name) for name in ("ms_pacman", "JamesBond", "ALE/Pong-v5", "MinAtar/Breakout-v1")]
     ['MsPacman', 'Jamesbond', 'Pong', None]
     """
-    return _by_letters().get(_letters(re.sub(r"^ALE/|(NoFrameskip)?-v\d+$", "", name, flags=re.IGNORECASE)))
+    return _by_letters().get(_letters(_parts_of_id(name)["game"]))
+
+
+def sticky_of_id(name: str) -> float | None:
+    """The sticky actions that a Gymnasium id of an Atari game stands for. None for any other name.
+
+    >>> [sticky_of_id(name) for name in ("PongNoFrameskip-v4", "ALE/Pong-v5", "Pong", "Taxi-v4")]
+    [0.0, 0.25, None, None]
+    """
+    return _STICKY_BY_VERSION.get(_parts_of_id(name)["version"]) if find(name) else None
+
+
+def id_skips_at_random(name: str) -> bool:
+    """Whether Gymnasium would repeat each action of this id for 2 to 4 frames, as for Pong-v4."""
+    parts = _parts_of_id(name)
+    return bool(find(name)) and parts["version"] in ("0", "4") and not parts["skip"]
+
+
+@functools.cache
+def _parts_of_id(name: str) -> re.Match[str]:
+    match = _ID.fullmatch(name)
+    assert match  # every part is optional
+    return match
 
 
 def rom(game: str) -> str:

@@ -1,5 +1,6 @@
 """What a grid expands to, and what is refused before anything runs."""
 
+import re
 import shutil
 
 import pytest
@@ -114,6 +115,47 @@ def test_cells_with_the_same_settings_run_once(sweep):
         "iqn_Pong_alpha=0_seed=0_Adam.eps=1",
         "iqn_Pong_alpha=0_seed=0_Adam.eps=2",
     ]
+
+
+def test_an_axis_reaches_the_default_torso():
+    found = cells("sweep.games = ['Pong']", "sweep.NatureTorso.width = [64, 512]")
+    assert [(cell.name, cell.config.settings.agent.torso.width) for cell in found] == [
+        ("iqn_Pong_alpha=0_seed=0_NatureTorso.width=64", 64),
+        ("iqn_Pong_alpha=0_seed=0", 512),
+    ]
+
+
+def test_an_axis_reaches_a_subclass(tmp_path):
+    (tmp_path / "own_adam.py").write_text("from coherl import agents\nclass Own(agents.Adam): pass")
+    (tmp_path / "own.gin").write_text("import own_adam\nAgent.optimizer = @own_adam.Own()")
+    found = cells("sweep.games = ['Pong']", "sweep.Adam.eps = [1, 2]", files=[tmp_path / "own.gin"])
+    assert [(cell.name[-10:], cell.config.settings.agent.optimizer.eps) for cell in found] == [
+        ("Adam.eps=1", 1),
+        ("Adam.eps=2", 2),
+    ]
+
+
+def test_ids_that_differ_in_sticky_actions_are_different_runs(sweep):
+    names = sweep.names("sweep.games = ['PongNoFrameskip-v0', 'PongNoFrameskip-v4']", files=[])
+    assert names == ["iqn_Pong_alpha=0_seed=0", "iqn_Pong_alpha=0_seed=0_Environment.sticky=0"]
+
+
+@pytest.mark.parametrize(
+    ("bindings", "idle"),
+    [
+        (["include 'offline.gin'", "sweep.Online.epsilon = [0.1, 0.2]"], ["Online.epsilon"]),
+        (["include 'offline.gin'", "Offline.iteration_updates = 9"], []),
+        (["Probe.states = 0", "sweep.Probe.cutoff = [0.1, 0.2]"], ["Probe.cutoff"]),
+        (["Quantile.kappa = 2", "Categorical.atoms = 3"], ["Categorical.atoms"]),
+        (["Agent.penalty_scale = 2"], ["Agent.penalty_scale"]),
+        (["Agent.penalty_scale = 2", "sweep.alphas = [0, 0.1]"], []),
+        (["include 'cartpole.gin'", "Categorical.atoms = %N", "sweep.N = [3, 4]"], ["Categorical.atoms", "N"]),
+        (["sweep.Agent.n_step = [1, 2]", "sweep.arms = [{'Agent.n_step': 5}]"], ["the axis of Agent.n_step"]),
+    ],
+)
+def test_a_sweep_says_once_what_none_of_its_runs_uses(capsys, bindings, idle):
+    cells("sweep.games = ['Pong']", "sweep.agents = ['dqn', 'iqn']", "sweep.seeds = [0, 1]", *bindings)
+    assert re.findall("Warning: (.*) has no effect on any run", capsys.readouterr().err) == idle
 
 
 @pytest.mark.parametrize("agent", config.AGENTS)

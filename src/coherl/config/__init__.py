@@ -1,11 +1,12 @@
 """Gin files and bindings in, frozen settings out."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from coherl import progress
-from coherl.config import syntax, translation
+from coherl.config import notices, syntax, translation
 from coherl.config.building import Config, build
 from coherl.errors import require, suggest
 
@@ -19,7 +20,12 @@ def load(
     values: Mapping[str, Any] | None = None,
 ) -> Config:
     """Applies an agent's preset, then gin files, then bindings, then `values` by gin name."""
-    return build(read(agent, files, bindings, values))
+    statements = read(agent, files, bindings, values)
+    built = build(statements)
+    for notice in (*notices.of_overridden(built, agent, statements), *notices.of_game_id(built)):
+        progress.say(notice)
+    # Which of these have no effect shows only once the game is known, so `launch.job` tells.
+    return dataclasses.replace(built, typed=tuple(notices.typed(statements)))
 
 
 def read(
@@ -39,8 +45,8 @@ def read(
         )
         preset = syntax.read_file(syntax.SHIPPED / f"{agent}.gin")
     given = syntax.read(files, bindings)
-    given += [syntax.Binding.of(name, value, "the flags") for name, value in (values or {}).items()]
-    statements, notices = translation.translate(preset, given)
-    for notice in notices:
+    given += [syntax.Binding.of(name, value, syntax.FLAGS) for name, value in (values or {}).items()]
+    statements, surprises = translation.translate(preset, given)
+    for notice in surprises:
         progress.say(notice)
     return statements

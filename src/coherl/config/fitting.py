@@ -26,18 +26,22 @@ def fit(
         game: the user's word on its game.
         likely_game: the game of the data that it is about to be probed on.
     """
+    if game:  # as a binding, so that an id such as PongNoFrameskip-v4 sets sticky actions
+        gin = [*gin, syntax.Binding.of("Environment.game", game, syntax.FLAGS)]
     candidates = {}
     for name in table.AGENT_NAMES:
         named = syntax.Binding.of(translation.AGENT_NAME, name, "the checkpoint")
-        candidates[name] = building.build(translation.translate([], [named, *gin])[0]).settings
-    bound_game = next(iter(candidates.values())).environment.game
+        candidates[name] = building.build(translation.translate([], [named, *gin])[0])
+    bound_game = next(iter(candidates.values())).settings.environment.game
     game = envs.resolve(game or _unstated_game(checkpoint.path, bound_game, likely_game))
     spec = envs.spec(game)
-    for settings in candidates.values():
+    for candidate in candidates.values():
+        settings = candidate.with_torso(spec).settings
         state = agents.shapes(settings.agent, spec)
         if _shapes(state.params["params"]) == _shapes(checkpoint.layers):
             environment = dataclasses.replace(settings.environment, game=game)
-            kind = next(agent for agent, head in table.HEADS.items() if head == type(settings.agent.head).__name__)
+            head = settings.agent.head
+            kind = next(agent for agent, name in table.HEADS.items() if isinstance(head, building.BUILT_IN[name]))
             progress.say(
                 f"Taking {checkpoint.path} as a {kind} on {game}, with sticky actions at {environment.sticky}."
             )

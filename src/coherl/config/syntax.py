@@ -3,7 +3,7 @@
 Gin's global registry stays empty, so loading one configuration can never affect another.
 """
 
-import codecs
+import math
 import re
 import tokenize
 from collections.abc import Iterable, Iterator
@@ -12,6 +12,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, Self
 
+import charset_normalizer
 from gin import config_parser
 
 from coherl import progress
@@ -19,6 +20,8 @@ from coherl.errors import UserError, require, suggest
 
 SHIPPED = Path(str(resources.files("coherl") / "gin_configs"))
 MAX_FILE_BYTES = 1 << 20
+FLAGS = "the flags"  # where a short flag's binding is from
+_QUOTES = "'\"\u2018\u2019\u201c\u201d"
 # A string or a comment, or else a space that only looks like one, as web pages and word processors leave.
 _ODD_SPACE = re.compile(r"""('(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*"|#.*)|[\xa0\u2000-\u200b\u202f\u3000\ufeff]""")
 
@@ -46,16 +49,24 @@ class Binding:
     parameter: str
     value: Any
     where: str  # for error messages
+    file: Path | None = None  # None on the command line
+    is_shipped: bool = False  # a default that comes with coherl, and so not the user's own word
+    dopamine_name: str | None = None  # the name that it was translated from
 
     @classmethod
-    def of(cls, name: str, value: Any, where: str) -> Self:
+    def of(cls, name: str, value: Any, where: str, *, is_shipped: bool = False) -> Self:
         selector, _, parameter = name.rpartition(".")
-        return cls(selector, parameter, value, where)
+        return cls(selector, parameter, value, where, is_shipped=is_shipped)
 
     @property
     def name(self) -> str:
         """Without any module prefix."""
         return f"{self.selector.rpartition('.')[2]}.{self.parameter}"
+
+    @property
+    def typed_name(self) -> str:
+        """As the user wrote it."""
+        return self.dopamine_name or f"{self.selector}.{self.parameter}".rstrip(".")
 
 
 @dataclass(frozen=True)
@@ -82,7 +93,7 @@ def read_file(name: str | Path, including: tuple[Path, ...] = ()) -> list[Statem
     path = _find(Path(name).expanduser(), including)
     require(path.resolve() not in including, f"{path} includes itself.")
     require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over 1 MiB, which is too large for a gin file.")
-    text = _decode(path.read_bytes())
+    text = _text(path)
     if not text.strip():
         progress.say(f"Warning: the gin file {path} is empty.")
     return list(_statements(text, str(path), (*including, path.resolve())))
@@ -92,12 +103,6 @@ def read_binding(text: str) -> list[Statement]:
     return list(_statements(text, None, ()))
 
 
-def macros_in(value: Any) -> list[Macro]:
-    if isinstance(value, list | tuple):
-        return [macro for item in value for macro in macros_in(item)]
-    return [value] if isinstance(value, Macro) else []
-
-
 def _find(path: Path, including: tuple[Path, ...]) -> Path:
     candidates = [*(file.parent / path for file in including[-1:]), path]
     if path.parent in (Path(), Path("gin_configs")):
@@ -105,19 +110,18 @@ def _find(path: Path, including: tuple[Path, ...]) -> Path:
     for candidate in candidates:
         if candidate.is_file():
             return candidate
+    if (unquoted := str(path).strip(_QUOTES)) != str(path):
+        raise UserError(f"The gin file {path} does not exist: the quotes are part of its name. Give {unquoted}.")
     shipped = (file.name for file in SHIPPED.glob("*.gin"))
     raise UserError(f"The gin file {path} does not exist.{suggest(path.name, shipped)}")
 
 
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:  # a Windows editor's default
-            text = content.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _text(path: Path) -> str:
+    """Code is not prose, so no reading is refused for looking untidy."""
+    encodings = ["utf_8", "utf_16", "cp1252"]
+    reading = charset_normalizer.from_path(path, cp_isolation=encodings, threshold=math.inf).best()
+    require(reading is not None, f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    return re.sub(r"\r\n?", "\n", str(reading))
 
 
 class _Delegate(config_parser.ParserDelegate):
@@ -139,16 +143,18 @@ def _statements(text: str, file_name: str | None, including: tuple[Path, ...]) -
         raise UserError(f"Cannot read {where(error.lineno)}: {_explain(error)}") from error
     except (tokenize.TokenError, ValueError, TypeError, RecursionError) as error:
         raise UserError(f"Cannot read {file_name or where(None)}: a bracket or a quote is left open.") from error
+    file = including[-1] if including else None
+    is_shipped = file is not None and file.parent == SHIPPED.resolve()
     for statement in parsed:
         place = where(statement.location.line_num)
         if isinstance(statement, config_parser.IncludeStatement):
             yield from read_file(statement.filename, including)
         elif isinstance(statement, config_parser.ImportStatement):
             bound_to = statement.bound_name() if statement.is_from or statement.alias else statement.module
-            yield Import(statement.module, bound_to, including[-1].parent if including else Path.cwd(), place)
+            yield Import(statement.module, bound_to, file.parent if file else Path.cwd(), place)
         elif isinstance(statement, config_parser.BindingStatement):
             require(not statement.scope, f"In {place}: coherl has no gin scopes. Drop '{statement.scope}/'.")
-            yield Binding(statement.selector, statement.arg_name, statement.value, place)
+            yield Binding(statement.selector, statement.arg_name, statement.value, place, file, is_shipped)
 
 
 def _explain(error: SyntaxError) -> str:

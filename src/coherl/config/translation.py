@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from coherl.config.syntax import Binding, Import, Macro, Reference, Statement, macros_in
+from coherl.config import macros
+from coherl.config.syntax import Binding, Import, Macro, Reference, Statement
 from coherl.dopamine import table
 from coherl.dopamine.table import DQN, IQN
 from coherl.errors import UserError, require, suggest
@@ -37,13 +38,14 @@ def translate(preset: list[Statement], given: list[Statement]) -> tuple[list[Sta
     # The buffer that is named first tells the year of a file.
     buffer = next((binding.selector for binding in last.values() if binding.selector in table.BUFFERS), None)
     by_default = table.defaults(agent, is_todays=buffer == "ReplayBuffer")
-    defaults = [_Theirs.of(name, value, _DEFAULTS) for name, value in by_default.items() if name not in last]
+    unbound = {name: value for name, value in by_default.items() if name not in last}
+    defaults = [_Theirs.of(name, value, _DEFAULTS, is_shipped=True) for name, value in unbound.items()]
     bound = _by_parameter([*defaults, *given])
     for binding in given:  # checked first, or a setting that is worked out from them would take the blame
         if isinstance(binding, _Theirs) and binding.parameter in ("update_period", "vmax"):
             _apply(binding, bound)
     if is_named:
-        fixed = [Binding.of(name, value, _DEFAULTS) for name, value in table.built_in(agent).items()]
+        fixed = [Binding.of(name, value, _DEFAULTS, is_shipped=True) for name, value in table.built_in(agent).items()]
         given = [*fixed, *defaults, *given]
     ours = [new for s in preset + given for new in (_apply(s, bound) if isinstance(s, _Theirs) else [s])]
     notices = [f"Warning: {name} has no effect, as in Dopamine: {reason}." for name, reason in unread.items()]
@@ -54,43 +56,33 @@ def _marked(statements: list[Statement]) -> list[Statement]:
     """Turns Dopamine's bindings into `_Theirs`, and drops the macros that only they use."""
     users_modules = {statement.bound_to for statement in statements if isinstance(statement, Import)}
     swept = {s.parameter for s in statements if isinstance(s, Binding) and s.selector == _SWEEP}
-    macros = {name: value for name, value in _macros(statements).items() if name not in swept}
+    defined = {name: value for name, value in macros.definitions(statements).items() if name not in swept}
     marked: list[Statement] = []
     used_by_them, used_by_us = set[str](), set[str]()
     for statement in statements:
         if isinstance(statement, Binding) and statement.parameter:
             prefix, _, selector = statement.selector.rpartition(".")
             is_theirs = selector in table.SELECTORS and prefix not in users_modules
-            _add_macros(statement.value, macros, used_by_them if is_theirs else used_by_us)
+            used = used_by_them if is_theirs else used_by_us
+            used.update(macros.used_by(statement.value, defined))
             if is_theirs:
                 require(
                     prefix.partition(".")[0] != _SWEEP,
                     f"In {statement.where}: an axis takes coherl's name for {statement.name}. See docs/dopamine.md.",
                 )
-                statement = _Theirs(selector, statement.parameter, _plain(statement.value, macros), statement.where)
+                value = _plain(macros.expand_known(statement.value, defined))  # a swept macro stays one
+                statement = _Theirs(selector, statement.parameter, value, statement.where, statement.file)
         marked.append(statement)
     spent = used_by_them - used_by_us - swept
     return [s for s in marked if not (isinstance(s, Binding) and not s.parameter and s.selector in spent)]
 
 
-def _macros(statements: list[Statement]) -> dict[str, Any]:
-    return {s.selector: s.value for s in statements if isinstance(s, Binding) and not s.parameter}
-
-
-def _add_macros(value: Any, macros: dict[str, Any], used: set[str]) -> None:
-    for macro in macros_in(value):
-        if macro.name not in used:
-            used.add(macro.name)
-            _add_macros(macros.get(macro.name), macros, used)
-
-
-def _plain(value: Any, macros: dict[str, Any]) -> Any:
-    """A macro that is swept or undefined stays one."""
-    if isinstance(value, Macro) and value.name in macros:
-        return _plain(macros[value.name], {name: other for name, other in macros.items() if name != value.name})
+def _plain(value: Any) -> Any:
+    """`value` as the table reads it, with text for references."""
     if isinstance(value, Reference):
-        return f"@{value.name.rpartition('.')[2]}{'()' * value.called}"
-    return tuple(_plain(item, macros) for item in value) if isinstance(value, list | tuple) else value
+        name = value.name.rpartition(".")[2]
+        return f"@{name}()" if value.called else f"@{name}"
+    return tuple(map(_plain, value)) if isinstance(value, tuple) else value
 
 
 def _named_agent(binding: Binding) -> str:
@@ -143,7 +135,7 @@ def _by_parameter(statements: list[Statement]) -> dict[str, Any]:
         if isinstance(statement, _Theirs):
             bound[statement.parameter] = statement.value
         elif isinstance(statement, Binding) and statement.name == "Online.update_period_steps":
-            bound["update_period"] = _plain(statement.value, _macros(statements))
+            bound["update_period"] = _plain(macros.expand_known(statement.value, macros.definitions(statements)))
     return bound
 
 
@@ -155,10 +147,13 @@ def _apply(binding: Binding, bound: dict[str, Any]) -> list[Binding]:
             f"In {binding.where}: cannot honour {binding.name} = {_shown(binding.value)}. {error}"
         ) from None
     where = f"{binding.where} ({binding.name})"
-    return [
-        Binding.of(name, Reference(value.name) if isinstance(value, table.Part) else value, where)
-        for name, value in settings.items()
-    ]
+    ours = []
+    for name, value in settings.items():
+        if isinstance(value, table.Part):
+            value = Reference(value.name)
+        selector, _, parameter = name.partition(".")
+        ours.append(Binding(selector, parameter, value, where, binding.file, binding.is_shipped, binding.name))
+    return ours
 
 
 def _shown(value: Any) -> str:

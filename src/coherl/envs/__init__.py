@@ -7,7 +7,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import ale_py
 import gymnasium
@@ -18,6 +18,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from coherl import games, progress, roms
 from coherl.batch import Spec
+from coherl.envs import observations
 from coherl.errors import UserError, require, suggest
 from coherl.roms import RomPath
 
@@ -29,10 +30,14 @@ MAX_EPISODE_STEPS = 27_000
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
 
+class _InFirstLayout(str):
+    """A game's name, marked to be shown as the first release showed it. It is saved and compared as the plain name."""
+
+
 def make(
     game: str,
     num_envs: int = 1,
-    sticky: float = 0.25,
+    sticky: float | None = None,
     *,
     max_episode_steps: int = MAX_EPISODE_STEPS,
     autoreset_mode: AutoresetMode = AutoresetMode.NEXT_STEP,
@@ -43,11 +48,16 @@ def make(
     Args:
         game: an Atari game in any usual spelling, or a Gymnasium id.
         num_envs: E.
-        sticky: Atari's chance, at each frame, of repeating the last action.
+        sticky: Atari's chance, at each frame, of repeating the last action. By default it is 0.25, or what
+            an id such as PongNoFrameskip-v4 stands for.
         max_episode_steps: the cap. Reaching it sets `truncated`, never `terminated`.
         autoreset_mode: when an ended environment restarts, as in Gymnasium.
         rom: a file to play instead of the ROM that ale-py bundles.
     """
+    if sticky is None:
+        sticky = games.sticky_of_id(game)
+    if sticky is None:
+        sticky = games.STICKY
     game = resolve(game)
     require(num_envs >= 1, f"num_envs must be at least 1, not {num_envs}.")
     require(0 <= sticky <= 1, f"sticky is a probability, so it must lie in [0, 1], not {sticky}.")
@@ -99,6 +109,8 @@ def resolve(name: str) -> str:
     except ImportError as error:
         fix = "Put the module on PYTHONPATH." if module else "Install the extra: pip install '.[minatar]'."
         raise UserError(f"Cannot load {name}: {error}. {fix}") from error
+    if module and env_id in gymnasium.registry and not _is_ales(env_id):  # the user's own may be named Pong-v1
+        return name
     known = [*games.names(), *(other for other in gymnasium.registry if not games.find(other))]
     require(env_id in known, f"{name!r} is neither an Atari game nor a Gymnasium id.{suggest(env_id, known)}")
     return name
@@ -106,13 +118,28 @@ def resolve(name: str) -> str:
 
 def spec(game: str) -> Spec:
     """The shapes of a resolved game."""
+    return examine(game)[0]
+
+
+def examine(game: str) -> tuple[Spec, tuple[str, ...]]:
+    """The shapes of a resolved game, and notices on how its observations are read."""
     if games.find(game):
-        return games.spec(game)
-    with _gymnasium_env(game, MAX_EPISODE_STEPS) as env:
-        shown, accepted = env.observation_space, env.action_space
-    assert isinstance(shown, spaces.Box)
-    assert isinstance(accepted, spaces.Discrete)
-    return Spec(int(accepted.n), shown.shape[1:], str(shown.dtype), stack=1)
+        return games.spec(game), ()
+    with _registered_env(game) as env:
+        layout, actions = _layout(game, env.observation_space), env.action_space
+    assert isinstance(actions, spaces.Discrete)
+    notices = (layout.notice,) if layout.notice else ()
+    return Spec(int(actions.n), layout.shape, str(layout.dtype), stack=1), notices
+
+
+def as_recorded(game: str, recorded: Spec) -> str:
+    """A resolved game, to be shown as it was to the run or the dataset that has the shapes `recorded`.
+
+    Weights and frames are of no use in another layout, so what the first release made keeps the layout that it had.
+    """
+    if recorded != spec(game) and recorded == spec(_InFirstLayout(game)):
+        return _InFirstLayout(game)
+    return game
 
 
 def reset(env: VectorEnv, rng: np.random.Generator) -> np.ndarray:
@@ -143,6 +170,10 @@ def warn_of_other_rom(game: str, data_md5: str | None, rom: RomPath = None) -> N
     )
 
 
+def _is_ales(env_id: str) -> bool:
+    return str(gymnasium.registry[env_id].entry_point).startswith("ale_py")
+
+
 def _atari_env(
     game: str,
     num_envs: int,
@@ -169,25 +200,61 @@ def _atari_env(
 
 
 def _gymnasium_env(name: str, max_episode_steps: int, **options: Any) -> gymnasium.Env:
+    env = _registered_env(name, **options)
+    actions = env.action_space
+    assert isinstance(actions, spaces.Discrete)
+    layout = _layout(name, env.observation_space)
+    env = wrappers.TransformAction(env, lambda action: int(action + actions.start), spaces.Discrete(actions.n))
+    env = wrappers.TransformObservation(env, layout.stack_of_one, layout.space)
+    return _Finite(wrappers.TimeLimit(env, max_episode_steps), name)
+
+
+def _registered_env(name: str, **options: Any) -> gymnasium.Env:
     try:
         env = gymnasium.make(name, disable_env_checker=True, **options)
     except (gymnasium.error.Error, ImportError) as error:
         raise UserError(f"Gymnasium cannot make {name}: {error}") from error
-    actions = env.action_space
-    if not isinstance(actions, spaces.Discrete):
-        raise UserError(f"{name} has actions {actions}, and value-based agents need Discrete ones.")
-    env = wrappers.TransformAction(env, lambda action: int(action + actions.start), spaces.Discrete(actions.n))
-    if not isinstance(env.observation_space, spaces.Box):
-        require(env.observation_space.is_np_flattenable, f"{name}'s observations have no fixed size.")
-        env = wrappers.FlattenObservation(env)  # a Discrete observation becomes one-hot
-    shown = env.observation_space
-    assert isinstance(shown, spaces.Box)
-    # Networks read uint8 as pixels, so it is kept for images only.
-    is_image = len(shown.shape) > 1 and shown.dtype in (np.uint8, np.bool_)
-    dtype = shown.dtype if is_image else np.dtype(np.float32)
-    shape = (1, *(shown.shape or (1,)))
-    low, high = (0, 255 if dtype == np.uint8 else 1) if is_image else (-np.inf, np.inf)
-    env = wrappers.TransformObservation(
-        env, lambda frame: np.asarray(frame, dtype).reshape(shape), spaces.Box(low, high, shape, dtype.type)
+    require(
+        isinstance(env.action_space, spaces.Discrete),
+        f"{name} has actions {env.action_space}, and value-based agents need Discrete ones.",
     )
-    return wrappers.TimeLimit(env, max_episode_steps)
+    return env
+
+
+def _layout(name: str, space: spaces.Space) -> observations.Layout:
+    return (
+        observations.first_layout(name, space) if isinstance(name, _InFirstLayout) else observations.layout(name, space)
+    )
+
+
+class _Finite(gymnasium.Wrapper):
+    """Stops at a NaN or an infinity, which would otherwise show much later as a loss that diverged."""
+
+    def __init__(self, env: gymnasium.Env, name: str) -> None:
+        super().__init__(env)
+        self._name, self._steps = name, 0
+
+    def reset(self, **options: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        observation, info = self.env.reset(**options)
+        self._steps = 0
+        self._check(observation)
+        return observation, info
+
+    def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._steps += 1
+        if not np.isfinite(np.asarray(reward, float)).all():
+            self._refuse(f"a reward of {reward}")
+        if not (terminated or truncated):  # no agent sees an episode's last observation
+            self._check(observation)
+        return observation, reward, terminated, truncated, info
+
+    def _check(self, observation: np.ndarray) -> None:
+        if observation.dtype == np.float32 and not np.isfinite(observation).all():
+            self._refuse(f"an observation that holds {observation[~np.isfinite(observation)][0]}")
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise UserError(
+            f"{self._name} gave {what} at step {self._steps:,} of an episode. Rewards and observations must be "
+            "finite: mend the environment, or clip them in a wrapper."
+        )

@@ -5,8 +5,10 @@ import functools
 from collections.abc import Callable
 
 from coherl import envs, probe
+from coherl.agents import networks
 from coherl.batch import Spec
 from coherl.errors import require
+from coherl.loops import limits
 from coherl.loops.settings import Settings
 from coherl.replay import formats
 from coherl.replay.formats.source import Source
@@ -20,10 +22,24 @@ class Inputs:
     spec: Spec
     data: Source | None
     probe_data: Source | None
+    notices: tuple[str, ...] = ()  # on how the game's observations are read
 
 
-def check(settings: Settings, open_source: Callable[[str], Source] = formats.open_source) -> Inputs:
-    """Opens the data's headers, settles the game, and refuses whatever cannot work."""
+def check(
+    settings: Settings,
+    open_source: Callable[[str], Source] = formats.open_source,
+    *,
+    torso_for: Callable[[Spec], networks.Torso] = networks.default_torso,
+    begun_with: Spec | None = None,
+) -> Inputs:
+    """Opens the data's headers, settles the game, and refuses whatever cannot work.
+
+    Args:
+        settings: as the user gave them.
+        open_source: opens a dataset.
+        torso_for: gives the torso, if the settings name none.
+        begun_with: the shapes that the run has trained on, if it is being resumed.
+    """
     offline, probing = settings.offline, settings.probe
     require(
         offline.data or offline.percent == 100,
@@ -42,27 +58,26 @@ def check(settings: Settings, open_source: Callable[[str], Source] = formats.ope
         f"The data is from {name}, which needs a module imported. Allow that with --game {name}.",
     )
     game = envs.resolve(str(name))
-    spec = envs.spec(game)
+    if recorded := begun_with or (data and data.spec):
+        game = envs.as_recorded(game, recorded)
+    spec, notices = envs.examine(game)
     rom = _absolute(settings.environment.rom)
     envs.rom_md5(game, rom)
     if data:
         data = for_game(data, game, spec)
         _warn_of_other_rom_once(game, data.rom_md5, rom)
-    network = settings.agent.network(spec)
+    agent = dataclasses.replace(settings.agent, torso=settings.agent.torso or torso_for(spec))
+    limits.check(dataclasses.replace(settings, agent=agent))
     if probing.states:
-        probe.require_enough_states(probing.states, network.torso.width)
-    require(
-        settings.run.iterations * (offline.iteration_updates if data else settings.online.iteration_steps) < 2**31,
-        "A run is limited to 2^31 steps or updates. Lower --iterations or --steps.",
-    )
+        probe.require_enough_states(probing.states, agent.network(spec).torso.width)
     settings = dataclasses.replace(
         settings,
         environment=dataclasses.replace(settings.environment, game=game, rom=rom),
-        agent=dataclasses.replace(settings.agent, torso=network.torso),
+        agent=agent,
         offline=dataclasses.replace(offline, data=_absolute(offline.data)),
         probe=dataclasses.replace(probing, data=_absolute(probing.data)),
     )
-    return Inputs(settings, spec, data, probe_data and for_game(probe_data, game, spec))
+    return Inputs(settings, spec, data, probe_data and for_game(probe_data, game, spec), notices)
 
 
 def for_game(source: Source, game: str, spec: Spec) -> Source:
@@ -72,7 +87,10 @@ def for_game(source: Source, game: str, spec: Spec) -> Source:
         f"The data in {source.path} is from {source.game}, not {game}. Change --game or the data.",
     )
     source = source.of_game(game)
-    require(source.spec == spec, f"The data in {source.path} has {source.spec}, but {game} has {spec}.")
+    require(
+        source.spec == spec,
+        f"The data in {source.path} has {source.spec}, but the run sees {game} as {spec}. Record the data again.",
+    )
     return source
 
 

@@ -3,10 +3,15 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 
-from coherl import config, envs, progress
-from coherl.config.building import Config, is_users
-from coherl.config.syntax import Binding, Import, Statement
+from coherl import config, envs, games, progress
+from coherl.batch import Spec
+from coherl.config import notices
+from coherl.config.building import Config
+from coherl.config.macros import REQUIRED
+from coherl.config.parts import is_users
+from coherl.config.syntax import FLAGS, Binding, Import, Statement
 from coherl.errors import UserError, require
 from coherl.loops import inputs
 from coherl.loops.settings import Offline, Settings
@@ -14,7 +19,7 @@ from coherl.replay import ring
 from coherl.runs import sameness
 from coherl.sweep import names
 from coherl.sweep.datasets import Datasets
-from coherl.sweep.grid import AGENT, GAME, REQUIRED, Grid, Point
+from coherl.sweep.grid import AGENT, GAME, Grid, Point
 
 Bindings = dict[str, str]  # every setting in force, as `Config.bindings` gives them
 DATA = "Offline.data"
@@ -28,6 +33,9 @@ class Cell:
     config: Config
     bindings: Bindings
     replay_bytes: int
+    reached_axes: frozenset[str]  # the further axes whose part this run has
+    idle: notices.Reasons  # of what was typed or swept
+    remarks: tuple[str, ...]  # about its game
 
 
 class Cells:
@@ -41,24 +49,29 @@ class Cells:
         data = [s.value for s in grid.shared if isinstance(s, Binding) and f"{s.selector}.{s.parameter}" == DATA]
         self.lacks_data = allow_no_data and data[-1:] == [REQUIRED] and DATA not in grid.swept
         if self.lacks_data:
-            self._shared = [*grid.shared, Binding("Offline", "data", None, "the flags")]
+            self._shared = [*grid.shared, Binding("Offline", "data", None, FLAGS)]
         self._free, self._further = sameness.FREE - grid.swept.keys(), grid.further_axes
         self._statements = functools.cache(self._with_preset)
         self._unswept = functools.cache(self._without_further_axes)
+        self._typed = notices.typed(grid.shared)
         points = list(grid.points())
         self._build(points[0])  # imports the user's modules, which may register games
         swept_games = [axis.value for axis in grid.axes.get(GAME, ()) if isinstance(axis.value, str)]
         self.datasets = Datasets([envs.resolve(game) for game in swept_games])
+        self._sweeps_sticky = len(set(map(games.sticky_of_id, swept_games))) > 1
 
+        every_cell = list(map(self._cell, points))
         distinct: dict[frozenset[tuple[str, str]], Cell] = {}
-        for cell in map(self._cell, points):
+        for cell in every_cell:
             distinct.setdefault(self.identity(cell.bindings), cell)
         self.cells = list(distinct.values())
         for name in grid.further_axes:
             require(
-                "." not in name or any(_in_force(name, cell.bindings) for cell in self.cells),
+                "." not in name or any(name in cell.reached_axes for cell in every_cell),
                 f"In {grid.swept[name].where}: no run uses {name}, so sweeping it would change nothing.",
             )
+        for notice in self._notices(every_cell):
+            progress.say(notice)
         if repeats := len(points) - len(self.cells):
             progress.say(f"{repeats:,} of the grid's {len(points):,} cells repeat the settings of another: left out.")
 
@@ -71,23 +84,46 @@ class Cells:
         mode = "offline" if self.lacks_data or bindings.get(DATA, "None") != "None" else "online"
         return frozenset([("the mode", mode), *(item for item in bindings.items() if item[0] not in self._free)])
 
+    def _notices(self, every_cell: list[Cell]) -> Iterator[str]:
+        yield from dict.fromkeys(remark for cell in every_cell for remark in cell.remarks)
+        yield from notices.of_idle([cell.idle for cell in every_cell])
+        for name in self.grid.axes:
+            if all(name in arm for arm in self.grid.arms):
+                yield f"Warning: the axis of {name} has no effect on any run: every arm sets it."
+
     def _cell(self, point: Point) -> Cell:
         built = self._build(point)
-        checked = inputs.check(self._with_data(built.settings), self.datasets.open)
+        checked = inputs.check(self._with_data(built.settings), self.datasets.open, torso_for=built.default_torso)
         settings, agent = checked.settings, _agent(point)
         if self.lacks_data:
             settings = dataclasses.replace(settings, offline=built.settings.offline)
         in_force = dataclasses.replace(built, settings=settings)
         bindings = in_force.bindings()
-        further = {name: point[name].value for name in self._further if name in point}
-        changed = {
-            name: value
-            for name, value in further.items()
-            if "." not in name or _in_force(name, bindings) not in (None, _in_force(name, self._unswept(agent)))
-        }
-        replay_bytes = 0 if settings.is_offline else ring.bytes_needed(settings.online.replay_frames, checked.spec)
-        short, full = (names.name(settings, agent, values) for values in (changed, further))
-        return Cell(short, full, in_force, bindings, replay_bytes)
+
+        further = {name: point[name] for name in self._further if name in point}
+        changed, reached_axes = {}, set()
+        for name, binding in further.items():
+            if not binding.parameter:  # a macro
+                changed[name] = binding.value
+            elif setting := notices.reached(in_force, binding):
+                reached_axes.add(name)
+                if bindings[setting] != self._unswept(agent, checked.spec).get(setting):
+                    changed[name] = binding.value
+        in_full = {name: binding.value for name, binding in further.items()}
+        if self._sweeps_sticky:  # Pong-v0 and Pong-v4 are both named Pong
+            in_full.setdefault("Environment.sticky", settings.environment.sticky)
+
+        is_offline = self.lacks_data or settings.is_offline
+        return Cell(
+            name=names.name(settings, agent, changed),
+            full_name=names.name(settings, agent, in_full),
+            config=in_force,
+            bindings=bindings,
+            replay_bytes=0 if settings.is_offline else ring.bytes_needed(settings.online.replay_frames, checked.spec),
+            reached_axes=frozenset(reached_axes),
+            idle=notices.reasons(in_force, [*self._typed, *further.values()], is_offline=is_offline),
+            remarks=(*notices.of_game_id(built), *checked.notices),
+        )
 
     def _build(self, point: Point) -> Config:
         swept = [binding for name, binding in point.items() if name != AGENT]
@@ -107,9 +143,9 @@ class Cells:
                 )
         return [*preset, *self._shared]
 
-    def _without_further_axes(self, agent: str | None) -> Bindings:
+    def _without_further_axes(self, agent: str | None, spec: Spec) -> Bindings:
         with contextlib.suppress(UserError):  # an axis gives a setting that has no default
-            return config.build(self._statements(agent)).bindings()
+            return config.build(self._statements(agent)).with_torso(spec).bindings()
         return {}
 
     def _with_data(self, settings: Settings) -> Settings:
@@ -125,9 +161,3 @@ class Cells:
 
 def _agent(point: Point) -> str | None:
     return point[AGENT].value if AGENT in point else None
-
-
-def _in_force(name: str, bindings: Bindings) -> str | None:
-    """A setting's value. A user's class may be named without its module, or through an alias."""
-    ending = "." + ".".join(name.split(".")[-2:])
-    return bindings.get(name) or next((value for other, value in bindings.items() if other.endswith(ending)), None)

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from coherl import config, progress
-from coherl.config import syntax, translation
-from coherl.config.building import BUILT_IN, is_users
-from coherl.config.syntax import Binding, Import, Macro, Statement
+from coherl.config import macros, syntax, translation
+from coherl.config.parts import BUILT_IN, is_users
+from coherl.config.syntax import Binding, Import, Statement
 from coherl.errors import UserError, require, suggest
 
 MAX_RUNS = 20_000
-REQUIRED = Macro("gin.REQUIRED")
 AGENT, GAME, ALPHA, SEED = "sweep.agents", "Environment.game", "Run.alpha", "Run.seed"
 _ARMS = "sweep.arms"
 _NAMED_AXES = {"sweep.agents": AGENT, "sweep.games": GAME, "sweep.alphas": ALPHA, "sweep.seeds": SEED}
@@ -55,9 +54,11 @@ def read(
 ) -> Grid:
     """As `config.read`, but each run gets its agent's preset later."""
     given = syntax.read(files, bindings)
-    given += [Binding.of(name, value, "the flags") for name, value in (values or {}).items()]
+    given += [Binding.of(name, value, syntax.FLAGS) for name, value in (values or {}).items()]
     swept = [s for s in given if isinstance(s, Binding) and (s.selector, s.parameter) == ("sweep", "agents")]
-    agents = [each.value for each in _axis(swept[-1], _macros(given))] if swept and agent is None else [agent]
+    agents = [agent]
+    if swept and agent is None:
+        agents = [each.value for each in _axis(swept[-1], macros.definitions(given))]
     readings = []
     for preset in map(config.read, agents):  # what one of Dopamine's names means depends on the agent
         statements, notices = translation.translate(preset, given)
@@ -74,7 +75,7 @@ def read(
 def _split(statements: list[Statement], agent: str | None) -> Grid:
     """As everywhere in gin, the later statement wins: a plain binding after an axis narrows it to one value."""
     modules = {statement.bound_to for statement in statements if isinstance(statement, Import) and is_users(statement)}
-    macros = _macros(statements)
+    defined = macros.definitions(statements)
     axes: dict[str, list[Binding]] = {}
     shared: list[Statement] = []
     slurm: list[Binding] = []
@@ -85,10 +86,10 @@ def _split(statements: list[Statement], agent: str | None) -> Grid:
         if isinstance(statement, Import):
             shared.append(statement)
         elif statement.selector == "Slurm":
-            slurm.append(dataclasses.replace(statement, value=_expand(statement.value, macros, statement.where)))
+            slurm.append(_expanded(statement, defined))
             taken.append(statement)
         elif _name(statement, modules) == _ARMS:
-            arms = _arms(statement, macros, modules)
+            arms = _arms(statement, defined, modules)
             taken.append(statement)
         elif any(_name(statement, modules) in arm for arm in arms):
             raise UserError(
@@ -96,27 +97,27 @@ def _split(statements: list[Statement], agent: str | None) -> Grid:
                 f"Put it before them as the default, or bind {_ARMS} again to run other arms."
             )
         elif (statement.selector, statement.parameter) == ("sweep", "pack"):
-            pack_runs = _expand(statement.value, macros, statement.where)
+            pack_runs = macros.expand(statement.value, defined, statement.where)
             require(
                 type(pack_runs) is int and pack_runs >= 1,
                 f"In {statement.where}: sweep.pack must be a whole number of at least 1, not {pack_runs!r}.",
             )
             taken.append(statement)
         elif statement.selector.partition(".")[0] == "sweep":
-            axis = _axis(statement, macros)
+            axis = _axis(statement, defined)
             axes[_name(axis[0], modules)] = axis
             taken.append(statement)
-        elif (name := _name(statement, modules)) in axes and statement.value != REQUIRED:
-            if len(axes[name]) > 1 and statement.where != "the flags":
+        elif (name := _name(statement, modules)) in axes and statement.value != macros.REQUIRED:
+            if len(axes[name]) > 1 and statement.where != syntax.FLAGS:
                 progress.say(f"In {statement.where}: {name} comes after its axis, and narrows it to one value.")
-            axes[name] = [dataclasses.replace(statement, value=_expand(statement.value, macros, statement.where))]
+            axes[name] = [_expanded(statement, defined)]
             taken.append(statement)
         else:
             shared.append(statement)
     if agent is not None:
-        axes[AGENT] = [Binding("sweep", "agents", agent, "the flags")]
+        axes[AGENT] = [Binding("sweep", "agents", agent, syntax.FLAGS)]
 
-    needed = _macros_used([s.value for s in shared if isinstance(s, Binding) and s.parameter], macros)
+    needed = macros.used_by([s.value for s in shared if isinstance(s, Binding) and s.parameter], defined)
     for name, (first, *_) in axes.items():
         if not first.parameter and name not in needed:
             hint = suggest(f"{name}s", (axis.removeprefix("sweep.") for axis in (*_NAMED_AXES, _ARMS)))
@@ -127,18 +128,18 @@ def _split(statements: list[Statement], agent: str | None) -> Grid:
     runs = len(arms) * math.prod(map(len, axes.values()))
     require(runs <= MAX_RUNS, f"The grid has {runs:,} runs, and a sweep is limited to {MAX_RUNS:,}. Shorten an axis.")
     # Left in, a macro that served only an axis would be refused as unused.
-    spent = _macros_used([binding.value for binding in taken], macros) - needed
+    spent = macros.used_by([binding.value for binding in taken], defined) - needed
     shared = [s for s in shared if isinstance(s, Import) or s.parameter or s.selector not in spent]
     return Grid(axes, shared, slurm, arms, pack_runs)
 
 
-def _macros(statements: list[Statement]) -> dict[str, Any]:
-    return {s.selector: s.value for s in statements if isinstance(s, Binding) and not s.parameter}
+def _expanded(binding: Binding, defined: macros.Definitions) -> Binding:
+    return dataclasses.replace(binding, value=macros.expand(binding.value, defined, binding.where))
 
 
-def _axis(statement: Binding, macros: dict[str, Any]) -> list[Binding]:
+def _axis(statement: Binding, defined: macros.Definitions) -> list[Binding]:
     written, where = f"{statement.selector}.{statement.parameter}".rstrip("."), statement.where
-    values = _expand(statement.value, macros, where)
+    values = macros.expand(statement.value, defined, where)
     example = "[0, 1, 2]" if written == "sweep.seeds" else "[first, second]"
     require(
         isinstance(values, tuple) and values,
@@ -152,8 +153,8 @@ def _axis(statement: Binding, macros: dict[str, Any]) -> list[Binding]:
     return [Binding(selector, parameter, value, where) for value in values]
 
 
-def _arms(statement: Binding, macros: dict[str, Any], modules: set[str]) -> list[Point]:
-    arms, where = _expand(statement.value, macros, statement.where), statement.where
+def _arms(statement: Binding, defined: macros.Definitions, modules: set[str]) -> list[Point]:
+    arms, where = macros.expand(statement.value, defined, statement.where), statement.where
     require(
         isinstance(arms, tuple)
         and arms
@@ -176,27 +177,3 @@ def _name(binding: Binding, modules: set[str]) -> str:
     prefix, _, part = binding.selector.rpartition(".")
     is_built_in = part in BUILT_IN and prefix not in modules
     return f"{part if is_built_in else binding.selector}.{binding.parameter}".rstrip(".")
-
-
-def _expand(value: Any, macros: dict[str, Any], where: str) -> Any:
-    """`value` with its macros filled in, and tuples for lists."""
-    if isinstance(value, Macro):
-        require(value.name in macros, f"In {where}: %{value.name} is not defined, or is defined by itself.")
-        return _expand(macros[value.name], _without(value.name, macros), where)
-    if isinstance(value, list | tuple):
-        return tuple(_expand(item, macros, where) for item in value)
-    if isinstance(value, dict):
-        return {key: _expand(item, macros, where) for key, item in value.items()}
-    return value
-
-
-def _macros_used(value: Any, macros: dict[str, Any]) -> set[str]:
-    if isinstance(value, Macro):
-        return {value.name} | _macros_used(macros.get(value.name), _without(value.name, macros))
-    if isinstance(value, list | tuple):
-        return {name for item in value for name in _macros_used(item, macros)}
-    return _macros_used(list(value.values()), macros) if isinstance(value, dict) else set()
-
-
-def _without(name: str, macros: dict[str, Any]) -> dict[str, Any]:
-    return {other: value for other, value in macros.items() if other != name}

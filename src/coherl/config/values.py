@@ -1,0 +1,52 @@
+"""Holding a bound value to the type that its setting declares."""
+
+import math
+import sys
+import types
+import typing
+from typing import Any, Literal
+
+from coherl.config.parts import BUILT_IN
+from coherl.errors import UserError
+
+
+def is_literal(value: Any) -> bool:
+    """Whether gin reads `repr(value)` back as `value`."""
+    if isinstance(value, tuple):
+        return all(map(is_literal, value))
+    return isinstance(value, bool | int | str | None) or (isinstance(value, float) and math.isfinite(value))
+
+
+def typed(value: Any, hint: Any, setting: str, where: str) -> Any:
+    """`value` as the type that the setting declares: 1e6 may be an int, and 1 a float."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    options = arguments if origin in (types.UnionType, typing.Union) else (hint,)
+    is_number = type(value) in (int, float) and abs(value) <= sys.float_info.max
+    for option in options:
+        origin = typing.get_origin(option)
+        if option in (int, float):
+            if is_number and (option is float or value == int(value)):
+                return option(value)
+        elif origin is Literal:
+            if value in typing.get_args(option):
+                return value
+        elif origin is tuple:
+            if isinstance(value, tuple):
+                return tuple(typed(item, typing.get_args(option)[0], setting, where) for item in value)
+        elif isinstance(value, origin or option):
+            return value
+    wanted = " or ".join(dict.fromkeys(map(_in_words, options)))
+    raise UserError(f"In {where}: {setting} must be {wanted}, not {value!r}.")
+
+
+def _in_words(option: Any) -> str:
+    if typing.get_origin(option) is Literal:
+        return " or ".join(map(repr, typing.get_args(option)))
+    words: dict[Any, str] = {
+        int: "a whole number",
+        float: "a finite number",
+        str: "a quoted string",
+        bool: "True or False",
+    }
+    words |= {types.NoneType: "None", tuple: "a list"} | {part: f"@{name}()" for name, part in BUILT_IN.items()}
+    return words.get(typing.get_origin(option) or option, "a reference such as @module.Name()")
