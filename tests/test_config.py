@@ -153,6 +153,9 @@ from coherl import agents
 class Head(agents.Quantile): pass
 class Same(agents.Adam): pass
 
+class Closed(agents.Adam):
+    def __init__(self, eps=3.125e-4): super().__init__(eps=eps)
+
 @dataclass(frozen=True)
 class Fast(Same):
     learning_rate: float = 0.5
@@ -185,6 +188,10 @@ class TestSubclasses:
         assert capsys.readouterr().err == (
             "Warning: Adam.eps has no effect: subparts.Fast.eps has a binding or a default of its own, so bind that.\n"
         )
+
+    def test_say_what_their_own_init_cannot_take(self, load, capsys):
+        assert load("rainbow", "Agent.optimizer = @subparts.Closed()").settings.agent.optimizer.eps == 1.5e-4
+        assert "Closed does not inherit Adam.learning_rate:" in capsys.readouterr().err
 
     def test_keep_what_the_first_release_recorded(self, load):
         recorded = {"subparts.Head.munchausen": "None", "subparts.Head.kappa": "2", "Agent.head": "@subparts.Head()"}

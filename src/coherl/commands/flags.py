@@ -65,7 +65,9 @@ def show(result: dict[str, Any], args: argparse.Namespace) -> None:
 def _readable(value: Any) -> str:
     if isinstance(value, list):
         return " ".join(map(_readable, value))
-    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "-" if value is None else str(value)
 
 
 def natural(text: str) -> int:

@@ -22,7 +22,11 @@ def load(
     """Applies an agent's preset, then gin files, then bindings, then `values` by gin name."""
     statements = read(agent, files, bindings, values)
     built = build(statements)
-    for notice in (*notices.of_overridden(built, agent, statements), *notices.of_game_id(built)):
+    for notice in (
+        *notices.of_overridden(built, agent, statements),
+        *notices.of_game_id(built),
+        *notices.of_subclasses(built),
+    ):
         progress.say(notice)
     # Which of these have no effect shows only once the game is known, so `launch.job` tells.
     return dataclasses.replace(built, typed=tuple(notices.typed(statements)))

@@ -35,9 +35,7 @@ def typed(statements: Iterable[Statement]) -> list[Binding]:
     for binding in bindings:
         if binding.file and binding.name != "Offline.data":
             selectors[binding.file].add(binding.name.partition(".")[0])
-    shared = {
-        file for file, named in selectors.items() for one_of in (_MODES, *_RIVALS.values()) if len(named & one_of) > 1
-    }
+    shared = {file for file, named in selectors.items() if _has_rivals(named)}
     flags = {binding.name for binding in bindings if binding.where == syntax.FLAGS}
 
     def is_implied_by_a_flag(binding: Binding) -> bool:
@@ -60,7 +58,7 @@ def reasons(config: Config, bindings: Iterable[Binding], *, is_offline: bool) ->
         else:
             reason = _why_macro_is_idle(config, binding.selector, is_offline)
         # One of Dopamine's names may bind several of ours, and has an effect if any of them does.
-        if found.get(name, "unseen") is not None:
+        if name not in found or reason is None:
             found[name] = reason
     return found
 
@@ -103,6 +101,18 @@ def of_overridden(config: Config, agent: str | None, statements: list[Statement]
         yield f"Warning: the run is not of --agent {agent}: {binding_of_file.where} overrides {binding_of_file.name}."
 
 
+def of_subclasses(config: Config) -> Iterator[str]:
+    """A subclass with an `__init__` of its own may have no way to take what a preset binds on its base."""
+    for made in config.user_parts:
+        lost = [
+            binding.name
+            for (owner, parameter), binding in config.bound.settings.items()
+            if binding.is_shipped and owner in parts.bases(made.maker) and parameter not in parts.parameters(made.maker)
+        ]
+        if lost:
+            yield f"Warning: {gin_name(made.maker)} does not inherit {', '.join(lost)}: its __init__ must name them."
+
+
 def reached(config: Config, binding: Binding) -> str | None:
     """The setting in force that takes the value of `binding`: the one that it names, or that of a subclass."""
     named, parameter = config.bound.maker(binding), binding.parameter
@@ -110,6 +120,10 @@ def reached(config: Config, binding: Binding) -> str | None:
         if parameter in parts.parameters(maker) and config.bound.owner(maker, parameter) is named:
             return f"{gin_name(maker)}.{parameter}"
     return None
+
+
+def _has_rivals(selectors: set[str]) -> bool:
+    return any(len(selectors & one_of) > 1 for one_of in (_MODES, *_RIVALS.values()))
 
 
 def _makes_another_agent(config: Config, agent: str) -> Binding | None:
@@ -121,9 +135,8 @@ def _makes_another_agent(config: Config, agent: str) -> Binding | None:
     elif isinstance(head, agents.Quantile):
         is_wanted = isinstance(preset["Quantile.munchausen"], Reference)
         if is_wanted != bool(head.munchausen):
-            found = config.bound.settings.get(
-                (config.bound.owner(type(head), "munchausen") or type(head), "munchausen")
-            )
+            owner = config.bound.owner(type(head), "munchausen")
+            found = config.bound.settings[owner, "munchausen"] if owner else None
     return found if found and found.file else None
 
 

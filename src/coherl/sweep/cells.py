@@ -35,7 +35,7 @@ class Cell:
     replay_bytes: int
     reached_axes: frozenset[str]  # the further axes whose part this run has
     idle: notices.Reasons  # of what was typed or swept
-    remarks: tuple[str, ...]  # about its game
+    remarks: tuple[str, ...]  # about its game and its parts
 
 
 class Cells:
@@ -122,7 +122,7 @@ class Cells:
             replay_bytes=0 if settings.is_offline else ring.bytes_needed(settings.online.replay_frames, checked.spec),
             reached_axes=frozenset(reached_axes),
             idle=notices.reasons(in_force, [*self._typed, *further.values()], is_offline=is_offline),
-            remarks=(*notices.of_game_id(built), *checked.notices),
+            remarks=(*notices.of_game_id(built), *notices.of_subclasses(built), *checked.notices),
         )
 
     def _build(self, point: Point) -> Config:
