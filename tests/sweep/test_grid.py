@@ -135,6 +135,13 @@ def test_an_axis_reaches_a_subclass(tmp_path):
     ]
 
 
+def test_a_subclass_of_the_presets_head_is_still_that_agent(tmp_path):
+    (tmp_path / "own_head.py").write_text("from coherl import agents\nclass Own(agents.Quantile): pass")
+    (tmp_path / "own.gin").write_text("import own_head\nAgent.head = @own_head.Own()")
+    found = cells("sweep.games = ['Pong']", "sweep.agents = ['iqn', 'miqn']", files=[tmp_path / "own.gin"])
+    assert [cell.bindings["own_head.Own.munchausen"] for cell in found] == ["None", "@Munchausen()"]
+
+
 def test_ids_that_differ_in_sticky_actions_are_different_runs(sweep):
     names = sweep.names("sweep.games = ['PongNoFrameskip-v0', 'PongNoFrameskip-v4']", files=[])
     assert names == ["iqn_Pong_alpha=0_seed=0", "iqn_Pong_alpha=0_seed=0_Environment.sticky=0"]

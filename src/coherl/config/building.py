@@ -18,6 +18,7 @@ from coherl.loops.settings import Environment, Settings
 __all__ = ["BUILT_IN", "Config", "build", "is_users"]
 
 _FLAGS = {"Offline.data": "--data", "Environment.game": "--game"}
+_PLAIN_TYPES = frozenset({bool, int, float, str, type(None)})
 _hints = functools.cache(typing.get_type_hints)
 
 
@@ -100,6 +101,8 @@ class Config:
 
     def _origin(self, value: Any) -> Made | None:
         """How `value` was made, if it is a section or a part."""
+        if not self.user_parts and type(value) in _PLAIN_TYPES:  # a user's function may return anything
+            return None
         for made in self.user_parts:
             if made.part is value:
                 return made

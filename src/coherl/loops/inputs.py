@@ -13,7 +13,9 @@ from coherl.loops.settings import Settings
 from coherl.replay import formats
 from coherl.replay.formats.source import Source
 
-_warn_of_other_rom_once = functools.cache(envs.warn_of_other_rom)  # a sweep checks many runs of each game
+# A sweep checks many runs of each game.
+_warn_of_other_rom_once = functools.cache(envs.warn_of_other_rom)
+_check_bundled_rom_once = functools.cache(envs.rom_md5)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +64,10 @@ def check(
         game = envs.as_recorded(game, recorded)
     spec, notices = envs.examine(game)
     rom = _absolute(settings.environment.rom)
-    envs.rom_md5(game, rom)
+    if rom:
+        envs.rom_md5(game, rom)
+    else:
+        _check_bundled_rom_once(game)
     if data:
         data = for_game(data, game, spec)
         _warn_of_other_rom_once(game, data.rom_md5, rom)

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from coherl import config, envs, games, progress
 from coherl.batch import Spec
-from coherl.config import notices
+from coherl.config import notices, parts
 from coherl.config.building import Config
 from coherl.config.macros import REQUIRED
 from coherl.config.parts import is_users
-from coherl.config.syntax import FLAGS, Binding, Import, Statement
+from coherl.config.syntax import FLAGS, Binding, Import, Reference, Statement
 from coherl.errors import UserError, require
 from coherl.loops import inputs
 from coherl.loops.settings import Offline, Settings
@@ -136,12 +136,20 @@ class Cells:
                 [s for s in statements if isinstance(s, Binding) and (s.selector, s.parameter) == key]
                 for statements in (preset, self._shared)
             )
-            if ours and theirs and ours[-1].value != theirs[-1].value:
+            if ours and theirs and not self._is_a_kind_of(theirs[-1], ours[-1]):
                 raise UserError(
                     f"In {theirs[-1].where}: {'.'.join(key)} overrides the preset, so the runs named {agent} would be "
                     "of another agent.\nUse files that suit any agent, such as offline.gin, or name no agent."
                 )
         return [*preset, *self._shared]
+
+    def _is_a_kind_of(self, given: Binding, preset: Binding) -> bool:
+        """Whether `given` binds what the preset does, or a subclass of it."""
+        if not (isinstance(given.value, Reference) and isinstance(preset.value, Reference)):
+            return given.value == preset.value
+        modules = {statement.bound_to: parts.import_module(statement) for statement in self.imports}
+        maker = parts.lookup(given.value.name, modules, given.where)
+        return parts.BUILT_IN[preset.value.name] in (maker, *parts.bases(maker))
 
     def _without_further_axes(self, agent: str | None, spec: Spec) -> Bindings:
         with contextlib.suppress(UserError):  # an axis gives a setting that has no default
