@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from coherl import probe
 from coherl.probe import formats
+from coherl.theory import reading
 
 FEATURES = np.random.default_rng(0).normal(size=(300, 3))
 OTHER = np.random.default_rng(1).normal(size=(300, 3))
@@ -56,6 +57,14 @@ def test_bfloat16(coherl, tmp_path):
     assert "Warning: The features were rounded to bfloat16" in output.err
     np.save(tmp_path / "x.npy", rounded)
     assert "such as bfloat16" in coherl("probe", tmp_path / "x.npy", status=2).err
+
+
+def test_float8(probed, tmp_path):
+    rounded = FEATURES.astype(ml_dtypes.float8_e4m3fn)
+    safetensors.numpy.save_file({"a": np.arange(7), "phi": rounded}, tmp_path / "x.safetensors")
+    assert probed(tmp_path / "x.safetensors")["feature_norm"] == pytest.approx(
+        np.linalg.norm(np.float64(rounded), axis=1).mean()
+    )
 
 
 def test_keys_successors_and_fewer_states(coherl, probed, tmp_path):
@@ -144,10 +153,53 @@ TABLES = {
 }
 
 
+def read(path, text, encoding="utf-8"):
+    path.write_bytes(text.encode(encoding))
+    return np.concatenate(list(formats.read(path).blocks()))
+
+
 @pytest.mark.parametrize("name", TABLES)
 def test_ordinary_tables(tmp_path, name):
-    (tmp_path / "x.csv").write_bytes(TABLES[name].encode())
-    np.testing.assert_array_equal(np.concatenate(list(formats.read(tmp_path / "x.csv").blocks())), FEATURES)
+    np.testing.assert_array_equal(read(tmp_path / "x.csv", TABLES[name]), FEATURES)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1251", "shift_jis"])
+def test_encodings_of_a_long_table(tmp_path, encoding):
+    minus = "\N{MINUS SIGN}" if encoding.startswith("utf") else "-"
+    rows = table("{},{},{},sЯ{i}\n")
+    text = rows * 5 + rows.replace("-", minus)  # past the start, from which the encoding is judged
+    np.testing.assert_array_equal(read(tmp_path / "x.csv", text, encoding), np.tile(FEATURES, (6, 1)))
+
+
+@pytest.mark.parametrize("form", ["s{i},{},{},{}\n", "{i},{},{},{}\n"])
+@pytest.mark.parametrize("labels", [["Total"], ["SUM:"], ["Grand Total"], ["Mean", "Std", "Max"]])
+@pytest.mark.parametrize("states", [9, 300])
+def test_summaries_under_a_table_are_no_states(tmp_path, capsys, form, labels, states):
+    lines = table(form, "id,a,b,c\n").splitlines()[: 1 + states] + [f"{label},90,80,70" for label in labels]
+    np.testing.assert_array_equal(read(tmp_path / "x.csv", "\n".join(lines)), FEATURES[:states])
+    assert f"left out line {len(lines)} " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "warning"),
+    [
+        (table("s{i},{},{},{}\n").replace("s7,", "total,"), (300, 3), "line 8 of X is labelled 'total'"),
+        (table("mean,{},{},{}\n"), (300, 3), "line 1 of X is labelled 'mean'"),
+        (table() + "{:.4f},{:.4f},{:.4f}".format(*FEATURES.sum(axis=0)), (301, 3), "is the sum of the others"),
+        (table() + "{},{},{}".format(*FEATURES.mean(axis=0)), (301, 3), "is the mean of the others"),
+        (table(top="a,b,Sum\n"), (300, 3), "column 3 of X is 'Sum'"),
+    ],
+    ids=["in the middle", "recurring", "bare sum", "bare mean", "column"],
+)
+def test_what_may_be_a_summary_is_kept_with_a_warning(tmp_path, capsys, text, shape, warning):
+    assert read(tmp_path / "x.csv", text).shape == shape
+    assert warning in capsys.readouterr().err.replace(str(tmp_path / "x.csv"), "X")
+
+
+def test_the_probe_and_the_theory_agree_on_commas_between_semicolons(tmp_path, capsys):
+    path = tmp_path / "x.csv"
+    assert read(path, "1,234;2,500\n3;4\n").tolist() == reading.read_array(path).tolist() == [[1.234, 2.5], [3, 4]]
+    assert capsys.readouterr().err.count("could mark decimals or thousands") == 2
 
 
 @pytest.mark.parametrize(
@@ -166,7 +218,7 @@ def test_ordinary_tables(tmp_path, name):
         ("1,234\t5\n7\t12,000\n", "decimals or thousands"),
         ("0,1\n1,0\n1,0\n", "--header_lines 1 for names, or --header_lines 0"),
         ("a,b,c\n", "no rows of numbers"),
-        ("1,2\0\n", "CSV in UTF-8"),
+        ("1,2\0\n", "is not text"),
     ],
     ids=lambda value: value[-20:].strip().replace("\0", ""),
 )

@@ -7,7 +7,7 @@ from scipy import sparse
 
 from coherl import theory
 from coherl.errors import UserError
-from coherl.theory import tables
+from coherl.theory import reading
 
 MATRIX = np.array([[0, 1, 0], [0.25, 0.25, 0.5], [0, 0.125, 0.875]])
 CLEAN = "0,1,0\n0.25,0.25,0.5\n0,0.125,0.875\n"
@@ -33,6 +33,11 @@ SPELLINGS = {
     "pandas": ",0,1,2\n" + labelled(CLEAN, "012"),
     "r": '"","V1","V2","V3"\n' + labelled(CLEAN, ['"1"', '"2"', '"3"']),
     "named states": "from;a;b;c\n" + labelled(GERMAN, "abc", ";"),
+    "totals": ",a,b,c,Total\n" + labelled(CLEAN.replace("\n", ",1\n"), "abc") + "Total,0.25,1.375,1.375,3\n",
+    "pandas with sums": ",0,1,2,sum\n" + labelled(CLEAN.replace("\n", ",1\n"), "012"),
+    "a mean": labelled(CLEAN, "abc") + "Mean,0.08,0.46,0.46\n",
+    "a state called max": labelled(CLEAN, ["min", "mid", "max"]),
+    "cells as labels": labelled(GERMAN, ["(0, 0)", "(0, 1)", "(1, 0)"], ";"),
     "fractions": "0, 100%, 0\n1/4, 1/4, 1/2\n0, 1/8, 7/8\n",
 }
 
@@ -59,7 +64,7 @@ def test_every_spelling_of_a_csv_reads_the_same(spelling, encoding, tmp_path):
 )
 def test_every_spelling_of_a_vector_reads_the_same(text, tmp_path):
     (tmp_path / "r.csv").write_text(text)
-    assert tables.read_array(tmp_path / "r.csv", 3, vector=True).ravel().tolist() == [0, 1.5, -2]
+    assert reading.read_array(tmp_path / "r.csv", 3, vector=True).ravel().tolist() == [0, 1.5, -2]
 
 
 def test_a_first_row_that_counts_up_stays_data(tmp_path):
@@ -81,14 +86,14 @@ def test_binary_files(tmp_path):
         ("p.csv", "1,0.5\n0,0.5\n", "transpose it"),
         ("p.csv", "0,1\n0,0\n", "put a 1 on the diagonal"),
         ("p.csv", "1,0,0\n1,0,0\n", "must be square"),
-        ("p.csv", "1,0\nnan,1\n", r"Row 1 .* NaN or an infinity, in column 0"),
+        ("p.csv", "1,0\nnan,1\n", "Line 2 .* 'nan' in column 1"),
         ("p.csv", "1.5,-0.5\n0,1\n", "negative probability"),
-        ("p.csv", "1,O\n0,1\n", "Value 2 on line 1 .* 'O'"),
-        ("p.csv", "1,0\n#DIV/0!,1\n", "Value 1 on line 2"),
-        ("p.csv", "1,0\n\n0,1,0\n", "Line 3 .* has 3 values"),
+        ("p.csv", "1,O\n0,1\n", "Line 1 .* 'O' in column 2"),
+        ("p.csv", "1,0\n#DIV/0!,1\n", "Line 2 .* '#DIV/0!' in column 1"),
+        ("p.csv", "1,0\n0,1\n\n0,1,0\n", "Line 4 .* fills 3 columns, not 2"),
         ("p.csv", "0,5;0.5\n0;1\n", "one decimal mark"),
         ("p.csv", ",b,a\na,1,0\nb,0,1\n", "another order"),
-        ("p.csv", "a,b\n", "holds no numbers"),
+        ("p.csv", "a,b\n", "no rows of numbers"),
         ("p.npy", "1,0\n0,1\n", "numpy.save"),
         ("p.npz", "", "save_npz"),
         ("p.txt", "#.#\n#?#\n", r"Line 2 of the grid holds '\?'"),
@@ -110,6 +115,7 @@ def test_a_bad_file_is_named(name, content, message, tmp_path):
         (lambda: theory.graph("openroom", 10), "square number"),
         (lambda: theory.graph("chain", 10**9), "limit is 100,000"),
         (lambda: theory.from_matrix(np.broadcast_to(0.0, (10**6, 10**6))), "limit is 100,000"),
+        (lambda: theory.from_matrix([[1, 0], [np.nan, 1]]), "Row 1 .* NaN or an infinity, in column 0"),
         (lambda: theory.from_matrix([[1], [0, 1]]), "differ in length"),
         (lambda: theory.from_matrix(np.eye(2) * 1j), "real numbers"),
         (lambda: theory.from_matrix(MATRIX, rewards=[0, np.inf, 0]), "at state 1"),

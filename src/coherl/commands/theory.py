@@ -176,7 +176,7 @@ def _all_graphs(args: argparse.Namespace) -> dict[str, "Chain"]:
 
 def _chain(args: argparse.Namespace) -> "Chain":
     """The chain that `args.chain` names. The names of the built-in ones come before files."""
-    from coherl.theory import tables, worlds
+    from coherl.theory import reading, worlds
 
     name, states, policy = args.chain, getattr(args, "states", None), getattr(args, "policy", None)
     names = (*worlds.GRAPHS, "four-rooms")
@@ -198,7 +198,7 @@ def _chain(args: argparse.Namespace) -> "Chain":
         return worlds.graph(name, states or worlds.STATES, gamma=args.gamma)
     env = worlds.make_env(name)
     if policy:
-        policy = tables.read_array(Path(policy).expanduser(), len(worlds.transition_table(env)))
+        policy = reading.read_array(Path(policy).expanduser(), len(worlds.transition_table(env)))
     return worlds.toy_text(env, policy, gamma=args.gamma)
 
 
@@ -254,6 +254,6 @@ def _require_file(name: str, names: tuple[str, ...]) -> None:
 
 
 def _read(name: str, chain: "Chain", *, vector: bool = False) -> Any:
-    from coherl.theory import tables
+    from coherl.theory import reading
 
-    return tables.read_array(Path(name).expanduser(), chain.states, vector=vector)
+    return reading.read_array(Path(name).expanduser(), chain.states, vector=vector)

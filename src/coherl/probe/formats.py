@@ -17,8 +17,9 @@ import safetensors
 
 from coherl import progress
 from coherl.errors import UserError, require, suggest
-from coherl.probe import matrix, text
+from coherl.probe import matrix
 from coherl.probe.matrix import Matrix
+from coherl.support import tables
 
 _USUAL_NAME = "features"
 _SAFETENSORS_TYPES = {
@@ -26,7 +27,9 @@ _SAFETENSORS_TYPES = {
     "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, "BOOL": "?",
     "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1",
 }  # fmt: skip
-_BAD_HEADER = (ValueError, LookupError, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError)
+_BAD_NPY = (
+    ValueError, LookupError, SyntaxError, TypeError, ArithmeticError, RuntimeError, MemoryError, tokenize.TokenError,
+)  # fmt: skip
 _FORMATS = "Save the features as .npy, .npz, .safetensors or CSV."
 
 Shape = tuple[int, ...]
@@ -35,7 +38,7 @@ Shape = tuple[int, ...]
 def read(
     path: Path, key: str | None = None, *, header_lines: int | None = None, skip_columns: Sequence[str] = ()
 ) -> Matrix:
-    """`key` names an array of a .npz or .safetensors file. The other options are for text: see `text.batches`."""
+    """`key` names an array of a .npz or .safetensors file. The other options are for text: see `tables.batches`."""
     require(path.exists(), f"{path} does not exist.")
     require(path.is_file(), f"{path} is not a plain file, and the probe reads its input twice. {_FORMATS}")
     with path.open("rb") as file:
@@ -47,13 +50,12 @@ def read(
     require(key is None or is_zip or is_safetensors, f"{path} holds one array, which has no name: leave out the key.")
     if not (is_npy or is_zip or is_safetensors):
         require(not start.startswith(b"\x80"), f"{path} is a pickle, which could run code. {_FORMATS}")
-        return matrix.of(text.batches(path, header_lines, skip_columns))
+        return matrix.of(tables.batches(path, header_lines, skip_columns))
     require(header_lines is None and not skip_columns, f"--header_lines and --skip_columns are for CSV, not {path}.")
     if is_zip:
         return matrix.of(_npz(path, key))
     if is_npy:
-        with path.open("rb") as file:
-            return matrix.of(_npy(file, str(path)))
+        return matrix.of(_npy(path, str(path)))
     return matrix.of(_safetensors(path, key))
 
 
@@ -63,29 +65,26 @@ def looks_like_safetensors(path: Path) -> bool:
         return file.read(9).endswith(b"\0\0\0\0{") or path.suffix.lower() == ".safetensors"
 
 
-def _npy(file: IO[bytes], name: str) -> np.ndarray:
-    shape, is_fortran, dtype = _npy_header(file, name)
-    require(not dtype.hasobject, f"{name} holds Python objects, not an array of numbers. Stack the rows first.")
+def _npy(path: Path, name: str) -> np.ndarray:
+    try:
+        with np.errstate(over="raise"):
+            array = np.lib.format.open_memmap(path, mode="r")
+    except _BAD_NPY as error:
+        raise UserError(f"{name} is not a whole .npy array of numbers ({error}). Save it with numpy.save.") from error
     require(
-        dtype.kind != "V" or dtype.names,
+        array.dtype.kind != "V" or array.dtype.names,
         f"{name} holds numbers of a type that .npy cannot name, such as bfloat16. Convert them to float32 before "
         "saving, or use .safetensors.",
     )
-    offset = file.tell()
-    require(
-        min(shape, default=0) >= 0 and offset + dtype.itemsize * math.prod(shape) <= file.seek(0, 2),
-        f"{name} is not a whole .npy array: it is too short for its shape, {shape}. Save or copy it again.",
-    )
-    require(math.prod(shape) * dtype.itemsize, f"{name} is empty: its shape is {shape}.")
-    return np.memmap(file, dtype, "r", offset, shape, "F" if is_fortran else "C")
+    require(array.nbytes, f"{name} is empty: its shape is {array.shape}.")
+    return array
 
 
-def _npy_header(file: IO[bytes], name: str) -> tuple[Shape, bool, np.dtype]:
+def _shape(member: IO[bytes]) -> Shape:
+    """From the header alone, since `numpy.load` would inflate the whole array into memory."""
     npy = np.lib.format
-    try:
-        return (npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0)(file)
-    except _BAD_HEADER as error:
-        raise UserError(f"{name} is not a whole .npy array. Save the features with numpy.save.") from error
+    read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+    return read_header(member)[0]
 
 
 def _npz(path: Path, key: str | None) -> np.ndarray:
@@ -100,20 +99,22 @@ def _npz(path: Path, key: str | None) -> np.ndarray:
             shapes = {}
             for name, info in members.items():
                 with archive.open(info) as member:
-                    shapes[name] = _npy_header(member, f"{name!r} in {path}")[0]
+                    shapes[name] = _shape(member)
             name = _choose(path, shapes, key)
             require(members[name].file_size < shutil.disk_usage(tempfile.gettempdir()).free, matrix.no_room())
             # Unpacking it once checks its checksum, and makes it as quick to read as a .npy file.
             with archive.open(members[name]) as member, matrix.scratch_file() as file:
                 shutil.copyfileobj(member, file)
                 file.seek(0)
-                return _npy(file, f"{name!r} in {path}")
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
+                return _npy(Path(f"/dev/fd/{file.fileno()}"), f"{name!r} in {path}")  # it has no other name
+    except UserError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, *_BAD_NPY) as error:
         raise UserError(f"{path} is not a whole .npz file ({error}). Save or copy it again.") from error
 
 
 def _safetensors(path: Path, key: str | None) -> np.ndarray:
-    """The library checks the file. It is mapped here, since the library's reader knows no bfloat16 for NumPy."""
+    """The library checks the file. It is mapped here, since the library cannot give NumPy the float8 types."""
     try:
         with safetensors.safe_open(path, "numpy") as tensors:
             names = tensors.keys()
@@ -132,7 +133,9 @@ def _safetensors(path: Path, key: str | None) -> np.ndarray:
 def _choose(path: Path, shapes: dict[str, Shape], key: str | None) -> str:
     """The named array; or else the only one, the one called `features`, or the only matrix."""
     require(shapes, f"{path} holds no arrays.")
-    listed = ", ".join(f"{name!r} {list(shapes[name])}" for name in list(shapes)[:12]) + ", ..." * (len(shapes) > 12)
+    listed = ", ".join(f"{name!r} {list(shapes[name])}" for name in list(shapes)[:12])
+    if len(shapes) > 12:
+        listed += ", ..."
     if key is not None:
         require(key in shapes, f"{path} has no array {key!r}, only {listed}.{suggest(key, shapes)}")
         return key

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from coherl.errors import UserError, require, suggest
-from coherl.theory import checks, tables
+from coherl.theory import checks, reading
 from coherl.theory.chains import GAMMA, Chain, Outcomes, from_matrix, stochastic_rows
 
 GRAPHS = ("star", "chain", "torus1d", "torus2d", "openroom", "disconnected", "fullyconnected")
@@ -207,8 +207,8 @@ def load(path: str | os.PathLike[str], *, gamma: float = GAMMA, bump: bool = Fal
     """The chain in a file: a transition matrix (.npy, SciPy's sparse .npz, or CSV), or a grid drawn in text."""
     file = Path(path).expanduser()
     if file.suffix.lower() not in (".npy", ".npz", ".csv", ".tsv"):
-        text = tables.read_text(file)
+        text = reading.read_text(file)
         if not re.search(r"\d", text):
             return grid(text, gamma=gamma, bump=bump)
     require(not bump, f"bump goes with a grid, and {file} is a transition matrix.")
-    return from_matrix(tables.read_array(file), gamma=gamma)
+    return from_matrix(reading.read_array(file), gamma=gamma)
