@@ -1,0 +1,1 @@
+"""The one plot style and the one page shell."""
