@@ -89,6 +89,7 @@ def test_a_study_writes_its_table_and_figures(coherl, tmp_path, monkeypatch, stu
     settings, *functions = studies.STUDIES[study]
     monkeypatch.setitem(studies.STUDIES, study, ([settings[i] for i in kept], *functions))
     monkeypatch.setattr(studies, "BUDGETS", [20, 40])
+    monkeypatch.setattr("coherl.drawing.canvas._DOTS_PER_INCH", 30)
     table = coherl("bilin", "--study", study, "--seed", 7, "--seeds", 1, "--out", tmp_path / "out").out
     assert len(table.splitlines()) == 1 + len(kept)
     assert sorted(path.stem for path in (tmp_path / "out").glob("*.png")) == figures

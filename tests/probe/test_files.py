@@ -196,6 +196,10 @@ def test_what_may_be_a_summary_is_kept_with_a_warning(tmp_path, capsys, text, sh
     assert warning in capsys.readouterr().err.replace(str(tmp_path / "x.csv"), "X")
 
 
+def test_a_state_under_the_header_may_count_up(tmp_path):
+    assert read(tmp_path / "x.csv", "name,a,b\ns,0,1\nt,0.5,2\n").tolist() == [[0, 1], [0.5, 2]]
+
+
 def test_the_probe_and_the_theory_agree_on_commas_between_semicolons(tmp_path, capsys):
     path = tmp_path / "x.csv"
     assert read(path, "1,234;2,500\n3;4\n").tolist() == reading.read_array(path).tolist() == [[1.234, 2.5], [3, 4]]
@@ -236,6 +240,7 @@ def test_doubts_about_a_table_are_said_and_can_be_settled(coherl, probed, tmp_pa
     assert "empty cells: 1, the first on line 302" in notices
     assert probed(path, "--skip_columns", 1, "reward") == EXPECTED
     assert "Did you mean reward?" in coherl("probe", path, "--skip_columns", "rewards", status=2).err
+    assert "no rows of numbers" in coherl("probe", path, "--header_lines", 2**64, status=2).err
     path.write_text("0,1\n1,0\nTrue,False\n")
     assert [probed(path, "--header_lines", lines)["rank"] for lines in (0, 1)] == [2, 1]
 
@@ -248,7 +253,7 @@ def test_a_table_of_many_batches(tmp_path):
 
 
 def test_a_file_and_its_page_need_neither_jax_nor_the_emulator(tmp_path):
-    np.save(tmp_path / "x.npy", FEATURES)
+    np.save(tmp_path / "x.npy", 0 * FEATURES)  # whose page imports all that any does, and draws nothing
     code = (
         "import sys; from coherl.cli import main; status = main(['probe', 'x.npy', '--out', 'x.html']);"
         "print(status, {'jax', 'ale_py', 'gymnasium', 'torch'} & set(sys.modules))"

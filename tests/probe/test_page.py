@@ -12,12 +12,12 @@ from PIL import Image
 from coherl import probe, replay
 from coherl.batch import Spec
 from coherl.cli import main
-from coherl.commands import probe_figures, probe_page
 from coherl.config import saved
 from coherl.loops import probing
 from coherl.probe import matrix, sensitivity
 from coherl.replay import store
 from coherl.replay.rows import CUT, TERMINAL, Columns, Rows
+from coherl.report import probe_figures, probe_page
 
 from support import TINY, metrics
 

@@ -6,7 +6,8 @@ import types
 
 import pytest
 
-from coherl.report import canvas, figures
+from coherl.drawing import canvas
+from coherl.report import figures, writing
 from coherl.report.groups import PRESETS
 
 _SETTINGS = {
@@ -44,14 +45,24 @@ def make_run(runs):
 
 @pytest.fixture
 def report(coherl, runs, tmp_path, monkeypatch):
-    """Runs the command. Figures are built, and kept by name, but rendered only with `draw`: that takes seconds."""
+    """Runs the command. Figures are built and kept by name: all of them, or those of `only`, since each takes a while.
 
-    def run(*arguments, paths=(runs,), draw=False):
-        built, saved = [], canvas.saved
+    They are rendered only with `draw`, which takes seconds.
+    """
+
+    def run(*arguments, paths=(runs,), only=None, draw=False):
+        built, saved = [], writing.canvas.saved
+
+        def keep(figure):
+            built.append(figure)
+            return saved(figure) if draw else (b"", b"")
+
         with monkeypatch.context() as patch:
-            patch.setattr(
-                canvas, "saved", lambda figure: (built.append(figure), saved(figure) if draw else (b"", b""))[1]
-            )
+            patch.setattr(writing.canvas, "saved", keep)
+            patch.setattr(canvas, "_DOTS_PER_INCH", 30)
+            patch.setitem(canvas._STYLE, "pdf.fonttype", 3)  # embedding TrueType fonts is the slowest step
+            if only is not None:
+                patch.setattr(figures, "ALL", {name: figures.ALL[name] for name in only})
             coherl("report", *paths, "--out", tmp_path / "out" / "report.html", *arguments)
         page, folder = (tmp_path / "out" / "report.html").read_text(), tmp_path / "out" / "report_files"
 

@@ -56,7 +56,7 @@ def sweep(make_run):
 
 
 def test_a_sweeps_numbers(sweep, report):
-    made = report()
+    made = report(only=["overview", "alpha", "games_return"])
     assert made.labels == ["alpha = 0", "alpha = 0.1"]
     # The middle two of alpha 0's four scores are Pong's better run and Boxing's worse.
     expected = ((1 - PONG_RANDOM) / (PONG_HUMAN - PONG_RANDOM) + (50 - 0.1) / (12.1 - 0.1)) / 2
@@ -78,7 +78,7 @@ def test_a_sweeps_numbers(sweep, report):
 
 
 def test_the_correlation_is_not_confounded_by_game(sweep, report):
-    made = report()
+    made = report(only=[])
     rhos = {row["scope"]: float(row["rho"]) for row in made.table("correlation", metric="d_eff_fraction")}
     assert rhos["within_games"] == -1
     assert rhos["pooled"] > 0.5
@@ -87,7 +87,7 @@ def test_the_correlation_is_not_confounded_by_game(sweep, report):
 
 
 def test_the_final_figure_and_the_table_of_correlations(sweep, report):
-    made = report()
+    made = report(only=["final"])
     for panel, metric in zip(made.figures["final"].axes, ("score", "d_eff_fraction", "rank"), strict=True):
         drawn = np.concatenate([line.get_xdata() for line in panel.lines])
         rows = made.table("final", metric=metric)
@@ -120,7 +120,7 @@ def test_games_without_human_scores_are_scaled_by_the_baselines_peak(make_run, r
     assert not re.search("Human-normalized|human tester", made.text)
 
     make_run("atari")  # the two scales are never pooled
-    (row,) = report().table("normalization")
+    (row,) = report(only=[]).table("normalization")
     assert (row["reference"], float(row["return_at_0"]), float(row["return_at_1"])) == (
         "human", pytest.approx(PONG_RANDOM), pytest.approx(PONG_HUMAN)
     )  # fmt: skip
@@ -204,7 +204,7 @@ def test_groups_are_compared_after_equally_many_iterations(make_run, report):
     make_run("short", alpha=0.1, eval_return=[1, 2, 3])
 
     def finals(*flags):
-        return [row["return"] for row in report(*flags).table("runs")]
+        return [row["return"] for row in report(*flags, only=["final"]).table("runs")]
 
     assert finals() == ["6", "3"]
     assert finals("--last", "2") == ["4", "2.5"]
@@ -251,7 +251,7 @@ def test_kinds_of_return_are_never_mixed_silently(make_run, report):
 def test_unlike_runs_get_a_warning(make_run, report, other, warning):
     make_run("a")
     make_run("b", **{"seed": 1} | other)
-    assert warning in report().text
+    assert warning in report(only=["final"]).text
 
 
 def test_runs_without_scores_or_probes_still_get_a_page(make_run, report):
@@ -269,14 +269,16 @@ def test_damaged_runs_are_named_and_the_rest_is_reported(make_run, runs, report)
     make_run("odd", eval_return="high")
     make_run("newer", record={"format_version": 99})
     (runs / "loop").symlink_to(runs)
-    made = report(paths=[runs, whole, whole / "run.json"])
+    made = report(paths=[runs, whole, whole / "run.json"], only=[])
     assert [row["run"] for row in made.table("runs")] == ["whole"]
     assert sorted(re.findall(r"Not read: \S*/runs/(\w+)", made.text)) == ["lost", "newer", "odd", "torn"]
 
 
 def test_a_new_report_removes_its_stale_figures_and_nothing_else(sweep, report):
-    (report().folder / "notes.txt").write_text("mine")
-    folder = report("--games", "pong").folder
+    folder = report(only=["games_return"]).folder
+    assert (folder / "games_return.pdf").exists()
+    (folder / "notes.txt").write_text("mine")
+    report("--games", "pong", only=["games_return"])
     assert not (folder / "games_return.pdf").exists()
     assert (folder / "notes.txt").read_text() == "mine"
 
@@ -309,4 +311,4 @@ def test_a_sweeps_run_that_never_started_is_named(make_run, runs, report):
     make_run("started")
     (runs / "stuck").mkdir()
     (runs / "stuck" / "job.json").write_text("{}")
-    assert "stuck is a sweep's run that is still waiting" in report().text
+    assert "stuck is a sweep's run that is still waiting" in report(only=[]).text

@@ -60,6 +60,8 @@ def test_every_spelling_of_a_csv_reads_the_same(spelling, encoding, tmp_path):
         "0\n0\n1.5\n-2",
         ",0\n0,0\n1,1.5\n2,-2",
         "0,0\n1,5\n-2,0",
+        "Run 7 of the model, 2024\n0_a 0,0\n1_a 1,5\n2_a -2,0",
+        "state,reward\n0,0\n1,1.5\n2,-2\nTotal,-0.5",
     ],
 )
 def test_every_spelling_of_a_vector_reads_the_same(text, tmp_path):
@@ -93,6 +95,7 @@ def test_binary_files(tmp_path):
         ("p.csv", "1,0\n0,1\n\n0,1,0\n", "Line 4 .* fills 3 columns, not 2"),
         ("p.csv", "0,5;0.5\n0;1\n", "one decimal mark"),
         ("p.csv", ",b,a\na,1,0\nb,0,1\n", "another order"),
+        ("p.csv", "b,a,from\n1,0,a\n0,1,b\n", "another order"),
         ("p.csv", "a,b\n", "no rows of numbers"),
         ("p.npy", "1,0\n0,1\n", "numpy.save"),
         ("p.npz", "", "save_npz"),

@@ -122,12 +122,31 @@ def test_grids_and_environments_bring_their_own_rewards(coherl, tmp_path, monkey
         assert actual == pytest.approx(expected)
 
 
+@pytest.mark.filterwarnings("error")
+def test_extreme_numbers_give_the_right_bound():
+    tabular, values = np.eye(2), np.zeros(2)
+    bound = theory.theorem1(tabular, values, 1, sigma=1, delta=3 * 2.0**-1070)
+    assert bound.noise[-1] == pytest.approx(48 * (4 + 3 * 1070 * np.log(2)))
+    needed = theory.samples_needed(tabular, values, 1, sigma=1e150)
+    assert needed[-1] == pytest.approx(48e300 * (4 + 3 * np.log(60)))
+    assert theory.samples_needed(tabular, [0, 1], 1e308, sigma=1)[-1] == np.ceil(16 * np.log(240))
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_a_gamma_within_rounding_of_1_draws_a_warning(coherl, tmp_path):
+    arguments = "theory", "bound", "--out", tmp_path, "--chain", "torus1d", "--states", 3, "--trials", 1
+    assert "lose about 13 of their 16 digits" in coherl(*arguments, "--gamma", 1 - 1e-13).err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("graphs --gamma 1", "gamma must lie in [0, 1)"),
         ("graphs --states 10000", "limit of 4,096"),
         ("graphs --sigma 1", "--sigma goes with"),
+        ("analyze star --labels gaussian --sigma 1e300", "from 0 to 1e+150"),
+        ("bound --sigma nan", "from 0 to 1e+150"),
+        ("analyze star --states 2 --rewards huge", "Scale them down"),
         ("graphs --runs 99999", "from 1 to 10,000"),
         ("graphs --out file/inside", "Cannot write into"),
         ("four-rooms --k 105", "only 104 states"),
@@ -146,6 +165,7 @@ def test_grids_and_environments_bring_their_own_rewards(coherl, tmp_path, monkey
 def test_a_mistake_is_named_and_writes_nothing(coherl, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").write_text("1,0\n1,1\n")
+    (tmp_path / "huge").write_text("1e300\n0\n")
     action, *rest = arguments.split()
     assert message in coherl("theory", action, "--out", "out", *rest, status=2).err
     assert not (tmp_path / "out").exists()

@@ -2,22 +2,20 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, NullLocator
+from matplotlib.ticker import NullLocator
 
 from coherl.bilinear.experiment import Result
 from coherl.bilinear.studies import TARGET, Row
-
-DPI = 90
-GUIDE: dict[str, Any] = {"color": "0.3", "linestyle": "--", "linewidth": 1}
+from coherl.drawing import canvas
 
 
+@canvas.style()
 def plot_run(result: Result, title: str, folder: Path) -> None:
-    figure = Figure((11, 3.3), layout="constrained")
+    figure = Figure((canvas.WIDTH_INCHES, 3.3), layout="constrained")
     figure.suptitle(title)
     loss, potential, gain = figure.subplots(1, 3)
     history, optimum = result.history, result.optimal_value
@@ -25,22 +23,24 @@ def plot_run(result: Result, title: str, folder: Path) -> None:
 
     loss.plot(trajectories, [optimum - record.value for record in history], "o", markersize=4, label="policy played")
     loss.step(trajectories, [optimum - record.best_value for record in history], where="post", label="best so far")
-    loss.axhline(optimum - result.random_policy_value, label="random policy", **GUIDE)
+    loss.axhline(optimum - result.random_policy_value, label="random policy", **canvas.GUIDE)
     loss.set_ylabel("suboptimality")
     loss.legend()
-    potential.semilogy(trajectories, np.array([record.potential for record in history], float), ".-")
+    potential.plot(trajectories, np.array([record.potential for record in history], float), ".-")
     potential.set_ylabel("elliptical potential")
+    canvas.logarithmic(potential, "y")
     gain.plot(trajectories, np.array([record.information_gain for record in history], float), ".-")
     gain.set_ylabel("information gain")
     for axes in figure.axes:
         axes.set_xlabel("trajectories")
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    figure.savefig(folder / "suboptimality.png", dpi=DPI)
+        axes.xaxis.set_major_formatter(canvas.tick)
+    (folder / "suboptimality.png").write_bytes(canvas.png(figure))
 
 
+@canvas.style()
 def plot_study(study: str, rows: list[Row], folder: Path) -> None:
     for name, figure in {"defaults": _defaults, "scaling": _scaling, "lock": _lock}[study](rows).items():
-        figure.savefig(folder / f"{name}.png", dpi=DPI)
+        (folder / f"{name}.png").write_bytes(canvas.png(figure))
 
 
 def _defaults(rows: list[Row]) -> dict[str, Figure]:
@@ -62,24 +62,25 @@ def _defaults(rows: list[Row]) -> dict[str, Figure]:
 
 def _by_model(rows: list[Row], curve: Callable[[Row], np.ndarray], label: str, guide: float) -> Figure:
     """A panel for each model, and a line for each seed."""
-    figure = Figure((9.5, 6.5), layout="constrained")
-    figure.supxlabel("trajectories", fontsize="medium")
-    figure.supylabel(label, fontsize="medium")
+    figure = Figure((canvas.WIDTH_INCHES, 6.5), layout="constrained")
+    figure.supxlabel("trajectories")
+    figure.supylabel(label)
     for index, row in enumerate(rows):
         axes = figure.add_subplot(-(-len(rows) // 3), 3, index + 1)
         for trial in row["trials"]:
             axes.plot(trial["trajectories"], curve(trial), color="C0", alpha=0.35, linewidth=0.8)
-        axes.axhline(guide, **GUIDE)
-        axes.set_title(row["model"], fontsize="medium")
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.axhline(guide, **canvas.GUIDE)
+        axes.set_title(row["model"])
+        axes.xaxis.set_major_formatter(canvas.tick)
     return figure
 
 
 def _scaling(rows: list[Row]) -> dict[str, Figure]:
-    figure = Figure((9.5, 3.6), layout="constrained")
+    figure = Figure((canvas.WIDTH_INCHES, 3.6), layout="constrained")
     for axes, varies in zip(figure.subplots(1, 2, sharey=True), ("states", "dimension"), strict=True):
         _needed(axes, [row for row in rows if row["varies"] == varies], "model", "size", "log")
         axes.set_xlabel(varies)
+    canvas.logarithmic(figure.axes[0], "y")  # which the panels share
     return {"scaling": figure}
 
 
@@ -88,6 +89,7 @@ def _lock(rows: list[Row]) -> dict[str, Figure]:
     axes = figure.subplots()
     _needed(axes, rows, "method", "horizon", "linear")
     axes.set_xlabel("horizon H")
+    canvas.logarithmic(axes, "y")
     return {"lock": figure}
 
 
@@ -98,7 +100,7 @@ def _needed(axes: Axes, rows: list[Row], series: str, x: str, scale: str) -> Non
         at, low, median, high = np.array([[row[c] for c in columns] for row in rows if row[series] == name], float).T
         (line,) = axes.plot(at, median, "o-", label=name)
         axes.fill_between(at, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-    axes.set(xscale=scale, yscale="log", ylabel="trajectories needed")
+    axes.set(xscale=scale, ylabel="trajectories needed")
     ticks = sorted({row[x] for row in rows})
     axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())

@@ -17,10 +17,13 @@ _LAYER = re.compile(r"([A-Za-z]+)_(\d+)")
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class DopamineWeights:
     path: Path
     iteration: int | None  # None if the agent was saved without Dopamine's runner, under an unnumbered name
     layers: Layers  # of the online network
+
+
+Checkpoint = DopamineWeights  # the name that `config.fitting` imports
 
 
 def recognize(path: Path) -> bool:
@@ -31,7 +34,7 @@ def recognize(path: Path) -> bool:
     return path.is_dir() and bool(_finished(path))
 
 
-def read(path: Path, iteration: int | None = None) -> Checkpoint:
+def read(path: Path, iteration: int | None = None) -> DopamineWeights:
     """The checkpoint of `iteration`, by default the newest, at a recognized path."""
     if path.is_dir():
         kept = _finished(path)
@@ -47,7 +50,7 @@ def read(path: Path, iteration: int | None = None) -> Checkpoint:
     numbered = path.suffix[1:].isdecimal() and int(path.suffix[1:])
     found = (bundle.get("current_iteration"), numbered)
     iteration = next((number for number in found if type(number) is int), None)
-    return Checkpoint(path, iteration, _layers(bundle["online_params"], path))
+    return DopamineWeights(path, iteration, _layers(bundle["online_params"], path))
 
 
 def _finished(run: Path) -> dict[int, Path]:

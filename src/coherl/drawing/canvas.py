@@ -1,4 +1,4 @@
-"""The look that all figures share: a grid of panels under one legend, saved as PNG and as PDF."""
+"""The look that all figures share: colours, axes, a grid of panels under one legend, and saving as PNG or PDF."""
 
 import contextlib
 import io
@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from PIL import Image
 
 WIDTH_INCHES = 10.5
@@ -30,17 +30,19 @@ _STYLE: Any = {
     "axes.spines.top": False, "axes.spines.right": False, "axes.edgecolor": "#888888",
     "axes.grid": True, "axes.axisbelow": True, "grid.color": "#ececec",
     "xtick.color": "#888888", "ytick.color": "#888888", "xtick.labelcolor": "#333333", "ytick.labelcolor": "#333333",
+    "figure.titlesize": 9.5, "figure.labelsize": 8.5, "axes.prop_cycle": f"cycler(color={list(COLOURS)})",
     "lines.linewidth": 1.6, "legend.frameon": False,
     "text.parse_math": False,  # a $ in a run's name is a $
     "pdf.fonttype": 42,  # many venues refuse the default, Type 3
 }  # fmt: skip
 
 Pen = dict[str, Any]
+GUIDE: Pen = {"color": "#888888", "linewidth": 0.8, "linestyle": "--"}
 
 
 @contextlib.contextmanager
 def style() -> Iterator[None]:
-    """Our look, whatever the user's matplotlibrc says."""
+    """Our look, whatever the user's matplotlibrc says. Build and save figures inside it."""
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
@@ -98,14 +100,33 @@ def tick(value: float, _: object = None) -> str:
     return f"{value / 1000:.6g}k" if abs(value) >= 1000 else f"{round(value, 10) + 0:.6g}"
 
 
-def saved(figure: Figure) -> tuple[bytes, bytes]:
-    """The figure as PNG and as PDF. Neither holds a date, so the same runs give the same files."""
-    png, pdf = io.BytesIO(), io.BytesIO()
+def logarithmic(panel: Axes, axes: str) -> None:
+    """Makes "x", "y" or "xy" logarithmic, once all is drawn. Labels are plain, since the style has no mathematics."""
+    for name in axes:
+        panel.set(**{f"{name}scale": "log"})
+        axis = panel.xaxis if name == "x" else panel.yaxis
+        low, high = axis.get_view_interval()
+        if high / 12 < low:  # or there might be no power of ten to label
+            middle = math.sqrt(low) * math.sqrt(high)
+            panel.set(**{f"{name}lim": (middle / math.sqrt(12), middle * math.sqrt(12))})
+        if high / 100 < low:
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter(lambda value, _: f"{value:,.0f}" if 1 <= value < 1e7 else f"{value:g}")
+        axis.set_minor_locator(NullLocator())
+
+
+def png(figure: Figure) -> bytes:
     figure.set_dpi(_DOTS_PER_INCH)
     pixels, size = FigureCanvasAgg(figure).print_to_buffer()
     image = Image.frombytes("RGBA", size, pixels).convert("RGB")
     if len(figure.axes) > _FULL_COLOUR_PANELS:
         image = image.quantize(method=Image.Quantize.FASTOCTREE)
-    image.save(png, "png")
-    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    return png.getvalue(), pdf.getvalue()
+    image.save(content := io.BytesIO(), "png")
+    return content.getvalue()
+
+
+def saved(figure: Figure) -> tuple[bytes, bytes]:
+    """The figure as PNG and as PDF. Neither holds a date, so the same runs give the same files."""
+    image = png(figure)
+    figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+    return image, pdf.getvalue()

@@ -1,12 +1,11 @@
-"""HTML in which text stays text."""
+"""HTML in which text stays text, and the shell of a page that stands alone."""
 
+import base64
 import html
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 
 import numpy as np
-
-from coherl.report.stats import Estimate
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
@@ -35,26 +34,41 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
     return tag("div", tag("table", tag("tr", (tag("th", name) for name in header)), body), class_="scroll")
 
 
-def interval(estimate: Estimate) -> Html:
-    value, low, high = map(number, estimate)
-    return tag("span", value, [" ", tag("small", f"({low} to {high})")] if low else [])
-
-
 def number(value: float | np.ndarray) -> str:
     """
     >>> [number(value) for value in (12345.6, 0.012345, 1.0, 431.0, np.nan)]
     ['12,346', '0.0123', '1.00', '431', '']
     """
-    return "" if np.isnan(value) else f"{value:,.0f}" if abs(float(value)) >= 99.95 else f"{value:#.3g}"
+    if np.isnan(value):
+        return ""
+    return f"{value:,.0f}" if abs(float(value)) >= 99.95 else f"{value:#.3g}"
 
 
-def head(title: str, more_style: str = "") -> Html:
-    """Of a page that stands alone: it runs no script and loads nothing."""
-    return tag(
+def image(png: bytes, description: str) -> Html:
+    return tag("img", src="data:image/png;base64," + base64.b64encode(png).decode(), alt=description)
+
+
+def banner(text: str) -> Html:
+    return tag("p", text, class_="banner")
+
+
+def page(
+    title: str, summary: str, warnings: Iterable[Html], sections: Mapping[str, Sequence[Html]], footer: Iterable[Html]
+) -> str:
+    """A page that runs no script and loads nothing. `sections` are by heading, and empty ones are left out."""
+    head = tag(
         "head",
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", title),
-        tag("style", Html((resources.files("coherl.report") / "page.css").read_text() + more_style)),
+        tag("style", Html((resources.files("coherl.drawing") / "page.css").read_text())),
     )
+    body = tag(
+        "body",
+        tag("header", tag("h1", title), tag("p", summary)),
+        warnings,
+        (tag("section", tag("h2", heading), parts) for heading, parts in sections.items() if parts),
+        tag("footer", footer),
+    )
+    return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"

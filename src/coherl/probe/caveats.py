@@ -39,7 +39,8 @@ def rare_unit(
     if not culprits:
         return None
     row, column = np.unravel_index(alone.round(9).argmax(), alone.shape)
-    unit, others = units[column], f" The same goes for {culprits - 1} more." * int(culprits > 1)
+    unit = units[column]
+    others = f" The same goes for {culprits - 1} more." if culprits > 1 else ""
     return (
         f"One rarely firing unit sets d_eff: unit {unit} fires on {firing[unit]:,} of {states:,} states, and alone "
         f"gives state {matrix.row_numbers()[top[row]]} a leverage of {alone[row, column]:.2g}, where the largest is "

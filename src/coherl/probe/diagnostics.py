@@ -74,3 +74,12 @@ def feature_dot(blocks: Iterable[np.ndarray], next_blocks: Iterable[np.ndarray])
     """
     dots = [np.einsum("ij,ij->i", *pair, dtype=np.float64) for pair in zip(blocks, next_blocks, strict=True)]
     return float(np.concatenate(dots).mean())
+
+
+def explained(summary: dict[str, float | None]) -> dict[str, float | str | None]:
+    """`summary` for a terminal, with each diagnostic's definition and source beside its value."""
+    shown: dict[str, float | str | None] = dict(summary)
+    for name, (definition, source) in DEFINITIONS.items():
+        value = "-" if summary[name] is None else f"{summary[name]:.6g}"
+        shown[name] = f"{value:<11} {definition} ({source})" if source else f"{value:<11} {definition}"
+    return shown

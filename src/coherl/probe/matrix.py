@@ -147,7 +147,8 @@ def _checked(array: Any, name: str) -> AnyArray:
             raise UserError(f"{name} must have rows of equal length, one for each state.") from error
     shape = tuple(array.shape)
     fix = " For a single unit, reshape it to [states, 1]." if len(shape) == 1 and shape[0] else ""
-    fix += " Flatten or average the other axes." * (len(shape) > 2)
+    if len(shape) > 2:
+        fix = " Flatten or average the other axes."
     require(
         len(shape) == 2 and shape[1], f"{name} must be a non-empty [states, units] array, not of shape {shape}.{fix}"
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from coherl import dimension, memory
+from coherl import dimension, memory, progress
 from coherl.batch import AnyArray
 from coherl.errors import require
 from coherl.probe import caveats, diagnostics
@@ -168,6 +168,21 @@ def measure(matrix: Matrix, cutoff: float, successors: Matrix | None = None, adv
         warnings=tuple(filter(None, [rare_unit, caveats.rounding(matrix, spectrum, cutoff)])),
         _spectrum=spectrum,
     )
+
+
+def measure_sample(
+    matrix: Matrix, successors: Matrix | None, states: int | None, cutoff: float | None
+) -> tuple[Matrix, Result]:
+    """A fixed random sample of `states` rows, or all for None, and what the probe finds in it. Shows its progress."""
+    if successors is not None:
+        require_paired(matrix, successors)
+    if states and states > len(matrix):
+        progress.say(f"The features have only {len(matrix):,} states: using them all.")
+    elif states:
+        rows = np.random.default_rng(0).choice(len(matrix), states, replace=False)
+        matrix, successors = matrix.take(rows), successors and successors.take(rows)
+    with progress.track("Probing, in two passes", 2 * len(matrix), "rows") as advance:
+        return matrix, measure(matrix, dimension.RANK_CUTOFF if cutoff is None else cutoff, successors, advance)
 
 
 def require_cutoff(cutoff: float) -> None:

@@ -23,7 +23,7 @@ def demonstration(analysis: Analysis) -> str | None:
         return None
     who = "These runs" if len(short) == len(analysis.groups) else f"The runs of {_labels(short)}"
     lengths = [_length(run, analysis) for run in sorted(short.values(), key=lambda run: _share(run, analysis))]
-    length = "at most " * (len(set(lengths)) > 1) + lengths[-1]
+    length = f"at most {lengths[-1]}" if len(set(lengths)) > 1 else lengths[-1]
     return f"{who} are compared after {length}. A run this short is a demonstration, not a result."
 
 
@@ -31,7 +31,8 @@ def all_of(analysis: Analysis, found: Found) -> list[str]:
     checks = (_returns, _lengths, _seeds, _games, _data, _probes)
     unreadable = [f"Not read: {problem}" for problem in found.unreadable]
     left_out = [f"Found but not shown: {listed(found.left_out_games)}. --games chooses the games."]
-    return unreadable + [text for check in checks for text in check(analysis)] + left_out * bool(found.left_out_games)
+    notes = unreadable + [text for check in checks for text in check(analysis)]
+    return notes + left_out if found.left_out_games else notes
 
 
 def listed(names: Iterable[str], separator: str = ", ", most: int = 6) -> str:
@@ -40,11 +41,12 @@ def listed(names: Iterable[str], separator: str = ", ", most: int = 6) -> str:
     'a, b and 2 more'
     """
     names = list(names)
-    return separator.join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    shown = separator.join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _labels(groups: Iterable[Group]) -> str:

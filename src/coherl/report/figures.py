@@ -10,9 +10,10 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from scipy.stats import rankdata
 
-from coherl.report import canvas, stats
+from coherl.drawing import canvas
+from coherl.drawing.canvas import Pen
+from coherl.report import stats
 from coherl.report.analysis import CORRELATED, Analysis, Correlation
-from coherl.report.canvas import Pen
 from coherl.report.groups import Group
 from coherl.report.run import RETURNS
 from coherl.report.stats import Estimate
@@ -25,7 +26,6 @@ TITLES = {
 NAMES = {"d_eff_fraction": "d_eff / N", "d_eff_ridge_fraction": "ridge d_eff / N", "rank": "rank"}  # in mid-sentence
 _DIAGNOSTICS = ("leverage_p50", "leverage_p90", "leverage_p99", "d_eff_ridge_fraction", "rare_units")
 _MARKED_POINTS = 12  # shorter curves show their points, since one point makes no line
-_GUIDE: Pen = {"color": "#888888", "linewidth": 0.8, "linestyle": "--"}
 
 
 def title(analysis: Analysis, metric: str) -> str:
@@ -133,7 +133,7 @@ def improvement(analysis: Analysis) -> Figure | None:
     panel = figure.add_axes((left, 0.45 / height, 0.98 - left, 1 - 0.55 / height), xlim=(-0.02, 1.02))
     for row, ((x, _), chance) in enumerate(pairs.items()):
         _interval(panel, row, chance.estimate, _pen(analysis, x))
-    panel.axvline(0.5, **_GUIDE)
+    panel.axvline(0.5, **canvas.GUIDE)
     panel.set(xlabel="Probability of improvement", ylim=(len(pairs) - 0.4, -0.6))
     panel.set_yticks(range(len(pairs)), names)
     return figure
@@ -156,13 +156,14 @@ def correlation(analysis: Analysis, metric: str) -> Figure | None:
         return figure
 
     headings = [f"Return's percentile in its game: {_rho(found.within_games.value)}", "Number of games"]
-    headings += [f"Score, all games pooled: {_rho(found.pooled)}"] * bool(np.isfinite(found.scores).any())
+    if np.isfinite(found.scores).any():
+        headings.append(f"Score, all games pooled: {_rho(found.pooled)}")
     figure, (within, spread, *pooled) = canvas.panels(headings, legend, TITLES[metric], row_inches=3.2)
     _ranks_within_games(within, found, dots)
     within.set_xlabel(f"Percentile of {NAMES[metric]} in its game")
     rhos = [rho.value for rho in found.by_game.values() if np.isfinite(rho.value)]
     spread.hist(rhos, bins=20, range=(-1, 1), color="#8a97a5", rwidth=0.9)
-    spread.axvline(0, **_GUIDE)
+    spread.axvline(0, **canvas.GUIDE)
     spread.set_xlabel("One game's rank correlation")
     spread.locator_params(axis="y", integer=True)
     for panel in pooled:

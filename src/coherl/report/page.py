@@ -1,6 +1,5 @@
 """The report as one HTML page, with no script and nothing loaded from elsewhere."""
 
-import base64
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -9,11 +8,12 @@ from urllib.parse import quote
 import numpy as np
 
 from coherl import __version__
-from coherl.report import canvas, caveats, figures, groups, markup, stats, tables
+from coherl.drawing import canvas, markup
+from coherl.drawing.markup import Html, details, number, table, tag
+from coherl.report import caveats, figures, groups, stats, tables
 from coherl.report.analysis import Analysis
 from coherl.report.caveats import counted, listed
 from coherl.report.groups import Group
-from coherl.report.markup import Html, details, interval, number, table, tag
 
 
 def render(analysis: Analysis, notes: list[str], images: dict[str, bytes], folder: str, files: Iterable[str]) -> str:
@@ -23,9 +23,8 @@ def render(analysis: Analysis, notes: list[str], images: dict[str, bytes], folde
     def figure(name: str) -> list[Html]:
         if name not in images:
             return []
-        source = "data:image/png;base64," + base64.b64encode(images[name]).decode()
         caption = tag("figcaption", captions[name], " ", _link(folder, f"{name}.pdf", "PDF"))
-        return [tag("figure", tag("img", src=source, alt=captions[name]), caption, id=name)]
+        return [tag("figure", markup.image(images[name], captions[name]), caption, id=name)]
 
     def by_game(metric: str) -> list[Html]:
         shown = figure(f"games_{metric}")
@@ -46,16 +45,8 @@ def render(analysis: Analysis, notes: list[str], images: dict[str, bytes], folde
         "By game": by_game("return") + by_game("d_eff_fraction") + by_game("rank"),
         "Runs and settings": [*_settings(analysis), _runs(analysis)],
     }
-    title = _title(analysis)
-    head = markup.head(title)
-    body = tag(
-        "body",
-        tag("header", tag("h1", title), tag("p", _summary(analysis))),
-        _warnings(caveats.demonstration(analysis), notes),
-        (tag("section", tag("h2", heading), parts) for heading, parts in sections.items() if parts),
-        _footer(analysis, folder, files),
-    )
-    return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
+    warnings = _warnings(caveats.demonstration(analysis), notes)
+    return markup.page(_title(analysis), _summary(analysis), warnings, sections, _footer(analysis, folder, files))
 
 
 def _title(analysis: Analysis) -> str:
@@ -74,7 +65,7 @@ def _summary(analysis: Analysis) -> str:
 
 def _warnings(banner: str | None, notes: list[str]) -> Iterator[Html]:
     if banner:
-        yield tag("p", banner, class_="banner")
+        yield markup.banner(banner)
     if notes:
         yield tag("aside", tag("b", "Read with care"), tag("ul", (tag("li", note) for note in notes)), class_="caveats")
 
@@ -94,10 +85,13 @@ def _captions(analysis: Analysis) -> dict[str, str]:
     if len(analysis.games) > 1:
         dots += " The left panel compares runs within a game, with dots spread slightly; pooling games confounds them."
     by_game = "The mean over runs, with single runs in a lighter colour."
+    overview = lines
+    if analysis.curves["score"] and len(analysis.games) > 1:
+        overview += score
+    if analysis.curves["rank"]:
+        overview += dimension
     return {
-        "overview": lines
-        + score * bool(analysis.curves["score"] and len(analysis.games) > 1)
-        + dimension * bool(analysis.curves["rank"]),
+        "overview": overview,
         "final": "Final values" + ("." if is_single else f": {iqm}, with 95% intervals where there are several seeds."),
         "diagnostics": "A maximum is fragile: one unit that fires on one state takes d_eff / N to 1. The quantiles "
         "show the leverage of ordinary states, the ridge value discounts faint directions, and a rare unit fires on "
@@ -116,15 +110,16 @@ def _captions(analysis: Analysis) -> dict[str, str]:
 def _final_values(analysis: Analysis) -> Iterator[Html]:
     first, last = analysis.window[0], analysis.window[-1]
     when = f"At iteration {last}" if first == last else f"Each run's mean over iterations {first} to {last}"
-    pooled = ": the IQM, with its 95% interval where there is one" * (len(analysis.runs) > len(analysis.groups))
+    has_seeds = len(analysis.runs) > len(analysis.groups)
+    pooled = ": the IQM, with its 95% interval where there is one" if has_seeds else ""
     yield tag("p", f"{when}{pooled}.")
     wanted = ("return", "score", "d_eff_fraction", "d_eff_ridge_fraction", "leverage_p99", "rank")
     shown = {metric: iqms for metric in wanted if (iqms := analysis.final_iqms.get(metric))}
     rows = []
     for group in analysis.groups:
         seeds = Counter(run.game for run in group.runs if run.iterations > last).values() or [0]
-        span = f"{min(seeds)}" + f" to {max(seeds)}" * (max(seeds) > min(seeds))
-        values = [interval(iqms[group].estimate) if group in iqms else "none" for iqms in shown.values()]
+        span = f"{min(seeds)} to {max(seeds)}" if max(seeds) > min(seeds) else f"{min(seeds)}"
+        values = [_interval(iqms[group].estimate) if group in iqms else "none" for iqms in shown.values()]
         rows.append([_name(analysis, group), span, *values])
     headings = (figures.title(analysis, metric).removeprefix("Effective dimension, ") for metric in shown)
     yield table(["Group", "Seeds", *headings], rows)
@@ -149,11 +144,14 @@ def _claim(analysis: Analysis, metric: str) -> Iterator[Html]:
         return
     verdict = "It has no interval, since some group has a single seed."
     if np.isfinite(low):
-        side = "agrees with the paper" if high < 0 else "goes against the paper" if low > 0 else "includes 0"
-        if metric == "rank" and not low <= 0 <= high:  # the paper's claim is about effective dimension
+        if low <= 0 <= high:
+            side = "includes 0"
+        elif metric == "rank":  # the paper's claim is about effective dimension
             side = "excludes 0"
+        else:
+            side = "agrees with the paper" if high < 0 else "goes against the paper"
         verdict = f"Its 95% interval, {low:.2f} to {high:.2f}, {side}."
-    scope = f", taken within each game and averaged over {counted(games, 'game')}," * (len(found.by_game) > 1)
+    scope = f", taken within each game and averaged over {counted(games, 'game')}," if len(found.by_game) > 1 else ""
     text = [
         f"Spearman's rank correlation of final return with {name}{scope} is ",
         tag("b", f"{rho:.2f}"),
@@ -175,7 +173,7 @@ def _correlations(analysis: Analysis) -> Iterator[Html]:
         return
 
     def row(name: str, estimates: Iterable[stats.Estimate | None]) -> list[str]:
-        return [name, *(interval(rho) if rho and np.isfinite(rho.value) else "none" for rho in estimates)]
+        return [name, *(_interval(rho) if rho and np.isfinite(rho.value) else "none" for rho in estimates)]
 
     rows = [row("Mean over games", (found.within_games for found in shown.values()))]
     rows += [row(game, (found.by_game.get(game) for found in shown.values())) for game in analysis.games]
@@ -216,7 +214,8 @@ def _runs(analysis: Analysis) -> Html:
     rows = [
         [
             run.name, _name(analysis, group), run.game, run.seed or "",
-            f"{run.iterations}" + f" of {run.planned_iterations}" * run.is_unfinished, tables.status(run),
+            f"{run.iterations} of {run.planned_iterations}" if run.is_unfinished else f"{run.iterations}",
+            tables.status(run),
             *(number(analysis.finals[metric][group][row]) for metric in metrics),
         ]
         for group in analysis.groups
@@ -226,19 +225,21 @@ def _runs(analysis: Analysis) -> Html:
     return details(f"All {counted(len(rows), 'run')}", table(header, rows), is_open=len(rows) <= 12)
 
 
-def _footer(analysis: Analysis, folder: str, files: Iterable[str]) -> Html:
+def _footer(analysis: Analysis, folder: str, files: Iterable[str]) -> Iterator[Html]:
     has_published = any(run.published_as for run in analysis.runs)
     links = [part for name in files if name.endswith(".csv") for part in (", ", _link(folder, name, name))][1:]
-    return tag(
-        "footer",
-        tag("p", f"The numbers are in {folder}, beside this page: ", links, "."),
-        tag(
-            "p",
-            f"Made by coherl {__version__}. Effective dimension follows Le Lan et al. 2022, and the statistics Agarwal "
-            f"et al. 2021, with {stats.RESAMPLES:,} resamples.",
-            " The published curves are Dopamine's (Castro et al. 2018)." * has_published,
-        ),
+    yield tag("p", f"The numbers are in {folder}, beside this page: ", links, ".")
+    yield tag(
+        "p",
+        f"Made by coherl {__version__}. Effective dimension follows Le Lan et al. 2022, and the statistics Agarwal "
+        f"et al. 2021, with {stats.RESAMPLES:,} resamples.",
+        " The published curves are Dopamine's (Castro et al. 2018)." if has_published else "",
     )
+
+
+def _interval(estimate: stats.Estimate) -> Html:
+    value, low, high = map(number, estimate)
+    return tag("span", value, [" ", tag("small", f"({low} to {high})")] if low else [])
 
 
 def _link(folder: str, file: str, text: str) -> Html:

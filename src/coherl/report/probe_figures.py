@@ -3,11 +3,10 @@
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
 
+from coherl.drawing import canvas
 from coherl.probe import Result, measuring, sensitivity
 from coherl.probe.sensitivity import Subset
-from coherl.report import canvas
 
 _BLUE, _RED, _GREEN = canvas.COLOURS[:3]
 _GREY = "#666666"
@@ -25,12 +24,12 @@ def draw(result: Result, by_rank: np.ndarray, subsets: list[Subset]) -> dict[str
     for panel in (histogram, spectrum, cutoffs, sizes):
         panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=4, columnspacing=1.2)
     hidden = np.count_nonzero(result.leverage < _lowest_leverage(result))
+    first_bar = f" The first bar includes {hidden:,} smaller leverages." if hidden else ""
     return {
         "leverage": (
             first,
             "Left: d_eff is N times the rightmost leverage, so a few states far from the rest decide it."
-            + f" The first bar includes {hidden:,} smaller leverages." * bool(hidden)
-            + " Right: the directions above the cut-off make up the rank. Those next to 0 are not drawn.",
+            f"{first_bar} Right: the directions above the cut-off make up the rank. Those next to 0 are not drawn.",
         ),
         "sensitivity": (
             second,
@@ -47,19 +46,6 @@ def _pair(*titles: str) -> tuple[Figure, list[Axes]]:
     return figure, panels
 
 
-def _logarithmic(panel: Axes, axes: str) -> None:
-    """Labels are plain text, since the shared style turns mathematical text off."""
-    for name in axes:
-        panel.set(**{f"{name}scale": "log"})
-        axis, (low, high) = (panel.xaxis, panel.get_xlim()) if name == "x" else (panel.yaxis, panel.get_ylim())
-        if high < 12 * low:  # or there might be no power of ten to label
-            panel.set(**{f"{name}lim": (np.sqrt(low * high / 12), np.sqrt(low * high * 12))})
-        if high < 100 * low:
-            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axis.set_major_formatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:g}")
-        axis.set_minor_formatter(lambda value, _: "")
-
-
 def _lowest_leverage(result: Result) -> float:
     return max(float(result.leverage.min()), 1e-4 * result.rank / result.states)
 
@@ -73,7 +59,7 @@ def _histogram(panel: Axes, result: Result) -> None:
     panel.axvline(np.quantile(result.leverage, 0.99), color=_GREEN, linestyle="--", label="99th percentile")
     panel.axvline(high, color=_RED, linewidth=1, label="largest, d_eff / N")
     panel.set(xlabel="Leverage", ylabel="States", ylim=(0.5, max(2 * counts.max(), 10)))
-    _logarithmic(panel, "xy")
+    canvas.logarithmic(panel, "xy")
 
 
 def _spectrum(panel: Axes, result: Result) -> None:
@@ -88,7 +74,7 @@ def _spectrum(panel: Axes, result: Result) -> None:
     panel.axvline(result.srank, color=_GREEN, linestyle="--", label=f"srank {result.srank}")
     panel.set(xlabel="Direction", ylabel="Singular value / largest", xlim=(0, len(shares) + 1))
     panel.locator_params("x", integer=True)
-    _logarithmic(panel, "y")
+    canvas.logarithmic(panel, "y")
 
 
 def _against_cutoff(panel: Axes, result: Result, by_rank: np.ndarray) -> None:
@@ -100,7 +86,7 @@ def _against_cutoff(panel: Axes, result: Result, by_rank: np.ndarray) -> None:
     panel.axhline(result.states, color=_GREY, linestyle=":", label="N")
     panel.axvline(result.cutoff, color=_RED, linewidth=1, label="cut-off in use")
     panel.set(xlabel="Cut-off / largest singular value")
-    _logarithmic(panel, "xy")
+    canvas.logarithmic(panel, "xy")
 
 
 def _against_states(panel: Axes, subsets: list[Subset]) -> None:
@@ -111,6 +97,5 @@ def _against_states(panel: Axes, subsets: list[Subset]) -> None:
         panel.plot(sizes, [np.median(values[states == size]) for size in sizes], color=colour, label=label)
     panel.plot(sizes, sizes, color=_GREY, linestyle=":", label="N")
     panel.set(xlabel="States, N")
-    _logarithmic(panel, "xy")
+    canvas.logarithmic(panel, "xy")
     panel.set_xticks(sizes[::-1][:: 1 + len(sizes) // 8])
-    panel.set_xticks([], minor=True)

@@ -1,30 +1,21 @@
 """`coherl probe --out`: one HTML page, with no script and nothing loaded from elsewhere, that explains a result."""
 
-import base64
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.colors import to_rgb
 from PIL import Image
 
 from coherl import __version__, files, progress
-from coherl.commands import probe_figures
+from coherl.drawing import canvas, markup
+from coherl.drawing.markup import Html, image, number, table, tag
 from coherl.probe import Result, diagnostics, sensitivity
 from coherl.probe.matrix import Matrix
-from coherl.report import canvas, markup
-from coherl.report.markup import Html, number, table, tag
+from coherl.report import probe_figures
 
-if TYPE_CHECKING:
-    from coherl.loops.probing import ProbeStates
-
-_STYLE = """
-.states { display: grid; grid-template-columns: repeat(auto-fill, minmax(var(--width), 1fr)); gap: 4px 20px; }
-.states figure { margin: 8px 0; }
-.states img { image-rendering: pixelated; }
-"""
 _TOP_STATES = 12
 _TYPICAL_STATES = 3
 _SHOWN_VALUES = 16
@@ -42,25 +33,24 @@ _OWN_DEFINITIONS = {
 }
 
 
-def write(out: Path, name: str, features: Matrix, result: Result, states: "ProbeStates | None") -> None:
-    """`states` are those behind the rows of `features`, if they are known."""
+class States(NamedTuple):
+    """The states behind the rows of the features."""
+
+    rows: np.ndarray  # [N] of the data
+    decode: Callable[[np.ndarray], np.ndarray]  # rows [B] to states [B, *frame, stack]
+
+
+def write(out: Path, name: str, features: Matrix, result: Result, states: States | None) -> None:
     title = f"Effective dimension of {name}"
     sections = {
         "Where the number comes from": list(_figures(features, result)) if result.rank else [],
         "States with the highest leverage": list(_states(features, result, states)) if result.rank else [],
         "All values": [_values(result)],
     }
-    head = markup.head(title, _STYLE)
-    body = tag(
-        "body",
-        tag("header", tag("h1", title), tag("p", _headline(result))),
-        (tag("p", warning, class_="banner") for warning in result.warnings),
-        (tag("section", tag("h2", heading), parts) for heading, parts in sections.items() if parts),
-        tag("footer", f"Made by coherl {__version__}. States and units count from 0."),
-    )
+    footer = [tag("p", f"Made by coherl {__version__}. States and units count from 0.")]
+    page = markup.page(title, _headline(result), map(markup.banner, result.warnings), sections, footer)
     out.parent.mkdir(parents=True, exist_ok=True)
-    # A file's name need not be UTF-8.
-    files.write_atomic(out, f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n".encode(errors="replace"))
+    files.write_atomic(out, page.encode(errors="replace"))  # a file's name need not be UTF-8
 
 
 def _headline(result: Result) -> str:
@@ -79,10 +69,10 @@ def _figures(features: Matrix, result: Result) -> Iterator[Html]:
         subsets = sensitivity.d_eff_by_states(features, result, advance)
     with canvas.style():
         for name, (figure, caption) in probe_figures.draw(result, by_rank, subsets).items():
-            yield tag("figure", _image(canvas.saved(figure)[0], caption), tag("figcaption", caption), id=name)
+            yield tag("figure", image(canvas.png(figure), caption), tag("figcaption", caption), id=name)
 
 
-def _states(features: Matrix, result: Result, states: "ProbeStates | None") -> Iterator[Html]:
+def _states(features: Matrix, result: Result, states: States | None) -> Iterator[Html]:
     order = np.argsort(-result.leverage.round(9), kind="stable")  # ties in the order of the rows
     top, typical = order[:_TOP_STATES], order[len(order) // 2 :][:_TYPICAL_STATES]
     if states is None:
@@ -91,14 +81,16 @@ def _states(features: Matrix, result: Result, states: "ProbeStates | None") -> I
         yield table(["row", "leverage", "times the mean"], rows)
         return
 
+    is_stack = states.decode(states.rows[:1]).shape[-1] > 1
+
     def gallery(chosen: np.ndarray) -> Html:
         labels = (f"Leverage {number(result.leverage[i])}: state {i}, row {states.rows[i]} of the data" for i in chosen)
-        shown = map(_state, states.dataset.states(states.rows[chosen]))
+        shown = map(_state, states.decode(states.rows[chosen]))
         cards = (tag("figure", state, tag("figcaption", label)) for state, label in zip(shown, labels, strict=True))
-        return tag("div", cards, class_="states", style=f"--width: {300 if states.dataset.spec.stack > 1 else 160}px")
+        return tag("div", cards, class_="states", style=f"--width: {300 if is_stack else 160}px")
 
-    stacked = " Frames run from oldest to newest. Blank ones come before the start of an episode."
-    yield tag("p", "The other states say least about these." + stacked * (states.dataset.spec.stack > 1))
+    order_of_frames = " Frames run from oldest to newest. Blank ones come before the start of an episode."
+    yield tag("p", "The other states say least about these.", order_of_frames if is_stack else "")
     yield gallery(top)
     yield tag("h3", "For comparison, states of median leverage")
     yield gallery(typical)
@@ -110,7 +102,7 @@ def _state(state: np.ndarray) -> Html:
     if frames.ndim not in (3, 4):
         values = frames[-1].ravel().astype(float)
         listed = ", ".join(f"{value:.3g}" for value in values[:_SHOWN_VALUES])
-        return tag("code", listed + ", ..." * (len(values) > _SHOWN_VALUES))
+        return tag("code", listed, ", ..." if len(values) > _SHOWN_VALUES else "")
     is_picture = frames.dtype == np.uint8 and frames.max() > 1
     low = 0 if is_picture else min(float(frames.min()), 0)
     light = (frames.astype(float) - low) / (255 if is_picture else float(frames.max()) - low or 1)
@@ -122,11 +114,7 @@ def _state(state: np.ndarray) -> Html:
     spaced = np.pad(light, [(0, 0), (0, 0), (0, 1), (0, 0)], constant_values=1)
     png = io.BytesIO()
     Image.fromarray(np.rint(255 * np.hstack(list(spaced))[:, :-1]).astype(np.uint8)).save(png, "png")
-    return _image(png.getvalue(), "The state's frames")
-
-
-def _image(png: bytes, description: str) -> Html:
-    return tag("img", src="data:image/png;base64," + base64.b64encode(png).decode(), alt=description)
+    return image(png.getvalue(), "The state's frames")
 
 
 def _values(result: Result) -> Html:
@@ -135,7 +123,9 @@ def _values(result: Result) -> Html:
     definitions = {"d_eff": diagnostics.DEFINITIONS["d_eff"], **own, **diagnostics.DEFINITIONS}
 
     def shown(value: float | None) -> str:
-        return "not available" if value is None else f"{value:,}" if isinstance(value, int) else number(value)
+        if value is None:
+            return "not available"
+        return f"{value:,}" if isinstance(value, int) else number(value)
 
     rows = ([name, shown(summary[name]), *about] for name, about in definitions.items())
     return table(["name", "value", "definition", "source"], rows)

@@ -22,7 +22,9 @@ def all_of(analysis: Analysis) -> dict[str, str]:
 
 
 def status(run: Run) -> str:
-    return "unfinished" if run.is_unfinished else "finished" if run.planned_iterations else ""
+    if run.is_unfinished:
+        return "unfinished"
+    return "finished" if run.planned_iterations else ""
 
 
 def _text(rows: Iterable[Row]) -> str:

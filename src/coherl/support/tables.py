@@ -5,6 +5,7 @@ import csv
 import gzip
 import itertools
 import re
+import sys
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ _ENCODINGS = ["utf_8", "utf_16", "latin_1"]  # only labels hold letters that oth
 _DELIMITERS = "\t;|, "  # a tie goes to the first: "1,5;2,5" is two numbers
 _SAMPLE_ROWS = 200  # the layout is settled on these, and every later row must follow it
 _BATCH_CELLS = 1 << 16
-_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's error, such as #DIV/0!
+_COMMENT = re.compile(r"\s*(```|#(?!N/A|[A-Z/0]+[!?]))")  # but not a spreadsheet's error, such as #DIV/0!
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _WORD = re.compile(r"(?i)(?!(n/?a|null|none)$)[./]*[^\W\d]")  # or a path, but not a missing number
 _INDEX_NAME = re.compile(r"(?i)|unnamed: \d+|index|idx|id|row")
@@ -65,7 +66,7 @@ def batches(
     """
     with open_text(path) as file:
         lines = _lines(file, path)
-        first = list(itertools.islice(lines, _SAMPLE_ROWS + (header_lines or 0)))
+        first = list(itertools.islice(lines, min(_SAMPLE_ROWS + (header_lines or 0), sys.maxsize)))
         delimiter = _delimiter([text for _, text in first], shape)
         rows = _rows(itertools.chain(first, lines), delimiter)
         if shape is None:
@@ -149,19 +150,22 @@ def _delimiter(lines: list[str], shape: Shape | None) -> str:
 
     def numeric_share(delimiter: str) -> float:
         try:
-            rows = [_split(text, delimiter) for text in tail if delimiter in text.strip()]
+            rows = [_split(text, delimiter) for text in tail if delimiter in re.sub('".*?"', "x", text.strip())]
         except csv.Error:  # under the wrong delimiter, a long line is one cell that is too long
             return 0.0
         is_number = [_number(cell) is not None for cells in rows for cell in cells if cell]
         return float(np.mean(is_number)) if 2 * len(is_number) > len(tail) else 0.0
 
     best = max(_DELIMITERS, key=numeric_share)
-    if best == "," and shape and shape.is_vector:
-        numbers = [text.strip() for text in lines if re.match(r"\s*[-+\d]", text)]
-        has_row_names = _counts_up([text.partition(",")[0].strip() for text in numbers])
-        if len(lines) > 1 and not has_row_names and all(_number(text) is not None for text in numbers):
-            return "\t"  # the commas are decimal
-    return best
+    return " " if best == "," and shape and _has_decimal_commas(lines, shape) else best
+
+
+def _has_decimal_commas(lines: list[str], shape: Shape) -> bool:
+    """Whether lines such as `0,5` are a column of numbers."""
+    numbers = [text for text in lines if re.match(r"\s*[-+\d]", text)]
+    has_row_names = _counts_up([text.partition(",")[0].strip() for text in numbers])
+    could_be = len(lines) > 1 and all(", " not in text and _number(text.split()[-1]) is not None for text in numbers)
+    return could_be and ("," not in lines[-1] or (shape.is_vector and not has_row_names))
 
 
 def _rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[_Row]:
@@ -221,8 +225,8 @@ def _first_numbers(sample: list[_Row], shape: Shape | None, path: Path) -> int:
         found, filled = row.numbers(), sum(map(bool, row.cells))
         # A row with one bad cell is data, to be refused. Skipping it as a header would hide the fault.
         has_few_numbers = len(found) < filled and 2 * len(found) < usual
-        is_sentence = 2 * len(found) < filled and len(found) != usual and len(row.cells) != len(sample[-1].cells)
-        if not found or has_few_numbers or is_sentence:
+        is_sentence = 2 * len(found) < filled and len(row.cells) != len(sample[-1].cells)
+        if not found or has_few_numbers or (is_sentence and (shape or len(found) != usual)):
             continue
         if not _counts_up(found):
             return index
@@ -235,6 +239,8 @@ def _first_numbers(sample: list[_Row], shape: Shape | None, path: Path) -> int:
                 progress.say(f"{path} has a line too many: reading line {row.line} as its header.")
         elif row.cells == ["1"]:
             return index
+        elif index > 0 and usual == len(found) < filled == len(sample[index - 1].cells):
+            return index  # a labelled state under its header
         elif len(found) == len(row.cells):
             later = (cell for other in sample[index + 1 :] for cell in other.numbers())
             require(
@@ -257,7 +263,7 @@ def _parser(
     first, width = known[0], known[-1] + 1
     counts_rows = len(body) > 1 and _counts_up([row.cell(first) for row in body])
     is_square = shape is not None and shape.rows is None
-    if len(header) == width - 1 > 0 and counts_rows and (shape or len(body) > 2):
+    if len(header) == width - 1 > first and header[first] and counts_rows and (shape or len(body) > 2):
         header = ["", *header]  # R's write.table has no name above its row names
     names = header if len(header) >= width else []
 
@@ -276,15 +282,15 @@ def _parser(
     if is_square and names and _TOTAL.fullmatch(names[known[-1]]):
         reasons[known[-1]] = "a total"
     if shape and counts_rows and len(known) > 1:
-        spare = len(known) - len(reasons) - (1 if shape.is_vector else len(body))
+        spare = len(set(known) - set(reasons)) - (1 if shape.is_vector else len(body))
         is_named = bool(names) and names[first].lower() in ("s", "state", "from")
         if spare == 1 if is_square or shape.is_vector else is_named:
             reasons[first] = "an index"
     columns = [column for column in known if column not in chosen and column not in reasons]
     require(columns, f"No column of numbers is left in {path}.")
 
-    if shape and names and first in reasons:
-        across, down = [names[column] for column in columns], [row.cell(first) for row in body]
+    for labels in reasons if shape and names else ():
+        across, down = [names[column] for column in columns], [row.cell(labels) for row in body]
         require(
             across == down or sorted(across) != sorted(down),
             f"The columns of {path} name the states in another order than its rows. Put both in one order.",

@@ -77,8 +77,9 @@ def theorem2(representation: Any, values: Any, n: int, *, sampling: Any, sigma: 
     checks.require_delta(delta)
     basis = bases.as_basis(representation)
     best = Projection.of(basis, values, sampling)
-    c, d = np.log(3 / delta), basis.d_eff / (basis.states * best.nu.min())
-    min_samples = np.ceil(8 * d * np.log(6 * basis.k / delta))
+    c = np.log(3) - np.log(delta)  # 3 / delta may overflow
+    d = basis.d_eff / (basis.states * best.nu.min())
+    min_samples = np.ceil(8 * d * (np.log(2 * basis.k) + c))
     return Bound(
         approximation=best.approximation,
         misfit=384 * c * d * best.approximation / n,
@@ -108,6 +109,6 @@ def samples_needed(
     unit = theorem2(representation, values, 1, sampling=sampling, sigma=sigma, delta=delta)
     # Solves linear / n + quadratic / n^2 = room.
     linear, quadratic, room = unit.misfit + unit.noise, unit.worst_state, error - unit.approximation
-    with np.errstate(divide="ignore", invalid="ignore"):
-        root = (linear + np.sqrt(linear**2 + 4 * quadratic * room)) / (2 * room)
+    with np.errstate(all="ignore"):
+        root = (linear + np.hypot(linear, 2 * np.sqrt(quadratic) * np.sqrt(room))) / 2 / room
     return np.where(room > 0, np.maximum(np.ceil(root), unit.min_samples), np.inf)

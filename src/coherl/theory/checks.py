@@ -10,6 +10,7 @@ MAX_STATES = 100_000
 MAX_TRANSITIONS = 20_000_000  # non-zero entries of a transition matrix
 MAX_DENSE_STATES = 4096  # for anything that holds an S x S array
 MAX_FEATURE_ENTRIES = 10_000_000  # S x k, above MAX_DENSE_STATES
+MAX_SIZE = 1e150  # of noise and values, whose squares must fit in float64
 SUM_TOLERANCE = 1e-5  # admits float32, and probabilities typed to six places
 
 
@@ -62,7 +63,7 @@ def require_count(count: Any, name: str) -> None:
 
 
 def require_sigma(sigma: float) -> None:
-    require(0 <= sigma < np.inf, f"The noise level sigma must be finite and at least 0, not {sigma}.")
+    require(0 <= sigma <= MAX_SIZE, f"The noise level sigma must be finite, from 0 to {MAX_SIZE:g}, not {sigma}.")
 
 
 def require_delta(delta: float) -> None:

@@ -12,12 +12,11 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from coherl.drawing import canvas
 from coherl.theory.chains import REWARDS
 from coherl.theory.experiments import Table
 from coherl.theory.summaries import groups
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart, with grey for its faint yellow.
-_COLOURS = ("#E69F00", "#56B4E9", "#009E73", "#0072B2", "#D55E00", "#CC79A7", "#555555", "#000000")
 _FLOOR = 1e-8  # of a log axis: below it lies only the rounding of an exact fit
 _TIES = "Dots mark the k whose features are unique. Between them, k cuts through tied singular values."
 _LABELS = {
@@ -45,11 +44,14 @@ def as_csv(table: Table) -> str:
 
 
 def _cell(value: Any) -> Any:
-    return int(value) if isinstance(value, bool) else f"{value:.12g}" if isinstance(value, float) else value
+    if isinstance(value, bool):
+        return int(value)
+    return f"{value:.12g}" if isinstance(value, float) else value
 
 
+@canvas.style()
 def figure2(spectra: Table, risks: Table, caption: str) -> bytes:
-    figure = Figure(figsize=(10, 7.5), layout="constrained")
+    figure = Figure((canvas.WIDTH_INCHES, 7.5), layout="constrained")
     axes = figure.subplots(2, 2)
     gaussian = groups(risks, "rewards")["gaussian"]
     for name, colour, columns in _groups(spectra, "graph"):
@@ -63,19 +65,21 @@ def figure2(spectra: Table, risks: Table, caption: str) -> bytes:
     return _png(figure, f"{caption}; Gaussian rewards below\n{_TIES}")
 
 
+@canvas.style()
 def figure7(risks: Table, caption: str) -> bytes:
-    figure = Figure(figsize=(12, 9.5), layout="constrained")
+    figure = Figure((canvas.WIDTH_INCHES, 8.5), layout="constrained")
     for panels, rewards in zip(figure.subplots(len(REWARDS), 3), REWARDS, strict=True):
         for axes, column in zip(panels, ("approximation", "excess_risk", "heuristic"), strict=True):
             for name, colour, columns in _groups(groups(risks, "rewards")[rewards], "graph"):
                 _curve(axes, columns, "k", column, colour, label=name)
-            axes.set_title(f"{rewards} rewards", fontsize="medium")
+            axes.set_title(f"{rewards} rewards")
     return _png(figure, f"{caption}\n{_TIES} Errors under {_FLOOR:g} are drawn at {_FLOOR:g}.")
 
 
+@canvas.style()
 def comparison(table: Table, layout: np.ndarray | None, caption: str) -> bytes:
     """Figure 3 in the top row, and the same results against k below it."""
-    figure = Figure(figsize=(12, 7.5), layout="constrained")
+    figure = Figure((canvas.WIDTH_INCHES, 6.6), layout="constrained")
     axes = figure.subplots(2, 3)
     for name, colour, columns in _groups(table, "representation"):
         if layout is None:
@@ -85,7 +89,7 @@ def comparison(table: Table, layout: np.ndarray | None, caption: str) -> bytes:
         _curve(axes[1, 0], columns, "k", "approximation", colour)
         _curve(axes[1, 1], columns, "k", "excess_risk", colour)
         _curve(axes[1, 2], columns, "k", "bound", colour)
-    axes[1, 2].set_title("Dots: the sample condition holds", fontsize="medium")
+    axes[1, 2].set_title("Dots: the sample condition holds")
     for panel in axes[0, 1:]:
         panel.set_xscale("log")
     axes[0, 2].set_yscale("linear")
@@ -95,8 +99,9 @@ def comparison(table: Table, layout: np.ndarray | None, caption: str) -> bytes:
     return _png(figure, f"{caption}\n{_TIES} Errors under {_FLOOR:g} are drawn at {_FLOOR:g}.")
 
 
+@canvas.style()
 def bound_check(cases: Table, caption: str) -> bytes:
-    figure = Figure(figsize=(10, 5.5), layout="constrained")
+    figure = Figure((canvas.WIDTH_INCHES, 5.5), layout="constrained")
     panels = (("bound", "excess_risk"), ("bound_estimation", "estimation"))
     for axes, (x, y) in zip(figure.subplots(1, 2), panels, strict=True):
         shown = [max(case[column], _FLOOR) for case in cases for column in (x, y)]
@@ -114,7 +119,7 @@ def bound_check(cases: Table, caption: str) -> bytes:
 
 def _groups(table: Table, key: str) -> Iterator[tuple[str, str, Columns]]:
     """The name, a colour and the columns of each group of rows."""
-    for (name, rows), colour in zip(groups(table, key).items(), itertools.cycle(_COLOURS)):
+    for (name, rows), colour in zip(groups(table, key).items(), itertools.cycle(canvas.COLOURS)):
         yield name, colour, {column: np.array([row[column] for row in rows]) for column in rows[0]}
 
 
@@ -132,11 +137,9 @@ def _curve(axes: Axes, columns: Columns, x: str, y: str, colour: str, label: str
 def _png(figure: Figure, caption: str) -> bytes:
     colours: dict[str, Any] = {}
     for axes in figure.axes:
-        axes.spines[["top", "right"]].set_visible(False)
+        canvas.logarithmic(axes, "".join(name for name in "xy" if getattr(axes, f"get_{name}scale")() == "log"))
         colours |= {str(line.get_label()): line.get_color() for line in axes.lines if str(line.get_label())[0] != "_"}
     handles = [Line2D([], [], color=colour, linewidth=3, label=name) for name, colour in colours.items()]
-    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
-    figure.suptitle(caption, fontsize="medium", parse_math=False)
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=90)
-    return image.getvalue()
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
+    figure.suptitle(caption)
+    return canvas.png(figure)

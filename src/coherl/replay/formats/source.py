@@ -131,4 +131,5 @@ def listed(items: Sequence[object], most: int = 6) -> str:
     >>> listed([1, 2]), listed(range(50), most=2)
     ('1, 2', '0, 1 and 48 more')
     """
-    return ", ".join(map(str, items[:most])) + f" and {len(items) - most:,} more" * (len(items) > most)
+    shown = ", ".join(map(str, items[:most]))
+    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown

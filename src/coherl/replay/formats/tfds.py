@@ -32,7 +32,8 @@ def prepare(name: str) -> Path:
             standard_name = f"{match[1]}/{game}_run_{match[3]}{match[4] or ''}"
             builder = tfds.builder(standard_name, data_dir=os.environ.get("TFDS_DATA_DIR"))
             if not builder.is_prepared():
-                _require_fetchers(name, ["tensorflow", *["apache_beam"] * (not match[1].endswith("_ordered"))])
+                is_ordered = match[1].endswith("_ordered")
+                _require_fetchers(name, ["tensorflow"] if is_ordered else ["tensorflow", "apache_beam"])
                 progress.say(f"Fetching {name} into {builder.data_dir}. A run takes tens of gigabytes.")
                 builder.download_and_prepare()
     except UserError:

@@ -1,0 +1,55 @@
+"""The states on which to probe a saved run."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from coherl import probe, progress, replay
+from coherl.config.saved import SavedRun
+from coherl.errors import require
+from coherl.loops import inputs, probing, settings
+from coherl.loops.collect import collect
+from coherl.replay import Dataset, dataset, formats
+from coherl.replay.formats.source import Source
+
+
+def choose(trained: SavedRun, source: Source | None, percent: float | None, count: int | None) -> probing.ProbeStates:
+    """For each None, the run's own."""
+    count = count or trained.settings.probe.states or settings.Probe.states
+    units = trained.settings.agent.network(trained.spec).torso.width
+    if source:
+        source = inputs.for_game(source, str(trained.settings.environment.game), trained.spec)
+        data = dataset.from_source(source, 100.0 if percent is None else percent)
+    elif trained.record:
+        data = _own_data(trained, trained.record, percent)
+    else:
+        require(percent is None, "--percent is a part of a dataset. Name one with --data.")
+        data = _own_play(trained, count, units)
+    return probing.choose(data, count, units)
+
+
+def _own_data(trained: SavedRun, record: dict[str, Any], percent: float | None) -> Dataset:
+    """The states that the run was probed on."""
+    used = record["probe_dataset"] or record["dataset"]
+    folder, own_percent = (used["path"], used["percent"]) if used else (trained.folder.probe_states, 100.0)
+    require(formats.exists(folder), f"The run has no states to probe at {folder}. Name a dataset with --data.")
+    source = inputs.for_game(formats.open_source(folder), record["game"], trained.spec)
+    chosen = (used or {}).get("selection", {"rule": "rows", "seed": 0})
+    data = dataset.from_source(
+        source, own_percent if percent is None else percent, selection=chosen["rule"], selection_seed=chosen["seed"]
+    )
+    require(
+        percent or not used or data.fingerprint == used["fingerprint"],
+        f"The data in {folder} has changed since the run used it. To probe it all the same, name it with --data.",
+    )
+    return data
+
+
+def _own_play(trained: SavedRun, count: int, units: int) -> Dataset:
+    """Fresh play at the training epsilon, which is what the agent's replay last held."""
+    probe.require_enough_states(count, units)
+    progress.say("The probe will use states from this agent's own play. To compare agents, give all the same --data.")
+    with tempfile.TemporaryDirectory(prefix="coherl-") as scratch:
+        folder = Path(scratch) / "play"
+        collect(folder, trained.environment(), count, 0, trained.policy(), trained.settings.online.epsilon)
+        return replay.load(folder)
