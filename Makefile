@@ -30,7 +30,7 @@ test: .venv
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-slow: .venv
-	$(BIN)/pytest -q -m slow --durations 0
+	XLA_FLAGS= $(BIN)/pytest -q -m slow --durations 0
 
 lint: .venv
 	$(BIN)/ruff check .

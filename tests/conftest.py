@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import tempfile
 
@@ -14,6 +15,13 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers already fill the cores
+# Compiling is most of the tests' time, and these halve it. `make test-slow`, parity and the wheel's check do without.
+_QUICK_COMPILING = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # later releases abort on this one
+    _QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILING)
+for name in ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS"):  # the tests pass on a CPU, also within a job that has a GPU
+    os.environ.pop(name, None)
 
 
 @pytest.fixture

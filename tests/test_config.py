@@ -126,7 +126,7 @@ def test_a_string_keeps_its_letters_in_any_encoding(tmp_path, encoding, text):
 )
 def test_a_binding_reaches_the_default_torso(tmp_path, game, binding, torso):
     loaded = config.load(bindings=[binding], values={"Environment.game": game, "Probe.states": 512})
-    job = launch.job(loaded, tmp_path)
+    job = launch.request(loaded, tmp_path)
     assert job.inputs.settings.agent.torso == torso
     assert config.load(bindings=[job.config_text]).settings.agent.torso == torso
 
@@ -143,7 +143,7 @@ def test_a_binding_reaches_the_default_torso(tmp_path, game, binding, torso):
 def test_a_huge_number_is_refused_with_its_limit(tmp_path, breakout, binding):
     loaded = config.load(bindings=[binding.format(data=breakout)], values={"Environment.game": "Breakout"})
     with pytest.raises(UserError, match=rf"{binding.split()[0]} must (be at most|have 1 to) [\d,]+"):
-        launch.job(loaded, tmp_path)
+        launch.request(loaded, tmp_path)
 
 
 SUBCLASSES = """
@@ -184,7 +184,7 @@ class TestSubclasses:
     def test_keep_their_own_bindings_and_defaults(self, load, tmp_path, capsys):
         loaded = load("rainbow", "Agent.optimizer = @subparts.Fast()", "subparts.Same.eps = 2", "Adam.eps = 3")
         assert dataclasses.astuple(loaded.settings.agent.optimizer) == (0.5, 2, 0.9, 0.999)
-        launch.job(loaded, tmp_path / "run")
+        launch.request(loaded, tmp_path / "run")
         assert capsys.readouterr().err == (
             "Warning: Adam.eps has no effect: subparts.Fast.eps has a binding or a default of its own, so bind that.\n"
         )

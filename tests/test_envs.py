@@ -165,11 +165,11 @@ def test_pixels_beside_other_entries_are_scaled():
 )
 def test_a_run_of_the_first_release_goes_on_in_its_own_layout(tmp_path, capsys, game, released, shown):
     loaded = config.load(values={"Environment.game": game})
-    fresh = launch.job(loaded, tmp_path)
+    fresh = launch.request(loaded, tmp_path)
     assert fresh.inputs.spec != released
     (fresh.folder.checkpoints / "000000").mkdir(parents=True)
-    fresh.folder.write_start("", {"spec": vars(released)})
-    resumed = launch.job(loaded, tmp_path)
+    fresh.folder.write_start("", {"spec": vars(released), "settings": fresh.bindings})
+    resumed = launch.request(loaded, tmp_path)
     assert (resumed.inputs.spec, resumed.bindings["Environment.game"]) == (released, repr(game))
     player = play.Player(resumed.inputs.settings.environment, np.random.default_rng(0))
     assert np.array_equal(player.observation[0], shown)

@@ -32,10 +32,7 @@ def apply() -> None:
 
 
 def card_share(processes: int = 1) -> dict[str, str]:
-    """The variable that lets each of so many processes use its part of one GPU. JAX's default is 75% for each.
-
-    A sweep leaves it to its workers to set this, so that it can tell a user's value from ours.
-    """
+    """The variable that lets each of so many processes use its part of one GPU. JAX's default is 75% for each."""
     if any(name in os.environ for name in _SHARE_VARIABLES):
         return {}
     share = max(CARD_SHARE - _CONTEXT_SHARE * (processes - 1), 0.5) / processes

@@ -1,7 +1,7 @@
 """Train an agent, online or, with --data, offline.
 
-The same command again resumes the run. --agent loads a preset; gin files, then bindings, then the short flags
-apply on top of it.
+The same command again resumes the run, and so does --base_dir alone. --agent loads a preset; gin files, then
+bindings, then the short flags apply on top of it.
 """
 
 import argparse
@@ -13,11 +13,16 @@ from coherl.commands import flags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--base_dir", required=True, metavar="RUN", help="the run's folder")
     flags.add_settings(parser)
+    parser.add_argument(
+        "--allow_imports", action="store_true", help="with --base_dir alone, import the modules that the run names"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    from coherl import config
     from coherl.config import launch
 
-    loaded = config.load(args.agent, args.gin_files, args.gin_bindings, flags.values(args))
-    launch.train(loaded, Path(args.base_dir).expanduser())
+    base_dir = Path(args.base_dir).expanduser()
+    loaded = launch.configure(
+        base_dir, args.agent, args.gin_files, args.gin_bindings, flags.values(args), allow_imports=args.allow_imports
+    )
+    launch.train(loaded, base_dir)

@@ -14,9 +14,8 @@ from coherl import probe, replay
 from coherl.agents import agent as agents
 from coherl.config import saved, syntax
 from coherl.dopamine import checkpoints
-from coherl.runs.folder import RunFolder
 
-from support import DOPAMINE
+from support import DOPAMINE, FIXTURES
 
 NETWORK = ("--gin_files", "tiny_network.gin")
 SHORT = (*NETWORK, "--gin_bindings", "Runner.max_steps_per_episode = 25", "--json")
@@ -124,6 +123,6 @@ def test_other_files_are_refused(coherl, tmp_path, command, content, message):
 
 
 def test_our_own_runs_take_no_other_settings(coherl, tmp_path):
-    RunFolder(tmp_path).write_start("", {"game": "Breakout"})
+    shutil.copytree(FIXTURES / "released" / "cccc799" / "offline", tmp_path, dirs_exist_ok=True)
     assert "its own config.gin" in coherl("eval", tmp_path, *NETWORK, status=2).err
     assert "trained on Breakout, not Pong" in coherl("eval", tmp_path, "--game", "Pong", status=2).err

@@ -10,10 +10,10 @@ from jax.extend.core import jaxprs_in_params
 from coherl import compiling, config, replay
 from coherl.agents import agent as agents
 from coherl.batch import Spec
-from coherl.bench import steps
+from coherl.bench import rig, steps
 from coherl.config import launch
 from coherl.loops import offline, online, training, tuning
-from coherl.loops.run import ActiveRun, Data
+from coherl.loops.run import Data
 
 from support import assert_alike
 
@@ -33,9 +33,8 @@ def warmed_up(breakout, tmp_path):
     def pack(mode, seeds):
         values = VALUES | ({"Offline.data": str(breakout)} if mode == "offline" else {})
         loaded = [config.load("rainbow", ["tiny_network.gin"], values=values | {"Run.seed": n}) for n in range(seeds)]
-        jobs = [launch.job(each, tmp_path) for each in loaded]
-        data = Data.load(jobs[0].inputs)
-        groups = training.pack([ActiveRun(job, lambda: data) for job in jobs], data)
+        requests = [launch.request(each, tmp_path) for each in loaded]
+        groups = rig.pack(requests, Data.load(requests[0].inputs))
         training.iterate(groups, 0, lambda _: None)
         return groups
 

@@ -46,4 +46,4 @@ def test_a_policy_that_never_moves_meets_the_cap():
         Evaluation(episodes=2, epsilon=0),
         np.random.default_rng(0),
     )
-    assert played == ([0, 0], [300, 300])
+    assert played == ([0, 0], [300, 300], [True, True])

@@ -132,6 +132,8 @@ def test_the_probe_uses_all_states_if_there_are_too_few(coherl, run):
 def test_eval(coherl, run, tmp_path):
     result = json.loads(coherl("eval", run, "--episodes", 3, "--json", "--video", tmp_path / "play.gif").out)
     assert (len(result["returns"]), result["lengths"], result["iteration"]) == (3, [40] * 3, 1)
+    assert result["capped_episodes"] == 3
+    assert [(line["eval_episodes"], line["eval_capped_episodes"]) for line in metrics(run)] == [(4, 4)] * 2
     assert result["human_normalized"] == pytest.approx((np.mean(result["returns"]) - 1.7) / (30.5 - 1.7))
     with Image.open(tmp_path / "play.gif") as video:
         assert video.size == (160, 210)
@@ -164,9 +166,13 @@ def test_opening_a_run_imports_nothing_that_it_names(coherl, run, tmp_path):
     (copy / "config.gin").write_text(f"import stranger\n{text}\nAgent.regularizer = @stranger.Penalty()")
     coherl("eval", copy, "--episodes", 1)
     coherl("probe", copy)
-    for binding in ("Agent.torso = @stranger.Penalty()", "Environment.game = 'stranger:Game-v0'"):
-        (copy / "config.gin").write_text(f"import stranger\n{text}\n{binding}")
+    record = json.loads((copy / "run.json").read_text())
+    for setting in ({"Agent.torso": "@stranger.Penalty()"}, {"Environment.game": "'stranger:Game-v0'"}):
+        (copy / "run.json").write_text(json.dumps(record | {"settings": record["settings"] | setting}))
         assert "--allow_imports" in coherl("eval", copy, status=2).err
+        assert "--allow_imports" in coherl("train", "--base_dir", copy, "--iterations", 3, status=2).err
+    (copy / "run.json").write_text(json.dumps(record))
+    coherl("train", "--base_dir", copy)
     assert not (tmp_path / "imported").exists()
     (copy / "config.gin").write_text(f"import stranger\n{text}")
     coherl("probe", copy, "--allow_imports")

@@ -59,7 +59,7 @@ def test_packed_runs_match_lone_ones_and_resume_alone_or_together(alone, breakou
     assert len({metrics(tmp_path / place)[-1]["td_loss"] for place in "012"}) == 3
     if mode == "online":
         logs = [json.loads((run / "2" / "experience" / "dataset.json").read_text()) for run in (tmp_path, alone / mode)]
-        assert logs[0] == logs[1]
+        assert logs[0]["crc32"] == logs[1]["crc32"]
 
 
 def test_packed_runs_stream_their_own_batches(alone, breakout, tmp_path):

@@ -31,8 +31,8 @@ def test_a_run_is_the_one_that_train_makes_and_goes_on_with_more_iterations(swee
     assert same_arrays(swept, alone)
     assert (swept / "config.gin").read_text() == (alone / "config.gin").read_text()
     header, row, _ = sweep(flags=["--status"]).out.splitlines()
-    assert header.split() == ["run", "state", "iterations", "latest", "return"]
-    assert row.split() == [swept.name, "finished", "3/3", f"{metrics(alone)[-1]['train_return']:.2f}", "(train)"]
+    assert header.split() == ["run", "state", "iterations", "latest", "return", "time", "left"]
+    assert row.split() == [swept.name, "finished", "3/3", f"{metrics(alone)[-1]['train_return']:.2f}", "(train)", "-"]
 
 
 @pytest.mark.parametrize("values", [[0.01, 0.5], [0.01]])

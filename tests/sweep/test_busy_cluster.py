@@ -61,7 +61,8 @@ class Cluster:
         oldest = self.queue.pop(0)
         for job in under(self.base_dir):
             if (attempt := job.attempt()) and (attempt.slurm_name, attempt.slurm_index) == oldest:
-                lines = [json.dumps({"iteration": iteration}) + "\n" for iteration in (1, 2)]
+                lines = [json.dumps({"iteration": iteration}) + "\n" for iteration in (0, 1)]
+                (job.path / "run.json").touch()
                 (job.path / "metrics.jsonl").write_text("".join(lines))
                 job.write_outcome(is_complete=True)
 

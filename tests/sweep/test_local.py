@@ -17,7 +17,9 @@ from support import ROOT, TINY, metrics
 AWKWARD = 'it\'s "$HOME" `touch x`; \\n % # é\n'
 
 
-def test_a_failed_run_stops_no_other_and_text_stays_text(sweep, tmp_path):
+def test_a_failed_run_stops_no_other_and_text_stays_text(sweep, tmp_path, monkeypatch):
+    (tmp_path / "safetensors.py").write_text("raise SystemExit('imported from the working directory')")
+    monkeypatch.chdir(tmp_path)
     sweep.base_dir = tmp_path / "my 'runs' $HOME; 5%"
     summary = sweep(f"sweep.lab.Noted.note = ['raise', {AWKWARD!r}]", flags=["--workers", 1], status=1).out
     good, bad = sweep.status()
@@ -124,3 +126,7 @@ class TestSlots:
         assert gpus() == ["GPU-a", "GPU-b"]
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
         assert gpus(4) == ["2", "5", "2", "5"]
+        for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
+            monkeypatch.delenv(name, raising=False)
+        shares = [(slot["XLA_CLIENT_MEM_FRACTION"], slot["COHERL_GIVEN_GPU"]) for slot in local.slots(3, 100, 0)]
+        assert shares == [("0.465", "1"), ("0.950", "1"), ("0.465", "1")]

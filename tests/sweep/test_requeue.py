@@ -19,5 +19,6 @@ def test_a_run_whose_iteration_never_fits_the_limit_is_not_requeued_for_ever(tmp
         task = requeued(task, seconds)
     with pytest.raises(UserError, match="Raise --time_minutes"):
         requeued(task, 480)
-    (tmp_path / "metrics.jsonl").write_text("{}\n")
+    (tmp_path / "run.json").touch()
+    (tmp_path / "metrics.jsonl").write_text('{"iteration": 0}\n')
     assert requeued(task, 480).stalls == 0

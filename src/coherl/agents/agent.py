@@ -80,6 +80,13 @@ def shapes(agent: Agent, spec: Spec) -> TrainState:
     return jax.eval_shape(lambda: init(agent, spec, jax.random.key(0), 0.0))
 
 
+def num_weights(agent: Agent, spec: Spec) -> int:
+    """Quicker than counting in `shapes`, since it traces the network alone."""
+    states = jax.ShapeDtypeStruct((1, *spec.state_shape), spec.dtype)
+    params = jax.eval_shape(lambda x: agent.network(spec).init(jax.random.key(0), x, agent.head.taus(None)), states)
+    return sum(leaf.size for leaf in jax.tree.leaves(params))
+
+
 def update(
     agent: Agent, spec: Spec, state: TrainState, batch: Batch, weights: Array | float, key: Array, tick: Array
 ) -> tuple[TrainState, Losses]:

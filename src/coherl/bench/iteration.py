@@ -1,44 +1,106 @@
-"""Where an iteration's time goes, at the paper's settings with the tiny network."""
+"""Where an iteration's time goes at the paper's settings, and how much of it overlaps."""
 
+import contextlib
+import functools
+import threading
+import time
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 from coherl import config
+from coherl.agents import agent as agents
 from coherl.bench.harness import Context, Figure
 from coherl.bench.rig import GAME, PLAY_STEPS, TINY
 from coherl.config import launch
-from coherl.loops import training
+from coherl.loops import offline, training, tuning
 from coherl.loops.run import ActiveRun, Data
-from coherl.loops.settings import Online
+from coherl.loops.settings import Offline, Online
+from coherl.runs.claim import claim
 
 _ONLINE = {"Online.iteration_steps": 25_000, "Online.warmup_steps": 0, "Online.epsilon_decay_steps": None}
+_STAND_IN_UPDATES_PER_SECOND = 1750  # what offline IQN is meant to reach on an H100
 
 
 def measure(context: Context) -> Iterator[Figure]:
-    data = str(context.play(GAME, PLAY_STEPS))
-    yield from _shares("offline", _seconds(context, "iqn", {"Offline.data": data})[0])
-    # The replay is full only after four iterations, so a short one is scaled up in the two parts that grow.
-    seconds, steps = _seconds(context, "dqn_adam", _ONLINE | {"Probe.data": data})
-    seconds["training"] *= Online().iteration_steps / steps
-    seconds["checkpoint"] *= Online().replay_frames / steps
-    yield from _shares("online", seconds)
+    yield from _overlap(context)
+    yield from _online_shares(context)
 
 
-def _seconds(context: Context, agent: str, values: dict[str, Any]) -> tuple[dict[str, float], int]:
-    """Those of each part of a first iteration, and its steps."""
-    loaded = config.load(agent, TINY, values=values | {"Environment.game": GAME, "Run.iterations": 1})
-    job = launch.job(loaded, context.scratch / f"iteration-{agent}")
-    data = Data.load(job.inputs)
-    with job.folder.claim():
-        run = ActiveRun(job, lambda: data)
-        training.train_in_step([run], data, range(1))
+class _StandInDevice:
+    """Takes calls in order, as an accelerator does, and only waits. Evaluation's calls queue behind training's."""
+
+    def __init__(self) -> None:
+        self._free_at, self._lock = 0.0, threading.Lock()
+
+    def queue(self, seconds: float) -> None:
+        """Returns when the calls before this one have ended."""
+        with self._lock:
+            starts_at = max(self._free_at, time.perf_counter())
+            self._free_at = starts_at + seconds
+        if (wait_seconds := starts_at - time.perf_counter()) > 0:
+            time.sleep(wait_seconds)
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        def dispatch(*arguments: Any) -> tuple[Any, ...]:
+            *_, num_updates, state, sums, _, _, tick = arguments
+            self.queue(num_updates / _STAND_IN_UPDATES_PER_SECOND)  # so training looks one call back, as it does
+            return state, sums, tick
+
+        def after_the_queue(function: Any, *arguments: Any) -> Any:
+            self.queue(0)
+            return function(*arguments)
+
+        choose = tuning.dispatch_updates
+        with (
+            mock.patch.object(offline, "dispatch", dispatch),
+            mock.patch.object(agents, "greedy", functools.partial(after_the_queue, agents.greedy)),
+            mock.patch.object(agents, "features", functools.partial(after_the_queue, agents.features)),
+            mock.patch.object(tuning, "dispatch_updates", lambda settings, spec, _: choose(settings, spec, "gpu")),
+        ):
+            yield
+
+
+def _overlap(context: Context) -> Iterator[Figure]:
+    """Of three iterations, the second is finished while the third trains, and the third is finished alone."""
+    values = {"Offline.data": str(context.play(GAME, PLAY_STEPS)), "Run.iterations": 3}
+    trained_at: list[float] = []
+    finish = ActiveRun.finish
+
+    def noting_the_start(run: ActiveRun, snapshot: Any) -> None:
+        trained_at.append(time.perf_counter())
+        finish(run, snapshot)
+
+    with _StandInDevice().in_place(), mock.patch.object(ActiveRun, "finish", noting_the_start):
+        alone = _train(context, "iqn", values).seconds
+    training_seconds = Offline().iteration_updates / _STAND_IN_UPDATES_PER_SECOND
+    name = "offline iteration with a stand-in device"
+    yield Figure(f"{name}: training alone", training_seconds, "s")
+    for part, spent in alone.items():
+        yield Figure(f"{name}: {part} alone", spent, "s")
+    longer = max(training_seconds, alone["evaluation"])
+    yield Figure(name, trained_at[2] - trained_at[1], "s", longer, "the longer of training and evaluation")
+
+
+def _online_shares(context: Context) -> Iterator[Figure]:
+    """The replay is full only after four iterations, so a short one is scaled up in the two parts that grow."""
+    values = _ONLINE | {"Probe.data": str(context.play(GAME, PLAY_STEPS)), "Run.iterations": 1}
+    run = _train(context, "dqn_adam", values)
     (line,) = run.history
-    work = line["steps"] or line["updates"]
-    return {"training": work / line["steps_per_second"]} | run.seconds, work
-
-
-def _shares(mode: str, seconds: dict[str, float]) -> Iterator[Figure]:
-    total = sum(seconds.values())
-    yield Figure(f"{mode} iteration", total, "s")
+    seconds = {"training": Online().iteration_steps / line["steps_per_second"]} | run.seconds
+    for part in ("snapshot", "checkpoint"):
+        seconds[part] *= Online().replay_frames / line["steps"]
     for part, spent in seconds.items():
-        yield Figure(f"{mode} iteration: {part}", 100 * spent / total, "%")
+        yield Figure(f"online iteration, tiny network: {part} alone", spent, "s")
+
+
+def _train(context: Context, agent: str, values: dict[str, Any]) -> ActiveRun:
+    loaded = config.load(agent, TINY, values=values | {"Environment.game": GAME})
+    request = launch.request(loaded, context.scratch / f"iteration-{agent}")
+    data = Data.load(request.inputs)
+    with claim(request.folder) as claimed:
+        run = ActiveRun(request, claimed, lambda: data)
+        for failure in training.train_in_step([run], data, range(run.settings.run.iterations)).values():
+            raise failure
+    return run

@@ -1,5 +1,6 @@
 """The real training code on Breakout, set up to be timed."""
 
+import dataclasses
 import functools
 import itertools
 import time
@@ -41,7 +42,7 @@ class Rig:
             "Online.epsilon_decay_steps": 1, "Online.iteration_steps": 10**7, "Offline.iteration_updates": 10**7,
         } | values  # fmt: skip
         configs = [config.load(agent, files, values=values | {"Run.seed": seed}) for seed in range(seeds)]
-        jobs = [launch.job(each, context.scratch / "unwritten") for each in configs]
+        jobs = [launch.request(dataclasses.replace(each, typed=()), context.scratch / "unwritten") for each in configs]
         data = Data.load(jobs[0].inputs)
         self.settings, self.spec = jobs[0].inputs.settings, jobs[0].inputs.spec
         self._groups = pack(jobs, data)

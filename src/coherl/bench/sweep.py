@@ -39,8 +39,9 @@ def _make_up_finished_runs(base_dir: Path) -> None:
     plan.write_orders(cells, statuses)
     line = dict.fromkeys(["train_return", "eval_return", *(f"other_number_{n}" for n in range(18))], 1 / 3)
     metrics = "".join(json.dumps({"iteration": iteration} | line) + "\n" for iteration in range(200))
+    record = {"mode": "online", "game": "", "spec": {}} | dict.fromkeys(["rom_md5", "dataset", "probe_dataset"])
     for cell, status in zip(cells.cells, statuses, strict=True):
         folder = RunFolder(status.job.path)
-        folder.write_start(cell.config.text(), {"settings": cell.bindings})
+        folder.write_start(cell.config.text(), record | {"settings": cell.bindings})
         folder.metrics_path.write_text(metrics)
         (folder.checkpoints / "000199").mkdir(parents=True)

@@ -72,7 +72,7 @@ def _new_folder(out: Path | None) -> contextlib.AbstractContextManager[Path | No
     if out is None:
         return contextlib.nullcontext()
     files.require_vacant(out)
-    return files.staged_folder(out)
+    return files.new_folder(out)
 
 
 def _write_result(folder: Path, summary: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from coherl import envs, files, progress
+    from coherl import envs, files, games, progress
     from coherl.config import saved
     from coherl.loops.collect import collect
     from coherl.loops.settings import Environment
@@ -32,12 +32,15 @@ def run(args: argparse.Namespace) -> None:
     require(0 <= args.epsilon <= 1, f"--epsilon must lie in [0, 1], not {args.epsilon}.")
     files.require_vacant(out)
     game = args.game and envs.resolve(args.game)
+    sticky = games.sticky_of_id(args.game) if args.game else None
     if args.policy:
         trained = saved.open_run(args.policy, args.iteration, allow_imports=args.allow_imports, game=game)
         environment = trained.environment()
         environment = dataclasses.replace(environment, rom=args.rom or environment.rom)
+        if sticky is not None:
+            environment = dataclasses.replace(environment, sticky=sticky)
         origin = {"policy": str(trained.folder.path.absolute()), "iteration": trained.iteration}
         collect(out, environment, args.steps, args.seed, trained.policy(), args.epsilon, origin)
     else:
-        collect(out, Environment(game, rom=args.rom), args.steps, args.seed)
+        collect(out, Environment(game, games.STICKY if sticky is None else sticky, rom=args.rom), args.steps, args.seed)
     progress.say(f"Recorded {args.steps:,} steps in {out}.")

@@ -14,6 +14,7 @@ from coherl.commands import flags
 from coherl.errors import require
 
 if TYPE_CHECKING:
+    from coherl.sweep.grid import Grid
     from coherl.sweep.launch import Backlog
     from coherl.sweep.status import Status
 
@@ -56,27 +57,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from coherl.sweep import status, waiting
+    from coherl import progress
+    from coherl.sweep import costs, status, waiting
 
     base_dir = Path(args.base_dir).expanduser().absolute()
-    if args.wait and not args.dry_run:
+    if args.dry_run:
+        return _dry_run(args, base_dir)
+    if args.wait:
         statuses, backlog = waiting.patiently(lambda: _begin(args, base_dir))
         statuses = waiting.wait(statuses, backlog)
     else:
         statuses, _ = _begin(args, base_dir)
 
     if args.json:
-        print(json.dumps({"runs": [each.as_json() for each in statuses]}))
+        runs = [each.as_json() for each in statuses]
+        print(json.dumps({"runs": runs, "seconds_left": costs.seconds_left(statuses)}))
     else:
-        if args.dry_run:
-            lines = [f"{each.job.path.name}  {each.state}".removesuffix("  waiting") for each in statuses]
-        elif args.status:
-            lines = [*status.table(statuses), *status.failures(statuses)]
-        else:
-            lines = list(status.failures(statuses))
-        print(*lines, status.count(statuses), sep="\n")
-    only_looked = args.dry_run or (args.status and not args.wait)
+        table = status.table(statuses) if args.status else ()
+        print(*table, *status.failures(statuses), status.count(statuses), sep="\n", flush=True)
+        if args.status and (time_left := costs.time_left(statuses)):
+            progress.say(time_left)
+    only_looked = args.status and not args.wait
     return 0 if only_looked or not any(each.is_due for each in statuses) else 1
+
+
+def _dry_run(args: argparse.Namespace, base_dir: Path) -> int:
+    from coherl import progress
+    from coherl.sweep import launch, status
+
+    statuses, disk = launch.dry_run(_grid(args), base_dir)
+    if args.json:
+        print(json.dumps({"runs": [each.as_json() for each in statuses], "disk_bytes": disk.total_bytes}))
+    else:
+        lines = [f"{each.job.path.name}  {each.state}".removesuffix("  waiting") for each in statuses]
+        print(*lines, status.count(statuses), sep="\n", flush=True)
+        progress.say(str(disk))
+    return 0
 
 
 def _begin(args: argparse.Namespace, base_dir: Path) -> tuple[list["Status"], "Backlog | None"]:
@@ -86,16 +102,19 @@ def _begin(args: argparse.Namespace, base_dir: Path) -> tuple[list["Status"], "B
     if args.status:
         return status.of_folder(base_dir), None
 
+    from coherl.sweep import launch
+
+    if args.executor == "slurm":
+        return launch.on_slurm(_grid(args), base_dir, args.workers)
+    return launch.on_this_machine(_grid(args), base_dir, args.workers), None
+
+
+def _grid(args: argparse.Namespace) -> "Grid":
+    from coherl.sweep import grid
+
     given = {flag: getattr(args, flag) for flag in _SLURM_FLAGS if getattr(args, flag) is not None}
     require(args.executor == "slurm" or not given, f"--{next(iter(given), '')} needs --executor slurm.")
-
-    from coherl.sweep import grid, launch
-
     values = flags.values(args) | {f"Slurm.{flag}": value for flag, value in given.items()}
-    values |= {"sweep.pack": args.pack} if args.pack else {}
-    swept = grid.read(args.agent, args.gin_files, args.gin_bindings, values)
-    if args.dry_run:
-        return launch.dry_run(swept, base_dir), None
-    if args.executor == "slurm":
-        return launch.on_slurm(swept, base_dir, args.workers)
-    return launch.on_this_machine(swept, base_dir, args.workers), None
+    if args.pack:
+        values["sweep.pack"] = args.pack
+    return grid.read(args.agent, args.gin_files, args.gin_bindings, values)

@@ -28,7 +28,7 @@ def load(
         *notices.of_subclasses(built),
     ):
         progress.say(notice)
-    # Which of these have no effect shows only once the game is known, so `launch.job` tells.
+    # Which of these have no effect shows only once the game is known, so `launch.request` tells.
     return dataclasses.replace(built, typed=tuple(notices.typed(statements)))
 
 

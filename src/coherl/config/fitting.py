@@ -9,14 +9,14 @@ from coherl.agents import agent as agents
 from coherl.batch import Spec
 from coherl.config import building, syntax, translation
 from coherl.dopamine import table
-from coherl.dopamine.checkpoints import Checkpoint
+from coherl.dopamine.checkpoints import DopamineWeights
 from coherl.errors import UserError, require
 from coherl.loops.settings import Settings
 from coherl.replay import formats
 
 
 def fit(
-    checkpoint: Checkpoint, gin: list[syntax.Statement], game: str | None, likely_game: str | None
+    checkpoint: DopamineWeights, gin: list[syntax.Statement], game: str | None, likely_game: str | None
 ) -> tuple[Settings, Spec]:
     """Tries each of Dopamine's agents at its defaults, with `gin` on top.
 

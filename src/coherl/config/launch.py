@@ -2,23 +2,44 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from coherl import progress
+from coherl import config, progress
 from coherl.batch import Spec
-from coherl.config import notices
+from coherl.config import notices, saved
 from coherl.config.building import Config
-from coherl.errors import require
+from coherl.config.syntax import Binding
+from coherl.errors import UserError, require
 from coherl.loops import inputs, training
-from coherl.loops.run import Job
+from coherl.loops.run import Request
 from coherl.runs import checkpoints
 from coherl.runs.folder import Metrics, RunFolder
 
 
-def train(config: Config, base_dir: Path) -> list[Metrics]:
+def configure(
+    base_dir: Path,
+    agent: str | None,
+    files: Sequence[str],
+    bindings: Sequence[str],
+    values: Mapping[str, Any],
+    *,
+    allow_imports: bool = False,
+) -> Config:
+    """As `config.load`. But where nothing says what to train, the run in `base_dir` supplies its own settings."""
+    folder = RunFolder(base_dir)
+    if folder.is_run() and not agent and not files:
+        given = config.read(None, (), bindings, values)
+        named = {statement.name for statement in given if isinstance(statement, Binding)}
+        if not named & {"Environment.game", "Offline.data"}:
+            return saved.own_config(folder, given, allow_imports=allow_imports)
+    return config.load(agent, files, bindings, values)
+
+
+def train(loaded: Config, base_dir: Path) -> list[Metrics]:
     """Checks the inputs, then starts or resumes the run in `base_dir`."""
-    (outcome,) = train_together([(config, base_dir)])
+    (outcome,) = train_together([(loaded, base_dir)])
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
@@ -29,27 +50,27 @@ def train_together(runs: Sequence[tuple[Config, Path]]) -> list[list[Metrics] | 
 
     What would stop all of them, such as unreadable data, may be raised instead.
     """
-    jobs = [job(config, base_dir) for config, base_dir in runs]
+    requests = [request(loaded, base_dir) for loaded, base_dir in runs]
     require(
-        len({training.pack_key(each.inputs.settings) for each in jobs}) == 1,
+        len({training.pack_key(each.inputs.settings) for each in requests}) == 1,
         "Runs that train together may differ only in the settings of Run, such as the seed and alpha.",
     )
     # A run that the first release began may see its environment in another layout than a new run does.
-    outcomes: dict[RunFolder, list[Metrics] | UserError] = {}
-    for spec in dict.fromkeys(each.inputs.spec for each in jobs):
-        alike = [each for each in jobs if each.inputs.spec == spec]
+    outcomes: dict[RunFolder, list[Metrics] | Exception] = {}
+    for spec in dict.fromkeys(each.inputs.spec for each in requests):
+        alike = [each for each in requests if each.inputs.spec == spec]
         outcomes.update(zip([each.folder for each in alike], training.train(alike), strict=True))
-    return [outcomes[each.folder] for each in jobs]
+    return [outcomes[each.folder] for each in requests]
 
 
-def job(config: Config, base_dir: Path) -> Job:
+def request(loaded: Config, base_dir: Path) -> Request:
     folder = RunFolder(base_dir)
-    checked = inputs.check(config.settings, torso_for=config.default_torso, begun_with=_begun_with(folder))
-    in_force = dataclasses.replace(config, settings=checked.settings)
-    idle = notices.reasons(in_force, config.typed, is_offline=checked.settings.is_offline)
+    checked = inputs.check(loaded.settings, torso_for=loaded.default_torso, begun_with=_begun_with(folder))
+    in_force = dataclasses.replace(loaded, settings=checked.settings)
+    idle = notices.reasons(in_force, loaded.typed, is_offline=checked.settings.is_offline)
     for notice in (*checked.notices, *notices.of_idle([idle])):
         progress.say(notice)
-    return Job(checked, folder, in_force.bindings(), in_force.text())
+    return Request(checked, folder, in_force.bindings(), in_force.text())
 
 
 def _begun_with(folder: RunFolder) -> Spec | None:

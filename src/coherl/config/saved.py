@@ -1,5 +1,6 @@
 """Opening a trained run. A run's folder may be a stranger's, so nothing that it names is imported unasked."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,15 +11,15 @@ import jax
 from coherl import envs, progress
 from coherl.agents import agent as agents
 from coherl.batch import Spec
-from coherl.config import building, fitting, syntax
+from coherl.config import building, fitting, notices, syntax
 from coherl.dopamine import checkpoints as dopamine_checkpoints
 from coherl.errors import UserError, require
 from coherl.loops import play
 from coherl.loops.settings import Environment, Settings
-from coherl.runs import checkpoints, sameness
+from coherl.runs import attempts, checkpoints, sameness
 from coherl.runs.folder import RunFolder
 
-_ALLOW = "If you trust the run, add --allow_imports."
+ALLOW = "If you trust the run, add --allow_imports."
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class SavedRun:
 
     def environment(self) -> Environment:
         game = str(self.settings.environment.game)
-        require(self.allow_imports or ":" not in game, f"The run's game, {game}, imports a module. {_ALLOW}")
-        return self.settings.environment
+        require(self.allow_imports or ":" not in game, f"The run's game, {game}, imports a module. {ALLOW}")
+        return dataclasses.replace(self.settings.environment, game=envs.as_recorded(envs.resolve(game), self.spec))
 
 
 def open_run(
@@ -59,8 +60,11 @@ def open_run(
         settings, spec = fitting.fit(theirs, list(gin), game, likely_game)
         params = jax.device_put({"params": theirs.layers})
         return SavedRun(folder, None, settings, spec, theirs.iteration, params, allow_imports)
+    require(
+        not (gin and folder.is_run()),
+        f"{folder.path} has its own config.gin. Gin files and bindings go with Dopamine's checkpoints.",
+    )
     record = folder.whole_record()
-    require(not gin, f"{folder.path} has its own config.gin. Gin files and bindings go with Dopamine's checkpoints.")
     require(
         game is None or envs.resolve(game) == record["game"], f"{path} was trained on {record['game']}, not {game}."
     )
@@ -75,16 +79,26 @@ def open_run(
     return SavedRun(folder, record, settings, spec, checkpoint.iteration, params, allow_imports)
 
 
+def own_config(folder: RunFolder, given: Sequence[syntax.Statement], *, allow_imports: bool) -> building.Config:
+    """The settings of the run in `folder`, with `given` on top, for resuming it."""
+    record = folder.whole_record()
+    statements = own_statements(folder, record)
+    modules = sameness.user_modules(record["settings"])
+    require(allow_imports or not modules, f"{folder.path} needs {', '.join(modules)} imported. {ALLOW}")
+    if not allow_imports:
+        statements = [statement for statement in statements if isinstance(statement, syntax.Binding)]
+    return dataclasses.replace(building.build([*statements, *given]), typed=tuple(notices.typed(given)))
+
+
 def own_statements(folder: RunFolder, record: dict[str, Any]) -> list[syntax.Statement]:
     """The settings that a run was trained with, from run.json. Of an edited config.gin, only what is free counts."""
     recorded = syntax.read_binding(sameness.as_gin(record["settings"]))
-    recorded = [binding for binding in recorded if isinstance(binding, syntax.Binding)]
     written = syntax.read_file(folder.config_path) if folder.config_path.exists() else []
     imports = [statement for statement in written if isinstance(statement, syntax.Import)]
-    for module in sameness.user_modules(record["settings"] | {"Environment.game": "None"}):
-        if module not in (statement.module for statement in imports):
-            imports.append(syntax.Import(module, module, folder.path, str(folder.record_path)))
-    trained_with = {binding.name: binding.value for binding in recorded}
+    homes = attempts.of(record)[-1].get("module_folders", {})
+    for module in reversed(sameness.user_modules(record["settings"])):
+        imports.insert(0, syntax.Import(module, module, Path(homes.get(module, folder.path)), str(folder.record_path)))
+    trained_with = {binding.name: binding.value for binding in recorded if isinstance(binding, syntax.Binding)}
     last = {binding.name: binding for binding in written if isinstance(binding, syntax.Binding)}
     edited = {name: binding for name, binding in last.items() if trained_with.get(name, ...) != binding.value}
     if ignored := sorted(edited.keys() - sameness.FREE):
@@ -118,7 +132,7 @@ def _without_user_code(statements: list[syntax.Statement], folder: RunFolder) ->
         if (binding.selector, binding.parameter) != ("Agent", "regularizer"):
             name = binding.value.name if isinstance(binding.value, syntax.Reference) else None
             require(
-                name in (None, *building.BUILT_IN), f"{folder.path} needs {name}, which is not part of coherl. {_ALLOW}"
+                name in (None, *building.BUILT_IN), f"{folder.path} needs {name}, which is not part of coherl. {ALLOW}"
             )
             kept.append(binding)
     return kept

@@ -1,14 +1,11 @@
 """The states on which to probe a saved run."""
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
-from coherl import probe, progress, replay
+from coherl import probe, progress
 from coherl.config.saved import SavedRun
 from coherl.errors import require
-from coherl.loops import inputs, probing, settings
-from coherl.loops.collect import collect
+from coherl.loops import collect, inputs, probing, settings
 from coherl.replay import Dataset, dataset, formats
 from coherl.replay.formats.source import Source
 
@@ -33,6 +30,8 @@ def _own_data(trained: SavedRun, record: dict[str, Any], percent: float | None) 
     used = record["probe_dataset"] or record["dataset"]
     folder, own_percent = (used["path"], used["percent"]) if used else (trained.folder.probe_states, 100.0)
     require(formats.exists(folder), f"The run has no states to probe at {folder}. Name a dataset with --data.")
+    if not used:
+        probing.require_own_play(trained.folder.probe_states, record.get("id"))
     source = inputs.for_game(formats.open_source(folder), record["game"], trained.spec)
     chosen = (used or {}).get("selection", {"rule": "rows", "seed": 0})
     data = dataset.from_source(
@@ -49,7 +48,4 @@ def _own_play(trained: SavedRun, count: int, units: int) -> Dataset:
     """Fresh play at the training epsilon, which is what the agent's replay last held."""
     probe.require_enough_states(count, units)
     progress.say("The probe will use states from this agent's own play. To compare agents, give all the same --data.")
-    with tempfile.TemporaryDirectory(prefix="coherl-") as scratch:
-        folder = Path(scratch) / "play"
-        collect(folder, trained.environment(), count, 0, trained.policy(), trained.settings.online.epsilon)
-        return replay.load(folder)
+    return collect.temporary(trained.environment(), count, 0, trained.policy(), trained.settings.online.epsilon)

@@ -23,9 +23,6 @@ class DopamineWeights:
     layers: Layers  # of the online network
 
 
-Checkpoint = DopamineWeights  # the name that `config.fitting` imports
-
-
 def recognize(path: Path) -> bool:
     """Whether `path` is a pickle, or a Dopamine run's folder, or the `checkpoints` in one."""
     if path.is_file():

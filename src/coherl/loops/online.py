@@ -45,7 +45,12 @@ class OnlineLearner:
     """An iteration plays whole episodes in a freshly seeded emulator, so no emulator state needs saving."""
 
     def __init__(
-        self, runs: Sequence[Settings], spec: Spec, state: agents.TrainState, logs: Sequence[ExperienceLog | None], device: Device
+        self,
+        runs: Sequence[Settings],
+        spec: Spec,
+        state: agents.TrainState,
+        logs: Sequence[ExperienceLog | None],
+        device: Device,
     ) -> None:
         settings, online = runs[0], runs[0].online
         fewest = min_rows(settings, spec)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from coherl import files, probe, progress, replay
+from coherl import files, probe, progress
 from coherl.agents import agent as agents
 from coherl.batch import Spec
 from coherl.errors import require
@@ -90,13 +90,12 @@ def save_from_play(ring: RingView, count: int, game: str | None, folder: Path, r
         writer.commit({"probe_states_from": "the run's own play", "run_id": run_id})
 
 
-def load_own_play(folder: Path, run_id: str | None) -> Dataset:
-    """What `save_from_play` kept for this run."""
+def require_own_play(folder: Path, run_id: str | None) -> None:
+    """Refuses states that `save_from_play` kept for another run."""
     require(
         store.read(folder).manifest["origin"].get("run_id") == run_id,
         f"{folder} holds the states of another run. Put this run's own back, or start a new run.",
     )
-    return replay.load(folder)
 
 
 def _draw(rows: np.ndarray, count: int) -> np.ndarray:

@@ -10,6 +10,7 @@ from coherl.loops import devices
 from coherl.loops.inputs import Inputs
 from coherl.loops.settings import Settings
 from coherl.replay import Dataset
+from coherl.replay.formats.source import Source, stamp
 from coherl.runs import attempts, checkpoints, sameness
 from coherl.runs.folder import RunFolder
 
@@ -62,8 +63,8 @@ def describe(inputs: Inputs, dataset: Dataset | None, probed: Dataset | None, bi
         "game": game,
         "spec": dataclasses.asdict(inputs.spec),
         "rom_md5": envs.rom_md5(game, settings.environment.rom),
-        "dataset": None if dataset is None else dataset.record(),
-        "probe_dataset": None if probed is None else probed.record(),
+        "dataset": _data_record(dataset, inputs.data),
+        "probe_dataset": _data_record(probed, inputs.probe_data or inputs.data),
         "probe_source": probe_source,
         "settings": bindings,
     }
@@ -87,14 +88,22 @@ def with_attempt(
     return origin | described | {"attempts": [*before, now]}
 
 
+def may_have_other_data(earlier: Record, inputs: Inputs, bindings: sameness.Bindings) -> bool:
+    """Whether the data has moved, or its files have been touched. It reads none of them."""
+    if any(earlier["settings"][name] != bindings[name] for name in sameness.DATA_PATHS):
+        return True
+    sources = {"dataset": inputs.data, "probe_dataset": inputs.probe_data}
+    return any(source and (earlier[name] or {}).get("stamp") != stamp(source) for name, source in sources.items())
+
+
 def require_same_inputs(before: Record, now: Record, folder: RunFolder) -> None:
-    for name, what in (("dataset", "training data"), ("probe_dataset", "probe's data")):
+    for name, what in (("dataset", "data"), ("probe_dataset", "probe's data")):
         was, is_now = before[name] or {}, now[name] or {}
         own_play = "the run's own play"
         require(
             was.get("fingerprint") == is_now.get("fingerprint"),
             f"{folder.path} holds a run whose {what} was {was.get('path', own_play)}, and "
-            f"{is_now.get('path', own_play)} holds other data.\nGive the same data, or choose a new --base_dir.",
+            f"{is_now.get('path', own_play)} now holds other data.\nGive the same data, or choose a new --base_dir.",
         )
     require(before["rom_md5"] == now["rom_md5"], f"{folder.path} was started with another ROM of {now['game']}.")
 
@@ -105,6 +114,10 @@ def require_replay(checkpoint: checkpoints.Checkpoint, folder: RunFolder) -> Non
         f"{folder.path} dropped its replay when it finished (Run.keep_final_replay), so it cannot train further.\n"
         f"Set --iterations to {checkpoint.iteration + 1}, or start a longer run in a new --base_dir.",
     )
+
+
+def _data_record(dataset: Dataset | None, source: Source | None) -> Record | None:
+    return None if dataset is None or source is None else dataset.record() | {"stamp": stamp(source)}
 
 
 def _require_nothing_to_overwrite(folder: RunFolder, settings: Settings) -> None:

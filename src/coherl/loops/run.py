@@ -165,7 +165,7 @@ class ActiveRun:
     def _leave_finished(self, load: Callable[[], Data]) -> None:
         assert self._earlier is not None
         earlier, bindings = self._earlier["settings"], self._request.bindings
-        if any(earlier[name] != bindings[name] for name in sameness.DATA_PATHS):
+        if resuming.may_have_other_data(self._earlier, self._request.inputs, bindings):
             # Only the new paths go on record: no iteration has run under any other change.
             moved = earlier | {name: bindings[name] for name in sameness.DATA_PATHS}
             record = self._earlier | self._describe(load()) | {"settings": moved}
@@ -213,7 +213,8 @@ class ActiveRun:
         self._use_own_play()
 
     def _use_own_play(self) -> None:
-        own_play = probing.load_own_play(self.folder.probe_states, self._id)
+        probing.require_own_play(self.folder.probe_states, self._id)
+        own_play = replay.load(self.folder.probe_states)
         self._probe_states = probing.choose(own_play, self.settings.probe.states, _units(self._request.inputs))
 
     def _save(self, history: list[Metrics], snapshot: Snapshot) -> None:

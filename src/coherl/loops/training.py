@@ -165,5 +165,8 @@ def _noting(failures: Failures, folder: RunFolder) -> Iterator[None]:
 def _forget_variables(error: BaseException | None) -> None:
     """A traceback's frames hold the learners, whose replays must be gone before the other runs get new ones."""
     while error is not None:
-        traceback.clear_frames(error.__traceback__)
+        for innermost, _ in traceback.walk_tb(error.__traceback__):
+            for frame, _ in traceback.walk_stack(innermost):  # each frame keeps its callers too
+                with contextlib.suppress(RuntimeError):  # it is still running
+                    frame.clear()
         error = error.__cause__ or error.__context__

@@ -28,7 +28,7 @@ def demonstration(analysis: Analysis) -> str | None:
 
 
 def all_of(analysis: Analysis, found: Found) -> list[str]:
-    checks = (_returns, _lengths, _seeds, _games, _data, _probes)
+    checks = (_returns, _lengths, _seeds, _games, _data, _histories, _probes)
     unreadable = [f"Not read: {problem}" for problem in found.unreadable]
     left_out = [f"Found but not shown: {listed(found.left_out_games)}. --games chooses the games."]
     notes = unreadable + [text for check in checks for text in check(analysis)]
@@ -186,6 +186,16 @@ def _data(analysis: Analysis) -> Iterator[str]:
         yield (
             f"Runs on {listed(games)} were trained on different data, which does not separate groups. runs.csv has "
             "each run's fingerprint."
+        )
+
+
+def _histories(analysis: Analysis) -> Iterator[str]:
+    if changed := [f"{run.name} ({'; '.join(run.changes)})" for run in analysis.runs if run.changes]:
+        yield f"Code or evaluation changed in mid-run, so a curve may jump there: {listed(changed, '; ')}."
+    if games := _with_several((run.game, run.spec) for run in analysis.runs if run.spec):
+        yield (
+            f"Runs on {listed(games)} saw observations of different shapes or types, so they are not comparable. "
+            "Each run.json has its `spec`."
         )
 
 

@@ -1,11 +1,13 @@
 """What the report knows about one run, whoever trained it."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from coherl.errors import UserError, require
+from coherl.runs import attempts
 from coherl.runs.folder import RunFolder
 
 MAX_ITERATIONS = 100_000
@@ -37,6 +39,8 @@ class Run:
     data: str | None = None  # the training data's fingerprint
     probe_data: str | None = None  # the probed data's; None if the run probed its own play
     probe_states: int | None = None
+    changes: tuple[str, ...] = ()  # of its code or its evaluation, made when it was resumed
+    spec: str | None = None  # how it saw its game
 
     @property
     def iterations(self) -> int:
@@ -87,6 +91,8 @@ def read(folder: RunFolder, name: str) -> Run:
             data=(record.get("dataset") or {}).get("fingerprint"),
             probe_data=(record.get("probe_dataset") or {}).get("fingerprint"),
             probe_states=int(states) if "d_eff_fraction" in curves else None,
+            changes=tuple(attempts.changes_in_mid_run(record)),
+            spec=json.dumps(record.get("spec"), sort_keys=True),
         )
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else error

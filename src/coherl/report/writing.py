@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 from coherl import files, progress
+from coherl.drawing import canvas
 from coherl.errors import require
-from coherl.report import canvas, figures, page, tables
+from coherl.report import figures, page, tables
 from coherl.report.analysis import Analysis
 
 

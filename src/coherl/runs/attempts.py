@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.metadata
+import itertools
 import platform
 import sys
 import sysconfig
@@ -21,12 +22,14 @@ Attempt = dict[str, Any]
 def begin(first_iteration: int, device: dict[str, Any], modules: list[str], changes: dict[str, str]) -> Attempt:
     """`modules` are the user's that the settings name, and `changes` the settings that differ from the last start's."""
     versions = {package: importlib.metadata.version(package) for package in _PACKAGES}
+    files = dict(_sources(modules))
     return {
         "unix_time": time.time(),
         "first_iteration": first_iteration,
         "versions": {"coherl": __version__, "python": platform.python_version(), **versions},
         "device": device,
-        "module_sha256": {name: hashlib.sha256(file.read_bytes()).hexdigest() for name, file in _sources(modules)},
+        "module_sha256": {name: hashlib.sha256(file.read_bytes()).hexdigest() for name, file in files.items()},
+        "module_folders": {name: str(_home(name, files[name])) for name in modules if name in files},
         "changed_settings": changes,
     }
 
@@ -44,26 +47,35 @@ def notices(before: Attempt, now: Attempt) -> Iterator[str]:
         yield f"package versions have changed ({sameness.in_words(versions)})"
     if before["device"].get("kind") not in (None, now["device"]["kind"]):
         yield f"the device has changed (it was {before['device']['kind']}, and is now {now['device']['kind']})"
-    if edited := edited_modules(before, now):
+    if edited := _edited_modules(before, now):
         yield f"your code has changed (in {', '.join(edited)})"
-    if scoring := changed_evaluation(now):
+    if scoring := _changed_evaluation(now):
         yield f"evaluation has changed ({sameness.in_words(scoring)})"
 
 
-def edited_modules(before: Attempt, now: Attempt) -> list[str]:
+def changes_in_mid_run(record: dict[str, Any]) -> Iterator[str]:
+    """Those that a reader of the run's curves must know of."""
+    for before, now in itertools.pairwise(of(record)):
+        if edited := _edited_modules(before, now):
+            yield f"{', '.join(edited)} edited before iteration {now['first_iteration']}"
+        if scoring := _changed_evaluation(now):
+            yield f"{', '.join(scoring)} changed at iteration {now['first_iteration']}"
+
+
+def _edited_modules(before: Attempt, now: Attempt) -> list[str]:
     old, new = before.get("module_sha256", {}), now.get("module_sha256", {})
     return sorted(name for name in old.keys() & new.keys() if old[name] != new[name])
 
 
-def changed_evaluation(attempt: Attempt) -> dict[str, str]:
+def _changed_evaluation(attempt: Attempt) -> dict[str, str]:
     return {name: how for name, how in attempt.get("changed_settings", {}).items() if name in sameness.EVALUATION}
 
 
 def _sources(modules: list[str]) -> Iterator[tuple[str, Path]]:
     """The files of these modules' packages, and of whatever was imported from beside them."""
-    loaded = {name: Path(file) for name, module in list(sys.modules.items()) if (file := _file_of(module))}
+    loaded = {name: Path(path) for name, module in list(sys.modules.items()) if (path := _file_of(module))}
     packages = {name.partition(".")[0] for name in modules} & loaded.keys()
-    homes = {name: _home(file) for name, file in loaded.items() if "." not in name}
+    homes = {name: _home(name, file) for name, file in loaded.items() if "." not in name}
     installed = {Path(sysconfig.get_path(kind)) for kind in ("purelib", "platlib", "stdlib")}
     own_homes = {homes[package] for package in packages} - installed
     packages |= {name for name, home in homes.items() if home in own_homes} - {"__main__", "__mp_main__", "coherl"}
@@ -76,6 +88,7 @@ def _file_of(module: object) -> str | None:
     return getattr(module, "__dict__", {}).get("__file__")  # not by attribute, which would wake a lazy module
 
 
-def _home(file: Path) -> Path:
-    """The folder on `sys.path` that a top-level module was found in."""
-    return file.parent.parent if file.stem == "__init__" else file.parent
+def _home(module: str, file: Path) -> Path:
+    """The folder on `sys.path` that a module was found in."""
+    depth = module.count(".") + (file.stem == "__init__")
+    return file.absolute().parents[depth]

@@ -1,5 +1,6 @@
 """The layout of a run's folder, with its one reader and one writer. See docs/runs.md."""
 
+import contextlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,6 +92,18 @@ class RunFolder:
         except ValueError as error:
             raise UserError(f"{self.metrics_path} is damaged ({error}). Resuming the run rewrites it.") from error
         return list(by_iteration.values())
+
+    def recent_metrics(self, count: int) -> tuple[int, list[Metrics]]:
+        """How many iterations are logged, and the last `count` lines. Parsing all of a large sweep's takes seconds."""
+        texts = self.metrics_path.read_bytes().splitlines() if self.metrics_path.is_file() else []
+        # Each line that we write starts so. Anything else gets the full check.
+        if all(text.startswith(b'{"iteration": %d,' % number) for number, text in enumerate(texts)):
+            with contextlib.suppress(ValueError):
+                return len(texts), [json.loads(text) for text in texts[-count:]]
+        lines = self.metrics()
+        is_whole = [line["iteration"] for line in lines] == list(range(len(lines)))
+        require(is_whole, f"{self.metrics_path} lacks some iterations. Resuming the run rewrites it.")
+        return len(lines), lines[-count:]
 
     def write_start(self, config_text: str, record: dict[str, Any]) -> None:
         files.write_json(self.record_path, {"format_version": FORMAT_VERSION, **record})

@@ -17,11 +17,11 @@ from coherl.loops import inputs
 from coherl.loops.settings import Offline, Settings
 from coherl.replay import ring
 from coherl.runs import sameness
+from coherl.runs.sameness import Bindings
 from coherl.sweep import names
 from coherl.sweep.datasets import Datasets
 from coherl.sweep.grid import AGENT, GAME, Grid, Point
 
-Bindings = dict[str, str]  # every setting in force, as `Config.bindings` gives them
 DATA = "Offline.data"
 _WHAT_MAKES_AN_AGENT = (("Agent", "head"), ("Quantile", "munchausen"))
 
@@ -32,6 +32,8 @@ class Cell:
     full_name: str
     config: Config
     bindings: Bindings
+    spec: Spec
+    is_offline: bool
     replay_bytes: int
     reached_axes: frozenset[str]  # the further axes whose part this run has
     idle: notices.Reasons  # of what was typed or swept
@@ -50,7 +52,7 @@ class Cells:
         self.lacks_data = allow_no_data and data[-1:] == [REQUIRED] and DATA not in grid.swept
         if self.lacks_data:
             self._shared = [*grid.shared, Binding("Offline", "data", None, FLAGS)]
-        self._free, self._further = sameness.FREE - grid.swept.keys(), grid.further_axes
+        self._swept, self._further = set(grid.swept), grid.further_axes
         self._statements = functools.cache(self._with_preset)
         self._unswept = functools.cache(self._without_further_axes)
         self._typed = notices.typed(grid.shared)
@@ -82,7 +84,7 @@ class Cells:
     def identity(self, bindings: Bindings) -> frozenset[tuple[str, str]]:
         """What makes a run this run: the settings that resuming holds it to, those swept, and being offline."""
         mode = "offline" if self.lacks_data or bindings.get(DATA, "None") != "None" else "online"
-        return frozenset([("the mode", mode), *(item for item in bindings.items() if item[0] not in self._free)])
+        return frozenset([("the mode", mode), *sameness.fixed(bindings, self._swept).items()])
 
     def _notices(self, every_cell: list[Cell]) -> Iterator[str]:
         yield from dict.fromkeys(remark for cell in every_cell for remark in cell.remarks)
@@ -119,6 +121,8 @@ class Cells:
             full_name=names.name(settings, agent, in_full),
             config=in_force,
             bindings=bindings,
+            spec=checked.spec,
+            is_offline=is_offline,
             replay_bytes=0 if settings.is_offline else ring.bytes_needed(settings.online.replay_frames, checked.spec),
             reached_axes=frozenset(reached_axes),
             idle=notices.reasons(in_force, [*self._typed, *further.values()], is_offline=is_offline),

@@ -7,6 +7,7 @@ from pathlib import Path
 from coherl import games
 from coherl.errors import UserError, require
 from coherl.replay import formats
+from coherl.replay.formats.source import stamp
 
 
 class Datasets:
@@ -15,6 +16,7 @@ class Datasets:
     def __init__(self, swept_games: list[str]) -> None:
         self._games = list(dict.fromkeys(swept_games))
         self.open = functools.cache(formats.open_source)
+        self.stamp = functools.cache(lambda path: stamp(self.open(path)))
         self.find = functools.cache(self._find)
 
     def _find(self, root: str, game: str | None) -> str:

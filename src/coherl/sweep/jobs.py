@@ -1,7 +1,8 @@
 """What a sweep keeps in a run's folder: what to run, how the last attempt went, and the log. No JAX here."""
 
 import dataclasses
-import json
+import itertools
+import statistics
 import time
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -9,9 +10,10 @@ from typing import IO, Any, NamedTuple
 from coherl import files
 from coherl.errors import UserError
 from coherl.runs import sameness
-from coherl.runs.folder import RunFolder
+from coherl.runs.folder import Metrics, RunFolder
 
 FORMAT_VERSION = 1
+_RECENT_LINES = 6  # of the metrics, which give a run's rate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +22,8 @@ class Order:
 
     config: str  # gin text
     imports: list[list[str]]  # each of the user's modules, and a folder to look for it in
-    settings: dict[str, str]
+    settings: sameness.Bindings
+    data_stamps: dict[str, str] = dataclasses.field(default_factory=dict)  # by path, as the sweep last checked it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Progress(NamedTuple):
     iterations: int = 0
     latest_return: float | None = None
     return_kind: str | None = None  # "eval", or "train" for a run without evaluation
+    iteration_seconds: float | None = None  # of late
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Job:
         if order is None or not sameness.is_sound(order.settings):
             return None
         added = sameness.missing(order.settings)
-        return Order(order.config + sameness.as_gin(added), order.imports, order.settings | added)
+        return dataclasses.replace(order, config=order.config + sameness.as_gin(added), settings=order.settings | added)
 
     def write_order(self, order: Order) -> None:
         self.path.mkdir(exist_ok=True)
@@ -75,16 +79,22 @@ class Job:
         attempt = self.attempt() or Attempt(time.time())
         self.write_attempt(dataclasses.replace(attempt, failure=failure, is_complete=is_complete))
 
+    def is_still(self, attempt: Attempt | None) -> bool:
+        """Whether the folder is the one in which `attempt` began, and not deleted or made anew since."""
+        now = self.attempt()
+        return self.path.is_dir() and (now and now.unix_time) == (attempt and attempt.unix_time)
+
     def progress(self) -> Progress:
-        """Parses only the last line of the metrics: all those of a large sweep would take seconds."""
-        path = RunFolder(self.path).metrics_path
-        lines = path.read_bytes().splitlines() if path.is_file() else []
+        """Damaged metrics count as none, since resuming rewrites them."""
+        folder = RunFolder(self.path)
         try:
-            last = json.loads(lines[-1])
-        except (IndexError, ValueError):  # none yet; or damaged, and resuming rewrites them
+            done, recent = folder.recent_metrics(_RECENT_LINES) if folder.is_run() else (0, [])
+        except UserError:
             return Progress()
-        kind = next((kind for kind in ("eval", "train") if last.get(f"{kind}_return") is not None), None)
-        return Progress(len(lines), last.get(f"{kind}_return"), kind)
+        if not done:
+            return Progress()
+        kind = next((kind for kind in ("eval", "train") if recent[-1].get(f"{kind}_return") is not None), None)
+        return Progress(done, recent[-1].get(f"{kind}_return"), kind, _iteration_seconds(recent))
 
     def claim(self) -> IO[bytes] | None:
         """Opens the log and locks it for as long as any process has it open. None if the run is taken."""
@@ -104,14 +114,23 @@ class Job:
         """None for a file that is missing or damaged: the next launch writes it again."""
         try:
             content = files.read_versioned(self.path / name, FORMAT_VERSION)
-            return kind(**{field.name: content[field.name] for field in dataclasses.fields(kind)})
+            return kind(**{f.name: content[f.name] for f in dataclasses.fields(kind) if f.name in content})
         except files.NewerFormatError:
             raise
-        except (UserError, KeyError):
+        except (UserError, TypeError):
             return None
 
     def _write(self, name: str, value: Order | Attempt) -> None:
         files.write_json(self.path / name, {"format_version": FORMAT_VERSION, **vars(value)})
+
+
+def _iteration_seconds(recent: list[Metrics]) -> float | None:
+    """A low median, so that a wait in the queue does not count. A first iteration tells only its training."""
+    times = [line["unix_time"] for line in recent if isinstance(line.get("unix_time"), float)]
+    if len(times) > 1:
+        return statistics.median_low(later - earlier for earlier, later in itertools.pairwise(times))
+    work, rate = recent[-1].get("steps") or recent[-1].get("updates"), recent[-1].get("steps_per_second")
+    return work / rate if work and rate else None
 
 
 def under(base_dir: Path) -> list[Job]:

@@ -5,21 +5,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from coherl import progress
-from coherl.errors import require
+from coherl.errors import UserError, require
+from coherl.loops import devices
+from coherl.runs import checkpoints
+from coherl.runs.claim import claim
 from coherl.runs.folder import RunFolder
-from coherl.sweep import local, packs, plan, status
+from coherl.sweep import costs, local, packs, plan, status
 from coherl.sweep.cells import Cells
 from coherl.sweep.grid import Grid
 from coherl.sweep.resources import Slurm
 from coherl.sweep.status import Status
 
 
-def dry_run(grid: Grid, base_dir: Path) -> list[Status]:
+def dry_run(grid: Grid, base_dir: Path) -> tuple[list[Status], costs.Disk]:
     """Checks all that a real sweep would, and writes nothing."""
     cells = _check(grid, base_dir, allow_no_data=True)
     if cells.lacks_data:
         progress.say("No data was checked. To run this sweep, add --data with a dataset for each game.")
-    return plan.place(cells, base_dir)
+    return plan.place(cells, base_dir), costs.disk(cells.cells)
 
 
 def on_this_machine(grid: Grid, base_dir: Path, workers: int | None) -> list[Status]:
@@ -32,6 +35,8 @@ def on_this_machine(grid: Grid, base_dir: Path, workers: int | None) -> list[Sta
         runs = sum(map(len, due))
         packed = f" in {status.counted(len(due), 'pack')}" if runs > len(due) else ""
         progress.say(f"Running {runs:,}{packed}, {len(pool)} at a time. Each writes train.log in its folder.")
+        if not any(devices.POOL_VARIABLE in slot for slot in pool) and (warning := devices.idle_gpu_warning()):
+            progress.say(warning)
         local.run(due, pool)
     return status.again(statuses)
 
@@ -104,6 +109,19 @@ def _prepare(cells: Cells, base_dir: Path) -> tuple[list[Status], list[list[Stat
     """All runs, and the packs of those that are due."""
     statuses = plan.place(cells, base_dir)
     plan.write_orders(cells, statuses)
+    for cell, found in zip(cells.cells, statuses, strict=True):
+        if found.state == "finished" and not cell.config.settings.run.keep_final_replay:
+            _drop_replays(RunFolder(found.job.path))
     if any(each.state != "waiting" for each in statuses):
         progress.say(f"Found {status.count(statuses)}.")
     return statuses, packs.due(cells.cells, statuses, cells.grid.pack_runs)
+
+
+def _drop_replays(folder: RunFolder) -> None:
+    """For a run that finished before the setting asked for it."""
+    if any(folder.checkpoints.glob(f"*/{checkpoints.REPLAY}")):
+        try:
+            with claim(folder):
+                checkpoints.drop_replays(folder.checkpoints)
+        except UserError as error:
+            progress.say(f"Warning: {folder.path.name} keeps its replays. {error}")

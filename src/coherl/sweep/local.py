@@ -14,7 +14,8 @@ from collections.abc import Sequence
 
 import psutil
 
-from coherl import memory, progress
+from coherl import jax_defaults, memory, progress
+from coherl.loops.devices import POOL_VARIABLE
 from coherl.sweep.jobs import Attempt, Job
 from coherl.sweep.status import Status
 
@@ -26,7 +27,7 @@ Slot = dict[str, str]  # a place in the pool, as the environment variables of it
 
 @dataclasses.dataclass
 class _Running:
-    jobs: list[Job]
+    attempts: dict[Job, Attempt]
     slot: Slot
     process: subprocess.Popen[bytes]
     iterations_done: int
@@ -37,12 +38,18 @@ def slots(workers: int | None, packs: int, replay_bytes: int) -> list[Slot]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     gpus = _gpus()
     if workers is None:
-        devices = len(gpus) or (1 if _may_use("libtpu") else cores)  # one process takes all of a host's TPUs
+        places = 1 if _may_use("libtpu") else cores  # one process takes all of a host's TPUs
         on_host = 0 if gpus else replay_bytes
-        workers = max(1, min(devices, memory.available_bytes() // (_PROCESS_BYTES + on_host)))
+        workers = max(1, min(len(gpus) or places, memory.available_bytes() // (_PROCESS_BYTES + on_host)))
     workers = min(workers, packs)
     threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // workers)))}  # of the probe
-    return [threads | ({"CUDA_VISIBLE_DEVICES": gpus[n % len(gpus)]} if gpus else {}) for n in range(workers)]
+    if not gpus:
+        return [threads] * workers
+    dealt = [gpus[number % len(gpus)] for number in range(workers)]
+    return [
+        threads | jax_defaults.card_share(dealt.count(gpu)) | {"CUDA_VISIBLE_DEVICES": gpu, POOL_VARIABLE: "1"}
+        for gpu in dealt
+    ]
 
 
 def _may_use(plugin: str) -> bool:
@@ -90,19 +97,24 @@ def run(due: Sequence[Sequence[Status]], pool: Sequence[Slot]) -> None:
 
 def _start(pack: Sequence[Status], slot: Slot) -> _Running | None:
     with contextlib.ExitStack() as stack:
-        taken, logs = [], []
+        taken, logs, attempts = [], [], {}
         for status in pack:
+            if not status.job.path.is_dir():
+                progress.say(f"Skipped  {status.job.path.name}: its folder has been deleted.")
+                continue
             log = stack.enter_context(status.job.claim() or contextlib.nullcontext())
             if log is None or status.job.attempt() != status.attempt:
                 progress.say(f"Skipped  {status.job.path.name}: another command has taken it.")
                 continue
-            status.job.write_attempt(Attempt(time.time()))
+            attempts[status.job] = Attempt(time.time())
+            status.job.write_attempt(attempts[status.job])
             taken.append(status)
             logs.append(log)
         if not taken:
             return None
         process = subprocess.Popen(
-            [sys.executable, "-u", "-m", "coherl.sweep.worker", *(str(status.job.path) for status in taken)],
+            # Without -P, a stray file in the working directory would be imported in place of a library.
+            [sys.executable, "-P", "-u", "-m", "coherl.sweep.worker", *(str(status.job.path) for status in taken)],
             stdin=subprocess.PIPE,
             stdout=logs[0],
             stderr=logs[0],
@@ -111,24 +123,32 @@ def _start(pack: Sequence[Status], slot: Slot) -> _Running | None:
         )
     for status in taken:
         progress.say(f"{'Resumed' if status.iterations_done else 'Started'}  {status.job.path.name}")
-    return _Running([status.job for status in taken], slot, process, sum(status.iterations_done for status in taken))
+    return _Running(attempts, slot, process, sum(status.iterations_done for status in taken))
 
 
 def _new_iterations(pack: _Running) -> int:
-    before, pack.iterations_done = pack.iterations_done, sum(job.progress().iterations for job in pack.jobs)
+    before, pack.iterations_done = pack.iterations_done, sum(job.progress().iterations for job in pack.attempts)
     return pack.iterations_done - before
 
 
 def _finish(pack: _Running) -> None:
     pack.process.communicate()  # closes the pipe
     code = pack.process.returncode
-    for job in pack.jobs:
-        attempt = job.attempt() or Attempt(time.time())
+    for job, started in pack.attempts.items():
+        if not job.is_still(started):
+            progress.say(f"Stopped  {job.path.name}: its folder was deleted while it trained.")
+            continue
+        attempt = job.attempt() or started
         has_failed = bool(code) and not attempt.is_complete
         if has_failed and not attempt.failure:
-            reason = f"its process ended with status {code}" if code > 0 else f"its process got signal {-code}"
-            job.write_outcome(failure=reason + ", perhaps for lack of memory" * (code == -signal.SIGKILL))
+            job.write_outcome(failure=_how_it_ended(code))
         progress.say(f"{'Failed  ' if has_failed else 'Finished'} {job.path.name}")
+
+
+def _how_it_ended(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return f"its process got signal {-code}, perhaps for lack of memory"
+    return f"its process ended with status {code}" if code > 0 else f"its process got signal {-code}"
 
 
 def _stop(processes: list[subprocess.Popen[bytes]]) -> None:

@@ -1,24 +1,26 @@
 """Giving each cell its folder, in view of the runs that the sweep's folder already holds."""
 
-import ast
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from coherl import files
+from coherl import files, progress
 from coherl.errors import UserError, require
 from coherl.replay.dataset import from_source
 from coherl.runs import checkpoints, sameness
 from coherl.runs.folder import RunFolder
+from coherl.runs.sameness import Bindings
 from coherl.sweep import jobs, status
-from coherl.sweep.cells import Bindings, Cell, Cells
+from coherl.sweep.cells import Cell, Cells
 from coherl.sweep.jobs import Job, Order
 from coherl.sweep.status import Status
 
 _LOCK_SECONDS = 600
+_RECORDED = {"Offline.data": "dataset", "Probe.data": "probe_dataset"}  # where run.json describes each
+_REPLACED = "is {}, which now holds other data than the run read"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +29,7 @@ class _Earlier:
 
     settings: Bindings
     has_work: bool  # at least one saved iteration
-    record: dict[str, Any]  # run.json, if it has work
+    record: dict[str, Any]  # run.json, if it has started
     order: Order | None
 
 
@@ -54,23 +56,29 @@ def place(cells: Cells, base_dir: Path) -> list[Status]:
             for name, cell in zip(names, cells.cells, strict=True)
         }
     )
-    fingerprint = functools.cache(lambda path, **part: from_source(cells.datasets.open(path), **part).fingerprint)
-    conflicts = {}
+    same_data = _SameData(cells)
+    conflicts, rescored = {}, 0
     for cell, found in zip(cells.cells, statuses, strict=True):
         path = found.job.path
         require(not path.is_file(), f"{path} is a file, and a run needs that name. Move it away.")
         if (before := earlier.get(path.name)) and (before.has_work or found.is_active):
-            changes = _changes(cells, before.settings, cell.bindings)
-            if not changes and not cells.lacks_data:
-                changes = dict(_other_data(before, cell.bindings, fingerprint))
-            if changes:
+            if changes := _changes(cells, before.settings, cell.bindings) or same_data.changes(before, cell):
                 conflicts[path] = changes
+            rescored += any(before.settings.get(name) != cell.bindings[name] for name in sameness.EVALUATION)
+    for name in sorted(earlier.keys() - set(names)):  # a narrowed grid's runs would still be pooled with these
+        if earlier[name].has_work and (changes := same_data.changes_in_place(earlier[name])):
+            conflicts[base_dir / name] = changes
     if conflicts:
         path, changes = next(iter(conflicts.items()))
-        others = f" So do {len(conflicts) - 1:,} more of the sweep's folders." * (len(conflicts) > 1)
+        others = f" So do {len(conflicts) - 1:,} more of the sweep's folders." if len(conflicts) > 1 else ""
         raise UserError(
             f"{path} holds a run with other settings: {sameness.in_words(changes)}.{others}\n"
             "Choose a new --base_dir, or make the setting an axis with both values to keep both."
+        )
+    if rescored:
+        progress.say(
+            f"Warning: {status.counted(rescored, 'run')} began with other evaluation settings. "
+            "The new ones apply only to further iterations."
         )
     return statuses
 
@@ -78,7 +86,8 @@ def place(cells: Cells, base_dir: Path) -> list[Status]:
 def write_orders(cells: Cells, statuses: list[Status]) -> None:
     imports = [[statement.module, str(statement.folder)] for statement in cells.imports]
     for cell, found in zip(cells.cells, statuses, strict=True):
-        order = Order(cell.config.text(), imports, cell.bindings)
+        stamps = {path: cells.datasets.stamp(path) for path in _data_paths(cell).values() if path}
+        order = Order(cell.config.text(), imports, cell.bindings, stamps)
         if order != found.job.order():
             found.job.write_order(order)
 
@@ -88,12 +97,12 @@ def _earlier(job: Job) -> _Earlier | None:
     # Checkpoints are large, so a finished run may have been stripped of them.
     has_work = bool(checkpoints.kept(folder.checkpoints) or job.progress().iterations)
     try:
-        record = folder.record() if has_work else {}
+        record = folder.whole_record() if folder.is_run() else {}
     except files.NewerFormatError:
         raise
     except UserError:  # damaged, which the run will report without stopping the others
         record = {}
-    settings = record.get("settings") or (order and order.settings)
+    settings = record["settings"] if record and has_work else order and order.settings
     return _Earlier(settings, has_work, record, order) if settings else None
 
 
@@ -131,15 +140,59 @@ def _changes(cells: Cells, before: Bindings, now: Bindings) -> dict[str, str]:
     return sameness.differences(dict(cells.identity(before)), dict(cells.identity(now)))
 
 
-def _other_data(before: _Earlier, now: Bindings, fingerprint: Callable[..., str]) -> Iterator[tuple[str, str]]:
-    """Data may move. It is then read and compared once: the order that is written next has its new path."""
-    accepted = before.order.settings if before.order else before.settings
-    for section, key in (("Offline", "dataset"), ("Probe", "probe_dataset")):
-        name = f"{section}.data"
-        if now[name] in (accepted[name], before.settings[name]) or (section, now["Probe.states"]) == ("Probe", "0"):
-            continue
-        path, saved = ast.literal_eval(now[name]), before.record.get(key)
-        names = [f"{section}.{field}" for field in ("percent", "selection", "selection_seed")]
-        part = {setting.partition(".")[2]: ast.literal_eval(now[setting]) for setting in names if setting in now}
-        if not (path and saved and fingerprint(path, **part) == saved["fingerprint"]):
-            yield name, f"was {before.settings[name]}, and is now {now[name]}, which is other data"
+def _data_paths(cell: Cell) -> dict[str, str | None]:
+    """Of the datasets that a run reads, by their settings' names."""
+    settings = cell.config.settings
+    return {"Offline.data": settings.offline.data, "Probe.data": settings.probe.data if settings.probe.states else None}
+
+
+class _SameData:
+    """Compares the data at a path with what a run was trained on.
+
+    Files that have moved or been touched are read for that, but only once: the next order has their stamp.
+    """
+
+    def __init__(self, cells: Cells) -> None:
+        self._cells = cells
+        self._paths_in_use = {path for cell in cells.cells for path in _data_paths(cell).values() if path}
+        self._fingerprint = functools.cache(self._read_fingerprint)
+
+    def changes(self, before: _Earlier, cell: Cell) -> dict[str, str]:
+        if self._cells.lacks_data:
+            return {}
+        changes = {}
+        for name, path in _data_paths(cell).items():
+            was, is_now = before.settings[name], cell.bindings[name]
+            if name == "Probe.data" and not cell.config.settings.probe.states:
+                continue
+            # A run that has not started has nothing but its path to compare.
+            is_same = self._holds(path, before, name) if before.record and path else is_now == was
+            if not is_same:
+                changes[name] = f"was {was}, and is now {is_now}, which is other data"
+                if was == is_now:
+                    changes[name] = _REPLACED.format(was)
+        return changes
+
+    def changes_in_place(self, before: _Earlier) -> dict[str, str]:
+        """For a run outside the grid, whose data the grid reads too."""
+        paths = {name: (before.record.get(key) or {}).get("path") for name, key in _RECORDED.items()}
+        return {
+            name: _REPLACED.format(repr(path))
+            for name, path in paths.items()
+            if path in self._paths_in_use and before.settings[name] != "None" and not self._holds(path, before, name)
+        }
+
+    def _holds(self, path: str, before: _Earlier, name: str) -> bool:
+        saved = before.record.get(_RECORDED[name])
+        if not saved:
+            return False
+        accepted = (saved.get("stamp"), before.order and before.order.data_stamps.get(path))
+        if self._cells.datasets.stamp(path) in accepted:
+            return True
+        rule, seed = before.settings["Offline.selection"].strip("'"), int(before.settings["Offline.selection_seed"])
+        if name == "Probe.data":
+            rule, seed = "rows", 0
+        return self._fingerprint(path, saved["percent"], rule, seed) == saved["fingerprint"]
+
+    def _read_fingerprint(self, path: str, percent: float, rule: Any, seed: int) -> str:
+        return from_source(self._cells.datasets.open(path), percent, selection=rule, selection_seed=seed).fingerprint

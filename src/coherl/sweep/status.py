@@ -26,6 +26,15 @@ class Status:
     note: str = ""
     attempt: Attempt | None = None
     entry: squeue.Entry | None = None  # of its job, while Slurm knows that
+    iteration_seconds: float | None = None
+
+    @property
+    def iterations_left(self) -> int:
+        return max(self.iterations - self.iterations_done, 0)
+
+    @property
+    def seconds_left(self) -> float | None:
+        return self.iteration_seconds and self.iterations_left * self.iteration_seconds
 
     @property
     def is_active(self) -> bool:
@@ -46,7 +55,7 @@ class Status:
         return self.job.log_path
 
     def as_json(self) -> dict[str, Any]:
-        shown = ("state", "iterations_done", "iterations", "latest_return", "return_kind", "note")
+        shown = ("state", "iterations_done", "iterations", "latest_return", "return_kind", "seconds_left", "note")
         return {"name": self.job.path.name, **{name: getattr(self, name) for name in shown}, "log": str(self.log_path)}
 
 
@@ -101,19 +110,23 @@ def _status(job: Job, iterations: int, attempt: Attempt | None, queue: dict[tupl
         note=note,
         attempt=attempt,
         entry=entry,
+        iteration_seconds=done.iteration_seconds,
     )
 
 
 def table(statuses: Sequence[Status]) -> Iterator[str]:
-    rows = [("run", "state", "iterations", "latest return", "")]
+    rows = [("run", "state", "iterations", "latest return", "time left", "")]
     for status in statuses:
         latest = "-" if status.latest_return is None else f"{status.latest_return:,.2f} ({status.return_kind})"
         done = f"{status.iterations_done}/{status.iterations}"
+        left = duration(status.seconds_left) if status.seconds_left else "-"
         note = "" if status.state == "failed" else status.note  # failures are listed below the table
-        rows.append((status.job.path.name, status.state, done, latest, note))
+        rows.append((status.job.path.name, status.state, done, latest, left, note))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for name, state, done, latest, note in rows:
-        yield f"{name:<{widths[0]}}  {state:<{widths[1]}}  {done:>{widths[2]}}  {latest:>{widths[3]}}  {note}".rstrip()
+    alignments = "<<>>><"
+    for row in rows:
+        cells = zip(row, alignments, widths, strict=True)
+        yield "  ".join(f"{text:{alignment}{width}}" for text, alignment, width in cells).rstrip()
 
 
 def failures(statuses: Sequence[Status]) -> Iterator[str]:
@@ -136,6 +149,18 @@ def counted(number: int, noun: str) -> str:
     ('1 run', '1500 runs')
     """
     return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def duration(seconds: float) -> str:
+    """
+    >>> duration(45), duration(600), duration(9000), duration(6.048e8)
+    ('45 s', '10 min', '2.5 h', '7,000.0 days')
+    """
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 48 * 3600 else f"{seconds / 86_400:,.1f} days"
 
 
 def _natural_order(name: str) -> list[Any]:

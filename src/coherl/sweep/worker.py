@@ -9,10 +9,14 @@ import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from coherl import signals
-from coherl.errors import UserError
+from coherl import jax_defaults, signals
+from coherl.errors import UserError, require
 from coherl.sweep.jobs import Job
+
+if TYPE_CHECKING:
+    from coherl.config.building import Config
 
 
 def train(jobs: Sequence[Job]) -> int:
@@ -24,35 +28,65 @@ def train(jobs: Sequence[Job]) -> int:
     print(started, file=sys.stderr)
     for job in jobs[1:]:
         job.add_to_log(f"{started} It is packed with other runs, and their output is in {jobs[0].log_path}.")
-    errors: list[Exception | None]
+    attempts = {job: job.attempt() for job in jobs}
+    jax_defaults.apply()
+    os.environ.update(jax_defaults.card_share())
+    failures = _train(jobs)
+    for job in jobs:
+        if job.is_still(attempts[job]):
+            _note_outcome(job, failures.get(job))
+    if not failures:
+        return 0
+    return 2 if any(isinstance(failure, UserError | OSError) for failure in failures.values()) else 1
+
+
+def _note_outcome(job: Job, failure: Exception | None) -> None:
+    if failure is None:
+        job.write_outcome(is_complete=True)
+    elif isinstance(failure, UserError | OSError):
+        job.add_to_log(f"error: {failure}")
+        job.write_outcome(failure=str(failure).partition("\n")[0])
+    else:
+        job.add_to_log("".join(traceback.format_exception(failure)))
+        job.write_outcome(failure=f"{type(failure).__name__}: {failure}".partition("\n")[0])
+
+
+def _train(jobs: Sequence[Job]) -> dict[Job, Exception]:
+    configs, failures = {}, {}
+    for job in jobs:
+        try:
+            configs[job] = _config(job)
+        except Exception as error:
+            failures[job] = error
+    if not configs:
+        return failures
+
+    from coherl.config import launch
+
     try:
-        errors = _train(jobs)
+        outcomes = launch.train_together([(config, job.path) for job, config in configs.items()])
     except Exception as error:
-        errors = [error] * len(jobs)
-    for job, failure in zip(jobs, errors, strict=True):
-        if failure is None:
-            job.write_outcome(is_complete=True)
-        elif isinstance(failure, UserError | OSError):
-            job.add_to_log(f"error: {failure}")
-            job.write_outcome(failure=str(failure).partition("\n")[0])
-        else:
-            job.add_to_log("".join(traceback.format_exception(failure)))
-            job.write_outcome(failure=f"{type(failure).__name__}: {failure}".partition("\n")[0])
-    return max(2 if isinstance(each, UserError | OSError) else int(each is not None) for each in errors)
+        outcomes = [error] * len(configs)
+    return failures | {job: each for job, each in zip(configs, outcomes, strict=True) if isinstance(each, Exception)}
 
 
-def _train(jobs: Sequence[Job]) -> list[Exception | None]:
+def _config(job: Job) -> "Config":
     # Only now: importing takes seconds, in which a signal must already find its handler.
     from coherl import config
-    from coherl.config import launch, syntax
+    from coherl.config import syntax
+    from coherl.replay import formats
+    from coherl.replay.formats.source import stamp
 
-    runs = []
-    for job in jobs:
-        if not (order := job.order()):
-            raise UserError(f"{job.path} has lost its job.json. Run the sweep again.")
-        imports = [syntax.Import(module, module, Path(folder), "the sweep") for module, folder in order.imports]
-        runs.append((config.build([*imports, *syntax.read_binding(order.config)]), job.path))
-    return [outcome if isinstance(outcome, UserError) else None for outcome in launch.train_together(runs)]
+    if not (order := job.order()):
+        raise UserError(f"{job.path} has lost its job.json. Run the sweep again.")
+    # A run that has begun holds its data to a fingerprint. A new one would take whatever lies at the path.
+    for path, checked in order.data_stamps.items() if not job.progress().iterations else ():
+        require(
+            stamp(formats.open_source(path)) == checked,
+            f"The files in {path} have changed since the sweep checked them. Run the sweep again.",
+        )
+    imports = [syntax.Import(module, module, Path(folder), "the sweep") for module, folder in order.imports]
+    return config.build([*imports, *syntax.read_binding(order.config)])
 
 
 def _end_with_the_pool() -> None:

@@ -74,6 +74,9 @@ class Example:
 
 
 def _parse(kind: str, content: bytes) -> Any:
+    # Each entry of a list starts with this byte. Millions of empty ones would take twenty times their size to parse.
+    if content.count(b"\n") > max(4 * MAX_VALUES, len(content) // 16):
+        raise ValueError(f"a list has more than {MAX_VALUES:,} values")
     try:
         return _MESSAGES[kind].FromString(content)
     except message.DecodeError as error:

@@ -1,5 +1,6 @@
 """The one interface that every format of logged play stands behind."""
 
+import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -98,6 +99,13 @@ class Published:
     @property
     def rom_md5(self) -> str | None:
         return self.game and games.public_rom_md5(self.game)
+
+
+def stamp(source: Source) -> str:
+    """Changes when a file of the source is replaced or touched. Unlike a fingerprint, it needs no reading."""
+    stats = {str(path.resolve()): path.stat() for path in source.files}
+    described = [(path, stat.st_size, stat.st_mtime_ns) for path, stat in sorted(stats.items())]
+    return hashlib.sha256(ascii(described).encode()).hexdigest()[:16]
 
 
 def leading(rows: int, percent: float | Fraction) -> int:
