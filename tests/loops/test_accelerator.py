@@ -21,7 +21,6 @@ VALUES = {
     "Environment.game": "Breakout", "Environment.max_episode_steps": 30, "Online.iteration_steps": 60,
     "Online.warmup_steps": 20, "Online.epsilon_decay_steps": 1, "Online.replay_frames": 3000,
     "Offline.iteration_updates": 10, "Offline.dispatch_updates": 4, "Evaluation.steps": 0, "Probe.states": 0,
-    "Offline.device_bytes": 10**7,
 }  # fmt: skip
 CASES = [("online", 1), ("online", 2), ("offline", 1), ("offline", 2)]
 

@@ -1,10 +1,15 @@
+import dataclasses
+
 import jax
 import numpy as np
+import pytest
 from scipy import stats
 
-from coherl import replay
+from coherl import compiling, replay
+from coherl.replay import rows
 from coherl.replay.feeds import Feed
 from coherl.replay.rows import Window
+from coherl.replay.tiles import Frames
 
 from support import crc
 
@@ -24,10 +29,10 @@ def batches(dataset, ticks, dispatch_updates, lane=0, **options):
 
 def test_raw_frames_tiles_and_streaming_give_the_same_batches(breakout):
     dataset = replay.load(breakout)
-    budgets = (10**9, 2 * dataset.nbytes, 1000)
-    placed = [batches(dataset, range(5, 15), 2 + n, lane=1, device_bytes=budget) for n, budget in enumerate(budgets)]
-    (raw, _), (tiled, _), (streamed, _) = placed
-    assert raw.resident.frames.table.shape == (1500, 84, 84)
+    decoded = dataclasses.replace(dataset, frames=Frames(dataset.frames.get(np.arange(len(dataset)))))
+    cases = [(decoded, 10**9), (dataset, 10**9), (dataset, 1000)]
+    placed = [batches(data, range(5, 15), 5, lane=1, device_bytes=budget) for data, budget in cases]
+    _, (tiled, _), (streamed, _) = placed
     assert tiled.resident.frames.index is not None
     assert streamed.resident is None
     first, *others = ([[crc(field) for field in batch] for batch in drawn] for _, drawn in placed)
@@ -46,3 +51,13 @@ def test_batches_are_uniform_over_the_datasets_transitions(breakout):
     assert set(drawn) == set(every)
     shares = np.array([every.count(name) for name in set(every)]) / len(every)
     assert stats.chisquare([drawn.count(name) for name in set(every)], shares * len(drawn)).pvalue > 0.001
+
+
+@pytest.mark.parametrize(("platform", "stack"), [("gpu", 4), ("cpu", 3)])
+def test_tiles_decode_alike_for_any_backend_and_stack(breakout, platform, stack):
+    dataset, window = replay.load(breakout), Window(stack, 3)
+    resident = Feed(dataset, window, 32, jax.devices()[0], 1).resident
+    numbers = dataset.transition_rows(window)[::47]
+    decode = compiling.jit(static=0)(lambda data, numbers: data._transitions(numbers, window))
+    expected = rows.transitions(dataset.frames.get, dataset.columns, numbers, window)
+    assert all(map(np.array_equal, decode.for_platform(platform)(resident, numbers), expected))

@@ -15,7 +15,7 @@ from jax import Array
 from coherl import compiling, memory
 from coherl.batch import AnyArray, Batch
 from coherl.errors import require
-from coherl.replay import rows
+from coherl.replay import rows, tiles
 from coherl.replay.dataset import Dataset
 from coherl.replay.rows import Columns, Window
 from coherl.replay.tiles import Frames
@@ -24,7 +24,6 @@ Placement = Literal["auto", "device", "stream"]
 Batches = Callable[[AnyArray], Batch]  # from a place in the dispatch
 
 _DEVICE_SHARE = 0.6  # of free memory; the rest is for the networks and the probe
-_RAW_SHARE, _MAX_RAW_BYTES = 0.25, 1 << 30  # of the budget; frames that fit so easily are decoded once
 _STREAM_BYTES = 64 << 20  # of one run's batches in one transfer
 
 
@@ -42,9 +41,17 @@ class Resident(NamedTuple):
 
     def batches(self, lane: AnyArray, key: Array, ticks: Array, window: Window, batch_size: int) -> Batches:
         drawn = self.valid_rows[_draw(key, ticks, len(self.valid_rows), batch_size)]
-        return lambda offset: rows.transitions(
-            self.frames.get, self.columns, drawn[offset], window, compiling.cpu_barrier
-        )
+        return lambda offset: self._transitions(drawn[offset], window)
+
+    def _transitions(self, numbers: Array, window: Window) -> Batch:
+        if self.frames.index is None or not compiling.for_cpu():
+            return rows.transitions(self.frames.get, self.columns, numbers, window, compiling.cpu_barrier)
+
+        # A CPU stacks whole tiles several times faster than lines of 12 pixels, and then orders each stack only once.
+        def in_order(stacks: Array) -> Array:
+            return compiling.cpu_barrier(tiles.untiled(compiling.cpu_barrier(stacks)))
+
+        return rows.transitions(self.frames.get_tiled, self.columns, numbers, window, in_order)
 
 
 class Streamed(NamedTuple):
@@ -88,9 +95,7 @@ class Feed:
             batch_bytes = 2 * batch_size * window.stack * dataset.spec.frame_bytes
             dispatch_updates = min(dispatch_updates, max(_STREAM_BYTES // batch_bytes, 1))
         else:
-            fits_raw = len(dataset) * dataset.spec.frame_bytes <= min(_RAW_SHARE * budget, _MAX_RAW_BYTES)
-            frames = dataset.frames.decoded() if fits_raw else dataset.frames
-            self.resident = jax.device_put(Resident(frames, dataset.columns, self._valid_rows), device)
+            self.resident = jax.device_put(Resident(dataset.frames, dataset.columns, self._valid_rows), device)
         self.dispatch_updates = dispatch_updates
 
     def dispatches(self, ticks: range, keys: Array) -> Iterator[tuple[range, Resident | Streamed]]:

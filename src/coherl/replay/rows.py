@@ -20,7 +20,7 @@ CUT = 4  # play went on unrecorded: a time limit, a shard's edge or the ring's c
 LAST = TERMINAL | CUT  # either way, the next row does not continue this one
 
 GetFrames = Callable[[AnyArray], AnyArray]  # row numbers [...] -> frames [..., *frame]
-Barrier = Callable[[AnyArray], AnyArray]  # returns its argument; it lets compiled code have stacks built whole
+Settle = Callable[[AnyArray], AnyArray]  # a last step for each batch of stacks, such as putting pixels in order
 
 
 class Columns(NamedTuple):
@@ -75,21 +75,24 @@ def has_transition(flags: AnyArray, rows: AnyArray, window: Window) -> AnyArray:
     return known
 
 
-def _no_barrier(stacks: AnyArray) -> AnyArray:
+def _as_they_are(stacks: AnyArray) -> AnyArray:
     return stacks
 
 
 def states(
-    get_frames: GetFrames, flags: AnyArray, rows: AnyArray, stack: int, barrier: Barrier = _no_barrier
+    get_frames: GetFrames, flags: AnyArray, rows: AnyArray, stack: int, settle: Settle = _as_they_are
 ) -> AnyArray:
     """[B, *frame, stack] states of rows that have one."""
-    return _stack(*_history(get_frames, flags, rows, stack), barrier)
+    return _stack(*_history(get_frames, flags, rows, stack), settle)
 
 
 def transitions(
-    get_frames: GetFrames, columns: Columns, rows: AnyArray, window: Window, barrier: Barrier = _no_barrier
+    get_frames: GetFrames, columns: Columns, rows: AnyArray, window: Window, settle: Settle = _as_they_are
 ) -> Batch:
-    """The transitions that start on `rows` [B], each of which must have one."""
+    """The transitions that start on `rows` [B], each of which must have one.
+
+    `settle` gets [B, *frame, stack], or [B, *frame] where a word holds each pixel's stack.
+    """
     xp, size = rows.__array_namespace__(), len(columns.flags)
     reward, ended, steps = xp.zeros(rows.shape, xp.float32), xp.zeros(rows.shape, bool), xp.zeros_like(rows)
     for ahead in range(window.n_step):
@@ -99,11 +102,11 @@ def transitions(
         steps = steps + ~ended
         ended = ended | (columns.flags[row] & TERMINAL > 0)
     return Batch(
-        state=states(get_frames, columns.flags, rows, window.stack, barrier),
+        state=states(get_frames, columns.flags, rows, window.stack, settle),
         action=columns.action[rows],
         reward=reward,
         discount=xp.where(ended, 0, np.float32(window.gamma**window.n_step)),
-        next_state=_stack(*_history(get_frames, columns.flags, rows + steps, window.stack, ended), barrier),
+        next_state=_stack(*_history(get_frames, columns.flags, rows + steps, window.stack, ended), settle),
     )
 
 
@@ -123,13 +126,13 @@ def _history(
     return frames[::-1], masks[::-1]
 
 
-def _stack(frames: list[AnyArray], masks: list[AnyArray], barrier: Barrier) -> AnyArray:
+def _stack(frames: list[AnyArray], masks: list[AnyArray], settle: Settle) -> AnyArray:
     xp = masks[0].__array_namespace__()
     masks = [mask.reshape(-1, *[1] * (frames[0].ndim - 1)) for mask in masks]
     if len(frames) == 4 and frames[0].dtype == np.uint8:
         # Four bytes interleave several times faster as one little-endian word than through a transpose.
         word = sum(frame.astype(xp.uint32) << 8 * age for age, frame in enumerate(frames))
         kept = sum(mask * np.uint32(255 << 8 * age) for age, mask in enumerate(masks))
-        return barrier(word & kept)[..., None].view(xp.uint8)
+        return settle(word & kept)[..., None].view(xp.uint8)
     blank = xp.zeros((), frames[0].dtype)
-    return barrier(xp.stack([xp.where(mask, frame, blank) for frame, mask in zip(frames, masks, strict=True)], axis=-1))
+    return settle(xp.stack([xp.where(mask, frame, blank) for frame, mask in zip(frames, masks, strict=True)], axis=-1))

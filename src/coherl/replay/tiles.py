@@ -30,16 +30,12 @@ class Frames(NamedTuple):
         tiles = self.table[self.index[rows]].reshape(-1, GRID, GRID, SIDE, SIDE)
         return _regroup(tiles).reshape(-1, GRID * SIDE, GRID * SIDE)
 
-    def decoded(self) -> "Frames":
-        """The same frames on the host, raw."""
-        if self.index is None:
-            return self
-        size = len(self.index) * TILES_PER_FRAME * TILE_BYTES
-        space = np.empty(size + 64, np.uint8)  # JAX on a CPU takes an array that is aligned so without a copy
-        table = space[-space.ctypes.data % 64 :][:size].reshape(-1, GRID * SIDE, GRID * SIDE)
-        for start in range(0, len(table), 128):
-            table[start : start + 128] = self.get(slice(start, start + 128))
-        return Frames(table)
+    def get_tiled(self, rows: AnyArray) -> AnyArray:
+        """[B, 49, 144] frames with their pixels in the order of the tiles, which `untiled` mends. For JAX only."""
+        numbers = self.index[rows].ravel()
+        table = self.table.reshape(-1, TILE_BYTES)
+        tiles = table.at[numbers].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return tiles.reshape(len(rows), TILES_PER_FRAME, TILE_BYTES)
 
     @property
     def nbytes(self) -> int:
@@ -48,6 +44,12 @@ class Frames(NamedTuple):
 
 def suits(spec: Spec) -> bool:
     return spec.frame_shape == (GRID * SIDE, GRID * SIDE) and spec.dtype == "uint8"
+
+
+def untiled(pixels: AnyArray) -> AnyArray:
+    """[B, 84, 84, ...] from [B, 49, 144, ...]."""
+    rest = pixels.shape[3:]
+    return pixels.reshape(-1, GRID, GRID, SIDE, SIDE, *rest).swapaxes(2, 3).reshape(-1, GRID * SIDE, GRID * SIDE, *rest)
 
 
 def _regroup(pixels: AnyArray) -> AnyArray:
