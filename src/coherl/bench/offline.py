@@ -9,7 +9,7 @@ from coherl.bench.rig import GAME, PLAY_STEPS, TINY, Rig
 
 # For each agent and network: our variants, which Dopamine's one figure stands beside.
 _CASES: list[tuple[str, tuple[str, ...], dict[str, dict[str, Any]]]] = [
-    ("iqn", TINY, {"IQN, tiny network": {}, "IQN, tiny network, from tiles": {"Offline.device_bytes": 10**8}}),
+    ("iqn", TINY, {"IQN, tiny network": {}}),
     ("dqn_adam", (), {"DQN, float32": {}}),
     ("iqn", (), {"IQN, float32": {}, "IQN, bfloat16": {"Agent.precision": "bfloat16"}}),
 ]
@@ -21,7 +21,9 @@ def measure(context: Context) -> Iterator[Figure]:
         yield Figure(f"matrix-multiply peak, {precision}", arithmetic.peak_flops(precision) / 1e9, "GFLOP/s")
     for agent, files, variants in _CASES:
         rigs = {name: Rig(context, agent, files, shared | values) for name, values in variants.items()}
-        flags = ["offline", f"--agent={agent}", *["--tiny-network"] * bool(files)]
+        flags = ["offline", f"--agent={agent}"]
+        if files:
+            flags.append("--tiny-network")
         *rates, theirs = context.beside_dopamine(flags, *(rig.rate for rig in rigs.values()))
         for (name, rig), rate in zip(rigs.items(), rates, strict=True):
             trained = rig.settings.agent

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from coherl import config
 from coherl.bench import window
@@ -15,10 +16,14 @@ from coherl.bench.harness import Context
 from coherl.config import launch
 from coherl.loops import training
 from coherl.loops.run import ActiveRun, Data, Request
+from coherl.replay import Dataset
+from coherl.replay.rows import Columns
+from coherl.replay.tiles import Frames
 from coherl.runs.claim import claim
 
 GAME = "Breakout"
 PLAY_STEPS = 40_000  # in the offline dataset
+FULL_FRAMES = 2_500_000  # 5% of a replay log
 TINY = ("tiny_network.gin",)
 _FILL_STEPS = 2000  # online, before the first update
 
@@ -42,10 +47,14 @@ class Rig:
             "Online.epsilon_decay_steps": 1, "Online.iteration_steps": 10**7, "Offline.iteration_updates": 10**7,
         } | values  # fmt: skip
         configs = [config.load(agent, files, values=values | {"Run.seed": seed}) for seed in range(seeds)]
-        jobs = [launch.request(dataclasses.replace(each, typed=()), context.scratch / "unwritten") for each in configs]
-        data = Data.load(jobs[0].inputs)
-        self.settings, self.spec = jobs[0].inputs.settings, jobs[0].inputs.spec
-        self._groups = pack(jobs, data)
+        requests = [
+            launch.request(dataclasses.replace(each, typed=()), context.scratch / "unwritten") for each in configs
+        ]
+        data = Data.load(requests[0].inputs)
+        if data.dataset is not None:
+            data = dataclasses.replace(data, dataset=_at_full_size(data.dataset))
+        self.settings, self.spec = requests[0].inputs.settings, requests[0].inputs.spec
+        self._groups = pack(requests, data)
         self._iterations, self._seconds = itertools.count(), context.seconds
         self._rate(0, skipped=1 if self.settings.is_offline else seeds * (_FILL_STEPS + 16))
         self.setup_seconds = time.perf_counter() - start
@@ -57,3 +66,12 @@ class Rig:
     def _rate(self, seconds: float, skipped: int) -> float:
         loop = functools.partial(training.iterate, self._groups, next(self._iterations))
         return window.rate(loop, seconds, skipped, lambda: jax.block_until_ready([g[0].state for g in self._groups]))
+
+
+def _at_full_size(dataset: Dataset) -> Dataset:
+    """Copies of the play, each with tiles of its own. A small dataset would be read from the processor's cache."""
+    copies = -(-FULL_FRAMES // len(dataset))
+    table, index = dataset.frames
+    frames = Frames(np.tile(table, (copies, 1, 1)), np.concatenate([index + n * len(table) for n in range(copies)]))
+    columns = Columns(*(np.tile(column, copies) for column in dataset.columns))
+    return dataclasses.replace(dataset, frames=frames, columns=columns)

@@ -15,7 +15,9 @@ from coherl.errors import require
 
 def measure(context: Context) -> Iterator[Figure]:
     context.play(GAME, PLAY_STEPS)
-    timings = [functools.partial(_ours, context), *[functools.partial(_dopamines, context)] * bool(context.dopamine)]
+    timings = [functools.partial(_ours, context)]
+    if context.dopamine:
+        timings.append(functools.partial(_dopamines, context))
     cold, *_ = (timing() for timing in timings)  # which fills both programs' caches
     yield Figure("first update, with an empty compilation cache", cold, "s")
     ours, *theirs = context.medians(*timings)
