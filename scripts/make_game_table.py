@@ -1,4 +1,4 @@
-"""Rebuilds src/coherl/tables/games.json: `python scripts/make_game_table.py OLD_ROMS`.
+"""Rebuilds src/coherl/games/games.json: `python scripts/make_game_table.py OLD_ROMS`.
 
 OLD_ROMS is the folder atari_py/atari_roms of atari-py 0.2.5's wheel, whose ROMs made the public data.
 The other ROMs are those of the installed ale-py.
@@ -15,7 +15,7 @@ import ale_py
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
 
-from coherl import roms
+from coherl.envs import roms
 
 TWO_PLAYER_ONLY = {"combat", "joust", "maze_craze", "warlords"}
 WITHOUT_PUBLIC_DATA = {"adventure", "defender", "kaboom"}  # though atari-py had them
@@ -49,4 +49,4 @@ owners = collections.Counter(checksum for game in table.values() for checksum in
 for game in table.values():
     game["openings"] = [checksum for checksum in game["openings"] if owners[checksum] == 1]
 lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(game)}" for name, game in table.items())
-(Path(__file__).parents[1] / "src/coherl/tables/games.json").write_text(f"{{\n{lines}\n}}\n")
+(Path(__file__).parents[1] / "src/coherl/games/games.json").write_text(f"{{\n{lines}\n}}\n")

@@ -5,7 +5,8 @@ import itertools
 import jax
 import numpy as np
 
-from coherl import compiling, config
+from coherl import config
+from coherl.backend import compiling
 from coherl.batch import Spec
 from coherl.bench import arithmetic, hlo, steps, window
 

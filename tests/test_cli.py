@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from coherl import progress
+from coherl.support import progress
 
 from support import DOPAMINE, ROOT, TINY
 

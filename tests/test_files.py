@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from coherl import files
 from coherl.errors import UserError
 from coherl.report import writing
+from coherl.support import files
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def test_writing_a_file_touches_no_other(tmp_path):
 def test_the_file_that_a_killed_process_staged_is_removed_by_the_next(tmp_path):
     dying = """
 import os, pathlib, sys
-from coherl import files
+from coherl.support import files
 with files.staged_file(pathlib.Path(sys.argv[1])):
     os._exit(0)
 """

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from coherl import signals
+from coherl.support import signals
 
 
 def test_a_signal_that_lands_in_a_gc_callback_still_stops():

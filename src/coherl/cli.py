@@ -13,12 +13,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from coherl import __version__, jax_defaults, memory, signals
+from coherl import __version__
+from coherl.backend import jax_defaults
 from coherl.errors import UserError, suggest
+from coherl.support import memory, signals
 
 COMMANDS = {
-    "train": "coherl.train",
-    "eval": "coherl.eval",
+    "train": "coherl.commands.train",
+    "eval": "coherl.commands.eval",
     "probe": "coherl.commands.probe",
     "collect": "coherl.commands.collect",
     "data": "coherl.commands.data",

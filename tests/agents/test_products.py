@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from coherl import compiling
 from coherl.agents import products
+from coherl.backend import compiling
 
 
 @pytest.mark.parametrize(("precision", "is_native"), [("float32", False), ("bfloat16", False), ("bfloat16", True)])

@@ -12,8 +12,9 @@ from fixtures.make_dopamine_checkpoints import STATES
 
 from coherl import probe, replay
 from coherl.agents import agent as agents
-from coherl.config import saved, syntax
+from coherl.config import saved
 from coherl.dopamine import checkpoints
+from coherl.gin_text import syntax
 
 from support import DOPAMINE, FIXTURES
 

@@ -9,11 +9,12 @@ import tempfile
 import numpy as np
 import pytest
 
-from coherl import replay, signals
+from coherl import replay
 from coherl.loops import collect
 from coherl.loops.settings import Environment
 from coherl.replay import store, summary
 from coherl.replay.formats.dqn_replay import DqnReplay
+from coherl.support import signals
 
 import writers
 from writers import RAW, REPLAY_LOGS

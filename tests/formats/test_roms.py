@@ -7,7 +7,8 @@ import ale_py
 import numpy as np
 import pytest
 
-from coherl import envs, games, replay, roms
+from coherl import envs, games, replay
+from coherl.envs import roms
 from coherl.errors import UserError
 
 import writers
@@ -81,7 +82,7 @@ def test_trying_a_rom_imports_nothing_from_the_working_directory(tmp_path, monke
 
 
 def test_no_opening_belongs_to_two_games_or_is_blank():
-    table = json.loads((ROOT / "src/coherl/tables/games.json").read_text())
+    table = json.loads((ROOT / "src/coherl/games/games.json").read_text())
     assert max(collections.Counter(crc for facts in table.values() for crc in facts["openings"]).values()) == 1
     assert games.opened_by(np.full((84, 84), shade, np.uint8) for shade in range(256)) is None
 

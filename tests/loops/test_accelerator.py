@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
 
-from coherl import compiling, config, replay
+from coherl import config, replay
 from coherl.agents import agent as agents
+from coherl.backend import compiling
 from coherl.batch import Spec
 from coherl.bench import rig, steps
 from coherl.config import launch

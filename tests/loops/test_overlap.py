@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from coherl import progress, signals
 from coherl.loops import evaluate, training
 from coherl.loops.background import Background
+from coherl.support import progress, signals
 
 from support import TINY, metrics, same_arrays
 

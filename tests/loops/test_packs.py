@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
-from coherl import config, memory
+from coherl import config
 from coherl.config import launch
 from coherl.errors import UserError
 from coherl.loops import tuning
+from coherl.support import memory
 
 from support import ROOT, assert_alike, metrics
 

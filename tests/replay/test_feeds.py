@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from coherl import compiling, replay
+from coherl import replay
+from coherl.backend import compiling
 from coherl.replay import rows
 from coherl.replay.feeds import Feed
 from coherl.replay.rows import Window

@@ -12,7 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coherl import lanes, replay
+from coherl import replay
+from coherl.backend import lanes
 from coherl.batch import Spec
 from coherl.replay import ring, ring_io, rows, store
 

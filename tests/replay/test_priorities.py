@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from coherl import compiling
+from coherl.backend import compiling
 from coherl.batch import Spec
 from coherl.replay import priorities, ring, rows
 

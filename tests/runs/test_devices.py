@@ -12,12 +12,14 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from coherl import config, files, jax_defaults, memory
+from coherl import config
+from coherl.backend import jax_defaults
 from coherl.batch import Spec
 from coherl.config import launch
 from coherl.loops import devices, evaluate, online
 from coherl.replay import store
 from coherl.replay.rows import Columns, Rows
+from coherl.support import files, memory
 
 from support import same_arrays
 
@@ -144,7 +146,7 @@ def test_the_replays_of_a_failed_pack_are_freed_before_the_survivors_get_theirs(
 def test_a_cut_off_cache_entry_heals_and_xlas_own_caches_are_off(tmp_path):
     code = """
 import json, os, pathlib
-from coherl import jax_defaults
+from coherl.backend import jax_defaults
 jax_defaults.apply()
 import jax
 def compile_and_size():

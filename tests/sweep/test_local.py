@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from coherl import memory
+from coherl.support import memory
 from coherl.sweep import local
 
 from support import ROOT, TINY, metrics

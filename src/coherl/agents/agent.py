@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from coherl import compiling
 from coherl.agents.heads import Head, Quantile
 from coherl.agents.networks import Network, Outputs, Torso, default_torso
 from coherl.agents.optimizers import Adam, RMSProp
 from coherl.agents.products import Precision
+from coherl.backend import compiling
 from coherl.batch import Batch, Spec
 from coherl.errors import require
 from coherl.losses import penalties

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from coherl import compiling
+from coherl.backend import compiling
 
 Precision = Literal["float32", "bfloat16"]
 

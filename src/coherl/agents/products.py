@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from coherl import compiling
 from coherl.agents import cpu_products
 from coherl.agents.cpu_products import Precision
+from coherl.backend import compiling
 
 __all__ = ["Precision", "convolve", "dense", "pairwise"]
 

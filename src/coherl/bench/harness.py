@@ -21,8 +21,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from coherl import progress
 from coherl.errors import require
+from coherl.support import progress
 
 _PEER_SCRIPT = Path(__file__).parents[3] / "benchmarks" / "dopamine_speed.py"
 

@@ -10,7 +10,7 @@ from coherl.bench.harness import Context, Figure
 from coherl.bench.rig import GAME, TINY, Rig
 from coherl.loops import play
 from coherl.loops.settings import Environment
-from coherl.progress import Advance
+from coherl.support.progress import Advance
 
 _SEEDS = 5
 _SMALL_REPLAY = {"Online.replay_frames": 100_000}  # no window fills it; only priorities cost more in a larger one

@@ -10,8 +10,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from coherl import compiling, config, losses
+from coherl import config, losses
 from coherl.agents import agent as agents
+from coherl.backend import compiling
 from coherl.batch import Batch, Spec
 from coherl.bench.harness import Context, Figure
 from coherl.losses import penalties

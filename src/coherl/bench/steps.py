@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from coherl import compiling, lanes
 from coherl.agents import agent as agents
+from coherl.backend import compiling, lanes
 from coherl.batch import Spec
 from coherl.bench import hlo
 from coherl.loops import offline, online, tuning

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from coherl.progress import Advance
+from coherl.support.progress import Advance
 
 _SETTLE_SECONDS = 0.5
 

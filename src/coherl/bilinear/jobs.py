@@ -6,8 +6,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from coherl import __version__, files, progress
+from coherl import __version__
 from coherl.bilinear import experiment, models, studies
+from coherl.support import files, progress
 
 FORMAT_VERSION = 1
 # heading: field of a record

@@ -8,13 +8,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from coherl import progress
 from coherl.bilinear import experiment
 from coherl.bilinear.algorithm import groups
 from coherl.bilinear.finite import DiscreteClass
 from coherl.bilinear.models import MODELS, make
 from coherl.bilinear.problem import Problem
 from coherl.bilinear.trajectory_tree import trajectory_tree
+from coherl.support import progress
 
 Row = dict[str, Any]
 

@@ -22,10 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from coherl import envs, files, games, progress
+    from coherl import envs, games
     from coherl.config import saved
     from coherl.loops.collect import collect
     from coherl.loops.settings import Environment
+    from coherl.support import files, progress
 
     out = Path(args.out).expanduser()
     require(args.game or args.policy, "Name a --game, or a run to play with as --policy.")

@@ -36,9 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from coherl import envs, files, games, progress
+    from coherl import envs, games
     from coherl.replay import copying, formats, store, summary
     from coherl.replay.selection import Selection
+    from coherl.support import files, progress
 
     require(0 < args.percent <= 100, f"--percent must be above 0 and at most 100, not {args.percent}.")
     selection = Selection(args.percent, args.selection, args.selection_seed)

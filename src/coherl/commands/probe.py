@@ -99,8 +99,8 @@ def _probe_run(path: Path, args: argparse.Namespace) -> None:
 def _show(
     title: str, features: "Matrix", result: "Result", states: "ProbeStates | None", args: argparse.Namespace
 ) -> None:
-    from coherl import progress
     from coherl.probe import diagnostics
+    from coherl.support import progress
 
     flags.show(result.summary() if args.json else diagnostics.explained(result.summary()), args)
     for warning in result.warnings:

@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from coherl import progress
     from coherl.report import analysis, caveats, finding, groups, writing
+    from coherl.support import progress
 
     out = Path(args.out).expanduser()
     writing.require_writable(out)

@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from coherl import progress
+    from coherl.support import progress
     from coherl.sweep import costs, status, waiting
 
     base_dir = Path(args.base_dir).expanduser().absolute()
@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _dry_run(args: argparse.Namespace, base_dir: Path) -> int:
-    from coherl import progress
+    from coherl.support import progress
     from coherl.sweep import launch, status
 
     statuses, disk = launch.dry_run(_grid(args), base_dir)

@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def open_run(path: str | Path, args: argparse.Namespace, likely_game: str | None = None) -> "SavedRun":
-    from coherl.config import saved, syntax
+    from coherl.config import saved
+    from coherl.gin_text import syntax
 
     gin = syntax.read(args.gin_files, args.gin_bindings)
     return saved.open_run(

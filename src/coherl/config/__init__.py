@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from coherl import progress
-from coherl.config import notices, syntax, translation
+from coherl.config import notices
 from coherl.config.building import Config, build
+from coherl.dopamine import translation
 from coherl.errors import require, suggest
+from coherl.gin_text import syntax
+from coherl.support import progress
 
 AGENTS = ("dqn", "dqn_adam", "rainbow", "iqn", "miqn")
 

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from coherl import games
 from coherl.agents import networks
 from coherl.batch import Spec
-from coherl.config import macros, parts, values
+from coherl.config import parts, values
 from coherl.config.parts import BUILT_IN, Maker, gin_name, is_users
-from coherl.config.syntax import Binding, Import, Reference, Statement
 from coherl.errors import UserError, require
+from coherl.gin_text import macros
+from coherl.gin_text.syntax import Binding, Import, Reference, Statement
 from coherl.loops.settings import Environment, Settings
 
 __all__ = ["BUILT_IN", "Config", "build", "is_users"]

@@ -4,15 +4,17 @@ import contextlib
 import dataclasses
 from pathlib import Path
 
-from coherl import envs, games, progress
+from coherl import envs, games
 from coherl.agents import agent as agents
 from coherl.batch import Spec
-from coherl.config import building, syntax, translation
-from coherl.dopamine import table
+from coherl.config import building
+from coherl.dopamine import table, translation
 from coherl.dopamine.checkpoints import DopamineWeights
 from coherl.errors import UserError, require
+from coherl.gin_text import syntax
 from coherl.loops.settings import Settings
 from coherl.replay import formats
+from coherl.support import progress
 
 
 def fit(

@@ -6,16 +6,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from coherl import config, progress
+from coherl import config
 from coherl.batch import Spec
 from coherl.config import notices, saved
 from coherl.config.building import Config
-from coherl.config.syntax import Binding
 from coherl.errors import UserError, require
+from coherl.gin_text.syntax import Binding
 from coherl.loops import inputs, training
 from coherl.loops.run import Request
 from coherl.runs import checkpoints
 from coherl.runs.folder import Metrics, RunFolder
+from coherl.support import progress
 
 
 def configure(

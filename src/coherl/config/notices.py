@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from coherl import agents, games
-from coherl.config import macros, parts, syntax
+from coherl.config import parts
 from coherl.config.building import Config
 from coherl.config.parts import Maker, gin_name
-from coherl.config.syntax import Binding, Reference, Statement
+from coherl.gin_text import macros, syntax
+from coherl.gin_text.syntax import Binding, Reference, Statement
 from coherl.loops.settings import Environment, Settings
 
 # A run uses one of each at most, by the setting that chooses it.

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 from coherl import agents, losses
-from coherl.config.syntax import Import
 from coherl.dopamine import table
 from coherl.errors import UserError, suggest
+from coherl.gin_text.syntax import Import
 from coherl.loops.settings import Settings
 
 SECTIONS: dict[str, type] = typing.get_type_hints(Settings)

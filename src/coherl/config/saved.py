@@ -8,16 +8,18 @@ from typing import Any
 
 import jax
 
-from coherl import envs, progress
+from coherl import envs
 from coherl.agents import agent as agents
 from coherl.batch import Spec
-from coherl.config import building, fitting, notices, syntax
+from coherl.config import building, fitting, notices
 from coherl.dopamine import checkpoints as dopamine_checkpoints
 from coherl.errors import UserError, require
+from coherl.gin_text import syntax
 from coherl.loops import play
 from coherl.loops.settings import Environment, Settings
 from coherl.runs import attempts, checkpoints, sameness
 from coherl.runs.folder import RunFolder
+from coherl.support import progress
 
 ALLOW = "If you trust the run, add --allow_imports."
 

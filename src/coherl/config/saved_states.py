@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from coherl import probe, progress
+from coherl import probe
 from coherl.config.saved import SavedRun
 from coherl.errors import require
 from coherl.loops import collect, inputs, probing, settings
 from coherl.replay import Dataset, dataset, formats
 from coherl.replay.formats.source import Source
+from coherl.support import progress
 
 
 def choose(trained: SavedRun, source: Source | None, percent: float | None, count: int | None) -> probing.ProbeStates:

@@ -16,11 +16,12 @@ from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces, wrappers
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from coherl import games, progress, roms
+from coherl import games
 from coherl.batch import Spec
-from coherl.envs import observations
+from coherl.envs import observations, roms
+from coherl.envs.roms import RomPath
 from coherl.errors import UserError, require, suggest
-from coherl.roms import RomPath
+from coherl.support import progress
 
 __all__ = ["make", "resolve"]
 

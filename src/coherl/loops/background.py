@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from types import TracebackType
 from typing import Generic, Self, TypeVar
 
-from coherl import progress
+from coherl.support import progress
 
 Key = TypeVar("Key", bound=Hashable)
 

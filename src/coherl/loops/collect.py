@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from coherl import envs, files, progress
+from coherl import envs
 from coherl.loops import play, seeds
 from coherl.loops.settings import Environment
 from coherl.replay import dataset, store
 from coherl.replay.formats.native import Native
 from coherl.replay.rows import CUT, LAST, Columns, Rows
+from coherl.support import files, progress
 
 _MAX_ENVS = 8
 _STEPS_PER_ENV = 10_000  # each environment adds one cut episode, so short recordings use few

@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from coherl import memory
 from coherl.batch import Spec
 from coherl.errors import UserError, require
 from coherl.loops.settings import Settings
 from coherl.replay import ring
+from coherl.support import memory
 
 Device = Any  # jax.Device, which mypy cannot read as a type
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coherl import progress
 from coherl.loops import play
 from coherl.loops.settings import Environment, Evaluation
+from coherl.support import progress
 
 
 class Episodes(NamedTuple):

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from coherl import files
 from coherl.batch import Spec
 from coherl.errors import require
 from coherl.loops.settings import Environment
 from coherl.replay import store
 from coherl.runs.claim import Claim
+from coherl.support import files
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from coherl import lanes
 from coherl.agents import agent as agents
+from coherl.backend import lanes
 from coherl.batch import AnyArray, Spec
 from coherl.errors import UserError
 from coherl.loops import seeds

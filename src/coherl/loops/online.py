@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from coherl import compiling, lanes
 from coherl.agents import agent as agents
+from coherl.backend import compiling, lanes
 from coherl.batch import Spec
 from coherl.errors import UserError, require
 from coherl.loops import learner, play, seeds

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from coherl import files, probe, progress
+from coherl import probe
 from coherl.agents import agent as agents
 from coherl.batch import Spec
 from coherl.errors import require
@@ -15,6 +15,7 @@ from coherl.probe import diagnostics, matrix, measuring
 from coherl.replay import Dataset, store
 from coherl.replay.ring_io import RingView
 from coherl.replay.rows import CUT, LAST, Columns, Rows, Window, transitions
+from coherl.support import files, progress
 
 _BATCH_STATES = 128
 _PAIRS = 1024  # behind `feature_dot`: each costs one more pass through the network

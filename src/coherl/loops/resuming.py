@@ -4,7 +4,7 @@ import dataclasses
 import secrets
 from typing import Any
 
-from coherl import envs, progress
+from coherl import envs
 from coherl.errors import require
 from coherl.loops import devices
 from coherl.loops.inputs import Inputs
@@ -13,6 +13,7 @@ from coherl.replay import Dataset
 from coherl.replay.formats.source import Source, stamp
 from coherl.runs import attempts, checkpoints, sameness
 from coherl.runs.folder import RunFolder
+from coherl.support import progress
 
 Record = dict[str, Any]
 

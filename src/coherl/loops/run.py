@@ -10,8 +10,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from coherl import lanes, progress, replay
+from coherl import replay
 from coherl.agents import agent as agents
+from coherl.backend import lanes
 from coherl.errors import require
 from coherl.loops import devices, evaluate, play, probing, resuming, seeds
 from coherl.loops.experience import ExperienceLog
@@ -22,6 +23,7 @@ from coherl.replay.dataset import from_source
 from coherl.runs import checkpoints, sameness
 from coherl.runs.claim import Claim
 from coherl.runs.folder import Metrics, RunFolder
+from coherl.support import progress
 
 _ALWAYS_LOGGED = (
     "iteration", "train_return", "eval_return", "td_loss", "penalty", "d_eff", "rank", "coherence",

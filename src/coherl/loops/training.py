@@ -9,8 +9,9 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 
-from coherl import games, lanes, memory, progress
+from coherl import games
 from coherl.agents.agent import TrainState
+from coherl.backend import lanes
 from coherl.loops import devices, offline, tuning
 from coherl.loops.background import Background
 from coherl.loops.learner import Learner, Outcome
@@ -19,6 +20,7 @@ from coherl.loops.run import ActiveRun, Data, Request
 from coherl.loops.settings import Run, Settings
 from coherl.runs.claim import claim
 from coherl.runs.folder import Metrics, RunFolder
+from coherl.support import memory, progress
 
 Group = tuple[Learner, list[ActiveRun]]  # a learner, and the run in each of its lanes
 Failures = dict[RunFolder, Exception]

@@ -5,8 +5,8 @@ import ctypes
 
 import jax
 
-from coherl import compiling
 from coherl.agents import agent as agents
+from coherl.backend import compiling
 from coherl.batch import Spec
 from coherl.loops.settings import Settings
 

@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from coherl import envs, files
+from coherl import envs
 from coherl.errors import require
 from coherl.loops import play
 from coherl.loops.settings import Environment
+from coherl.support import files
 
 _STEPS_PER_SECOND = 15  # Atari's real speed
 _MIN_HEIGHT = 400  # smaller pictures are enlarged by a whole factor

@@ -15,11 +15,10 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from coherl import progress
 from coherl.errors import UserError, require, suggest
 from coherl.probe import matrix
 from coherl.probe.matrix import Matrix
-from coherl.support import tables
+from coherl.support import progress, tables
 
 _USUAL_NAME = "features"
 _SAFETENSORS_TYPES = {

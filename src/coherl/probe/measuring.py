@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from coherl import dimension, memory, progress
+from coherl import dimension
 from coherl.batch import AnyArray
 from coherl.errors import require
 from coherl.probe import caveats, diagnostics
 from coherl.probe import matrix as matrices
 from coherl.probe.matrix import Matrix
+from coherl.support import memory, progress
 
 ABSOLUTE_CUTOFF = 1e-5  # the rank rule of the code behind the paper's figures
 RIDGE = 1e-3  # of the mean squared singular value

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from coherl import files, progress
 from coherl.errors import UserError, require
 from coherl.replay import store
 from coherl.replay.formats import threads
 from coherl.replay.formats.source import Source, Span
 from coherl.replay.rows import CUT, FIRST, LAST, Columns, Rows
 from coherl.replay.selection import Selection
+from coherl.support import files, progress
 
 _WORKER_SLOT_BITS = 21  # a worker's encoder then takes at most 0.16 GB; merging finds the repeats that it forgot
 

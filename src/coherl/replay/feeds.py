@@ -12,13 +12,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from coherl import compiling, memory
+from coherl.backend import compiling
 from coherl.batch import AnyArray, Batch
 from coherl.errors import require
 from coherl.replay import rows, tiles
 from coherl.replay.dataset import Dataset
 from coherl.replay.rows import Columns, Window
 from coherl.replay.tiles import Frames
+from coherl.support import memory
 
 Placement = Literal["auto", "device", "stream"]
 Batches = Callable[[AnyArray], Batch]  # from a place in the dispatch

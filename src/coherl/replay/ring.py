@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from coherl import compiling
+from coherl.backend import compiling
 from coherl.batch import AnyArray, Batch, Spec
 from coherl.replay import priorities, rows
 from coherl.replay.priorities import Priorities

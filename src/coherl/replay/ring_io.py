@@ -12,13 +12,14 @@ import numpy as np
 import safetensors.numpy
 from jax import Array
 
-from coherl import files, lanes
+from coherl.backend import lanes
 from coherl.batch import Spec
 from coherl.replay import rows, store
 from coherl.replay.formats.source import CHUNK_ROWS
 from coherl.replay.priorities import Priorities
 from coherl.replay.ring import Ring
 from coherl.replay.rows import Columns, Rows
+from coherl.support import files
 
 _PRIORITIES = "priorities.safetensors"
 

@@ -8,11 +8,11 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from coherl import progress
 from coherl.errors import UserError, require, suggest
 from coherl.replay.formats.native import Native
 from coherl.replay.formats.source import Source, Span, leading
 from coherl.replay.rows import FIRST, LAST
+from coherl.support import progress
 
 Rule = Literal["rows", "episodes", "random_episodes", "random_shards"]
 

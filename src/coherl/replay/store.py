@@ -11,11 +11,11 @@ from typing import IO, Any, Self
 
 import numpy as np
 
-from coherl import files
 from coherl.batch import Spec
 from coherl.errors import UserError, require
 from coherl.replay import tiles
 from coherl.replay.rows import Columns, Rows
+from coherl.support import files
 
 FORMAT_VERSION = 1
 MANIFEST = "dataset.json"

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from coherl import progress
 from coherl.errors import require
 from coherl.replay import copying, tiles
 from coherl.replay.dataset import episode_returns
@@ -13,6 +12,7 @@ from coherl.replay.formats.native import Native
 from coherl.replay.formats.source import Source, Span
 from coherl.replay.rows import FIRST
 from coherl.replay.selection import Selection
+from coherl.support import progress
 
 SAMPLE_ROWS = 100_000  # beyond this many, memory is estimated
 _COLUMN_BYTES = 9  # an action, a reward and the flags

@@ -5,11 +5,12 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from coherl import games, progress
+from coherl import games
 from coherl.errors import UserError, require, suggest
 from coherl.report import dopamine, run
 from coherl.report.run import UNKNOWN_GAME, Run
 from coherl.runs.folder import RunFolder
+from coherl.support import progress
 
 
 @dataclasses.dataclass(frozen=True)

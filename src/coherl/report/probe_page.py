@@ -9,12 +9,13 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from PIL import Image
 
-from coherl import __version__, files, progress
+from coherl import __version__
 from coherl.drawing import canvas, markup
 from coherl.drawing.markup import Html, image, number, table, tag
 from coherl.probe import Result, diagnostics, sensitivity
 from coherl.probe.matrix import Matrix
 from coherl.report import probe_figures
+from coherl.support import files, progress
 
 _TOP_STATES = 12
 _TYPICAL_STATES = 3

@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from coherl import files, progress
 from coherl.drawing import canvas
 from coherl.errors import require
 from coherl.report import figures, page, tables
 from coherl.report.analysis import Analysis
+from coherl.support import files, progress
 
 
 def folder_of(out: Path) -> Path:

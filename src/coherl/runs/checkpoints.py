@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import safetensors.numpy
 
-from coherl import files, progress
 from coherl.errors import UserError, require
+from coherl.support import files, progress
 
 FORMAT_VERSION = 1
 REPLAY = "replay"  # an online run's folder in a checkpoint

@@ -6,9 +6,9 @@ import secrets
 from collections.abc import Iterator
 from typing import IO, Any
 
-from coherl import files
 from coherl.errors import UserError, require
 from coherl.runs.folder import RunFolder
+from coherl.support import files
 
 _LOCK = ".lock"
 

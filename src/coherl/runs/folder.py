@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from coherl import files
 from coherl.errors import UserError, require
 from coherl.runs import curves, sameness
+from coherl.support import files
 
 FORMAT_VERSION = 1
 _RECORD_TYPES: dict[str, Any] = {

@@ -15,8 +15,8 @@ from typing import IO, NamedTuple
 import charset_normalizer
 import numpy as np
 
-from coherl import progress
 from coherl.errors import UserError, require, suggest
+from coherl.support import progress
 
 MAX_LINE_CHARACTERS = 10_000_000
 _ENCODINGS = ["utf_8", "utf_16", "latin_1"]  # only labels hold letters that other code pages would spell differently

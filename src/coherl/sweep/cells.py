@@ -5,19 +5,20 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
-from coherl import config, envs, games, progress
+from coherl import config, envs, games
 from coherl.batch import Spec
 from coherl.config import notices, parts
 from coherl.config.building import Config
-from coherl.config.macros import REQUIRED
 from coherl.config.parts import is_users
-from coherl.config.syntax import FLAGS, Binding, Import, Reference, Statement
 from coherl.errors import UserError, require
+from coherl.gin_text.macros import REQUIRED
+from coherl.gin_text.syntax import FLAGS, Binding, Import, Reference, Statement
 from coherl.loops import inputs
 from coherl.loops.settings import Offline, Settings
 from coherl.replay import ring
 from coherl.runs import sameness
 from coherl.runs.sameness import Bindings
+from coherl.support import progress
 from coherl.sweep import names
 from coherl.sweep.datasets import Datasets
 from coherl.sweep.grid import AGENT, GAME, Grid, Point

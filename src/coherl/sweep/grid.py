@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from coherl import config, progress
-from coherl.config import macros, syntax, translation
+from coherl import config
 from coherl.config.parts import BUILT_IN, is_users
-from coherl.config.syntax import Binding, Import, Statement
+from coherl.dopamine import translation
 from coherl.errors import UserError, require, suggest
+from coherl.gin_text import macros, syntax
+from coherl.gin_text.syntax import Binding, Import, Statement
+from coherl.support import progress
 
 MAX_RUNS = 20_000
 AGENT, GAME, ALPHA, SEED = "sweep.agents", "Environment.game", "Run.alpha", "Run.seed"

@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from coherl import files
 from coherl.errors import UserError
 from coherl.runs import sameness
 from coherl.runs.folder import Metrics, RunFolder
+from coherl.support import files
 
 FORMAT_VERSION = 1
 _RECENT_LINES = 6  # of the metrics, which give a run's rate

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from coherl import progress
 from coherl.errors import UserError, require
 from coherl.loops import devices
 from coherl.runs import checkpoints
 from coherl.runs.claim import claim
 from coherl.runs.folder import RunFolder
+from coherl.support import progress
 from coherl.sweep import costs, local, packs, plan, status
 from coherl.sweep.cells import Cells
 from coherl.sweep.grid import Grid

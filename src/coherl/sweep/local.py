@@ -14,8 +14,9 @@ from collections.abc import Sequence
 
 import psutil
 
-from coherl import jax_defaults, memory, progress
+from coherl.backend import jax_defaults
 from coherl.loops.devices import POOL_VARIABLE
+from coherl.support import memory, progress
 from coherl.sweep.jobs import Attempt, Job
 from coherl.sweep.status import Status
 

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from coherl import agents
-from coherl.config.syntax import Reference
+from coherl.gin_text.syntax import Reference
 from coherl.loops.settings import Settings
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.,+-]+")

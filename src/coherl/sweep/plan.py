@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from coherl import files, progress
 from coherl.errors import UserError, require
 from coherl.replay.dataset import from_source
 from coherl.runs import checkpoints, sameness
 from coherl.runs.folder import RunFolder
 from coherl.runs.sameness import Bindings
+from coherl.support import files, progress
 from coherl.sweep import jobs, status
 from coherl.sweep.cells import Cell, Cells
 from coherl.sweep.jobs import Job, Order

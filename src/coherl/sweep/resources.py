@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from coherl.config.syntax import Binding
 from coherl.errors import require, suggest
+from coherl.gin_text.syntax import Binding
 
 # The options of sbatch that tracking and requeueing depend on.
 _OURS = ("array", "error", "job-name", "no-requeue", "nodes", "ntasks", "ntasks-per-node", "output", "signal", "time")

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING
 import submitit
 from submitit.core.utils import DelayedSubmission, FailedJobError
 
-from coherl import progress
 from coherl.errors import UserError, require
+from coherl.support import progress
 from coherl.sweep import squeue, worker
 from coherl.sweep.jobs import Attempt, Job
 from coherl.sweep.status import Status, counted

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from coherl import progress
+from coherl.support import progress
 from coherl.sweep import squeue, status
 from coherl.sweep.status import Status
 

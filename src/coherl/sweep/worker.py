@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from coherl import jax_defaults, signals
+from coherl.backend import jax_defaults
 from coherl.errors import UserError, require
+from coherl.support import signals
 from coherl.sweep.jobs import Job
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ def _train(jobs: Sequence[Job]) -> dict[Job, Exception]:
 def _config(job: Job) -> "Config":
     # Only now: importing takes seconds, in which a signal must already find its handler.
     from coherl import config
-    from coherl.config import syntax
+    from coherl.gin_text import syntax
     from coherl.replay import formats
     from coherl.replay.formats.source import stamp
 

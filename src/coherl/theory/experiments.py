@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from coherl import progress
 from coherl.errors import require
+from coherl.support import progress
 from coherl.theory import bases, bounds, checks, metric, montecarlo, spectral
 from coherl.theory.bases import Basis
 from coherl.theory.chains import REWARDS, Chain

@@ -6,8 +6,9 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from coherl import __version__, files, progress
+from coherl import __version__
 from coherl.errors import require
+from coherl.support import files, progress
 from coherl.theory import checks, experiments, figures, inputs, montecarlo, summaries
 from coherl.theory.experiments import Protocol
 from coherl.theory.inputs import Request

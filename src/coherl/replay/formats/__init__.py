@@ -7,10 +7,10 @@ import os
 import re
 from pathlib import Path
 
-from coherl import progress
 from coherl.errors import UserError, require
 from coherl.replay.formats import dqn_replay, native, rl_unplugged, streams, tfds
 from coherl.replay.formats.source import Source, listed
+from coherl.support import progress
 
 __all__ = ["absolute", "exists", "open_source"]
 

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from coherl import games, progress
+from coherl import games
 from coherl.errors import require
 from coherl.replay.formats import npy, streams, threads
 from coherl.replay.formats.snapshot import ARRAYS, EPISODE_ENDS, PADDING_ROWS, Snapshot, open_snapshot
 from coherl.replay.formats.source import Published, Span, leading, listed
 from coherl.replay.formats.streams import FIX
 from coherl.replay.rows import FIRST, Columns, Rows
+from coherl.support import progress
 
 _PUBLIC_CAPACITY, _PUBLIC_SHARDS = 1_000_000, 50
 _D4RL_SHARDS = {1, 10, 50}  # d4rl-atari's mixed, medium and expert

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coherl import games, progress
+from coherl import games
 from coherl.errors import UserError, require
 from coherl.replay.formats import example, records, threads
 from coherl.replay.formats.source import (
@@ -27,6 +27,7 @@ from coherl.replay.formats.source import (
 )
 from coherl.replay.formats.streams import FIX
 from coherl.replay.rows import CUT, FIRST, TERMINAL, Columns, Rows
+from coherl.support import progress
 
 
 class _Keys(NamedTuple):

@@ -4,12 +4,13 @@ import json
 import re
 from pathlib import Path
 
-from coherl import games, progress
+from coherl import games
 from coherl.errors import UserError, require
 from coherl.replay.formats import episodes
 from coherl.replay.formats.episodes import Episodes
 from coherl.replay.formats.source import listed
 from coherl.replay.formats.streams import FIX
+from coherl.support import progress
 
 INFO = "dataset_info.json"
 RUN_NAME = re.compile(r"run_([0-9]+)")

@@ -7,8 +7,9 @@ import re
 import sys
 from pathlib import Path
 
-from coherl import games, progress
+from coherl import games
 from coherl.errors import UserError, require, suggest
+from coherl.support import progress
 
 PREFIX = "tfds:"
 EXAMPLE = f"{PREFIX}rlu_atari_checkpoints_ordered/Asterix_run_1"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
-from coherl import progress
+from coherl.support import progress
 
 MAX_DEFAULT_WORKERS = 8
 

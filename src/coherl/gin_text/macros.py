@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from coherl.config.syntax import Binding, Macro, Statement
 from coherl.errors import UserError
+from coherl.gin_text.syntax import Binding, Macro, Statement
 
 REQUIRED = Macro("gin.REQUIRED")
 

@@ -15,8 +15,8 @@ from typing import Any, Self
 import charset_normalizer
 from gin import config_parser
 
-from coherl import progress
 from coherl.errors import UserError, require, suggest
+from coherl.support import progress
 
 SHIPPED = Path(str(resources.files("coherl") / "gin_configs"))
 MAX_FILE_BYTES = 1 << 20

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from coherl import progress
+from coherl.support import progress
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {

@@ -15,8 +15,9 @@ from unittest import mock
 
 import ale_py
 
-from coherl import files, games
+from coherl import games
 from coherl.errors import require
+from coherl.support import files
 
 RomPath = str | os.PathLike[str] | None  # None is the bundled ROM
 

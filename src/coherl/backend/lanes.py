@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from coherl import compiling
+from coherl.backend import compiling
 
 Tree = Any  # of arrays
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from coherl.config import macros
-from coherl.config.syntax import Binding, Import, Macro, Reference, Statement
 from coherl.dopamine import table
 from coherl.dopamine.table import DQN, IQN
 from coherl.errors import UserError, require, suggest
+from coherl.gin_text import macros
+from coherl.gin_text.syntax import Binding, Import, Macro, Reference, Statement
 
 AGENT_NAME = "create_agent.agent_name"
 _DEFAULTS = "Dopamine's defaults"

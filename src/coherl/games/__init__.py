@@ -25,7 +25,7 @@ _MAX_WORDS_IN_A_NAME = 3
 
 @functools.cache
 def _table(name: str) -> dict[str, Any]:
-    return json.loads((resources.files("coherl") / "tables" / f"{name}.json").read_text())
+    return json.loads((resources.files(__name__) / f"{name}.json").read_text())
 
 
 def _letters(name: str) -> str:
