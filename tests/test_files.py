@@ -10,7 +10,7 @@ import pytest
 
 from coherl.errors import UserError
 from coherl.report import writing
-from coherl.support import files
+from coherl.support import files, workshops
 
 
 @pytest.fixture
@@ -47,10 +47,10 @@ with files.staged_file(pathlib.Path(sys.argv[1])):
 
 
 def test_the_draft_of_a_killed_process_is_removed_by_the_next(tmp_path):
-    with files.new_folder(tmp_path / "first") as draft:
+    with workshops.new_folder(tmp_path / "first") as draft:
         (draft / "old").touch()
         shutil.copytree(draft.parent, tmp_path / "out.coherl.partial")
-    with files.new_folder(tmp_path / "out") as draft:
+    with workshops.new_folder(tmp_path / "out") as draft:
         (draft / "new").touch()
     assert sorted(os.listdir(tmp_path)) == ["first", "out"]
     assert os.listdir(tmp_path / "out") == ["new"]
@@ -60,9 +60,9 @@ def test_without_locks_two_writers_of_one_folder_both_keep_their_work(tmp_path, 
     out = tmp_path / "out"
 
     def race():
-        with files.new_folder(out) as slower:
+        with workshops.new_folder(out) as slower:
             (slower / "slower").touch()
-            with files.new_folder(out) as faster:
+            with workshops.new_folder(out) as faster:
                 (faster / "faster").touch()
 
     with pytest.raises(UserError, match="The result is whole") as caught:
@@ -84,5 +84,5 @@ def test_a_report_removes_only_the_figures_that_its_earlier_page_showed(tmp_path
 def test_a_link_in_the_place_of_the_workshop_is_not_followed(tmp_path):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "out.coherl.partial").symlink_to(tmp_path / "elsewhere")
-    with files.new_folder(tmp_path / "out"):
+    with workshops.new_folder(tmp_path / "out"):
         assert os.listdir(tmp_path / "elsewhere") == []

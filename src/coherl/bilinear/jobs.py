@@ -8,7 +8,7 @@ import numpy as np
 
 from coherl import __version__
 from coherl.bilinear import experiment, models, studies
-from coherl.support import files, progress
+from coherl.support import files, progress, workshops
 
 FORMAT_VERSION = 1
 # heading: field of a record
@@ -73,7 +73,7 @@ def _new_folder(out: Path | None) -> contextlib.AbstractContextManager[Path | No
     if out is None:
         return contextlib.nullcontext()
     files.require_vacant(out)
-    return files.new_folder(out)
+    return workshops.new_folder(out)
 
 
 def _write_result(folder: Path, summary: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ from coherl.loops.settings import Environment
 from coherl.replay import dataset, store
 from coherl.replay.formats.native import Native
 from coherl.replay.rows import CUT, LAST, Columns, Rows
-from coherl.support import files, progress
+from coherl.support import progress, workshops
 
 _MAX_ENVS = 8
 _STEPS_PER_ENV = 10_000  # each environment adds one cut episode, so short recordings use few
@@ -29,7 +29,7 @@ def collect(
     """Writes exactly `steps` rows, episode after episode. Without `greedy` the policy is uniform."""
     assert environment.game is not None
     spec = envs.spec(environment.game)
-    with files.new_folder(folder) as draft, store.Writer(draft, spec, environment.game) as writer:
+    with workshops.new_folder(folder) as draft, store.Writer(draft, spec, environment.game) as writer:
         how = _record(writer, environment, steps, seed, greedy, epsilon)
         writer.commit(how | (origin or {}))
 

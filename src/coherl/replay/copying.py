@@ -17,7 +17,7 @@ from coherl.replay.formats import threads
 from coherl.replay.formats.source import Source, Span
 from coherl.replay.rows import CUT, FIRST, LAST, Columns, Rows
 from coherl.replay.selection import Selection
-from coherl.support import files, progress
+from coherl.support import files, progress, workshops
 
 _WORKER_SLOT_BITS = 21  # a worker's encoder then takes at most 0.16 GB; merging finds the repeats that it forgot
 
@@ -48,9 +48,9 @@ def convert(source: Source, selection: Selection, destination: Path, workers: in
     spans = selection.spans(source)
     stats = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in source.files]
     stamp = {"stamp": hashlib.sha256(repr((stats, spans, source.spec)).encode()).hexdigest()}
-    workshop = files.workshop_for(destination, "shards", lambda folder: _may_work_in(folder, source))
+    workshop = workshops.workshop_for(destination, "shards", lambda folder: _may_work_in(folder, source))
     was_unmarked = _is_unmarked_workshop(workshop)
-    with files.new_folder(destination, workshop) as draft:
+    with workshops.new_folder(destination, workshop) as draft:
         if was_unmarked:
             _remove_unmarked_draft(destination)
         parts = {workshop / str(number): job for number, job in enumerate(with_cuts(spans))}
@@ -141,12 +141,12 @@ def _is_finished(part: Path, stamp: dict[str, str]) -> bool:
 def _may_work_in(folder: Path, source: Source) -> bool:
     if source.path.resolve().is_relative_to(folder):
         return False
-    return files.is_workshop(folder) or _is_unmarked_workshop(folder)
+    return workshops.is_workshop(folder) or _is_unmarked_workshop(folder)
 
 
 def _is_unmarked_workshop(folder: Path) -> bool:
     """The first release did not mark its workshops. They hold a lock, numbered shards and nothing else."""
-    lock = folder / files.WORKSHOP_LOCK
+    lock = folder / workshops.WORKSHOP_LOCK
     return lock.is_file() and all(_is_shard(entry) for entry in folder.iterdir() if entry != lock)
 
 
