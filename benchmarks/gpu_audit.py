@@ -41,31 +41,50 @@ def h100() -> jax.sharding.Sharding:
     jax.devices()  # which registers the plugins
     description = Path(__file__).with_name("h100.txtpb").read_text()
     try:
-        card = topologies.get_topology_desc("h100", "cuda", target_config=description, topology="1x1x1")
+        card = topologies.get_topology_desc(
+            "h100", "cuda", target_config=description, topology="1x1x1"
+        )
     except (RuntimeError, NotImplementedError) as error:
-        sys.exit(f"This Python cannot compile for CUDA ({error}). Run `make gpu-audit`, or install 'jax[cuda13]'.")
+        sys.exit(
+            f"This Python cannot compile for CUDA ({error}). Run `make gpu-audit`, or install 'jax[cuda13]'."
+        )
     return jax.sharding.SingleDeviceSharding(card.devices[0])
 
 
 def compile_for(card: jax.sharding.Sharding, step: steps.Step) -> jax.stages.Compiled:
-    arrays = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=card), step.arrays)
+    arrays = jax.tree.map(
+        lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=card), step.arrays
+    )
     return step.program.for_platform("gpu").lower(*step.static, *arrays).compile()
 
 
 def main() -> int:
     card, faults = h100(), []
-    print(f"Compiled for an H100 by JAX {jax.__version__}. Kernels and writes are for one update, or else one call.")
+    print(
+        f"Compiled for an H100 by JAX {jax.__version__}. Kernels and writes are for one update, or else one call."
+    )
     print(ROW.format("step", "kernels", "MB written", "waits", "arguments, GB", "scratch, GB"))
     for name, step in cases():
         compiled = compile_for(card, step)
         kernels, memory = hlo.kernels(compiled.as_text()), compiled.memory_analysis()
         waits = [kernel.name for kernel in kernels if kernel.is_wait]
         launches = sum(kernel.launches for kernel in kernels if not kernel.is_wait) / step.updates
-        written_bytes = sum(kernel.launches * kernel.written_bytes for kernel in kernels) / step.updates
-        sizes = (f"{size / 1e9:.2f}" for size in (memory.argument_size_in_bytes, memory.temp_size_in_bytes))
-        print(ROW.format(name, f"{launches:.1f}", f"{written_bytes / 1e6:.1f}", len(waits), *sizes), flush=True)
+        written_bytes = (
+            sum(kernel.launches * kernel.written_bytes for kernel in kernels) / step.updates
+        )
+        sizes = (
+            f"{size / 1e9:.2f}"
+            for size in (memory.argument_size_in_bytes, memory.temp_size_in_bytes)
+        )
+        print(
+            ROW.format(name, f"{launches:.1f}", f"{written_bytes / 1e6:.1f}", len(waits), *sizes),
+            flush=True,
+        )
         faults += [f"{name} waits for the host at {wait}." for wait in waits]
-        faults += [f"{name} copies the replay in {copy}." for copy in steps.copies_of_the_replay(step, kernels)]
+        faults += [
+            f"{name} copies the replay in {copy}."
+            for copy in steps.copies_of_the_replay(step, kernels)
+        ]
     print(*faults or ["No step waits for the host or copies the replay."], sep="\n")
     return 1 if faults else 0
 

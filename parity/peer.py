@@ -39,7 +39,9 @@ def fixed_taus(*draws):
     """IQN's network gets the draw of the length that it asks for, for every state."""
     by_length = {len(taus): taus for taus in draws}
     jax.clear_caches()  # what was compiled before draws at random
-    with mock.patch("jax.random.uniform", lambda _, shape: jax.numpy.asarray(by_length[shape[0]])[:, None]):
+    with mock.patch(
+        "jax.random.uniform", lambda _, shape: jax.numpy.asarray(by_length[shape[0]])[:, None]
+    ):
         yield
     jax.clear_caches()
 
@@ -48,12 +50,16 @@ def q_values(agent, states):
     """[B, A] from the agent's own network. IQN's are at the midpoints of K equal bins."""
 
     def outputs(*arguments):
-        return jax.vmap(lambda state: agent.network_def.apply(agent.online_params, state, *arguments))(states)
+        return jax.vmap(
+            lambda state: agent.network_def.apply(agent.online_params, state, *arguments)
+        )(states)
 
     if count := getattr(agent, "num_quantile_samples", None):
         with fixed_taus((np.arange(count, dtype=np.float32) + 0.5) / count):
             return np.asarray(outputs(count, agent._rng).quantile_values.mean(axis=1))
-    return np.asarray((outputs(agent._support) if hasattr(agent, "_support") else outputs()).q_values)
+    return np.asarray(
+        (outputs(agent._support) if hasattr(agent, "_support") else outputs()).q_values
+    )
 
 
 def update(agent, inputs):
@@ -76,7 +82,9 @@ def update(agent, inputs):
     taus = (inputs[f"{name}_taus"] for name in ("online", "policy", "target"))
     with mock.patch.object(module, "train", recording_train), fixed_taus(*taus):
         for step in range(len(inputs["state"])):
-            agent.replay_elements = {"indices": None} | {name: inputs[name][step] for name in fields}
+            agent.replay_elements = {"indices": None} | {
+                name: inputs[name][step] for name in fields
+            }
             agent.training_steps = agent.update_period  # an update is due, and no target copy
             agent._train_step()
     priorities = [call.kwargs["priorities"] for call in agent._replay.update.call_args_list]
@@ -85,7 +93,9 @@ def update(agent, inputs):
 
 def named(prefix, params):
     return {
-        f"{prefix}/{name}/{part}": array for name, layer in params["params"].items() for part, array in layer.items()
+        f"{prefix}/{name}/{part}": array
+        for name, layer in params["params"].items()
+        for part, array in layer.items()
     }
 
 
@@ -93,11 +103,17 @@ def parameters(selectors):
     """What Dopamine lets gin bind on each of these, with the defaults that are plain values."""
     found = {}
     for selector in selectors:
-        name = "dopamine.jax.replay_memory.replay_buffer.ReplayBuffer" if selector == "ReplayBuffer" else selector
+        name = (
+            "dopamine.jax.replay_memory.replay_buffer.ReplayBuffer"
+            if selector == "ReplayBuffer"
+            else selector
+        )
         for parameter in inspect.signature(gin.get_configurable(name)).parameters.values():
             default = parameter.default
             is_plain = isinstance(default, bool | int | float | str | None)
-            found[f"{selector}.{parameter.name}"] = default if is_plain else f"@{getattr(default, '__name__', '')}"
+            found[f"{selector}.{parameter.name}"] = (
+                default if is_plain else f"@{getattr(default, '__name__', '')}"
+            )
     return found
 
 

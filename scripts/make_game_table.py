@@ -24,13 +24,17 @@ WITHOUT_PUBLIC_DATA = {"adventure", "defender", "kaboom"}  # though atari-py had
 def play(rom: str, file: Path | None) -> tuple[int, set[int]]:
     """The number of actions, and the checksums of the frames that open episodes."""
     with roms.loading(file) if file else contextlib.nullcontext():
-        env = AtariVectorEnv(rom, 1, noop_max=0, use_fire_reset=False, max_num_frames_per_episode=120)
+        env = AtariVectorEnv(
+            rom, 1, noop_max=0, use_fire_reset=False, max_num_frames_per_episode=120
+        )
     frames = [env.reset(seed=0)[0][0, -1]]
     for _ in range(3):  # later episodes can open differently from the first
         for _ in range(20):
             env.step(np.ones(1, np.int32))
         frames.append(env.reset()[0][0, -1])
-    return int(env.single_action_space.n), {zlib.crc32(f.tobytes()) for f in frames if f.min() != f.max()}
+    return int(env.single_action_space.n), {
+        zlib.crc32(f.tobytes()) for f in frames if f.min() != f.max()
+    }
 
 
 def facts(rom: str) -> dict:

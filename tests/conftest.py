@@ -20,7 +20,8 @@ _QUICK_COMPILING = "--xla_backend_optimization_level=0 --xla_llvm_disable_expens
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # later releases abort on this one
     _QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILING)
-for name in ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS"):  # the tests pass on a CPU, also within a job that has a GPU
+# The tests pass on a CPU, also within a job that has a GPU.
+for name in ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS"):
     os.environ.pop(name, None)
 
 

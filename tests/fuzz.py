@@ -88,10 +88,16 @@ def _store(folder):
 
 def seeds(target, folder):
     np.save(saved := io.BytesIO(), np.arange(6).reshape(3, 2))
-    info = {"name": "rlu_atari", "configName": "Pong_run_1", "splits": [{"name": "train", "shardLengths": ["1"]}]}
+    info = {
+        "name": "rlu_atari",
+        "configName": "Pong_run_1",
+        "splits": [{"name": "train", "shardLengths": ["1"]}],
+    }
     plain = {
         array: saved.getvalue(),
-        episode_ends: gzip.decompress((FIXTURES / "time_limits/episode_end_indices_ckpt.7.gz").read_bytes()),
+        episode_ends: gzip.decompress(
+            (FIXTURES / "time_limits/episode_end_indices_ckpt.7.gz").read_bytes()
+        ),
         framing: writers.tfrecord([b"one", b""]),
         episode: _episode(),
         dataset_info: json.dumps(info).encode(),
@@ -100,7 +106,10 @@ def seeds(target, folder):
     return [plain, gzip.compress(plain)] if target in (array, framing) else [plain]
 
 
-TARGETS = {target.__name__: target for target in (array, episode_ends, framing, episode, dataset_info, manifest)}
+TARGETS = {
+    target.__name__: target
+    for target in (array, episode_ends, framing, episode, dataset_info, manifest)
+}
 
 
 def attempt(target, folder, content):

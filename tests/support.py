@@ -33,12 +33,16 @@ def metrics(run, *, timing=False):
 
 def arrays(run):
     """Parameters, target and optimizer state in a run's newest checkpoint."""
-    return safetensors.numpy.load_file(max((run / "checkpoints").glob("[0-9]*[0-9]")) / "state.safetensors")
+    return safetensors.numpy.load_file(
+        max((run / "checkpoints").glob("[0-9]*[0-9]")) / "state.safetensors"
+    )
 
 
 def same_arrays(run, other):
     ours, theirs = arrays(run), arrays(other)
-    return ours.keys() == theirs.keys() and all(np.array_equal(ours[name], theirs[name]) for name in ours)
+    return ours.keys() == theirs.keys() and all(
+        np.array_equal(ours[name], theirs[name]) for name in ours
+    )
 
 
 def assert_alike(run, other):

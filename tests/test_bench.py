@@ -10,7 +10,12 @@ from coherl.backend import compiling
 from coherl.batch import Spec
 from coherl.bench import arithmetic, hlo, steps, window
 
-CONVOLUTIONS = [21 * 21 * 32 * (8 * 8 * 4), 11 * 11 * 64 * (4 * 4 * 32), 11 * 11 * 64 * (3 * 3 * 64)]  # products
+# Products.
+CONVOLUTIONS = [
+    21 * 21 * 32 * (8 * 8 * 4),
+    11 * 11 * 64 * (4 * 4 * 32),
+    11 * 11 * 64 * (3 * 3 * 64),
+]
 HEAD = 7744 * 512 + 512 * 4
 
 
@@ -18,9 +23,13 @@ def test_the_products_are_counted_as_by_hand():
     dqn, iqn = (config.load(name).settings.agent for name in ("dqn", "iqn"))
     forward = 2 * (sum(CONVOLUTIONS) + HEAD)
     assert arithmetic.action_flops(dqn, Spec(4), 8) == forward
-    assert arithmetic.action_flops(iqn, Spec(4)) == 2 * (sum(CONVOLUTIONS) + 32 * (HEAD + 64 * 7744))
+    assert arithmetic.action_flops(iqn, Spec(4)) == 2 * (
+        sum(CONVOLUTIONS) + 32 * (HEAD + 64 * 7744)
+    )
     # Two networks forward, and two gradients for each layer but the first. The second's is over its 21 x 21 inputs.
-    by_hand = 32 * (4 * forward - 2 * CONVOLUTIONS[0] - 2 * CONVOLUTIONS[1] + 2 * 21 * 21 * 32 * (2 * 2 * 64))
+    by_hand = 32 * (
+        4 * forward - 2 * CONVOLUTIONS[0] - 2 * CONVOLUTIONS[1] + 2 * 21 * 21 * 32 * (2 * 2 * 64)
+    )
     assert arithmetic.update_flops(dqn, Spec(4)) == by_hand
 
 
@@ -46,18 +55,30 @@ def test_the_audit_counts_launches_and_finds_waits_and_copies():
 
     def audit(function, donate=()):
         program = compiling.Compiled(function, donate_argnums=donate)
-        step = steps.Step(program, (), (np.zeros((1000, 8), np.float32), np.int32(3)), replay_rows=1000)
+        step = steps.Step(
+            program, (), (np.zeros((1000, 8), np.float32), np.int32(3)), replay_rows=1000
+        )
         kernels = hlo.kernels(program.jitted.lower(*step.arrays).compile().as_text())
-        return kernels, any(kernel.is_wait for kernel in kernels), bool(steps.copies_of_the_replay(step, kernels))
+        return (
+            kernels,
+            any(kernel.is_wait for kernel in kernels),
+            bool(steps.copies_of_the_replay(step, kernels)),
+        )
 
     def turn(_, replay):
         return jax.numpy.sin(replay)
 
-    kernels, waits, copies = audit(lambda replay, count: jax.lax.fori_loop(0, 7, turn, replay), donate=0)
-    assert [(kernel.launches, kernel.written_bytes) for kernel in kernels if kernel.written_bytes > 8] == [(7, 32_000)]
+    kernels, waits, copies = audit(
+        lambda replay, count: jax.lax.fori_loop(0, 7, turn, replay), donate=0
+    )
+    assert [
+        (kernel.launches, kernel.written_bytes) for kernel in kernels if kernel.written_bytes > 8
+    ] == [(7, 32_000)]
     assert (waits, copies) == (False, True)
     assert audit(lambda replay, count: jax.lax.fori_loop(0, count, turn, replay))[1]
-    assert audit(lambda replay, count: jax.lax.cond(count > 0, jax.numpy.sin, jax.numpy.cos, replay))[1]
+    assert audit(
+        lambda replay, count: jax.lax.cond(count > 0, jax.numpy.sin, jax.numpy.cos, replay)
+    )[1]
 
     def store(replay, row):
         return jax.lax.dynamic_update_slice(replay, jax.numpy.ones((1, 8)), (row, 0))

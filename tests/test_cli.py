@@ -16,14 +16,18 @@ from support import DOPAMINE, ROOT, TINY
 
 def test_help_does_not_import_jax():
     code = (
-        "import sys; from coherl import cli\ntry: cli.main(['train', '--help'])\nfinally: print('jax' in sys.modules)"
+        "import sys; from coherl import cli\n"
+        "try: cli.main(['train', '--help'])\n"
+        "finally: print('jax' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("False\n")
 
 
 @pytest.mark.parametrize("launcher", ["train", "eval"])
 def test_the_launchers_at_the_root(launcher):
-    usage = subprocess.check_output([sys.executable, f"{launcher}.py", "--help"], text=True, cwd=ROOT)
+    usage = subprocess.check_output(
+        [sys.executable, f"{launcher}.py", "--help"], text=True, cwd=ROOT
+    )
     assert usage.startswith(f"usage: coherl {launcher}")
 
 
@@ -53,7 +57,16 @@ def test_the_launchers_at_the_root(launcher):
 )
 def test_a_mistake_is_named_and_leaves_nothing(coherl, breakout, tmp_path, flags, message):
     flags = [str(flag).format(tmp=tmp_path) for flag in flags]
-    output = coherl("train", "--base_dir", tmp_path / "runs" / "new", "--data", breakout, *TINY, *flags, status=2)
+    output = coherl(
+        "train",
+        "--base_dir",
+        tmp_path / "runs" / "new",
+        "--data",
+        breakout,
+        *TINY,
+        *flags,
+        status=2,
+    )
     assert re.search(message, output.err)
     assert len(output.err.splitlines()) <= 2
     assert list(tmp_path.iterdir()) == []
@@ -65,7 +78,10 @@ def test_a_mistake_is_named_and_leaves_nothing(coherl, breakout, tmp_path, flags
         ([], "Name a --game"),
         (["--game", "Pong", "--percent", "5"], "bind Probe.percent"),
         (["--gin_files", "iqn_offline.gin", "--game", "Pong"], "Give --data"),
-        (["--game", "Pong", "--gin_bindings", "Online.replay_frames=1e9"], "needs 7,069,000,000,000 bytes"),
+        (
+            ["--game", "Pong", "--gin_bindings", "Online.replay_frames=1e9"],
+            "needs 7,069,000,000,000 bytes",
+        ),
         (["--game", "CartPole-v1", "--gin_files", "tiny_network.gin"], "needs images"),
     ],
 )
@@ -74,7 +90,9 @@ def test_online_mistakes(coherl, tmp_path, flags, message):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(("damage", "message"), [(lambda b: b[:-9], "cut off"), (lambda b: b[:-1] + b"!", "checksum")])
+@pytest.mark.parametrize(
+    ("damage", "message"), [(lambda b: b[:-9], "cut off"), (lambda b: b[:-1] + b"!", "checksum")]
+)
 def test_damaged_recorded_data(coherl, breakout, tmp_path, damage, message):
     tiles = shutil.copytree(breakout, tmp_path / "data") / "tiles.bin"
     tiles.write_bytes(damage(tiles.read_bytes()))
@@ -88,7 +106,10 @@ def test_data_from_a_later_release_is_refused(coherl, breakout, tmp_path):
 
 
 def test_collect_never_overwrites(coherl, breakout):
-    assert "already exists" in coherl("collect", "--game", "Pong", "--steps", 9, "--out", breakout, status=2).err
+    assert (
+        "already exists"
+        in coherl("collect", "--game", "Pong", "--steps", 9, "--out", breakout, status=2).err
+    )
     info = json.loads(coherl("data", "info", breakout, "--json").out)
     assert (info["format"], info["game"], info["frames"]) == ("coherl", "Breakout", 1500)
 

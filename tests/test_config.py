@@ -17,7 +17,11 @@ def settings(*bindings, agent=None, files=()):
 
 def test_the_offline_file_has_the_papers_values():
     paper = settings(files=["iqn_offline.gin"])
-    assert (paper.run.iterations, paper.offline.iteration_updates, paper.offline.percent) == (200, 62_500, 5)
+    assert (paper.run.iterations, paper.offline.iteration_updates, paper.offline.percent) == (
+        200,
+        62_500,
+        5,
+    )
     assert (paper.run.alpha, paper.probe.states, paper.evaluation.steps) == (0.1, 2**15, 125_000)
     assert paper.agent == agents.Agent(
         head=agents.Quantile(64, 64, 32, 64, 1.0),
@@ -37,12 +41,21 @@ def test_the_offline_file_has_the_papers_values():
         ("dqn_adam", agents.Scalar("mse"), 1, False),
         ("rainbow", agents.Categorical(51, -10, 10), 3, True),
         ("iqn", agents.Quantile(64, 64, 32), 3, False),
-        ("miqn", agents.Quantile(64, 64, 32, munchausen=agents.Munchausen(0.03, 0.9, -1)), 1, False),
+        (
+            "miqn",
+            agents.Quantile(64, 64, 32, munchausen=agents.Munchausen(0.03, 0.9, -1)),
+            1,
+            False,
+        ),
     ],
 )
 def test_presets(agent, head, n_step, prioritized):
     preset, offline = settings(agent=agent), settings(files=[f"{agent}_offline.gin"])
-    assert (preset.agent.head, preset.agent.n_step, preset.online.prioritized) == (head, n_step, prioritized)
+    assert (preset.agent.head, preset.agent.n_step, preset.online.prioritized) == (
+        head,
+        n_step,
+        prioritized,
+    )
     assert dataclasses.astuple(preset.online)[:2] == (250_000, 1_000_000)
     assert (preset.online.warmup_steps, preset.online.update_period_steps) == (20_000, 4)
     assert (preset.offline.percent, offline.offline.percent) == (100, 5)
@@ -51,8 +64,14 @@ def test_presets(agent, head, n_step, prioritized):
 
 def test_later_sources_win(tmp_path):
     (tmp_path / "mine.gin").write_text("Agent.n_step = 5\nRun.seed = 1\nRun.alpha = 0.1")
-    loaded = config.load("dqn", [tmp_path / "mine.gin"], ["Run.seed = 2", "Run.alpha = 0.2"], {"Run.alpha": 0.3})
-    assert (loaded.settings.agent.n_step, loaded.settings.run.seed, loaded.settings.run.alpha) == (5, 2, 0.3)
+    loaded = config.load(
+        "dqn", [tmp_path / "mine.gin"], ["Run.seed = 2", "Run.alpha = 0.2"], {"Run.alpha": 0.3}
+    )
+    assert (loaded.settings.agent.n_step, loaded.settings.run.seed, loaded.settings.run.alpha) == (
+        5,
+        2,
+        0.3,
+    )
 
 
 @pytest.mark.parametrize("agent", config.AGENTS)
@@ -64,9 +83,13 @@ def test_the_written_text_gives_the_same_settings(agent, tmp_path):
 
 def test_macros_blocks_and_number_spellings():
     loaded = settings(
-        "size = 1e3\nOnline:\n  replay_frames = %size\n  warmup_steps = 1_0", "coherl.agents.Agent.gamma = 1"
+        "size = 1e3\nOnline:\n  replay_frames = %size\n  warmup_steps = 1_0",
+        "coherl.agents.Agent.gamma = 1",
     )
-    assert repr((loaded.online.replay_frames, loaded.online.warmup_steps, loaded.agent.gamma)) == "(1000, 10, 1.0)"
+    assert (
+        repr((loaded.online.replay_frames, loaded.online.warmup_steps, loaded.agent.gamma))
+        == "(1000, 10, 1.0)"
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -74,7 +97,9 @@ def test_files_as_editors_save_them(tmp_path, encoding):
     (tmp_path / "base.gin").write_text("Run.seed = 7")
     text = "include 'base.gin'  # café\r\ninclude 'dqn.gin'\r\nRun.alpha = 0.5"
     (tmp_path / "mine.gin").write_bytes(text.encode(encoding))
-    assert settings(files=[tmp_path / "mine.gin"]) == settings("Run.seed = 7", "Run.alpha = 0.5", agent="dqn")
+    assert settings(files=[tmp_path / "mine.gin"]) == settings(
+        "Run.seed = 7", "Run.alpha = 0.5", agent="dqn"
+    )
 
 
 @pytest.mark.parametrize(
@@ -113,7 +138,9 @@ def test_mistakes(binding, message):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("text", ["é", "C:/Müller/±1 € “x”", "¤¤¤¤¤¤ ÿÿÿÿÿÿ §§§§§§"])
 def test_a_string_keeps_its_letters_in_any_encoding(tmp_path, encoding, text):
-    (tmp_path / "mine.gin").write_bytes(f"# coding: latin-1\nProbe.data = '{text}'".encode(encoding))
+    (tmp_path / "mine.gin").write_bytes(
+        f"# coding: latin-1\nProbe.data = '{text}'".encode(encoding)
+    )
     assert settings(files=[tmp_path / "mine.gin"]).probe.data == text
 
 
@@ -141,8 +168,12 @@ def test_a_binding_reaches_the_default_torso(tmp_path, game, binding, torso):
     ],
 )  # fmt: skip
 def test_a_huge_number_is_refused_with_its_limit(tmp_path, breakout, binding):
-    loaded = config.load(bindings=[binding.format(data=breakout)], values={"Environment.game": "Breakout"})
-    with pytest.raises(UserError, match=rf"{binding.split()[0]} must (be at most|have 1 to) [\d,]+"):
+    loaded = config.load(
+        bindings=[binding.format(data=breakout)], values={"Environment.game": "Breakout"}
+    )
+    with pytest.raises(
+        UserError, match=rf"{binding.split()[0]} must (be at most|have 1 to) [\d,]+"
+    ):
         launch.request(loaded, tmp_path)
 
 
@@ -172,17 +203,23 @@ class TestSubclasses:
         )
 
     def test_inherit_the_preset_and_what_is_typed(self, load):
-        bindings = ["Agent.head = @subparts.Head()", "Agent.optimizer = @subparts.Same()", "Adam.beta1 = 0.5"]
+        bindings = [
+            "Agent.head = @subparts.Head()",
+            "Agent.optimizer = @subparts.Same()",
+            "Adam.beta1 = 0.5",
+        ]
         loaded = load("miqn", *bindings, "Quantile.online_samples = 1e1")
         for agent in (loaded.settings.agent, load(None, loaded.text()).settings.agent):
-            assert repr(agent.head) == repr(agents.Quantile(10, munchausen=agents.Munchausen())).replace(
-                "Quantile", "Head"
-            )
+            assert repr(agent.head) == repr(
+                agents.Quantile(10, munchausen=agents.Munchausen())
+            ).replace("Quantile", "Head")
             assert agent.optimizer.beta1 == 0.5
         assert load("rainbow", bindings[1]).settings.agent.optimizer.learning_rate == 6.25e-5
 
     def test_keep_their_own_bindings_and_defaults(self, load, tmp_path, capsys):
-        loaded = load("rainbow", "Agent.optimizer = @subparts.Fast()", "subparts.Same.eps = 2", "Adam.eps = 3")
+        loaded = load(
+            "rainbow", "Agent.optimizer = @subparts.Fast()", "subparts.Same.eps = 2", "Adam.eps = 3"
+        )
         assert dataclasses.astuple(loaded.settings.agent.optimizer) == (0.5, 2, 0.9, 0.999)
         launch.request(loaded, tmp_path / "run")
         assert capsys.readouterr().err == (
@@ -190,18 +227,29 @@ class TestSubclasses:
         )
 
     def test_say_what_their_own_init_cannot_take(self, load, capsys):
-        assert load("rainbow", "Agent.optimizer = @subparts.Closed()").settings.agent.optimizer.eps == 1.5e-4
+        assert (
+            load("rainbow", "Agent.optimizer = @subparts.Closed()").settings.agent.optimizer.eps
+            == 1.5e-4
+        )
         assert "Closed does not inherit Adam.learning_rate:" in capsys.readouterr().err
 
     def test_keep_what_the_first_release_recorded(self, load):
-        recorded = {"subparts.Head.munchausen": "None", "subparts.Head.kappa": "2", "Agent.head": "@subparts.Head()"}
+        recorded = {
+            "subparts.Head.munchausen": "None",
+            "subparts.Head.kappa": "2",
+            "Agent.head": "@subparts.Head()",
+        }
         loaded = load("miqn", *(f"{name} = {value}" for name, value in recorded.items()))
         assert recorded.items() <= loaded.bindings().items()
 
 
 def test_every_setting_is_documented():
     page = (ROOT / "docs" / "settings.md").read_text()
-    names = [f"{name}.{field.name}" for name, part in building.BUILT_IN.items() for field in dataclasses.fields(part)]
+    names = [
+        f"{name}.{field.name}"
+        for name, part in building.BUILT_IN.items()
+        for field in dataclasses.fields(part)
+    ]
     assert [name for name in names if f"`{name}`" not in page] == []
 
 

@@ -16,12 +16,15 @@ from coherl.loops import play
 from support import DOPAMINE, crc
 
 
-@pytest.mark.parametrize("name", ["breakout_sticky_off", "breakout_sticky_on", "pong_sticky_off", "pong_sticky_on"])
+@pytest.mark.parametrize(
+    "name", ["breakout_sticky_off", "breakout_sticky_on", "pong_sticky_off", "pong_sticky_on"]
+)
 def test_pixels_rewards_and_game_overs_are_dopamines(name):
     trace = json.loads((DOPAMINE / "preprocessing" / f"{name}.json").read_text())
     assert any(trace["terminal"])
     env = envs.make(trace["game"], num_envs=1, sticky=trace["repeat_action_probability"])
-    observation, _ = env.reset(seed=trace["ale_random_seed"] % 2**31)  # without sticky actions it has no effect
+    # Without sticky actions it has no effect.
+    observation, _ = env.reset(seed=trace["ale_random_seed"] % 2**31)
     resets = iter(trace["reset_crc32"])
     assert observation.shape == (1, 4, 84, 84)
     assert crc(observation[0, -1]) == next(resets)
@@ -86,7 +89,10 @@ def test_the_game_table_agrees_with_the_emulator(game):
 
 def test_each_environment_has_its_own_random_stream():
     def frames(seed):
-        env, actions = envs.make("Breakout", num_envs=2), np.random.default_rng(0).integers(4, size=100)
+        env, actions = (
+            envs.make("Breakout", num_envs=2),
+            np.random.default_rng(0).integers(4, size=100),
+        )
         envs.reset(env, np.random.default_rng(seed))
         played = np.stack([env.step(np.full(2, action))[0][:, -1] for action in actions], axis=1)
         return [crc(one) for one in played]
@@ -105,10 +111,14 @@ def test_continuous_actions_are_refused():
         envs.make("Pendulum-v1")
 
 
-@pytest.mark.parametrize("name", ["Pong-v0", "Pong-v4", "PongNoFrameskip-v0", "PongNoFrameskip-v4", "ALE/Pong-v5"])
+@pytest.mark.parametrize(
+    "name", ["Pong-v0", "Pong-v4", "PongNoFrameskip-v0", "PongNoFrameskip-v4", "ALE/Pong-v5"]
+)
 def test_an_id_means_what_ale_py_registers(name):
     registered = gymnasium.spec(name).kwargs
-    loaded = config.load(None, ["iqn_offline.gin"], values={"Environment.game": name, "Offline.data": "somewhere"})
+    loaded = config.load(
+        None, ["iqn_offline.gin"], values={"Environment.game": name, "Offline.data": "somewhere"}
+    )
     assert loaded.settings.environment.sticky == registered["repeat_action_probability"]
     assert games.id_skips_at_random(name) == isinstance(registered["frameskip"], tuple)
 
@@ -153,7 +163,9 @@ def test_pixels_beside_other_entries_are_scaled():
     shown = envs.make("toy_envs:Camera-v0").reset(seed=0)[0]
     assert shown.ravel().tolist() == pytest.approx([300, -1, 0, 0.2, 0.4, 1])
     board = spaces.Tuple([spaces.Box(0, 2, (1, 2), np.uint8), spaces.Discrete(2)])
-    assert observations.layout("It", board).stack_of_one((np.array([[2, 1]]), 1)).tolist() == [[2, 1, 0, 1]]
+    assert observations.layout("It", board).stack_of_one((np.array([[2, 1]]), 1)).tolist() == [
+        [2, 1, 0, 1]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -163,7 +175,9 @@ def test_pixels_beside_other_entries_are_scaled():
         ("toy_envs:Camera-v0", Spec(2, (6,), "float32", 1), [300, -1, 0, 51, 102, 255]),
     ],
 )
-def test_a_run_of_the_first_release_goes_on_in_its_own_layout(tmp_path, capsys, game, released, shown):
+def test_a_run_of_the_first_release_goes_on_in_its_own_layout(
+    tmp_path, capsys, game, released, shown
+):
     loaded = config.load(values={"Environment.game": game})
     fresh = launch.request(loaded, tmp_path)
     assert fresh.inputs.spec != released
@@ -187,11 +201,22 @@ def test_a_run_of_the_first_release_goes_on_in_its_own_layout(tmp_path, capsys, 
     ],
 )
 def test_an_environment_that_cannot_be_learned_from_is_told_why(coherl, tmp_path, game, message):
-    output = coherl("collect", "--game", f"toy_envs:{game}-v0", "--steps", 20, "--out", tmp_path / "data", status=2)
+    output = coherl(
+        "collect",
+        "--game",
+        f"toy_envs:{game}-v0",
+        "--steps",
+        20,
+        "--out",
+        tmp_path / "data",
+        status=2,
+    )
     assert message in output.err
     assert list(tmp_path.iterdir()) == []
 
 
 def test_an_episodes_last_observation_may_be_anything(coherl, tmp_path):
-    output = coherl("collect", "--game", "toy_envs:NanAtTheEnd-v0", "--steps", 20, "--out", tmp_path / "data")
+    output = coherl(
+        "collect", "--game", "toy_envs:NanAtTheEnd-v0", "--steps", 20, "--out", tmp_path / "data"
+    )
     assert "Recorded 20 steps" in output.err

@@ -29,7 +29,10 @@ def test_writing_a_file_touches_no_other(tmp_path):
     with files.staged_file(path) as partial:
         partial.write_text("slower")
         files.write_atomic(path, "faster")
-    assert {file: file.read_text() for file in tmp_path.iterdir()} == {path: "slower", neighbour: "mine"}
+    assert {file: file.read_text() for file in tmp_path.iterdir()} == {
+        path: "slower",
+        neighbour: "mine",
+    }
     assert path.stat().st_mode == neighbour.stat().st_mode
 
 

@@ -14,8 +14,12 @@ def said(coherl, breakout, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "train", lambda jobs: [[] for _ in jobs])
 
     def train(*words):
-        words = [f"--gin_bindings={w}" if "=" in str(w) else str(w).format(data=breakout) for w in words]
-        return coherl("train", "--base_dir", tmp_path / "run", "--game", "Breakout", *words).err.splitlines()
+        words = [
+            f"--gin_bindings={w}" if "=" in str(w) else str(w).format(data=breakout) for w in words
+        ]
+        return coherl(
+            "train", "--base_dir", tmp_path / "run", "--game", "Breakout", *words
+        ).err.splitlines()
 
     return train
 
@@ -23,7 +27,10 @@ def said(coherl, breakout, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("words", "notice"),
     [
-        (["--agent", "dqn", "Quantile.kappa=2"], "Quantile.kappa has no effect: Agent.head is @Scalar()"),
+        (
+            ["--agent", "dqn", "Quantile.kappa=2"],
+            "Quantile.kappa has no effect: Agent.head is @Scalar()",
+        ),
         (["--agent", "dqn", "Adam.eps=1"], "Agent.optimizer is @RMSProp()"),
         (["GridTorso.width=8"], "Agent.torso is @NatureTorso()"),
         (["Munchausen.temperature=1"], "nothing in use is bound to @Munchausen()"),
@@ -33,16 +40,25 @@ def said(coherl, breakout, tmp_path, monkeypatch):
         ([*OFFLINE, "JaxDQNAgent.epsilon_train=0.5"], "JaxDQNAgent.epsilon_train has no effect"),
         ([*OFFLINE, "--selection", "episodes"], "Offline.percent is 100"),
         ([*OFFLINE, "--percent", 50, "Offline.selection_seed=1"], "draws nothing at random"),
-        ([*OFFLINE, "Offline.placement='stream'", "Offline.device_bytes=1"], "Offline.device_bytes has no effect"),
+        (
+            [*OFFLINE, "Offline.placement='stream'", "Offline.device_bytes=1"],
+            "Offline.device_bytes has no effect",
+        ),
         (["Offline.iteration_updates=5"], "training is online"),
-        (["--probe_states", 0, "--probe_data", "{data}"], "Probe.data has no effect: Probe.states is 0"),
+        (
+            ["--probe_states", 0, "--probe_data", "{data}"],
+            "Probe.data has no effect: Probe.states is 0",
+        ),
         (["Probe.percent=5"], "--probe_data, which is not given"),
         (["Evaluation.steps=0", "Evaluation.episodes=3"], "turns evaluation off"),
         (["--gin_files", "cartpole.gin", "Evaluation.steps=9"], "Evaluation.episodes is 10"),
         (["--game", "CartPole-v1", "Environment.sticky=0.1"], "CartPole-v1 is not an Atari game"),
         (["--seed", 1, "Run.seed=2"], "a flag sets Run.seed to 1"),
         ([*OFFLINE, "--agent", "dqn", "--gin_files", "iqn_offline.gin"], "not of --agent dqn"),
-        ([*OFFLINE, "--agent", "miqn", "--gin_files", "iqn_offline.gin"], "overrides Quantile.munchausen"),
+        (
+            [*OFFLINE, "--agent", "miqn", "--gin_files", "iqn_offline.gin"],
+            "overrides Quantile.munchausen",
+        ),
         (["--game", "PongNoFrameskip-v4"], "turns sticky actions off"),
         (["--game", "PongNoFrameskip-v4", "Environment.sticky=0.5"], "sets them to 0.5"),
         (["--game", "Pong-v0"], "always skips 4"),
@@ -57,11 +73,30 @@ def test_what_has_no_effect_says_why(said, words, notice):
     "words",
     [
         ["--steps", 5, "--eval_steps", 0, "--probe_states", 0],
-        [*OFFLINE, "--steps", 5, "--percent", 50, "--selection", "random_episodes", "Offline.selection_seed=1"],
+        [
+            *OFFLINE,
+            "--steps",
+            5,
+            "--percent",
+            50,
+            "--selection",
+            "random_episodes",
+            "Offline.selection_seed=1",
+        ],
         ["NatureTorso.width=8", "Quantile.munchausen=@Munchausen()", "Munchausen.temperature=1"],
         ["--agent", "dqn", "create_optimizer.learning_rate=0.1", "Runner.training_steps=8"],
-        ["--game", "ALE/Pong-v5", "Online.warmup_steps=3e9", "Run.seed=3e9", "--seed", 3_000_000_000],
-        *([*OFFLINE, "--agent", agent, "--gin_files", "minatar.gin", "offline.gin"] for agent in config.AGENTS),
+        [
+            "--game",
+            "ALE/Pong-v5",
+            "Online.warmup_steps=3e9",
+            "Run.seed=3e9",
+            "--seed",
+            3_000_000_000,
+        ],
+        *(
+            [*OFFLINE, "--agent", agent, "--gin_files", "minatar.gin", "offline.gin"]
+            for agent in config.AGENTS
+        ),
     ],
 )
 def test_what_takes_effect_and_shipped_files_are_quiet(said, words):

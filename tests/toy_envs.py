@@ -88,13 +88,21 @@ _SHOWN = {
     "Planes": {"space": pixels(4, 40, 36), "shown": picture(4, 40, 36)},
     "Camera": {
         "space": spaces.Dict(speed=_VECTOR, view=pixels(2, 2)),
-        "shown": {"speed": np.array([300.0, -1.0]), "view": np.array([[0, 51], [102, 255]], np.uint8)},
+        "shown": {
+            "speed": np.array([300.0, -1.0]),
+            "view": np.array([[0, 51], [102, 255]], np.uint8),
+        },
     },
     "Mission": {"space": spaces.Dict(image=pixels(7, 7, 3), mission=MissionSpace()), "shown": None},
     "Abyss": {"space": _VECTOR, "shown": np.zeros(2), "reward": -np.inf},
     "NanReward": {"space": _VECTOR, "shown": np.zeros(2), "reward": np.nan},
     "NanState": {"space": _VECTOR, "shown": np.zeros(2), "later": np.array([0, np.nan])},
-    "NanAtTheEnd": {"space": _VECTOR, "shown": np.zeros(2), "later": np.array([0, np.nan]), "length": 3},
+    "NanAtTheEnd": {
+        "space": _VECTOR,
+        "shown": np.zeros(2),
+        "later": np.array([0, np.nan]),
+        "length": 3,
+    },
     "Misfit": {"space": _VECTOR, "shown": np.zeros(3)},
 }
 

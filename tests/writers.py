@@ -33,7 +33,10 @@ def play(lengths, seed=0):
     frames = np.zeros((len(steps), 84, 84), np.uint8)
     frames[:, 0, 0], frames[:, 0, 1] = divmod(steps, 256)
     columns = (frames, rng.integers(4, size=len(steps)), rng.integers(-1, 2, size=len(steps)))
-    return [Episode(*parts) for parts in zip(*(np.split(c, np.cumsum(lengths)[:-1]) for c in columns), strict=True)]
+    return [
+        Episode(*parts)
+        for parts in zip(*(np.split(c, np.cumsum(lengths)[:-1]) for c in columns), strict=True)
+    ]
 
 
 def steps_of(dataset):
@@ -72,7 +75,10 @@ def unzip(path, suffix=""):
 def dqn_replay(folder, episodes, capacity, closing=True):
     """Logs as DQN-Replay was logged: a ring, saved whenever its cursor reaches the last row, and at the end."""
     folder.mkdir(parents=True)
-    ring = [np.zeros((capacity, 84, 84), np.uint8), *(np.zeros(capacity, t) for t in ("i4", "f4", "u1"))]
+    ring = [
+        np.zeros((capacity, 84, 84), np.uint8),
+        *(np.zeros(capacity, t) for t in ("i4", "f4", "u1")),
+    ]
     count, shards = 0, []
 
     def log(add_count):
@@ -121,7 +127,12 @@ def example(features):
             return field(2, field(1, values.astype("<f4").tobytes()))
         return field(3, field(1, b"".join(map(varint, values.tolist()))))
 
-    return field(1, b"".join(field(1, field(1, k.encode()) + field(2, feature(v))) for k, v in features.items()))
+    return field(
+        1,
+        b"".join(
+            field(1, field(1, k.encode()) + field(2, feature(v))) for k, v in features.items()
+        ),
+    )
 
 
 def png(frame):
@@ -146,12 +157,19 @@ def checked(content):
 
 
 def tfrecord(records):
-    return b"".join(checked(len(record).to_bytes(8, "little")) + checked(record) for record in records)
+    return b"".join(
+        checked(len(record).to_bytes(8, "little")) + checked(record) for record in records
+    )
 
 
 def rl_unplugged(folder, checkpoints, run=1):
     folder.mkdir(parents=True, exist_ok=True)
     for checkpoint, episodes in enumerate(checkpoints):
-        records = [example(raw_features(episode, checkpoint, number)) for number, episode in enumerate(episodes)]
-        (folder / f"run_{run}-{checkpoint:05}-of-{len(checkpoints):05}").write_bytes(gzip.compress(tfrecord(records)))
+        records = [
+            example(raw_features(episode, checkpoint, number))
+            for number, episode in enumerate(episodes)
+        ]
+        (folder / f"run_{run}-{checkpoint:05}-of-{len(checkpoints):05}").write_bytes(
+            gzip.compress(tfrecord(records))
+        )
     return folder

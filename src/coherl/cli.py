@@ -39,7 +39,9 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        namespace, unknown = super().parse_known_args([_with_underscores(word) for word in args], namespace)
+        namespace, unknown = super().parse_known_args(
+            [_with_underscores(word) for word in args], namespace
+        )
         if unknown:
             self.error(
                 f"unknown argument {unknown[0]}.{suggest(unknown[0].split('=')[0], self._option_string_actions)}"
@@ -57,7 +59,8 @@ def _with_underscores(word: str) -> str:
 
 def _parser() -> _Parser:
     parser = _Parser(
-        prog="coherl", description="Value-based Atari agents and the effective dimension of their features."
+        prog="coherl",
+        description="Value-based Atari agents and the effective dimension of their features.",
     )
     parser.add_argument("--version", action="version", version=f"coherl {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -83,7 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         message, status = f"error: {error}", 2
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+        # Otherwise Python's last flush fails too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:
         message, status = f"error: {error}.", 2
@@ -97,6 +101,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not memory.has_run_out(error):
             raise
         cause = str(error).partition("\n")[0] or type(error).__name__
-        message, status = f"error: out of memory ({cause}). Ask for more, or stop what else is using the device.", 2
+        message, status = (
+            f"error: out of memory ({cause}). Ask for more, or stop what else is using the device.",
+            2,
+        )
     print(f"coherl {args.command}: {message}", file=sys.stderr)
     return status

@@ -81,7 +81,8 @@ def require_finite(block: np.ndarray, rows: range | np.ndarray) -> None:
 
 def spectrum(blocks: Iterable[np.ndarray]) -> Spectrum:
     """The spectrum of the matrix whose rows come in `blocks`, each [B, k] float64, by a running QR."""
-    reduced = None  # has the spectrum of all rows so far: those rows while there are fewer than k, then a triangle
+    # This has the spectrum of all rows so far: those rows while there are fewer than k, then a triangle.
+    reduced = None
     for block in blocks:
         units = block.shape[1]
         if reduced is not None and len(reduced) == units:
@@ -95,7 +96,10 @@ def spectrum(blocks: Iterable[np.ndarray]) -> Spectrum:
             _absorb(reduced, rows)
     if reduced is None:
         raise UserError("The features have no rows.")
-    require(np.abs(reduced).max() < _LARGEST / len(reduced.T), "The features overflow float64. Scale them down.")
+    require(
+        np.abs(reduced).max() < _LARGEST / len(reduced.T),
+        "The features overflow float64. Scale them down.",
+    )
     try:
         _, values, vectors = scipy.linalg.svd(reduced, full_matrices=False)
     except scipy.linalg.LinAlgError:  # divide and conquer fails to converge on rare inputs
@@ -110,10 +114,13 @@ def _absorb(triangle: np.ndarray, block: np.ndarray) -> None:
     if not len(live):
         return
     below = np.empty((len(block), len(live)), order="F")
-    for start in range(0, len(block), _TILE_ROWS):  # NumPy's transpose of a whole block misses the cache
+    # NumPy's transpose of a whole block misses the cache.
+    for start in range(0, len(block), _TILE_ROWS):
         below[start : start + _TILE_ROWS] = block[start : start + _TILE_ROWS].take(live, axis=1)
     square = np.ix_(live, live)
-    triangle[square] = scipy.linalg.lapack.dtpqrt(0, min(32, len(live)), triangle[square], below, overwrite_b=True)[0]
+    triangle[square] = scipy.linalg.lapack.dtpqrt(
+        0, min(32, len(live)), triangle[square], below, overwrite_b=True
+    )[0]
 
 
 def d_eff(leverage: np.ndarray) -> np.ndarray:

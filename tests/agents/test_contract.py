@@ -30,13 +30,19 @@ def batch(seed=0):
     rng = np.random.default_rng(seed)
     state, next_state = rng.integers(256, size=(2, 8, 84, 84, 4), dtype=np.uint8)
     return Batch(
-        state, rng.integers(3, size=8), np.float32(rng.normal(size=8)), np.float32([0.99] * 7 + [0]), next_state
+        state,
+        rng.integers(3, size=8),
+        np.float32(rng.normal(size=8)),
+        np.float32([0.99] * 7 + [0]),
+        next_state,
     )
 
 
 def step(agent, alpha=0.0, weights=(1,) * 8, tick=1):
     state = core.init(tiny_like(agent), SPEC, KEY, alpha)
-    return jax.device_get((state, *update(agent, SPEC, state, batch(), np.float32(weights), KEY, tick)))
+    return jax.device_get(
+        (state, *update(agent, SPEC, state, batch(), np.float32(weights), KEY, tick))
+    )
 
 
 def tiny_like(agent):
@@ -48,7 +54,9 @@ def tiny_like(agent):
 def test_the_real_network_exposes_512_features(name):
     agent = config.load(name).settings.agent
     params = jax.eval_shape(lambda: core.init(agent, SPEC, KEY, 0.0)).params
-    assert jax.eval_shape(lambda params: core.features.function(agent, SPEC, params, batch().state), params).shape == (
+    assert jax.eval_shape(
+        lambda params: core.features.function(agent, SPEC, params, batch().state), params
+    ).shape == (
         8,
         512,
     )
@@ -61,8 +69,13 @@ def test_alpha_zero_is_no_regularizer(name):
 
 @every_agent
 def test_the_penalty_changes_the_weights_but_not_the_priorities(name):
-    (_, plain, plain_losses), (_, penalized, losses) = step(tiny(name)), step(tiny(name), alpha=0.25)
-    assert not np.array_equal(*(jax.flatten_util.ravel_pytree(state.params)[0] for state in (plain, penalized)))
+    (_, plain, plain_losses), (_, penalized, losses) = (
+        step(tiny(name)),
+        step(tiny(name), alpha=0.25),
+    )
+    assert not np.array_equal(
+        *(jax.flatten_util.ravel_pytree(state.params)[0] for state in (plain, penalized))
+    )
     assert np.array_equal(losses.td, plain_losses.td)
     assert losses.total == pytest.approx(0.75 * losses.td.mean() + 0.25 * losses.penalty, rel=1e-5)
 
@@ -102,7 +115,9 @@ def test_iqn_matches_a_numpy_network():
     outputs = core.apply(agent, SPEC, params, batch().state, None)
     taus = (np.arange(8) + 0.5) / 8
     embedding = np.maximum(dense(0, np.cos(np.pi * np.outer(taus, np.arange(1, 65)))), 0)
-    for state, features, values in zip(batch().state, outputs.features, outputs.values, strict=True):
+    for state, features, values in zip(
+        batch().state, outputs.features, outputs.values, strict=True
+    ):
         hidden = np.maximum(dense(1, state[::21, ::21].ravel() / 255 * embedding), 0)
         np.testing.assert_allclose(features, hidden.mean(axis=0), atol=1e-4)
         np.testing.assert_allclose(values, dense(2, hidden).T, atol=1e-4)

@@ -52,19 +52,27 @@ def test_dqn(kind):
 
 def test_c51():
     tables = F["c51_logits"], F["c51_next_logits"]
-    (loss, per_sample), gradient = losses_and_gradient(agents.Categorical(), "c51", *tables, F["c51_weight"])
+    (loss, per_sample), gradient = losses_and_gradient(
+        agents.Categorical(), "c51", *tables, F["c51_weight"]
+    )
     close(per_sample, F["c51_per_sample"])
     close(loss, F["c51_loss"])
     close(gradient, F["c51_grad"])
 
 
 def test_the_projection():
-    close(td.project(F["projection_atoms"], F["projection_probs"], F["projection_support"]), F["projection_out"])
+    close(
+        td.project(F["projection_atoms"], F["projection_probs"], F["projection_support"]),
+        F["projection_out"],
+    )
 
 
 @pytest.mark.parametrize("shift", [0, 2])
 def test_a_target_that_lands_on_an_atom_keeps_its_mass(shift):
-    support, probabilities = agents.Categorical(21).support, np.random.default_rng(0).dirichlet(np.ones(21))
+    support, probabilities = (
+        agents.Categorical(21).support,
+        np.random.default_rng(0).dirichlet(np.ones(21)),
+    )
     expected = np.bincount(np.minimum(np.arange(21) + shift, 20), probabilities)
     close(td.project(support[None] + shift, probabilities[None], support)[0], expected)
 
@@ -76,12 +84,16 @@ def test_iqn(kappa, monkeypatch):
 
     def sample_loss(z, next_z, taus, action, reward, terminal):
         monkeypatch.setattr(jax.random, "uniform", lambda key, shape: jnp.resize(taus, shape))
-        batch = Batch(None, action[None], reward[None], F["iqn_discount"] * (1.0 - terminal[None]), None)
+        batch = Batch(
+            None, action[None], reward[None], F["iqn_discount"] * (1.0 - terminal[None]), None
+        )
         return head.td_loss(table(z.T[None]), table(next_z.T[None]), batch, None)[0][0]
 
     next_z = np.concatenate([F["iqn_next_z_select"], F["iqn_next_z"]], axis=1)
     rest = next_z, F["iqn_tau"], F["batch_action"], F["batch_reward"], F["batch_terminal"]
-    loss, gradient = jax.jit(jax.value_and_grad(lambda z: jax.vmap(sample_loss)(z, *rest).mean()))(F["iqn_z"])
+    loss, gradient = jax.jit(jax.value_and_grad(lambda z: jax.vmap(sample_loss)(z, *rest).mean()))(
+        F["iqn_z"]
+    )
     close(loss, F[f"iqn_kappa{kappa}_loss"])
     close(gradient, F[f"iqn_kappa{kappa}_grad"])
 
@@ -90,11 +102,19 @@ def test_iqn(kappa, monkeypatch):
 def test_munchausen_against_float64(spread):
     rng = np.random.default_rng(0)
     signs = np.array([[-1, 1], [1, -1], [-1, 1], [1, 1]])[:, :, None]
-    now, later = (np.float32(spread * signs + min(spread, 1) * rng.normal(size=(4, 2, n))) for n in (3, 3 + 4))
+    now, later = (
+        np.float32(spread * signs + min(spread, 1) * rng.normal(size=(4, 2, n))) for n in (3, 3 + 4)
+    )
     if spread == 1000:  # float32 cannot resolve a near tie this far from zero
         now[3], later[3] = now[0], later[0]
     online = rng.normal(size=(4, 2, 5)).astype(np.float32)
-    batch = Batch("now", np.array([0, 0, 1, 1]), np.float32([1, 0, -1, 0]), np.float32([0.99, 0.99, 0, 0.99]), "later")
+    batch = Batch(
+        "now",
+        np.array([0, 0, 1, 1]),
+        np.float32([1, 0, -1, 0]),
+        np.float32([0.99, 0.99, 0, 0.99]),
+        "later",
+    )
     head = agents.Quantile(5, 4, 3, munchausen=agents.Munchausen())
 
     def target(states, taus):
@@ -118,7 +138,13 @@ def test_munchausen_against_float64(spread):
 
 @pytest.mark.parametrize(
     ("agent", "expected"),
-    [("dqn", "rmsprop"), ("dqn_adam", "adam_dqn"), ("rainbow", "adam_dqn"), ("iqn", "adam_iqn"), ("miqn", "adam_iqn")],
+    [
+        ("dqn", "rmsprop"),
+        ("dqn_adam", "adam_dqn"),
+        ("rainbow", "adam_dqn"),
+        ("iqn", "adam_iqn"),
+        ("miqn", "adam_iqn"),
+    ],
 )
 def test_the_presets_optimizers(agent, expected):
     optimizer, params = config.load(agent).settings.agent.optimizer(), F["opt_params0"]
@@ -132,8 +158,14 @@ def test_the_presets_optimizers(agent, expected):
 @pytest.mark.parametrize("agent", ["dqn", "rainbow", "iqn"])
 def test_parameter_names_shapes_and_initial_ranges(agent):
     expected = json.loads((DOPAMINE / "param_trees.json").read_text())["networks"][agent]
-    params = core.init(config.load(agent).settings.agent, Spec(4), jax.random.key(0), 0.0).params["params"]
-    leaves = {f"params/{layer}/{kind}": np.asarray(leaf) for layer in params for kind, leaf in params[layer].items()}
+    params = core.init(config.load(agent).settings.agent, Spec(4), jax.random.key(0), 0.0).params[
+        "params"
+    ]
+    leaves = {
+        f"params/{layer}/{kind}": np.asarray(leaf)
+        for layer in params
+        for kind, leaf in params[layer].items()
+    }
     assert {name: list(leaf.shape) for name, leaf in leaves.items()} == expected["shapes"]
     for name, leaf in leaves.items():
         assert np.abs(leaf).max() == pytest.approx(expected["init_max_abs"].get(name, 0), rel=0.01)

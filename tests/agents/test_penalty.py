@@ -16,7 +16,9 @@ def test_value_and_gradient_match_the_formula(scale):
     norms = (np.float64(features) ** 2).sum(axis=1)
     value, gradient = value_and_gradient(features)
     assert value == pytest.approx(special.logsumexp(norms), rel=1e-5)
-    np.testing.assert_allclose(gradient, 2 * features * special.softmax(norms)[:, None], rtol=1e-3, atol=1e-6)
+    np.testing.assert_allclose(
+        gradient, 2 * features * special.softmax(norms)[:, None], rtol=1e-3, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("features", [FEATURES * 1e30, jnp.asarray(FEATURES * 1000, jnp.float16)])

@@ -8,7 +8,9 @@ from coherl.agents import products
 from coherl.backend import compiling
 
 
-@pytest.mark.parametrize(("precision", "is_native"), [("float32", False), ("bfloat16", False), ("bfloat16", True)])
+@pytest.mark.parametrize(
+    ("precision", "is_native"), [("float32", False), ("bfloat16", False), ("bfloat16", True)]
+)
 @pytest.mark.parametrize(("rows", "features"), [(1, 5), (70, 5), (3, 2**17)])
 def test_dense(monkeypatch, rows, features, precision, is_native):
     monkeypatch.setattr(compiling, "cpu_has_bfloat16", lambda: is_native)
@@ -17,25 +19,42 @@ def test_dense(monkeypatch, rows, features, precision, is_native):
 
     @compiling.jit(static=0)
     def with_gradients(x, kernel, slopes):
-        product, backward = jax.vjp(lambda x, kernel: products.dense(x, kernel, precision), x, kernel)
+        product, backward = jax.vjp(
+            lambda x, kernel: products.dense(x, kernel, precision), x, kernel
+        )
         return product, *backward(slopes)
 
-    x, kernel, slopes = (array.astype(jax.numpy.dtype(precision)).astype(np.float64) for array in given)
-    for ours, expected in zip(with_gradients(*given), (x @ kernel, slopes @ kernel.T, x.T @ slopes), strict=True):
+    x, kernel, slopes = (
+        array.astype(jax.numpy.dtype(precision)).astype(np.float64) for array in given
+    )
+    for ours, expected in zip(
+        with_gradients(*given), (x @ kernel, slopes @ kernel.T, x.T @ slopes), strict=True
+    ):
         assert ours.dtype == np.float32
-        assert np.linalg.norm(ours - expected) < 2e-5 * np.linalg.norm(expected)  # rounding to bfloat16 gives 2e-3
+        # Rounding to bfloat16 gives 2e-3.
+        assert np.linalg.norm(ours - expected) < 2e-5 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(("image", "window"), [((10, 10, 4), (3, 3)), ((5, 7, 1), (2, 4)), ((3, 3, 2), (3, 3))])
+@pytest.mark.parametrize(
+    ("image", "window"), [((10, 10, 4), (3, 3)), ((5, 7, 1), (2, 4)), ((3, 3, 2), (3, 3))]
+)
 def test_convolve_is_the_librarys_convolution(image, window):
     rng = np.random.default_rng(0)
-    given = [rng.integers(-3, 4, shape).astype(np.float32) for shape in ((2, *image), (*window, image[2], 5))]
+    given = [
+        rng.integers(-3, 4, shape).astype(np.float32)
+        for shape in ((2, *image), (*window, image[2], 5))
+    ]
     layout = "NHWC", "HWIO", "NHWC"
     expected, their_backward = jax.vjp(
-        lambda *pair: jax.lax.conv_general_dilated(*pair, (1, 1), "VALID", dimension_numbers=layout), *given
+        lambda *pair: jax.lax.conv_general_dilated(
+            *pair, (1, 1), "VALID", dimension_numbers=layout
+        ),
+        *given,
     )
     product, backward = jax.vjp(lambda *pair: products.convolve(*pair, "float32"), *given)
-    assert all(map(np.array_equal, (product, *backward(expected)), (expected, *their_backward(expected))))
+    assert all(
+        map(np.array_equal, (product, *backward(expected)), (expected, *their_backward(expected)))
+    )
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
@@ -43,20 +62,32 @@ def test_dense_on_an_accelerator(precision):
     rng = np.random.default_rng(0)
     given = [rng.standard_normal(shape, np.float32) for shape in ((70, 5), (5, 9), (70, 9))]
     with compiling.targeting("gpu"):
-        product, backward = jax.vjp(lambda x, kernel: products.dense(x, kernel, precision), *given[:2])
+        product, backward = jax.vjp(
+            lambda x, kernel: products.dense(x, kernel, precision), *given[:2]
+        )
     by_x, by_kernel = backward(given[2])
-    x, kernel, slopes = (array.astype(jax.numpy.dtype(precision)).astype(np.float64) for array in given)
+    x, kernel, slopes = (
+        array.astype(jax.numpy.dtype(precision)).astype(np.float64) for array in given
+    )
     np.testing.assert_allclose(product, x @ kernel, atol=1e-5)
     np.testing.assert_allclose(by_kernel, x.T @ slopes, atol=1e-5)
-    np.testing.assert_allclose(by_x, slopes @ kernel.T, atol=1e-5, rtol=2**-8 if precision == "bfloat16" else 0)
+    np.testing.assert_allclose(
+        by_x, slopes @ kernel.T, atol=1e-5, rtol=2**-8 if precision == "bfloat16" else 0
+    )
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 @pytest.mark.parametrize("rows", [1, 32, 45])
 def test_pairwise(rows, backend):
     rng = np.random.default_rng(0)
-    x, y, slopes = (rng.integers(-3, 4, shape).astype(np.float32) for shape in ((rows, 5), (3, 5), (rows, 3, 5)))
+    x, y, slopes = (
+        rng.integers(-3, 4, shape).astype(np.float32) for shape in ((rows, 5), (3, 5), (rows, 3, 5))
+    )
     with compiling.targeting(backend):
         product, backward = jax.vjp(products.pairwise, x, y)
-    expected = np.einsum("bf,nf->bnf", x, y), np.einsum("bnf,nf->bf", slopes, y), np.einsum("bnf,bf->nf", slopes, x)
+    expected = (
+        np.einsum("bf,nf->bnf", x, y),
+        np.einsum("bnf,nf->bf", slopes, y),
+        np.einsum("bnf,bf->nf", slopes, x),
+    )
     assert all(map(np.array_equal, (product, *backward(slopes)), expected))

@@ -42,7 +42,9 @@ def last_step(batches, leverage=LEVERAGE):
 
 def relu_batches(count, rows=32, width=8, seed=0):
     rng = np.random.default_rng(seed)
-    return np.float32(np.maximum(rng.laplace(size=(count, rows, width)) @ rng.normal(size=(width, width)), 0))
+    return np.float32(
+        np.maximum(rng.laplace(size=(count, rows, width)) @ rng.normal(size=(width, width)), 0)
+    )
 
 
 def naive_penalty(batches, leverage=LEVERAGE):
@@ -51,26 +53,36 @@ def naive_penalty(batches, leverage=LEVERAGE):
     scaled = [z / np.sqrt((z**2).sum() / rows) for z in np.float64(batches)]
     weights = np.exp(-np.arange(count)[::-1] * rows / (leverage.memory_rows_per_unit * width))
     moment = np.average([z.T @ z / rows for z in scaled], axis=0, weights=weights)
-    scores = np.diag(scaled[-1] @ np.linalg.inv(moment + leverage.ridge / width * np.eye(width)) @ scaled[-1].T)
+    scores = np.diag(
+        scaled[-1] @ np.linalg.inv(moment + leverage.ridge / width * np.eye(width)) @ scaled[-1].T
+    )
     return np.log(np.mean(scores**leverage.power) ** (1 / leverage.power) / scores.mean())
 
 
 def numerical_gradient(function, point, size=1e-5):
     nudges = size * np.eye(point.size).reshape(-1, *point.shape)
-    return np.reshape([function(point + h) - function(point - h) for h in nudges], point.shape) / (2 * size)
+    return np.reshape([function(point + h) - function(point - h) for h in nudges], point.shape) / (
+        2 * size
+    )
 
 
-@pytest.mark.parametrize("leverage", [LEVERAGE, losses.Leverage(power=16.0, ridge=0.5, memory_rows_per_unit=20.0)])
+@pytest.mark.parametrize(
+    "leverage", [LEVERAGE, losses.Leverage(power=16.0, ridge=0.5, memory_rows_per_unit=20.0)]
+)
 @pytest.mark.parametrize("count", [1, 12])
 def test_leverage_matches_its_definition(leverage, count):
     batches = relu_batches(count)
-    assert last_step(batches, leverage)[1] == pytest.approx(naive_penalty(batches, leverage), rel=1e-4)
+    assert last_step(batches, leverage)[1] == pytest.approx(
+        naive_penalty(batches, leverage), rel=1e-4
+    )
 
 
 def test_on_the_first_minibatch_the_gradient_is_the_definitions():
     (features,) = relu_batches(1)
     expected = numerical_gradient(lambda z: naive_penalty([z]), np.float64(features))
-    np.testing.assert_allclose(last_step([features])[2], expected, atol=1e-4 * np.abs(expected).max())
+    np.testing.assert_allclose(
+        last_step([features])[2], expected, atol=1e-4 * np.abs(expected).max()
+    )
 
 
 def test_later_the_gradient_follows_that_of_a_model_whose_past_features_move_too():
@@ -78,7 +90,8 @@ def test_later_the_gradient_follows_that_of_a_model_whose_past_features_move_too
     leverage = losses.Leverage(ridge=1e-3, memory_rows_per_unit=500.0)
     rng = np.random.default_rng(0)
     batches = np.float32(rng.normal(size=(1500, 32, 8)))
-    batches[:, :, 0] *= 1 + 5 * (rng.random((1500, 32)) < 0.05)  # the outliers all lie along one unit
+    # The outliers all lie along one unit.
+    batches[:, :, 0] *= 1 + 5 * (rng.random((1500, 32)) < 0.05)
 
     def pull(state, features):
         state, _, gradient = step(leverage, state, features)
@@ -95,8 +108,12 @@ def test_leverage_neither_sees_nor_changes_the_scale(scale):
     drifting = batches * np.float32(scale * np.arange(1, 7))[:, None, None]
     scaled_state, scaled_value, scaled_gradient = last_step(drifting)
     chex.assert_trees_all_close((scaled_state, scaled_value), (state, value), rtol=1e-4, atol=1e-7)
-    np.testing.assert_allclose(scaled_gradient * 6 * scale, gradient, atol=1e-4 * np.abs(gradient).max())
-    assert abs(np.vdot(gradient, batches[-1])) < 1e-5 * np.linalg.norm(gradient) * np.linalg.norm(batches[-1])
+    np.testing.assert_allclose(
+        scaled_gradient * 6 * scale, gradient, atol=1e-4 * np.abs(gradient).max()
+    )
+    assert abs(np.vdot(gradient, batches[-1])) < 1e-5 * np.linalg.norm(gradient) * np.linalg.norm(
+        batches[-1]
+    )
 
 
 def test_the_running_moment_tells_apart_rows_that_one_minibatch_cannot():
@@ -106,7 +123,8 @@ def test_the_running_moment_tells_apart_rows_that_one_minibatch_cannot():
     assert last_step(batches[-1:])[1] < 1e-3
     _, value, gradient = last_step(batches)
     assert value > 0.1
-    assert gradient[0, 0] > 0.9 * np.linalg.norm(gradient[0])  # descent draws that state in along that direction
+    # Descent draws that state in along that direction.
+    assert gradient[0, 0] > 0.9 * np.linalg.norm(gradient[0])
 
 
 def test_collapsed_and_dead_features_stay_finite():
@@ -180,7 +198,10 @@ def cql(features, next_features, q_values, actions):
     ("regularizer", "naive"),
     [
         (losses.FeatureNorm(), lambda features, *_: np.mean(np.linalg.norm(features, axis=1) ** 2)),
-        (losses.DR3(), lambda features, following, *_: np.trace(features @ following.T) / len(features)),
+        (
+            losses.DR3(),
+            lambda features, following, *_: np.trace(features @ following.T) / len(features),
+        ),
         (losses.CQL(), cql),
     ],
 )
@@ -189,10 +210,14 @@ def test_the_controls_and_their_gradients_match_their_formulas(regularizer, naiv
     rng = np.random.default_rng(0)
     inputs = [np.float32(scale * rng.normal(size=(5, width))) for width in (4, 4, 3)]
     actions, exact = rng.integers(3, size=5), [np.float64(part) for part in inputs]
-    value, gradients = jax.jit(jax.value_and_grad(lambda x: regularizer(losses.PenaltyInputs(*x, actions))))(inputs)
+    value, gradients = jax.jit(
+        jax.value_and_grad(lambda x: regularizer(losses.PenaltyInputs(*x, actions)))
+    )(inputs)
     assert value == pytest.approx(naive(*exact, actions), rel=1e-5)
     for n, gradient in enumerate(gradients):
-        expected = numerical_gradient(lambda x, n=n: naive(*exact[:n], x, *exact[n + 1 :], actions), exact[n], 1e-4)
+        expected = numerical_gradient(
+            lambda x, n=n: naive(*exact[:n], x, *exact[n + 1 :], actions), exact[n], 1e-4
+        )
         np.testing.assert_allclose(gradient, expected, rtol=1e-4, atol=1e-5)
 
 
@@ -200,7 +225,9 @@ SPEC, KEY = Spec(3), jax.random.key(0)
 
 
 def tiny(regularizer):
-    return dataclasses.replace(config.load("dqn_adam", ["tiny_network.gin"]).settings.agent, regularizer=regularizer)
+    return dataclasses.replace(
+        config.load("dqn_adam", ["tiny_network.gin"]).settings.agent, regularizer=regularizer
+    )
 
 
 def atari_batch(seed):
@@ -212,8 +239,13 @@ def atari_batch(seed):
 def test_the_update_gives_a_regularizer_the_online_networks_view_of_the_minibatch():
     agent = tiny(lambda inputs: losses.DR3()(inputs) + losses.CQL()(inputs))
     batch, state = atari_batch(0), core.init(agent, SPEC, KEY, 0.1)
-    now, then = (core.apply(agent, SPEC, state.params, states, None) for states in (batch.state, batch.next_state))
-    expected = np.vdot(now.features, then.features) / 8 + cql(None, None, np.float64(now.values[..., 0]), batch.action)
+    now, then = (
+        core.apply(agent, SPEC, state.params, states, None)
+        for states in (batch.state, batch.next_state)
+    )
+    expected = np.vdot(now.features, then.features) / 8 + cql(
+        None, None, np.float64(now.values[..., 0]), batch.action
+    )
     state = state._replace(target_params=jax.tree.map(jnp.zeros_like, state.params))
     _, found = jax.jit(core.update, static_argnums=(0, 1))(agent, SPEC, state, batch, 1.0, KEY, 1)
     assert found.penalty == pytest.approx(expected, rel=1e-5)
@@ -228,26 +260,49 @@ def test_runs_under_vmap_each_keep_their_own_moment():
     def stacked(states):
         return jax.tree.map(lambda *leaves: np.stack(leaves), *states)
 
-    runs = [core.init(agent, SPEC, jax.random.key(seed), alpha) for seed, alpha in enumerate([0.0, 0.5])]
+    runs = [
+        core.init(agent, SPEC, jax.random.key(seed), alpha) for seed, alpha in enumerate([0.0, 0.5])
+    ]
     together, each, at_once = stacked(runs), jax.jit(update), jax.jit(jax.vmap(update, (0, None)))
     for batch in map(atari_batch, range(4)):
         runs, together = [each(state, batch) for state in runs], at_once(together, batch)
     chex.assert_trees_all_close(together, stacked(runs), rtol=1e-3, atol=1e-5)
     decay = np.exp(-8 / (8 * 16))
-    np.testing.assert_allclose(together.regularizer_state.batches, (decay ** np.arange(4)).sum(), rtol=1e-6)
+    np.testing.assert_allclose(
+        together.regularizer_state.batches, (decay ** np.arange(4)).sum(), rtol=1e-6
+    )
 
 
 def test_a_resumed_run_carries_on_with_its_moment(coherl, breakout, tmp_path):
     def train(name, iterations):
-        chosen = ("--alpha", 0.3, "--gin_bindings", "Agent.regularizer = @Leverage()", "--iterations", iterations)
-        coherl("train", "--base_dir", tmp_path / name, "--agent", "dqn_adam", "--data", breakout, *TINY, *chosen)
+        chosen = (
+            "--alpha",
+            0.3,
+            "--gin_bindings",
+            "Agent.regularizer = @Leverage()",
+            "--iterations",
+            iterations,
+        )
+        coherl(
+            "train",
+            "--base_dir",
+            tmp_path / name,
+            "--agent",
+            "dqn_adam",
+            "--data",
+            breakout,
+            *TINY,
+            *chosen,
+        )
         return tmp_path / name
 
     train("resumed", 1)
     resumed, unbroken = train("resumed", 2), train("unbroken", 2)
     assert same_arrays(resumed, unbroken)
     assert metrics(resumed) == metrics(unbroken)
-    assert np.trace(arrays(resumed)["regularizer_state/second_moment"]) == pytest.approx(1, rel=1e-5)
+    assert np.trace(arrays(resumed)["regularizer_state/second_moment"]) == pytest.approx(
+        1, rel=1e-5
+    )
 
 
 @pytest.mark.parametrize("binding", ["power = 1", "ridge = 1e-6", "memory_rows_per_unit = 0"])

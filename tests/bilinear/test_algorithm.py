@@ -13,12 +13,15 @@ from coherl.errors import UserError
 def scripted(rewards):
     """One state, and the reward `rewards(h, actions)`."""
     return bilinear.Environment(
-        lambda count, rng: np.zeros(count, int), lambda h, states, actions, rng: (rewards(h, actions), states)
+        lambda count, rng: np.zeros(count, int),
+        lambda h, states, actions, rng: (rewards(h, actions), states),
     )
 
 
 def learn(hypotheses, environment, **settings):
-    return list(bilinear.bilin_ucb(hypotheses, environment, rng=np.random.default_rng(0), **settings))
+    return list(
+        bilinear.bilin_ucb(hypotheses, environment, rng=np.random.default_rng(0), **settings)
+    )
 
 
 def one_state(*tables):
@@ -29,7 +32,13 @@ def one_state(*tables):
 def test_a_run_worked_by_hand():
     # Hypothesis 1 is 0.3 too high on arm 0. Its sum passes R^2 = 0.25 at the third square of 0.09.
     hypotheses = one_state([[0.5, 0.6]], [[0.8, 0.1]])
-    steps = learn(hypotheses, scripted(lambda h, a: np.array([0.5, 0.6])[a]), iterations=5, batch_size=2, radius=0.5)
+    steps = learn(
+        hypotheses,
+        scripted(lambda h, a: np.array([0.5, 0.6])[a]),
+        iterations=5,
+        batch_size=2,
+        radius=0.5,
+    )
     assert [step.hypothesis for step in steps] == [1, 1, 1, 0, 0]
     assert [step.best for step in steps] == [1, 1, 1, 0, 0]
     assert [step.claimed_value for step in steps] == [0.8, 0.8, 0.8, 0.6, 0.6]
@@ -39,14 +48,25 @@ def test_a_run_worked_by_hand():
 
 def test_errors_of_opposite_sign_at_two_steps_do_not_cancel():
     hypotheses = one_state([[0.0], [0.0]], [[0.0], [1.0]])  # errors -1 and +1
-    (step,) = learn(hypotheses, scripted(lambda h, a: np.zeros(len(a))), iterations=1, batch_size=1, radius=0.5)
+    (step,) = learn(
+        hypotheses, scripted(lambda h, a: np.zeros(len(a))), iterations=1, batch_size=1, radius=0.5
+    )
     assert step.feasible.members.tolist() == [0]
 
 
 def test_with_nothing_feasible_the_best_policy_is_returned_and_not_the_last():
     hypotheses = one_state([[9.0, 0.0]], [[0.7, 8.0]])
-    steps = learn(hypotheses, scripted(lambda h, a: np.array([0.7, 0.2])[a]), iterations=9, batch_size=1, radius=0.1)
-    assert [(step.hypothesis, step.best, step.feasible.size) for step in steps] == [(0, 0, 1), (1, 0, 0)]
+    steps = learn(
+        hypotheses,
+        scripted(lambda h, a: np.array([0.7, 0.2])[a]),
+        iterations=9,
+        batch_size=1,
+        radius=0.1,
+    )
+    assert [(step.hypothesis, step.best, step.feasible.size) for step in steps] == [
+        (0, 0, 1),
+        (1, 0, 0),
+    ]
 
 
 def test_the_best_policy_is_judged_on_all_its_batches():
@@ -60,7 +80,9 @@ def test_the_best_policy_is_judged_on_all_its_batches():
 def test_an_unrealizable_class_is_reported():
     problem = bilinear.make("linear-mdp", hypotheses=20)
     other = bilinear.make("linear-mdp", 1, hypotheses=20)
-    result = bilinear.run(bilinear.Problem(problem.hypotheses, other.world, None, problem.dimension))
+    result = bilinear.run(
+        bilinear.Problem(problem.hypotheses, other.world, None, problem.dimension)
+    )
     assert result.infeasible
     assert result.policy_value == other.world.value(problem.policy(result.best))
     assert result.history[-1].potential is None
@@ -80,9 +102,17 @@ def test_trajectories_counts_every_episode_started(small):
 def test_the_search_equals_a_naive_one_whatever_the_chunks(small, monkeypatch):
     monkeypatch.setattr(limits, "CHUNK_ENTRIES", 100)
     hypotheses, rng = small.hypotheses, np.random.default_rng(0)
-    data = [(f, play(small.world.environment(), small.policy(f), hypotheses.horizon, 50, rng)) for f in (0, 3, 7)]
+    data = [
+        (f, play(small.world.environment(), small.policy(f), hypotheses.horizon, 50, rng))
+        for f in (0, 3, 7)
+    ]
     sums = sum(
-        np.array([[hypotheses.discrepancy(f, np.array([g]), b)[0] for b in batches] for g in range(len(hypotheses))])
+        np.array(
+            [
+                [hypotheses.discrepancy(f, np.array([g]), b)[0] for b in batches]
+                for g in range(len(hypotheses))
+            ]
+        )
         ** 2
         for f, batches in data
     ).max(axis=1)
@@ -119,11 +149,16 @@ def test_the_closed_form_matches_a_numerical_optimizer():
         data += batches
 
     def slack(w):
-        return 2 - w @ w - sum(ball.discrepancy(None, w[None], batch)[0] ** 2 for batch in data) / radius**2
+        return (
+            2
+            - w @ w
+            - sum(ball.discrepancy(None, w[None], batch)[0] ** 2 for batch in data) / radius**2
+        )
 
     constraint = {"type": "ineq", "fun": slack}
     bounds = [
-        -optimize.minimize(lambda w, x=x: -w @ x, problem.truth, constraints=constraint).fun for x in ball.features
+        -optimize.minimize(lambda w, x=x: -w @ x, problem.truth, constraints=constraint).fun
+        for x in ball.features
     ]
     f, claimed = feasible.optimistic()
     assert claimed == pytest.approx(max(bounds), abs=1e-5)

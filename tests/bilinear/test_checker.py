@@ -25,7 +25,9 @@ def test_a_wrong_form_fails(small):
 
 
 def test_without_a_form_the_least_dimension_is_found():
-    problem = replace(bilinear.make("linear-mdp", states=12, dimension=4, horizon=2, hypotheses=15), form=None)
+    problem = replace(
+        bilinear.make("linear-mdp", states=12, dimension=4, horizon=2, hypotheses=15), form=None
+    )
     assert bilinear.check(problem).passed
     assert not bilinear.check(replace(problem, dimension=3)).passed
 
@@ -55,8 +57,14 @@ def test_the_manuals_tree_is_not_bilinear(manual_example):
 
 @pytest.mark.parametrize(
     ("change", "count", "message"),
-    [({"truth": None}, 40, "true hypothesis"), ({"form": None}, 7, "at least 8"), ({"dimension": 2}, 9, "must each")],
+    [
+        ({"truth": None}, 40, "true hypothesis"),
+        ({"form": None}, 7, "at least 8"),
+        ({"dimension": 2}, 9, "must each"),
+    ],
 )
 def test_a_check_that_would_mean_nothing_is_refused(change, count, message):
     with pytest.raises(UserError, match=message):
-        bilinear.check(replace(bilinear.make("linear-bandit", hypotheses=50), **change), count=count)
+        bilinear.check(
+            replace(bilinear.make("linear-bandit", hypotheses=50), **change), count=count
+        )

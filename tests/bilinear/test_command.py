@@ -19,7 +19,9 @@ def regulator_values(m, gains):
         p, cost = 0 * q, 0
         for h in reversed(range(m["horizon"])):
             k = choose(h, p)
-            cost += np.trace(p @ m["noise_covariance"]) + np.trace((r + b.T @ p @ b) @ action_covariance)
+            cost += np.trace(p @ m["noise_covariance"]) + np.trace(
+                (r + b.T @ p @ b) @ action_covariance
+            )
             p = q + k.T @ r @ k + (a + b @ k).T @ p @ (a + b @ k)
         return -cost - np.trace(p @ m["initial_covariance"])
 
@@ -30,11 +32,15 @@ def regulator_values(m, gains):
     )
 
 
-def test_the_saved_arrays_give_the_printed_values(coherl, model, sizes, tmp_path, monkeypatch, manual_example):
+def test_the_saved_arrays_give_the_printed_values(
+    coherl, model, sizes, tmp_path, monkeypatch, manual_example
+):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(plots, "plot_run", lambda *_: None)
     flags = [word for name, size in sizes.items() for word in (f"--{name}", size)]
-    printed = json.loads(coherl("bilin", "--model", model, *flags, "--iterations", 1, "--out", "run", "--json").out)
+    printed = json.loads(
+        coherl("bilin", "--model", model, *flags, "--iterations", 1, "--out", "run", "--json").out
+    )
     if model == "lqr":
         values = regulator_values(np.load("run/model.npz"), np.load("run/policy.npy"))
     else:
@@ -54,13 +60,20 @@ def test_a_large_model_is_saved_as_factors(monkeypatch):
 
 def test_a_run_shows_each_iteration_and_plots(coherl, tmp_path):
     lines = coherl("bilin", *QUICK, "--out", tmp_path / "new" / "run").out.splitlines()
-    assert [line.split()[:2] for line in lines[1:5]] == [["0", "500"], ["1", "1,000"], ["2", "1,500"], ["3", "2,000"]]
+    assert [line.split()[:2] for line in lines[1:5]] == [
+        ["0", "500"],
+        ["1", "1,000"],
+        ["2", "1,500"],
+        ["3", "2,000"],
+    ]
     assert any(line.startswith("policy_value") for line in lines)
     assert Image.open(tmp_path / "new" / "run" / "suboptimality.png").width > 500
 
 
 def test_a_seed_repeats_and_another_differs(coherl):
-    first, again, other = (json.loads(coherl("bilin", *QUICK, "--seed", seed, "--json").out) for seed in (3, 3, 4))
+    first, again, other = (
+        json.loads(coherl("bilin", *QUICK, "--seed", seed, "--json").out) for seed in (3, 3, 4)
+    )
     assert first == again
     assert first["optimal_value"] != other["optimal_value"]
     assert first["trajectories"] == 2000
@@ -77,20 +90,28 @@ def test_an_infeasible_run_says_so_and_still_answers(coherl):
 def test_check_passes_or_exits_with_1(coherl, monkeypatch):
     arguments = ("bilin", "--model", "linear-bandit", "--check", "--json")
     assert json.loads(coherl(*arguments).out)["bellman_rank"] == 6
-    monkeypatch.setattr(bilinear.DiscreteClass, "discrepancy", lambda self, f, g, batch: np.zeros(len(g)))
+    monkeypatch.setattr(
+        bilinear.DiscreteClass, "discrepancy", lambda self, f, g, batch: np.zeros(len(g))
+    )
     assert json.loads(coherl(*arguments, status=1).out)["passed"] is False
 
 
 @pytest.mark.parametrize(
     ("study", "kept", "figures"),
-    [("defaults", [0], ["optimism", "suboptimality"]), ("scaling", [0, -5], ["scaling"]), ("lock", [0, -7], ["lock"])],
+    [
+        ("defaults", [0], ["optimism", "suboptimality"]),
+        ("scaling", [0, -5], ["scaling"]),
+        ("lock", [0, -7], ["lock"]),
+    ],
 )
 def test_a_study_writes_its_table_and_figures(coherl, tmp_path, monkeypatch, study, kept, figures):
     settings, *functions = studies.STUDIES[study]
     monkeypatch.setitem(studies.STUDIES, study, ([settings[i] for i in kept], *functions))
     monkeypatch.setattr(studies, "BUDGETS", [20, 40])
     monkeypatch.setattr("coherl.drawing.canvas._DOTS_PER_INCH", 30)
-    table = coherl("bilin", "--study", study, "--seed", 7, "--seeds", 1, "--out", tmp_path / "out").out
+    table = coherl(
+        "bilin", "--study", study, "--seed", 7, "--seeds", 1, "--out", tmp_path / "out"
+    ).out
     assert len(table.splitlines()) == 1 + len(kept)
     assert sorted(path.stem for path in (tmp_path / "out").glob("*.png")) == figures
     assert json.loads((tmp_path / "out" / "result.json").read_text())["seeds"] == [7]

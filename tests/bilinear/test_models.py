@@ -14,14 +14,18 @@ from coherl.errors import UserError
 
 
 def test_the_class_is_the_same_whichever_hypothesis_is_true(model, sizes):
-    one, other = (models._BUILDERS[model](np.random.default_rng(0), lambda _, i=i: i, **sizes) for i in (0, 5))
+    one, other = (
+        models._BUILDERS[model](np.random.default_rng(0), lambda _, i=i: i, **sizes) for i in (0, 5)
+    )
     assert pickle.dumps(one.hypotheses) == pickle.dumps(other.hypotheses)
     assert (one.iterations, one.batch_size) == (other.iterations, other.batch_size)
     assert one.world.value(one.policy(0)) != other.world.value(one.policy(0))
 
 
 def test_the_truth_is_anywhere_in_the_class():
-    truths = [bilinear.make("linear-bandit", seed, actions=2, hypotheses=4).truth for seed in range(200)]
+    truths = [
+        bilinear.make("linear-bandit", seed, actions=2, hypotheses=4).truth for seed in range(200)
+    ]
     assert np.bincount(truths).min() > 35
 
 
@@ -29,7 +33,9 @@ def test_the_true_hypothesis_is_optimal(small):
     optimum = small.world.optimal_value()
     assert small.hypotheses.claimed_values[small.truth] == pytest.approx(optimum)
     assert small.world.value(small.policy(small.truth)) == pytest.approx(optimum)
-    assert all(small.world.value(small.policy(f)) <= optimum + 1e-12 for f in range(len(small.hypotheses)))
+    assert all(
+        small.world.value(small.policy(f)) <= optimum + 1e-12 for f in range(len(small.hypotheses))
+    )
 
 
 def test_samples_agree_with_the_exact_model(small, model, sizes):
@@ -37,18 +43,31 @@ def test_samples_agree_with_the_exact_model(small, model, sizes):
 
     def at_random(h, states):
         shape = (len(states), sizes["actions"])
-        return rng.standard_normal(shape) if model == "lqr" else rng.integers(shape[1], size=shape[0])
+        return (
+            rng.standard_normal(shape) if model == "lqr" else rng.integers(shape[1], size=shape[0])
+        )
 
-    for policy, value in [(at_random, world.random_policy_value()), (small.policy(2), world.value(small.policy(2)))]:
+    for policy, value in [
+        (at_random, world.random_policy_value()),
+        (small.policy(2), world.value(small.policy(2))),
+    ]:
         batches = play(world.environment(), policy, world.horizon, count, rng)
         returns = sum(batch.reward for batch in batches)
-        assert returns.mean() == pytest.approx(value, abs=4 * returns.std() / np.sqrt(count) + 1e-12)
+        assert returns.mean() == pytest.approx(
+            value, abs=4 * returns.std() / np.sqrt(count) + 1e-12
+        )
 
     everyone = np.arange(len(hypotheses))
     for batch in batches:
-        errors, exact = hypotheses.bellman_errors(everyone, batch), world.exact_batch(policy, batch.h)
+        errors, exact = (
+            hypotheses.bellman_errors(everyone, batch),
+            world.exact_batch(policy, batch.h),
+        )
         expected = hypotheses.bellman_errors(everyone, exact) @ exact.weight
-        assert (np.abs(errors.mean(axis=1) - expected) <= 4.5 * errors.std(axis=1) / np.sqrt(count) + 1e-12).all()
+        assert (
+            np.abs(errors.mean(axis=1) - expected)
+            <= 4.5 * errors.std(axis=1) / np.sqrt(count) + 1e-12
+        ).all()
 
 
 def test_noise_bounds_the_truths_discrepancy(small):
@@ -62,7 +81,10 @@ def test_noise_bounds_the_truths_discrepancy(small):
         rng=np.random.default_rng(0),
     )
     per_batch = 200 // bilinear.algorithm.groups(small.hypotheses)
-    assert np.sqrt(step.feasible.cumulative[small.truth].max() / 60 * per_batch) < 1.3 * small.hypotheses.noise
+    assert (
+        np.sqrt(step.feasible.cumulative[small.truth].max() / 60 * per_batch)
+        < 1.3 * small.hypotheses.noise
+    )
 
 
 def test_each_size_can_be_one(model, sizes):
@@ -99,7 +121,9 @@ def test_the_complete_model_is_complete_and_is_not_a_linear_mdp():
 def test_the_block_discrepancy_is_the_importance_weighted_bellman_error():
     problem = bilinear.make("block-mdp", hypotheses=35)
     hypotheses, rng, chosen = problem.hypotheses, np.random.default_rng(0), np.array([33, 4, 14, 7])
-    for batch in play(problem.world.environment(), lambda h, s: rng.integers(3, size=len(s)), 4, 30, rng):
+    for batch in play(
+        problem.world.environment(), lambda h, s: rng.integers(3, size=len(s)), 4, 30, rng
+    ):
         agrees = [hypotheses.policy(g, batch.h, batch.state) == batch.action for g in chosen]
         expected = (3 * hypotheses.bellman_errors(chosen, batch) * agrees).mean(axis=1)
         assert hypotheses.discrepancy(0, chosen, batch) == pytest.approx(expected)
@@ -108,7 +132,10 @@ def test_the_block_discrepancy_is_the_importance_weighted_bellman_error():
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ((np.ones((2, 1, 2)), np.eye(2), np.zeros((2, 1)), np.ones(2) / 2), "`mixing` must hold probabilities"),
+        (
+            (np.ones((2, 1, 2)), np.eye(2), np.zeros((2, 1)), np.ones(2) / 2),
+            "`mixing` must hold probabilities",
+        ),
         ((np.ones((2, 1, 2)) / 2, np.eye(2), np.zeros((1, 2)), np.ones(2) / 2), "Expected mixing"),
     ],
 )

@@ -22,5 +22,7 @@ def test_a_run_tracks_the_potential_and_the_gain(small):
         potential = (phi[:, None] @ np.linalg.inv(sigma) @ phi[..., None]).ravel()
         sigma, lemma = sigma + phi[..., None] * phi[:, None], lemma + np.log1p(potential).sum()
         assert record.potential == pytest.approx(potential.max())
-        assert record.information_gain == pytest.approx(np.linalg.slogdet(sigma / strength)[1].sum())
+        assert record.information_gain == pytest.approx(
+            np.linalg.slogdet(sigma / strength)[1].sum()
+        )
         assert record.information_gain == pytest.approx(lemma)

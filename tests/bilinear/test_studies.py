@@ -38,33 +38,43 @@ def test_least_budget_finds_the_threshold():
 
 def test_the_same_small_budget_serves_a_hundred_times_the_states():
     for states in (20, 2000):
-        problems = [bilinear.make("linear-mdp", seed, states=states, hypotheses=100) for seed in range(3)]
+        problems = [
+            bilinear.make("linear-mdp", seed, states=states, hypotheses=100) for seed in range(3)
+        ]
         results = [bilinear.run(problem, iterations=10, batch_size=1000) for problem in problems]
         assert np.median([result.gap_closed for result in results]) >= 0.9
         assert np.median([result.share_of_gap(result.history[0].value) for result in results]) < 0.9
 
 
 def test_trajectories_needed_grow_with_the_dimension():
-    low, high = ([studies._needed_at_size(s, studies.CONTINUOUS, "dimension", d) for s in range(3)] for d in (2, 32))
+    low, high = (
+        [studies._needed_at_size(s, studies.CONTINUOUS, "dimension", d) for s in range(3)]
+        for d in (2, 32)
+    )
     assert np.median(high) >= 4 * np.median(low)
 
 
 def test_the_trajectory_tree_opens_the_lock_as_often_as_chance_allows():
     lock, rng = bilinear.make("combination-lock", horizon=5), np.random.default_rng(0)
     environment = lock.world.environment()
-    found = [trajectory_tree(lock.hypotheses, environment, 40, rng) == lock.truth for _ in range(400)]
+    found = [
+        trajectory_tree(lock.hypotheses, environment, 40, rng) == lock.truth for _ in range(400)
+    ]
     assert lock.truth != 0  # the choice when nothing was rewarded
     assert np.mean(found) == pytest.approx(1 - (1 - 0.6 / 2**5) ** 40, abs=0.08)
 
 
 def test_the_trajectory_tree_is_right_with_dense_rewards_too():
     problem = bilinear.make("linear-mixture", states=5, actions=2, horizon=3, hypotheses=20)
-    best = trajectory_tree(problem.hypotheses, problem.world.environment(), 50_000, np.random.default_rng(0))
+    best = trajectory_tree(
+        problem.hypotheses, problem.world.environment(), 50_000, np.random.default_rng(0)
+    )
     assert problem.world.value(problem.policy(best)) > problem.world.optimal_value() - 0.03
 
 
 def test_on_a_long_lock_bilin_ucb_needs_far_fewer_episodes():
     ucb, tree = (
-        [studies._needed_on_lock(s, method, 12) for s in range(3)] for method in ("BiLin-UCB", "trajectory tree")
+        [studies._needed_on_lock(s, method, 12) for s in range(3)]
+        for method in ("BiLin-UCB", "trajectory tree")
     )
     assert 2 * np.median(ucb) < np.median(tree)

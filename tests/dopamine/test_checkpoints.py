@@ -33,7 +33,10 @@ def dopamine_run(folder, name="dqn_adam", numbers=(1,), sentinels=True):
 
 
 def layer(inputs, outputs, value=0.0):
-    return {"kernel": np.full((inputs, outputs), value, np.float32), "bias": np.zeros(outputs, np.float32)}
+    return {
+        "kernel": np.full((inputs, outputs), value, np.float32),
+        "bias": np.zeros(outputs, np.float32),
+    }
 
 
 @pytest.mark.parametrize("name", ["dqn_adam", "rainbow", "iqn", "dqn_2021"])
@@ -42,11 +45,16 @@ def test_the_same_q_values_as_the_writers_own_network(tmp_path, name):
     run = saved.open_run(dopamine_run(tmp_path, name), game="Breakout", gin=gin)
     values = agents.apply(run.settings.agent, run.spec, run.params, STATES, None).values
     expected = np.load(DOPAMINE / "checkpoints" / f"{name}.npy")
-    np.testing.assert_allclose(run.settings.agent.head.q_values(values), expected, rtol=0, atol=2e-6)
+    np.testing.assert_allclose(
+        run.settings.agent.head.q_values(values), expected, rtol=0, atol=2e-6
+    )
 
 
 def test_layers_from_before_linen_are_named_as_flax_converts_them(tmp_path):
-    old = {name: layer(1, 1, value) for value, name in enumerate(["Dense_10", "Conv_0", "Dense_9", "Conv_1"])}
+    old = {
+        name: layer(1, 1, value)
+        for value, name in enumerate(["Dense_10", "Conv_0", "Dense_9", "Conv_1"])
+    }
     (tmp_path / "ckpt.3").write_bytes(pickle.dumps({"online_params": old}))
     found = checkpoints.read(tmp_path)
     assert found.iteration == 3
@@ -64,7 +72,9 @@ def test_the_newest_finished_checkpoint_is_taken(tmp_path):
 
 @pytest.mark.parametrize("part", ["", "checkpoints", "checkpoints/ckpt.1"])
 def test_eval(coherl, tmp_path, part):
-    output = coherl("eval", dopamine_run(tmp_path / "dqn_breakout_3") / part, "--episodes", 2, *SHORT)
+    output = coherl(
+        "eval", dopamine_run(tmp_path / "dqn_breakout_3") / part, "--episodes", 2, *SHORT
+    )
     result = json.loads(output.out)
     assert (result["game"], result["iteration"], result["lengths"]) == ("Breakout", 1, [25, 25])
     assert "JaxDQNAgent on Breakout" in output.err
@@ -73,9 +83,14 @@ def test_eval(coherl, tmp_path, part):
 def test_the_probe_measures_the_hidden_layer(coherl, tmp_path, breakout):
     file = dopamine_run(tmp_path) / "checkpoints" / "ckpt.1"
     result = json.loads(coherl("probe", file, "--data", breakout, *SHORT).out)
-    data, hidden = replay.load(breakout), pickle.loads(file.read_bytes())["online_params"]["params"]["Dense_0"]
+    data, hidden = (
+        replay.load(breakout),
+        pickle.loads(file.read_bytes())["online_params"]["params"]["Dense_0"],
+    )
     pixels = data.states(data.state_rows())[:, ::21, ::21].reshape(-1, 64) / np.float32(255)
-    expected = probe.effective_dimension(np.maximum(pixels @ np.array(hidden["kernel"]) + np.array(hidden["bias"]), 0))
+    expected = probe.effective_dimension(
+        np.maximum(pixels @ np.array(hidden["kernel"]) + np.array(hidden["bias"]), 0)
+    )
     assert (result["states"], result["rank"]) == (1500, expected.rank)
     assert result["d_eff"] == pytest.approx(expected.d_eff, rel=1e-3)
 
@@ -96,22 +111,36 @@ def test_the_game_is_read_from_a_replay_of_2021(coherl, tmp_path):
     ("folder", "flags", "message"),
     [
         ("le_lan_et_al", [], "Add --game"),
-        ("Atlantis", ["--gin_bindings", "create_atari_environment.game_name = 'Breakout'"], "its path says Atlantis"),
+        (
+            "Atlantis",
+            ["--gin_bindings", "create_atari_environment.game_name = 'Breakout'"],
+            "its path says Atlantis",
+        ),
         ("run", ["--game", "Pong"], "4 outputs, which fits no .* Pong and its 6 actions"),
         ("Breakout", ["--gin_bindings", "create_agent.agent_name = 'jax_rainbow'"], "fits no"),
         ("Breakout", ["--iteration", 5], r"only \[1\]"),
     ],
 )
 def test_what_does_not_fit_is_refused(coherl, tmp_path, folder, flags, message):
-    assert re.search(message, coherl("eval", dopamine_run(tmp_path / folder), *NETWORK, *flags, status=2).err)
+    assert re.search(
+        message, coherl("eval", dopamine_run(tmp_path / folder), *NETWORK, *flags, status=2).err
+    )
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (pickle.dumps({"state": np.zeros(3), "training_steps": 1}), "TensorFlow"),
-        (pickle.dumps({"online_params": {"params": {"encoder": {"Conv_0": layer(1, 1)}}}}), "a network other than"),
-        (pickle.dumps({"online_params": {"Dense_0": layer(64, 16, np.nan), "Dense_1": layer(16, 4)}}), "NaN"),
+        (
+            pickle.dumps({"online_params": {"params": {"encoder": {"Conv_0": layer(1, 1)}}}}),
+            "a network other than",
+        ),
+        (
+            pickle.dumps(
+                {"online_params": {"Dense_0": layer(64, 16, np.nan), "Dense_1": layer(16, 4)}}
+            ),
+            "NaN",
+        ),
         (pickle.dumps({"online_params": {"Dense_0": layer(64, 16)}})[:-50], "cut off"),
         (b"", "cut off"),
     ],
@@ -120,10 +149,15 @@ def test_what_does_not_fit_is_refused(coherl, tmp_path, folder, flags, message):
 @pytest.mark.parametrize("command", ["eval", "probe"])
 def test_other_files_are_refused(coherl, tmp_path, command, content, message):
     (tmp_path / "ckpt.0").write_bytes(content)
-    assert message in coherl(command, tmp_path / "ckpt.0", "--game", "Breakout", *NETWORK, status=2).err
+    assert (
+        message
+        in coherl(command, tmp_path / "ckpt.0", "--game", "Breakout", *NETWORK, status=2).err
+    )
 
 
 def test_our_own_runs_take_no_other_settings(coherl, tmp_path):
     shutil.copytree(FIXTURES / "released" / "cccc799" / "offline", tmp_path, dirs_exist_ok=True)
     assert "its own config.gin" in coherl("eval", tmp_path, *NETWORK, status=2).err
-    assert "trained on Breakout, not Pong" in coherl("eval", tmp_path, "--game", "Pong", status=2).err
+    assert (
+        "trained on Breakout, not Pong" in coherl("eval", tmp_path, "--game", "Pong", status=2).err
+    )

@@ -49,7 +49,13 @@ def test_a_frozen_dict_is_a_dict(load):
 
 def test_a_numpy_number_from_python_2(load):
     dtype = b"cnumpy\ndtype\nU\x02f8K\x00K\x01\x87R(K\x03U\x01<NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb"
-    scalar = b"\x80\x02cnumpy.core.multiarray\nscalar\n" + dtype + b"U\x08" + struct.pack("<d", -1.5) + b"\x86R."
+    scalar = (
+        b"\x80\x02cnumpy.core.multiarray\nscalar\n"
+        + dtype
+        + b"U\x08"
+        + struct.pack("<d", -1.5)
+        + b"\x86R."
+    )
     assert load(scalar) == -1.5
 
 
@@ -57,7 +63,9 @@ def test_a_real_checkpoint_equals_what_pickle_reads(load):
     content = gzip.decompress((DOPAMINE / "checkpoints" / "dqn_adam.gz").read_bytes())
     ours, theirs = load(content), pickle.loads(content)
     for name in ("online_params", "target_params"):
-        np.testing.assert_array_equal(*(each[name]["params"]["Dense_0"]["kernel"] for each in (ours, theirs)))
+        np.testing.assert_array_equal(
+            *(each[name]["params"]["Dense_0"]["kernel"] for each in (ours, theirs))
+        )
     assert ours["logs"] == theirs["logs"]
 
 
@@ -71,7 +79,9 @@ def test_code_is_named_and_never_run(load, tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-@pytest.mark.parametrize("value", [collections.Counter(), np.array([None]), np.zeros(1, "i4,i4"), np.load])
+@pytest.mark.parametrize(
+    "value", [collections.Counter(), np.array([None]), np.zeros(1, "i4,i4"), np.load]
+)
 def test_other_objects_are_refused(load, value):
     with pytest.raises(UserError, match="only plain data"):
         load(pickle.dumps(value))
@@ -108,7 +118,10 @@ def test_shared_parts_are_converted_once(load):
 
 
 @settings(max_examples=300)
-@given(st.dictionaries(st.integers(0, 10**4), st.integers(0, 255), min_size=1, max_size=4), st.sampled_from([2, 4, 5]))
+@given(
+    st.dictionaries(st.integers(0, 10**4), st.integers(0, 255), min_size=1, max_size=4),
+    st.sampled_from([2, 4, 5]),
+)
 def test_any_changed_bytes_give_data_or_a_users_error(load, changes, protocol):
     content = bytearray(pickle.dumps({"arrays": ARRAYS, "mean": np.float64(1)}, protocol))
     for place, byte in changes.items():

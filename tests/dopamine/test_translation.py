@@ -14,7 +14,9 @@ from support import ROOT, metrics
 
 OLD_BUFFER = "OutOfGraphReplayBuffer.replay_capacity = 1000000"
 NEW_BUFFER = "ReplayBuffer.max_capacity = 1_000_000"
-DQN, RAINBOW, IQN = (f"create_agent.agent_name = 'jax_{name}'" for name in ("dqn", "rainbow", "implicit_quantile"))
+DQN, RAINBOW, IQN = (
+    f"create_agent.agent_name = 'jax_{name}'" for name in ("dqn", "rainbow", "implicit_quantile")
+)
 
 # In the style of Dopamine's files, with no value at its default or at ours.
 RAINBOW_FILE = """
@@ -132,40 +134,63 @@ def test_later_overrides_earlier_by_either_name():
     assert settings(ours, DQN).agent.gamma == 0.5  # a default is not a binding
     flagged = settings(RAINBOW_FILE, values={"Environment.game": "Pong", "Evaluation.steps": 7})
     assert (flagged.environment.game, flagged.evaluation.steps) == ("Pong", 7)
-    assert settings(IQN, "JaxImplicitQuantileAgent.double_dqn = True", "JaxImplicitQuantileAgent.double_dqn = False")
+    assert settings(
+        IQN,
+        "JaxImplicitQuantileAgent.double_dqn = True",
+        "JaxImplicitQuantileAgent.double_dqn = False",
+    )
 
 
 def test_without_an_agents_name_dopamines_names_only_rename_ours():
     for preset in config.AGENTS:
-        theirs = settings("JaxDQNAgent.min_replay_history = 5", "Runner.num_iterations = 2", agent=preset)
+        theirs = settings(
+            "JaxDQNAgent.min_replay_history = 5", "Runner.num_iterations = 2", agent=preset
+        )
         assert theirs == settings("Online.warmup_steps = 5", "Run.iterations = 2", agent=preset)
     assert settings("JaxRainbowAgent.vmax = 3", agent="rainbow").agent.head.v_min == -3
 
 
-@pytest.mark.parametrize("period", ["JaxDQNAgent.update_period = 8", "Online.update_period_steps = 8"])
+@pytest.mark.parametrize(
+    "period", ["JaxDQNAgent.update_period = 8", "Online.update_period_steps = 8"]
+)
 def test_steps_become_updates_by_the_period_in_force(period):
-    found = settings(DQN, "JaxDQNAgent.target_update_period = 800", "JaxDQNAgent.update_period = 2", period)
+    found = settings(
+        DQN, "JaxDQNAgent.target_update_period = 800", "JaxDQNAgent.update_period = 2", period
+    )
     assert (found.agent.target_period_updates, found.offline.iteration_updates) == (100, 31_250)
 
 
 def test_the_schedule_decides_on_evaluation(capsys):
     assert settings(RAINBOW_FILE, "Runner.evaluation_steps = 5").evaluation.steps == 0
     assert "--eval_steps" in capsys.readouterr().err
-    assert settings(RAINBOW_FILE, "create_runner.schedule = 'continuous_train_and_eval'").evaluation.steps == 300
+    assert (
+        settings(
+            RAINBOW_FILE, "create_runner.schedule = 'continuous_train_and_eval'"
+        ).evaluation.steps
+        == 300
+    )
     assert settings(RAINBOW_FILE, values={"Evaluation.steps": 0}).evaluation.steps == 0
     assert capsys.readouterr().err == ""
 
 
 def test_identity_epsilon_holds_from_the_first_step():
     online = settings(
-        DQN, "JaxDQNAgent.epsilon_fn = @dqn_agent.identity_epsilon", "JaxDQNAgent.epsilon_train = 0.2"
+        DQN,
+        "JaxDQNAgent.epsilon_fn = @dqn_agent.identity_epsilon",
+        "JaxDQNAgent.epsilon_train = 0.2",
     ).online
     assert [online.epsilon_at(step) for step in (0, 20_001, 10**7)] == [0.2] * 3
 
 
 def test_vmin_zero_means_unset_as_in_dopamine(capsys):
-    assert settings(RAINBOW, "JaxRainbowAgent.vmin = -1", "JaxRainbowAgent.vmax = 4").agent.head.v_min == -1
-    assert settings(RAINBOW, "JaxRainbowAgent.vmax = 4", "JaxRainbowAgent.vmin = 0").agent.head.v_min == -4
+    assert (
+        settings(RAINBOW, "JaxRainbowAgent.vmin = -1", "JaxRainbowAgent.vmax = 4").agent.head.v_min
+        == -1
+    )
+    assert (
+        settings(RAINBOW, "JaxRainbowAgent.vmax = 4", "JaxRainbowAgent.vmin = 0").agent.head.v_min
+        == -4
+    )
     assert "vmin = 0 means -vmax" in capsys.readouterr().err
 
 
@@ -232,7 +257,9 @@ def test_a_file_of_dopamines_must_name_its_agent():
 
 
 def test_macros():
-    found = settings("PERIOD = %OTHER", "OTHER = 40", DQN, "JaxDQNAgent.target_update_period = %PERIOD")
+    found = settings(
+        "PERIOD = %OTHER", "OTHER = 40", DQN, "JaxDQNAgent.target_update_period = %PERIOD"
+    )
     assert found.agent.target_period_updates == 10
     assert settings("N = 3", "Runner.num_iterations = %N", "Run.seed = %N").run.seed == 3
     with pytest.raises(UserError, match="--game"):
@@ -260,8 +287,12 @@ def test_a_users_class_may_share_a_name_with_dopamines(tmp_path):
 def test_files_as_editors_save_them_with_relative_includes(tmp_path, encode):
     (tmp_path / "más").mkdir()
     (tmp_path / "más" / "agent.gin").write_bytes(encode(f"# réglages “officiels”\n{RAINBOW_FILE}"))
-    (tmp_path / "top.gin").write_bytes(encode("include 'más/agent.gin'\ninclude 'tiny_network.gin'"))
-    assert settings(files=[tmp_path / "top.gin"]) == settings(RAINBOW_FILE, "include 'tiny_network.gin'")
+    (tmp_path / "top.gin").write_bytes(
+        encode("include 'más/agent.gin'\ninclude 'tiny_network.gin'")
+    )
+    assert settings(files=[tmp_path / "top.gin"]) == settings(
+        RAINBOW_FILE, "include 'tiny_network.gin'"
+    )
 
 
 def test_an_odd_space_within_a_string_stays():
@@ -276,17 +307,28 @@ def test_an_empty_file_is_pointed_out(tmp_path, capsys):
 
 def test_the_docs_list_every_name():
     page = (ROOT / "docs" / "dopamine.md").read_text()
-    assert [name for name in table.RULES if not all(re.search(rf"\b{part}\b", page) for part in name.split("."))] == []
+    assert [
+        name
+        for name in table.RULES
+        if not all(re.search(rf"\b{part}\b", page) for part in name.split("."))
+    ] == []
     assert not table.SELECTORS & BUILT_IN.keys()
 
 
 def test_dopamines_command_line_trains_and_imports_no_dopamine(tmp_path):
     (tmp_path / "dopamine.py").write_text("raise SystemExit('imported')")
     (tmp_path / "rainbow.gin").write_text(RAINBOW_FILE)
-    bindings = ["Runner.num_iterations=1", "Runner.training_steps=40", "Runner.max_steps_per_episode=40"]
+    bindings = [
+        "Runner.num_iterations=1",
+        "Runner.training_steps=40",
+        "Runner.max_steps_per_episode=40",
+    ]
     bindings += ["JaxRainbowAgent.min_replay_history=20", "Probe.states=0"]
     command = [sys.executable, ROOT / "train.py", "--base_dir=run", "--gin_files=rainbow.gin"]
-    command += ["--gin_files=tiny_network.gin", *(f"--gin_bindings={binding}" for binding in bindings)]
+    command += [
+        "--gin_files=tiny_network.gin",
+        *(f"--gin_bindings={binding}" for binding in bindings),
+    ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     [line] = metrics(tmp_path / "run")

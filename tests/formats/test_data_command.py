@@ -44,22 +44,39 @@ def reads(monkeypatch):
 
 def test_info_gives_the_episodes_that_were_played(coherl):
     info = json.loads(coherl("data", "info", RAW, "--json").out)
-    expected = {"format": "rl-unplugged", "game": "Asterix", "shards": 2, "frames": 598, "episodes": 4}
+    expected = {
+        "format": "rl-unplugged",
+        "game": "Asterix",
+        "shards": 2,
+        "frames": 598,
+        "episodes": 4,
+    }
     returns = {"whole_episodes": 3, "mean_return": 4, "min_return": 3, "max_return": 6}
     assert info.items() >= (expected | returns).items()
 
 
-@pytest.mark.parametrize(("percent", "rule"), [(100, "rows"), (30, "rows"), (50, "random_episodes")])
+@pytest.mark.parametrize(
+    ("percent", "rule"), [(100, "rows"), (30, "rows"), (50, "random_episodes")]
+)
 def test_info_agrees_with_loading(coherl, percent, rule):
-    info = json.loads(coherl("data", "info", REPLAY_LOGS, "--percent", percent, "--selection", rule, "--json").out)
+    info = json.loads(
+        coherl("data", "info", REPLAY_LOGS, "--percent", percent, "--selection", rule, "--json").out
+    )
     dataset = replay.load(REPLAY_LOGS, percent, selection=rule)
-    assert (info["frames"], info["memory_bytes"], info["memory_is_estimate"]) == (len(dataset), dataset.nbytes, False)
+    assert (info["frames"], info["memory_bytes"], info["memory_is_estimate"]) == (
+        len(dataset),
+        dataset.nbytes,
+        False,
+    )
     assert info["mean_return"] == dataset.episode_returns().mean()
 
 
 def test_info_estimates_the_memory_of_large_data(coherl, monkeypatch):
     monkeypatch.setattr(summary, "SAMPLE_ROWS", 600)
-    guess, exact = (json.loads(coherl("data", "info", REPLAY_LOGS, "--json", *f).out) for f in ([], ["--verify"]))
+    guess, exact = (
+        json.loads(coherl("data", "info", REPLAY_LOGS, "--json", *f).out)
+        for f in ([], ["--verify"])
+    )
     assert (guess["memory_is_estimate"], exact["memory_is_estimate"]) == (True, False)
     assert exact["memory_bytes"] < guess["memory_bytes"] < 1.5 * exact["memory_bytes"]
 
@@ -79,7 +96,9 @@ def test_converting_changes_nothing_and_keeps_each_tile_once(coherl, tmp_path, f
 def test_frames_without_tiles_convert_too(coherl, tmp_path):
     coherl("collect", "--game", "CartPole-v1", "--steps", 200, "--out", tmp_path / "play")
     coherl("data", "convert", tmp_path / "play", tmp_path / "half", "--percent", 50)
-    assert replay.load(tmp_path / "half").fingerprint == replay.load(tmp_path / "play", 50).fingerprint
+    assert (
+        replay.load(tmp_path / "half").fingerprint == replay.load(tmp_path / "play", 50).fingerprint
+    )
 
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "a shard is damaged", "the source changes"])
@@ -156,7 +175,10 @@ def test_a_conversion_that_the_first_release_began_resumes(coherl, tmp_path, rea
 
 def test_a_destination_inside_its_source_draws_a_warning(coherl, tmp_path):
     logs = writers.dqn_replay(tmp_path / "data" / "1", writers.play([9]), 30)
-    assert f"name the original as {logs}" in coherl("data", "convert", logs.parent, logs.parent / "0").err
+    assert (
+        f"name the original as {logs}"
+        in coherl("data", "convert", logs.parent, logs.parent / "0").err
+    )
     assert "lies inside" not in coherl("data", "convert", logs, tmp_path / "beside").err
 
 
@@ -214,4 +236,6 @@ def test_game_names_data_that_does_not_tell(coherl, tmp_path):
     logs = writers.dqn_replay(tmp_path / "logs", writers.play([9]), 30)
     coherl("data", "convert", logs, tmp_path / "out", "--game", "ms_pacman")
     assert replay.load(tmp_path / "out").game == "MsPacman"
-    assert "is from Asterix, not Pong" in coherl("data", "info", RAW, "--game", "Pong", status=2).err
+    assert (
+        "is from Asterix, not Pong" in coherl("data", "info", RAW, "--game", "Pong", status=2).err
+    )

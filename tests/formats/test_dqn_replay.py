@@ -26,7 +26,9 @@ def clean():
 
 @pytest.fixture
 def logs(tmp_path):
-    return writers.copy(REPLAY_LOGS, tmp_path / "données de jeu" / "dqn" / "Breakout" / "2" / "replay_logs")
+    return writers.copy(
+        REPLAY_LOGS, tmp_path / "données de jeu" / "dqn" / "Breakout" / "2" / "replay_logs"
+    )
 
 
 @pytest.mark.parametrize("levels_up", range(5))
@@ -50,11 +52,20 @@ def test_a_messy_copy_gives_the_same_data_and_is_left_as_it_was(logs, clean):
     for path in logs.glob("*.0.gz"):
         writers.unzip(path)
     writers.unzip(logs / "$store$_action_ckpt.1.gz", ".npy")
-    writers.unzip(logs / "$store$_reward_ckpt.1.gz", ".gz")  # a browser inflates it, and keeps the name
+    # A browser inflates it, and keeps the name.
+    writers.unzip(logs / "$store$_reward_ckpt.1.gz", ".gz")
     content = gzip.decompress((logs / OBSERVATIONS).read_bytes())
-    (logs / OBSERVATIONS).write_bytes(gzip.compress(content[:999], 1) + gzip.compress(content[999:], 1))
+    (logs / OBSERVATIONS).write_bytes(
+        gzip.compress(content[:999], 1) + gzip.compress(content[999:], 1)
+    )
     (logs / OBSERVATIONS.removesuffix(".gz")).write_bytes(content[:9999])  # an interrupted gunzip
-    for stray in (f"{OBSERVATIONS}_.gstmp", f"._{OBSERVATIONS}", ".DS_Store", "notes.txt", "sum_tree_ckpt.1.gz"):
+    for stray in (
+        f"{OBSERVATIONS}_.gstmp",
+        f"._{OBSERVATIONS}",
+        ".DS_Store",
+        "notes.txt",
+        "sum_tree_ckpt.1.gz",
+    ):
         (logs / stray).write_bytes(b"\x1f\x8b\x08 stray")
     before = {path: path.stat().st_mtime_ns for path in [logs, *logs.iterdir()]}
     logs.chmod(0o555)
@@ -64,9 +75,12 @@ def test_a_messy_copy_gives_the_same_data_and_is_left_as_it_was(logs, clean):
 
 @pytest.mark.parametrize("closing", [False, True])
 def test_fifty_or_fifty_one_shards_give_each_step_once(tmp_path, closing):
-    dataset = replay.load(writers.dqn_replay(tmp_path / "logs", writers.play([597, 407]), 20, closing))
+    dataset = replay.load(
+        writers.dqn_replay(tmp_path / "logs", writers.play([597, 407]), 20, closing)
+    )
     rows = np.r_[3:600, 603:1010]  # of each step, past the padding
-    expected = 1 + np.flatnonzero((rows % 20 != 19) & (closing | (rows < 1000)))  # no lap includes its last row
+    # No lap includes its last row.
+    expected = 1 + np.flatnonzero((rows % 20 != 19) & (closing | (rows < 1000)))
     assert len(dataset.spans) == 50 + closing
     assert writers.steps_of(dataset) == expected.tolist()
 
@@ -145,17 +159,35 @@ def _claim(path, shape):
         (lambda logs: (logs / OBSERVATIONS).unlink(), "Shard 1 .* lacks its observation"),
         (lambda logs: os.truncate(logs / OBSERVATIONS, 40_000), "observation_ckpt.1.gz is cut off"),
         (lambda logs: os.truncate(logs / OBSERVATIONS, 0), "observation_ckpt.1.gz is cut off"),
-        (lambda logs: _flip_checksum(logs / OBSERVATIONS), "observation_ckpt.1.gz is damaged .*CRC"),
-        (lambda logs: _flip_checksum(logs / "$store$_reward_ckpt.2.gz"), "reward_ckpt.2.gz is damaged .*CRC"),
+        (
+            lambda logs: _flip_checksum(logs / OBSERVATIONS),
+            "observation_ckpt.1.gz is damaged .*CRC",
+        ),
+        (
+            lambda logs: _flip_checksum(logs / "$store$_reward_ckpt.2.gz"),
+            "reward_ckpt.2.gz is damaged .*CRC",
+        ),
         (
             lambda logs: writers.save(logs / "$store$_action_ckpt.2.gz", np.zeros(999, int)),
             "action_ckpt.2.gz has shape",
         ),
-        (lambda logs: writers.save(logs / "$store$_action_ckpt.2.gz", np.full(1000, 4)), "Actions in shard 2"),
-        (lambda logs: writers.save(logs / "$store$_reward_ckpt.2.gz", np.full(1000, np.nan)), "NaN"),
-        (lambda logs: _claim(logs / OBSERVATIONS, (npy.MAX_ROWS + 1, 84, 84)), "limited to 100,000,000 rows"),
+        (
+            lambda logs: writers.save(logs / "$store$_action_ckpt.2.gz", np.full(1000, 4)),
+            "Actions in shard 2",
+        ),
+        (
+            lambda logs: writers.save(logs / "$store$_reward_ckpt.2.gz", np.full(1000, np.nan)),
+            "NaN",
+        ),
+        (
+            lambda logs: _claim(logs / OBSERVATIONS, (npy.MAX_ROWS + 1, 84, 84)),
+            "limited to 100,000,000 rows",
+        ),
         (lambda logs: _claim(logs / OBSERVATIONS, (npy.MAX_ROWS, 84, 84)), "its header promises"),
-        (lambda logs: [path.rename(logs / ".0.gz") for path in logs.glob("$store$*")], "single quotes"),
+        (
+            lambda logs: [path.rename(logs / ".0.gz") for path in logs.glob("$store$*")],
+            "single quotes",
+        ),
     ],
 )
 def test_damage_is_named(logs, damage, message):

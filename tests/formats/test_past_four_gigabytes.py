@@ -19,7 +19,11 @@ NOISE = np.random.default_rng(0).integers(256, size=(84, 21, 4), dtype=np.uint8)
 
 def frames(rows):
     """Noise with the row's number laid over every four pixels, so that no tile ever repeats."""
-    return (NOISE.view(np.uint32) ^ np.uint32(rows)[:, None, None, None]).view(np.uint8).reshape(-1, 84, 84)
+    return (
+        (NOISE.view(np.uint32) ^ np.uint32(rows)[:, None, None, None])
+        .view(np.uint8)
+        .reshape(-1, 84, 84)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +40,9 @@ def dataset(tmp_path_factory):
 
 def test_on_the_host(dataset):
     assert dataset.frames.table.nbytes == ROWS * FRAME_BYTES > 2**32
-    rows = np.concatenate([np.arange(-600, 600) + edge // FRAME_BYTES for edge in (2**31, 2**32)] + [[0, ROWS - 1]])
+    rows = np.concatenate(
+        [np.arange(-600, 600) + edge // FRAME_BYTES for edge in (2**31, 2**32)] + [[0, ROWS - 1]]
+    )
     assert np.array_equal(dataset.frames.get(rows), frames(rows))
 
 

@@ -29,7 +29,9 @@ def raw(tmp_path):
     return writers.copy(RAW, tmp_path / "mes données")
 
 
-@pytest.mark.parametrize("folder", [RAW, RAW.parents[1], ORDERED, SHUFFLED.parent, ARRAY_RECORD.parents[2]])
+@pytest.mark.parametrize(
+    "folder", [RAW, RAW.parents[1], ORDERED, SHUFFLED.parent, ARRAY_RECORD.parents[2]]
+)
 def test_every_form_holds_what_the_emulator_played(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)  # importing it would fail
     dataset = replay.load(folder)
@@ -39,20 +41,30 @@ def test_every_form_holds_what_the_emulator_played(folder, monkeypatch):
     assert dataset.format == ("rl-unplugged" if "raw" in folder.parts else "tfds")
     for rows, expected in zip(episodes, EPISODES, strict=True):
         assert crc(dataset.frames.get(rows)) == expected["frames_crc32"]
-        assert (action[rows].tolist(), reward[rows].tolist()) == (expected["actions"], expected["rewards"])
-        assert flags[rows].tolist() == [FIRST, *[0] * (len(rows) - 2), TERMINAL if expected["terminal"] else CUT]
+        assert (action[rows].tolist(), reward[rows].tolist()) == (
+            expected["actions"],
+            expected["rewards"],
+        )
+        assert flags[rows].tolist() == [
+            FIRST,
+            *[0] * (len(rows) - 2),
+            TERMINAL if expected["terminal"] else CUT,
+        ]
 
 
 @pytest.mark.parametrize("folder", [RAW, ORDERED, SHUFFLED, ARRAY_RECORD])
 def test_a_percentage_keeps_the_start_of_each_checkpoint(folder):
     actions = replay.load(folder, 10).columns.action.tolist()
-    assert actions == EPISODES[0]["actions"][:35] + EPISODES[2]["actions"][:26]  # of 347 and 251 steps
+    # Of 347 and 251 steps.
+    assert actions == EPISODES[0]["actions"][:35] + EPISODES[2]["actions"][:26]
 
 
 def test_dqn_replay_gives_the_same_transitions_but_stores_a_cut_as_a_game_over(clean, tmp_path):
     edges = np.cumsum([episode["length"] for episode in EPISODES])[:-1]
     arrays = (clean.frames.get(np.arange(len(clean))), *clean.columns[:2])
-    episodes = [writers.Episode(*parts) for parts in zip(*(np.split(a, edges) for a in arrays), strict=True)]
+    episodes = [
+        writers.Episode(*parts) for parts in zip(*(np.split(a, edges) for a in arrays), strict=True)
+    ]
     logged = writers.transitions(replay.load(writers.dqn_replay(tmp_path / "logs", episodes, 700)))
     assert logged[:-3] == writers.transitions(clean)
     assert [discount for *_, discount, _ in logged[-3:]] == [0, 0, 0]
@@ -100,7 +112,9 @@ def test_episodes_without_checkpoints_fall_into_equal_blocks(tmp_path):
 
 def test_single_steps_are_recognized_and_refused(tmp_path):
     frames = [writers.png(np.zeros((84, 84), np.uint8))] * 4
-    step = writers.example({"o_t": frames, "o_tp1": frames, "a_t": np.array([1]), "r_t": np.zeros(1)})
+    step = writers.example(
+        {"o_t": frames, "o_tp1": frames, "a_t": np.array([1]), "r_t": np.zeros(1)}
+    )
     (tmp_path / "run_1-00000-of-00100").write_bytes(gzip.compress(writers.tfrecord([step])))
     with pytest.raises(UserError, match=r"unordered single steps.* n-step"):
         replay.load(tmp_path)
@@ -149,7 +163,10 @@ def test_damage_is_named(tmp_path, folder, damage, message):
         ({"actions": np.zeros(4, int)}, "lists have 4, 5, 5 steps"),
         ({"actions": np.full(5, -1)}, "actions run from -1"),
         ({"observations": [writers.png(np.zeros((84, 84), np.uint8))]}, "5 actions but 1 frames"),
-        ({"observations": [writers.png(np.zeros((8, 8), np.uint8))] * 5}, "not an 84 x 84 grey PNG"),
+        (
+            {"observations": [writers.png(np.zeros((8, 8), np.uint8))] * 5},
+            "not an 84 x 84 grey PNG",
+        ),
         ({"discounts": np.ones(example.MAX_VALUES + 1)}, "more than 131,072 values"),
     ],
 )
@@ -168,5 +185,7 @@ def test_an_episode_that_comes_twice_is_refused(raw):
 
 def test_numbers_may_be_unpacked():
     unpacked = b"".join(b"\x08" + writers.varint(number) for number in (3, 300, -1))
-    record = writers.field(1, writers.field(1, writers.field(1, b"a") + writers.field(2, writers.field(3, unpacked))))
+    record = writers.field(
+        1, writers.field(1, writers.field(1, b"a") + writers.field(2, writers.field(3, unpacked)))
+    )
     assert example.Example(record).integers("a").tolist() == [3, 300, -1]

@@ -22,7 +22,9 @@ def raw(tmp_path_factory):
 
 def kept(dataset):
     """[shard, episode] how many steps were kept, which must be the episode's first."""
-    mask = np.isin(np.arange(1, 3 * PER_SHARD * LENGTH + 1), writers.steps_of(dataset)).reshape(3, PER_SHARD, LENGTH)
+    mask = np.isin(np.arange(1, 3 * PER_SHARD * LENGTH + 1), writers.steps_of(dataset)).reshape(
+        3, PER_SHARD, LENGTH
+    )
     assert mask.sum() == len(dataset)
     assert (mask[..., :-1] >= mask[..., 1:]).all()
     return mask.sum(axis=2)
@@ -35,7 +37,9 @@ def test_episodes_are_the_first_whole_ones_rounded_down(raw):
 
 
 def test_random_episodes_fill_the_share_of_each_shard(raw):
-    one, again, other = (replay.load(raw, 22.5, selection="random_episodes", selection_seed=s) for s in (1, 1, 2))
+    one, again, other = (
+        replay.load(raw, 22.5, selection="random_episodes", selection_seed=s) for s in (1, 1, 2)
+    )
     assert [sorted(shard[shard > 0]) for shard in kept(one)] == [[3, 6, 6, 6, 6]] * 3
     assert one.fingerprint == again.fingerprint != other.fingerprint
     # Each transition is one of the whole data's: none runs across a gap, and a trimmed episode ends in a cut.
@@ -44,7 +48,10 @@ def test_random_episodes_fill_the_share_of_each_shard(raw):
 
 
 def test_random_shards_give_ten_leading_episodes_a_draw(raw):
-    draws = [kept(replay.load(raw, 25, selection="random_shards", selection_seed=seed)) for seed in range(4)]
+    draws = [
+        kept(replay.load(raw, 25, selection="random_shards", selection_seed=seed))
+        for seed in range(4)
+    ]
     for steps in draws:
         assert (steps[:, :-1] >= steps[:, 1:]).all()
         assert sorted(steps.sum(axis=1)) in ([0, 30, 60], [0, 0, 90])
@@ -74,13 +81,39 @@ def test_percent_keeps_counting_the_original_after_converting(raw, tmp_path, coh
 
 
 def test_a_run_records_its_selection_and_the_probe_repeats_it(tmp_path, coherl, breakout):
-    flags = ("--percent", 60, "--selection", "random_shards", "--gin_bindings", "Offline.selection_seed = 3")
-    coherl("train", "--base_dir", tmp_path, "--agent", "dqn", "--data", breakout, *TINY, "--iterations", 1, *flags)
+    flags = (
+        "--percent",
+        60,
+        "--selection",
+        "random_shards",
+        "--gin_bindings",
+        "Offline.selection_seed = 3",
+    )
+    coherl(
+        "train",
+        "--base_dir",
+        tmp_path,
+        "--agent",
+        "dqn",
+        "--data",
+        breakout,
+        *TINY,
+        "--iterations",
+        1,
+        *flags,
+    )
     record = json.loads((tmp_path / "run.json").read_text())["dataset"]
     assert record["selection"] == {"percent": 60, "rule": "random_shards", "seed": 3}
-    assert record["fingerprint"] == replay.load(breakout, 60, selection="random_shards", selection_seed=3).fingerprint
-    assert "only" in coherl("probe", tmp_path, "--states", 10_000).err  # it refuses data with another fingerprint
+    assert (
+        record["fingerprint"]
+        == replay.load(breakout, 60, selection="random_shards", selection_seed=3).fingerprint
+    )
+    # It refuses data with another fingerprint.
+    assert "only" in coherl("probe", tmp_path, "--states", 10_000).err
 
 
 def test_an_unknown_rule_is_refused(raw, coherl):
-    assert "Did you mean episodes?" in coherl("data", "info", raw, "--selection", "episode", status=2).err
+    assert (
+        "Did you mean episodes?"
+        in coherl("data", "info", raw, "--selection", "episode", status=2).err
+    )

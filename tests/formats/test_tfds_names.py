@@ -30,7 +30,12 @@ def data_dir(tmp_path, monkeypatch):
 def test_a_prepared_dataset_opens_by_name(data_dir, coherl):
     writers.copy(writers.ORDERED.parents[1], data_dir / "rlu_atari_checkpoints_ordered")
     info = json.loads(coherl("data", "info", NAME.replace("Asterix", "asterix"), "--json").out)
-    assert (info["format"], info["game"], info["frames"], info["episodes"]) == ("tfds", "Asterix", 598, 4)
+    assert (info["format"], info["game"], info["frames"], info["episodes"]) == (
+        "tfds",
+        "Asterix",
+        598,
+        4,
+    )
 
 
 @pytest.mark.skipif(not HAS_TENSORFLOW, reason="fetching needs TensorFlow")

@@ -32,7 +32,10 @@ def warmed_up(breakout, tmp_path):
 
     def pack(mode, seeds):
         values = VALUES | ({"Offline.data": str(breakout)} if mode == "offline" else {})
-        loaded = [config.load("rainbow", ["tiny_network.gin"], values=values | {"Run.seed": n}) for n in range(seeds)]
+        loaded = [
+            config.load("rainbow", ["tiny_network.gin"], values=values | {"Run.seed": n})
+            for n in range(seeds)
+        ]
         requests = [launch.request(each, tmp_path) for each in loaded]
         groups = rig.pack(requests, Data.load(requests[0].inputs))
         training.iterate(groups, 0, lambda _: None)
@@ -42,13 +45,17 @@ def warmed_up(breakout, tmp_path):
 
 
 @pytest.mark.parametrize(("mode", "seeds"), CASES)
-def test_an_iteration_compiles_nothing_and_transfers_only_what_is_planned(warmed_up, monkeypatch, mode, seeds):
+def test_an_iteration_compiles_nothing_and_transfers_only_what_is_planned(
+    warmed_up, monkeypatch, mode, seeds
+):
     groups, sent, compiles = warmed_up(mode, seeds), set(), []
 
     def call_noting_transfers(self, *arguments):
         on_host = [argument.shape for argument in arguments if isinstance(argument, np.ndarray)]
         sent.add((self.function.__name__, *on_host))
-        nested = jax.tree.leaves([argument for argument in arguments if isinstance(argument, tuple | dict)])
+        nested = jax.tree.leaves(
+            [argument for argument in arguments if isinstance(argument, tuple | dict)]
+        )
         assert all(isinstance(leaf, jax.Array) for leaf in nested)
         with jax.transfer_guard("allow" if on_host else "disallow"):
             return self.jitted(*arguments)
@@ -80,13 +87,20 @@ def test_buffers_are_donated(warmed_up, mode, seeds):
     training.iterate(groups, 1, lambda _: None)
     assert all(leaf.is_deleted() for leaf in before)
     assert largest in {
-        leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves([trainer.state, getattr(trainer, "_rings", None)])
+        leaf.unsafe_buffer_pointer()
+        for leaf in jax.tree.leaves([trainer.state, getattr(trainer, "_rings", None)])
     }
 
 
 def every_step(agent, spec, num_lanes, files=(), values=None):
-    settings = config.load(agent, files, values={"Online.prioritized": True} | (values or {})).settings
-    from_tiles = [steps.offline_step(settings, spec, num_lanes, 10**6, "gpu")] if replay.tiles.suits(spec) else []
+    settings = config.load(
+        agent, files, values={"Online.prioritized": True} | (values or {})
+    ).settings
+    from_tiles = (
+        [steps.offline_step(settings, spec, num_lanes, 10**6, "gpu")]
+        if replay.tiles.suits(spec)
+        else []
+    )
     return [*steps.online_steps(settings, spec, num_lanes), *from_tiles]
 
 
@@ -102,7 +116,11 @@ def operations(program):
     [
         ("dqn", 1, {"Online.prioritized": False, "Evaluation.steps": 0}),
         ("rainbow", 2, {"Agent.precision": "bfloat16"}),
-        ("miqn", 1, {"Agent.precision": "bfloat16", "Quantile.online_samples": 2, "Agent.batch_size": 2}),
+        (
+            "miqn",
+            1,
+            {"Agent.precision": "bfloat16", "Quantile.online_samples": 2, "Agent.batch_size": 2},
+        ),
     ],
 )
 def test_the_real_steps_lower_for_cuda_and_tpu_and_never_wait_for_the_host(name, num_lanes, values):
@@ -119,12 +137,16 @@ def test_the_audited_steps_are_those_that_training_calls(warmed_up, monkeypatch)
     called = {}
 
     def noting(self, *arguments):
-        called[self] = max(called.get(self, ()), arguments, key=lambda each: len(jax.tree.leaves(each)))
+        called[self] = max(
+            called.get(self, ()), arguments, key=lambda each: len(jax.tree.leaves(each))
+        )
         return self.jitted(*arguments)
 
     def form(arguments):
         """The sizes of the replay are the audit's own."""
-        return jax.tree.map(lambda leaf: (leaf.ndim, leaf.dtype) if hasattr(leaf, "ndim") else type(leaf), arguments)
+        return jax.tree.map(
+            lambda leaf: (leaf.ndim, leaf.dtype) if hasattr(leaf, "ndim") else type(leaf), arguments
+        )
 
     monkeypatch.setattr(compiling.Compiled, "__call__", noting)
     for mode in ("online", "offline"):
@@ -135,16 +157,21 @@ def test_the_audited_steps_are_those_that_training_calls(warmed_up, monkeypatch)
     }
 
 
-@pytest.mark.parametrize(("spec", "num_lanes"), [(Spec(4), 1), (Spec(4), 2), (Spec(4, (42, 42), "float32", 1), 1)])
+@pytest.mark.parametrize(
+    ("spec", "num_lanes"), [(Spec(4), 1), (Spec(4), 2), (Spec(4, (42, 42), "float32", 1), 1)]
+)
 def test_no_step_copies_the_replay(spec, num_lanes):
     for step in every_step("dqn", spec, num_lanes, ["tiny_network.gin"])[1:3]:
         compiled = step.program.jitted.lower(*step.static, *step.arrays).compile()
-        assert compiled.memory_analysis().temp_size_in_bytes < num_lanes * 3.5e6  # the priorities alone take 4e6
+        # The priorities alone take 4e6.
+        assert compiled.memory_analysis().temp_size_in_bytes < num_lanes * 3.5e6
 
 
 def test_the_tiny_network_pays_for_whole_stacks():
     """It reads 16 pixels of a frame. Were only those built, the benchmark would skip what it is there to time."""
-    for step in every_step("dqn", Spec(4), 1, ["tiny_network.gin"], {"Online.prioritized": False})[2:]:
+    for step in every_step("dqn", Spec(4), 1, ["tiny_network.gin"], {"Online.prioritized": False})[
+        2:
+    ]:
         compiled = step.program.jitted.lower(*step.static, *step.arrays).compile()
         assert compiled.memory_analysis().temp_size_in_bytes >= 32 * 84 * 84 * 4
 
@@ -152,12 +179,19 @@ def test_the_tiny_network_pays_for_whole_stacks():
 def test_an_accelerators_choices_give_the_cpus_result(coherl, tmp_path, monkeypatch):
     """With a convolution: many updates to a call, runs as lanes, and the compiler's defaults."""
     coherl("collect", "--game", "MinAtar/Breakout-v1", "--steps", 200, "--out", tmp_path / "data")
-    values = {"Offline.data": str(tmp_path / "data"), "Offline.iteration_updates": 5, "Run.iterations": 1}
+    values = {
+        "Offline.data": str(tmp_path / "data"),
+        "Offline.iteration_updates": 5,
+        "Run.iterations": 1,
+    }
     values |= {"Evaluation.steps": 0, "Probe.states": 0}
-    loaded = [config.load("iqn", ["minatar.gin"], values=values | {"Run.seed": seed}) for seed in range(2)]
+    loaded = [
+        config.load("iqn", ["minatar.gin"], values=values | {"Run.seed": seed}) for seed in range(2)
+    ]
     monkeypatch.setattr(tuning, "_SMALL_CONVOLUTION_WEIGHTS", 0)  # as for Atari's
     launch.train_together([(each, tmp_path / f"cpu{n}") for n, each in enumerate(loaded)])
-    monkeypatch.setattr(tuning, "dispatch_updates", lambda *_: 3)  # a loop of three, then two without a loop
+    # A loop of three, then two without a loop.
+    monkeypatch.setattr(tuning, "dispatch_updates", lambda *_: 3)
     monkeypatch.setattr(tuning, "shares_a_call", lambda *_: True)
     monkeypatch.setattr(offline, "dispatch", offline.dispatch.for_platform("gpu"))
     launch.train_together([(each, tmp_path / f"gpu{n}") for n, each in enumerate(loaded)])
@@ -174,7 +208,9 @@ def test_bfloat16_rounds_the_products_and_nothing_else():
     ours, theirs = (apply(agent, spec, state.params, states, None) for agent in (rounded, exact))
     assert {leaf.dtype for leaf in jax.tree.leaves([state.params, ours])} == {np.dtype("float32")}
     assert 1e-4 < np.abs(ours.values - theirs.values).max() / np.abs(theirs.values).max() < 2e-2
-    assert np.array_equal(*(agents.features(agent, spec, state.params, states) for agent in (rounded, exact)))
+    assert np.array_equal(
+        *(agents.features(agent, spec, state.params, states) for agent in (rounded, exact))
+    )
 
 
 def test_compiler_options_that_a_release_lacks_are_dropped(monkeypatch, capsys):

@@ -12,7 +12,10 @@ def always(action):
 @pytest.mark.parametrize("evaluation", [Evaluation(steps=160), Evaluation(episodes=24)])
 def test_short_episodes_are_not_favoured(evaluation):
     """Counting the episodes that finish first would give about 5."""
-    environment, rng = Environment("toy_envs:ShortOrLong-v0", max_episode_steps=40), np.random.default_rng(0)
+    environment, rng = (
+        Environment("toy_envs:ShortOrLong-v0", max_episode_steps=40),
+        np.random.default_rng(0),
+    )
     means = [np.mean(evaluate(always(0), environment, evaluation, rng).returns) for _ in range(30)]
     assert np.mean(means) == pytest.approx(100, abs=12)
 
@@ -20,21 +23,30 @@ def test_short_episodes_are_not_favoured(evaluation):
 @pytest.mark.parametrize("episodes", [1, 5, 37])
 def test_plays_exactly_the_episodes_asked_for(episodes):
     played = evaluate(
-        always(0), Environment("toy_envs:Fork-v0"), Evaluation(episodes=episodes, epsilon=0), np.random.default_rng(0)
+        always(0),
+        Environment("toy_envs:Fork-v0"),
+        Evaluation(episodes=episodes, epsilon=0),
+        np.random.default_rng(0),
     )
     assert played.returns == [0.25] * episodes
 
 
 def test_the_step_budget_is_met():
     played = evaluate(
-        always(1), Environment("toy_envs:Fork-v0", max_episode_steps=9), Evaluation(steps=500), np.random.default_rng(0)
+        always(1),
+        Environment("toy_envs:Fork-v0", max_episode_steps=9),
+        Evaluation(steps=500),
+        np.random.default_rng(0),
     )
     assert 500 <= sum(played.lengths) <= 532
 
 
 def test_epsilon_is_the_share_of_random_actions():
     played = evaluate(
-        always(0), Environment("toy_envs:Fork-v0"), Evaluation(episodes=2000, epsilon=0.4), np.random.default_rng(0)
+        always(0),
+        Environment("toy_envs:Fork-v0"),
+        Evaluation(episodes=2000, epsilon=0.4),
+        np.random.default_rng(0),
     )
     assert played.lengths.count(2) / 2000 == pytest.approx(0.2, abs=0.03)
 

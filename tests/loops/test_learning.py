@@ -73,14 +73,31 @@ def test_learns_the_true_values(coherl, random_play, tmp_path, name, mode, preci
     flags = ("--data", random_play) if mode == "offline" else ()
     bindings = SETTINGS, "Munchausen.bonus_scale = 0.5"  # converges within 20 target copies
     bindings += (f"Agent.precision = {precision!r}",)
-    coherl("train", "--base_dir", tmp_path, "--agent", name, "--game", GAME, *flags, "--gin_bindings", *bindings)
+    coherl(
+        "train",
+        "--base_dir",
+        tmp_path,
+        "--agent",
+        name,
+        "--game",
+        GAME,
+        *flags,
+        "--gin_bindings",
+        *bindings,
+    )
     assert metrics(tmp_path)[0]["eval_return"] >= 0.5
     trained = saved.open_run(tmp_path)
     head = trained.settings.agent.head
-    values = core.apply(trained.settings.agent, trained.spec, trained.params, np.eye(2)[:, :, None], None).values
-    np.testing.assert_allclose(head.q_values(values), munchausen_values() if name == "miqn" else TRUE_VALUES, atol=0.06)
+    values = core.apply(
+        trained.settings.agent, trained.spec, trained.params, np.eye(2)[:, :, None], None
+    ).values
+    np.testing.assert_allclose(
+        head.q_values(values), munchausen_values() if name == "miqn" else TRUE_VALUES, atol=0.06
+    )
     if name == "rainbow":  # the coin toss, and the same a discounted step earlier
-        tosses = np.array([np.isin(head.support, outcomes) / 2 for outcomes in ([0.25, 0.5], [0.5, 1.0])])
+        tosses = np.array(
+            [np.isin(head.support, outcomes) / 2 for outcomes in ([0.25, 0.5], [0.5, 1.0])]
+        )
         np.testing.assert_allclose(jax.nn.softmax(values[:, 1]), tosses, atol=0.1)
     if name in ("iqn", "miqn"):  # at the levels near 1/5 and 4/5
         np.testing.assert_allclose(values[:, 1, [6, 25]], [[0.25, 0.5], [0.5, 1.0]], atol=0.06)

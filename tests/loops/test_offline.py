@@ -19,14 +19,30 @@ from coherl.runs.folder import RunFolder
 
 from support import DOPAMINE, TINY, arrays, metrics, same_arrays
 
-WATCHED = ("--eval_steps", "40", "--probe_states", "300", "--gin_bindings", "Environment.max_episode_steps = 40")
+WATCHED = (
+    "--eval_steps",
+    "40",
+    "--probe_states",
+    "300",
+    "--gin_bindings",
+    "Environment.max_episode_steps = 40",
+)
 
 
 @pytest.fixture(scope="module")
 def run(breakout, tmp_path_factory):
     folder = tmp_path_factory.mktemp("offline") / "a run's folder, é"
-    flags = ["--alpha", "0.1", "--gin_bindings", "Run.keep_weights_every = 1", "Run.keep_checkpoints = 1"]
-    assert main(["train", "--base_dir", str(folder), "--data", str(breakout), *TINY, *WATCHED, *flags]) == 0
+    flags = [
+        "--alpha",
+        "0.1",
+        "--gin_bindings",
+        "Run.keep_weights_every = 1",
+        "Run.keep_checkpoints = 1",
+    ]
+    assert (
+        main(["train", "--base_dir", str(folder), "--data", str(breakout), *TINY, *WATCHED, *flags])
+        == 0
+    )
     return folder
 
 
@@ -34,7 +50,16 @@ def run(breakout, tmp_path_factory):
 def train(coherl, breakout, tmp_path):
     def run(*flags, status=0):
         output = coherl(
-            "train", "--base_dir", tmp_path / "run", "--data", breakout, *TINY, "--alpha", 0.1, *flags, status=status
+            "train",
+            "--base_dir",
+            tmp_path / "run",
+            "--data",
+            breakout,
+            *TINY,
+            "--alpha",
+            0.1,
+            *flags,
+            status=status,
         )
         return tmp_path / "run", output.err
 
@@ -53,7 +78,11 @@ def test_the_run_folder(run, breakout):
         assert min(line["td_loss"], line["steps_per_second"]) > 0
         assert line["eval_return"] >= 0
     record = json.loads((run / "run.json").read_text())
-    assert (record["format_version"], record["game"], record["device"]["platform"]) == (1, "Breakout", "cpu")
+    assert (record["format_version"], record["game"], record["device"]["platform"]) == (
+        1,
+        "Breakout",
+        "cpu",
+    )
     assert record["rom_md5"] == "f34f08e5eb96e500e851a80be3277a56"
     assert record["dataset"]["fingerprint"] == replay.load(breakout).fingerprint
     assert sum(part["stop"] - part["start"] for part in record["dataset"]["rows"]) == 1500
@@ -71,7 +100,10 @@ def test_the_curves_are_framed_as_tensorboardx_frames_them(run, tmp_path):
     writer.close()
     assert (tmp_path / "again").read_bytes() == path.read_bytes()
     curve = {
-        event.step: value.simple_value for event in events for value in event.summary.value if value.tag == "d_eff"
+        event.step: value.simple_value
+        for event in events
+        for value in event.summary.value
+        if value.tag == "d_eff"
     }
     assert curve == pytest.approx({line["iteration"]: line["d_eff"] for line in metrics(run)})
 
@@ -115,7 +147,11 @@ def test_the_probe_command_repeats_the_logged_values(coherl, run):
 
 def test_every_run_on_the_data_is_probed_on_the_same_states(train, monkeypatch):
     seen, decode = [], replay.Dataset.states
-    monkeypatch.setattr(replay.Dataset, "states", lambda self, rows: seen.append(rows.tolist()) or decode(self, rows))
+    monkeypatch.setattr(
+        replay.Dataset,
+        "states",
+        lambda self, rows: seen.append(rows.tolist()) or decode(self, rows),
+    )
     shutil.rmtree(train("--probe_states", 128)[0])
     train("--probe_states", 128, "--seed", 5, "--agent", "dqn")
     assert seen == [seen[0]] * 4
@@ -130,11 +166,17 @@ def test_the_probe_uses_all_states_if_there_are_too_few(coherl, run):
 
 
 def test_eval(coherl, run, tmp_path):
-    result = json.loads(coherl("eval", run, "--episodes", 3, "--json", "--video", tmp_path / "play.gif").out)
+    result = json.loads(
+        coherl("eval", run, "--episodes", 3, "--json", "--video", tmp_path / "play.gif").out
+    )
     assert (len(result["returns"]), result["lengths"], result["iteration"]) == (3, [40] * 3, 1)
     assert result["capped_episodes"] == 3
-    assert [(line["eval_episodes"], line["eval_capped_episodes"]) for line in metrics(run)] == [(4, 4)] * 2
-    assert result["human_normalized"] == pytest.approx((np.mean(result["returns"]) - 1.7) / (30.5 - 1.7))
+    assert [(line["eval_episodes"], line["eval_capped_episodes"]) for line in metrics(run)] == [
+        (4, 4)
+    ] * 2
+    assert result["human_normalized"] == pytest.approx(
+        (np.mean(result["returns"]) - 1.7) / (30.5 - 1.7)
+    )
     with Image.open(tmp_path / "play.gif") as video:
         assert video.size == (160, 210)
     assert "only [0, 1]" in coherl("eval", run, "--iteration", 5, status=2).err
@@ -144,9 +186,14 @@ def test_eval(coherl, run, tmp_path):
 def test_a_video_shows_the_episode_that_was_played():
     actions = np.random.default_rng(0).integers(4, size=100).tolist()
     env = envs.make("Breakout")
-    frames = [envs.reset(env, np.random.default_rng(1))[0, -1]] + [env.step(np.array([a]))[0][0, -1] for a in actions]
+    frames = [envs.reset(env, np.random.default_rng(1))[0, -1]] + [
+        env.step(np.array([a]))[0][0, -1] for a in actions
+    ]
     screens = envs.screens("Breakout", 0.25, 27_000, np.random.default_rng(1), actions)
-    shrunk = np.array([Image.fromarray(screen).convert("L").resize((84, 84), Image.BOX) for screen in screens], int)
+    shrunk = np.array(
+        [Image.fromarray(screen).convert("L").resize((84, 84), Image.BOX) for screen in screens],
+        int,
+    )
     paddle = np.s_[:100, 76]  # the line that it moves along
     assert np.abs(shrunk[paddle] - np.array(frames)[paddle]).mean() < 2
     assert np.abs(shrunk[paddle] - np.roll(frames, 1, axis=0)[paddle]).mean() > 4
@@ -161,16 +208,28 @@ def test_a_diverging_run_stops_and_names_the_iteration(coherl, train):
 
 def test_opening_a_run_imports_nothing_that_it_names(coherl, run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
-    (copy / "stranger.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')\nclass Penalty:\n    __call__ = len")
+    (copy / "stranger.py").write_text(
+        f"open({str(tmp_path / 'imported')!r}, 'w')\nclass Penalty:\n    __call__ = len"
+    )
     text = (copy / "config.gin").read_text()
-    (copy / "config.gin").write_text(f"import stranger\n{text}\nAgent.regularizer = @stranger.Penalty()")
+    (copy / "config.gin").write_text(
+        f"import stranger\n{text}\nAgent.regularizer = @stranger.Penalty()"
+    )
     coherl("eval", copy, "--episodes", 1)
     coherl("probe", copy)
     record = json.loads((copy / "run.json").read_text())
-    for setting in ({"Agent.torso": "@stranger.Penalty()"}, {"Environment.game": "'stranger:Game-v0'"}):
-        (copy / "run.json").write_text(json.dumps(record | {"settings": record["settings"] | setting}))
+    for setting in (
+        {"Agent.torso": "@stranger.Penalty()"},
+        {"Environment.game": "'stranger:Game-v0'"},
+    ):
+        (copy / "run.json").write_text(
+            json.dumps(record | {"settings": record["settings"] | setting})
+        )
         assert "--allow_imports" in coherl("eval", copy, status=2).err
-        assert "--allow_imports" in coherl("train", "--base_dir", copy, "--iterations", 3, status=2).err
+        assert (
+            "--allow_imports"
+            in coherl("train", "--base_dir", copy, "--iterations", 3, status=2).err
+        )
     (copy / "run.json").write_text(json.dumps(record))
     coherl("train", "--base_dir", copy)
     assert not (tmp_path / "imported").exists()
@@ -186,7 +245,9 @@ def test_collect_records_what_the_emulator_showed(coherl, tmp_path):
     assert dataset.columns.reward.max() == 50
     assert (dataset.columns.flags & rows.TERMINAL).any()
     assert dataset.columns.flags[-1] == rows.CUT
-    for state, action, reward, flags in zip(dataset.states(np.arange(500)), *dataset.columns, strict=True):
+    for state, action, reward, flags in zip(
+        dataset.states(np.arange(500)), *dataset.columns, strict=True
+    ):
         assert np.array_equal(state, observation[0].transpose(1, 2, 0))
         observation, rewards, terminated, _, _ = env.step(action[None])
         assert (rewards[0], terminated[0]) == (reward, bool(flags & rows.TERMINAL))
@@ -217,6 +278,10 @@ def test_a_reader_that_keeps_the_curves_open_sees_them_grow(run, tmp_path):
 def test_the_mean_loss_of_a_long_iteration_is_not_rounded_away():
     loss = np.float32(3.4657)
     losses, zero = Losses(None, loss, loss, loss), LossSums.zero(1, None)
-    add_up = jax.jit(jax.vmap(lambda sums: jax.lax.fori_loop(0, 62_500, lambda _, sums: sums.add(losses), sums)))
+    add_up = jax.jit(
+        jax.vmap(lambda sums: jax.lax.fori_loop(0, 62_500, lambda _, sums: sums.add(losses), sums))
+    )
     (sums,) = add_up(zero).fetch()
-    assert sums.means(62_500, has_penalty=True) == pytest.approx({"td_loss": 3.4657, "penalty": 3.4657}, rel=2e-7)
+    assert sums.means(62_500, has_penalty=True) == pytest.approx(
+        {"td_loss": 3.4657, "penalty": 3.4657}, rel=2e-7
+    )

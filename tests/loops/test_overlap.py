@@ -24,7 +24,9 @@ _NEVER_SECONDS = 120
 def train(coherl, breakout, tmp_path):
     def run(mode, name, status=0):
         flags = ONLINE if mode == "online" else ("--data", breakout)
-        return coherl("train", "--base_dir", tmp_path / name, *WATCHED, *BINDINGS, *flags, status=status).err
+        return coherl(
+            "train", "--base_dir", tmp_path / name, *WATCHED, *BINDINGS, *flags, status=status
+        ).err
 
     return run
 
@@ -46,7 +48,11 @@ def test_overlapping_changes_no_number(train, tmp_path, monkeypatch, mode):
         patch.setattr(Background, "start", lambda self, key, work: work())
         train(mode, "in turn")
 
-    trained, play, evaluations = [threading.Event() for _ in range(3)], evaluate.evaluate, iter([1, 2, 2])
+    trained, play, evaluations = (
+        [threading.Event() for _ in range(3)],
+        evaluate.evaluate,
+        iter([1, 2, 2]),
+    )
 
     def only_once_the_next_has_trained(*arguments):
         assert trained[next(evaluations)].wait(_NEVER_SECONDS)
@@ -87,7 +93,9 @@ def test_an_error_in_training_still_saves_the_iteration_before(train, tmp_path, 
             failed.set()
             raise OSError("the data's disk is gone")
 
-    monkeypatch.setattr(evaluate, "evaluate", lambda *arguments: failed.wait(_NEVER_SECONDS) and play(*arguments))
+    monkeypatch.setattr(
+        evaluate, "evaluate", lambda *arguments: failed.wait(_NEVER_SECONDS) and play(*arguments)
+    )
     after_training(monkeypatch, fail)
     assert "disk is gone" in train("offline", "run", status=2)
     assert [line["eval_episodes"] for line in metrics(tmp_path / "run")] == [2]

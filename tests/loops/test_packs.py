@@ -22,7 +22,8 @@ ONLINE = SHORT | {
     "Online.iteration_steps": 50, "Online.warmup_steps": 30, "Online.update_period_steps": 4,
     "Online.replay_frames": 120, "Online.epsilon_decay_steps": 20, "Online.epsilon": 0.3,
     "Online.log_experience": True, "Agent.target_period_updates": 7,
-    "MlpTorso.hidden": (), "MlpTorso.width": 16, "Agent.batch_size": 8,  # few ReLUs for a rounding error to flip
+    # Few ReLUs for a rounding error to flip.
+    "MlpTorso.hidden": (), "MlpTorso.width": 16, "Agent.batch_size": 8,
 }  # fmt: skip
 
 
@@ -32,7 +33,10 @@ def configs(mode, data=None, runs=RUNS, **values):
         agent, files = "iqn", ["tiny_network.gin"]
         shared = SHORT | {"Offline.data": str(data), "Offline.iteration_updates": 9}
     values = {name.replace("_", ".", 1): value for name, value in values.items()}
-    return [config.load(agent, files, values=shared | {"Run.seed": s, "Run.alpha": a} | values) for s, a in runs]
+    return [
+        config.load(agent, files, values=shared | {"Run.seed": s, "Run.alpha": a} | values)
+        for s, a in runs
+    ]
 
 
 def together(loaded, folder):
@@ -53,18 +57,25 @@ def test_packed_runs_match_lone_ones_and_resume_alone_or_together(alone, breakou
     together(configs(mode, breakout, Run_iterations=1), tmp_path)
     if mode == "online":
         assert len({metrics(tmp_path / str(place))[0]["steps"] % 4 for place in range(3)}) > 1
-    launch.train(configs(mode, breakout, Run_iterations=2)[1], tmp_path / "1")  # which gets ahead of the others
+    # Which gets ahead of the others.
+    launch.train(configs(mode, breakout, Run_iterations=2)[1], tmp_path / "1")
     together(configs(mode, breakout), tmp_path)
     for place in "012":
         assert_alike(tmp_path / place, alone / mode / place)
     assert len({metrics(tmp_path / place)[-1]["td_loss"] for place in "012"}) == 3
     if mode == "online":
-        logs = [json.loads((run / "2" / "experience" / "dataset.json").read_text()) for run in (tmp_path, alone / mode)]
+        logs = [
+            json.loads((run / "2" / "experience" / "dataset.json").read_text())
+            for run in (tmp_path, alone / mode)
+        ]
         assert logs[0]["crc32"] == logs[1]["crc32"]
 
 
 def test_packed_runs_stream_their_own_batches(alone, breakout, tmp_path):
-    together(configs("offline", breakout, Offline_placement="stream", Offline_dispatch_updates=4), tmp_path)
+    together(
+        configs("offline", breakout, Offline_placement="stream", Offline_dispatch_updates=4),
+        tmp_path,
+    )
     for place in "012":
         assert_alike(tmp_path / place, alone / "offline" / place)
 
@@ -86,9 +97,13 @@ for mode in ("online", "offline"):
 """
     path = os.pathsep.join(str(ROOT / part) for part in ("tests", "tests/loops"))
     two_devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": path}
-    subprocess.run([sys.executable, "-c", code, breakout, tmp_path], env=os.environ | two_devices, check=True)
+    subprocess.run(
+        [sys.executable, "-c", code, breakout, tmp_path], env=os.environ | two_devices, check=True
+    )
     for mode in ("online", "offline"):
-        records = [json.loads((tmp_path / mode / place / "run.json").read_text()) for place in "012"]
+        records = [
+            json.loads((tmp_path / mode / place / "run.json").read_text()) for place in "012"
+        ]
         assert [record["device"]["id"] for record in records] == [0, 1, 0]
         for place in "012":
             assert_alike(tmp_path / mode / place, alone / mode / place)

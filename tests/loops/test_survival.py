@@ -15,7 +15,17 @@ from coherl.cli import main
 
 from support import TINY, metrics, same_arrays
 
-WATCHED = (*TINY, "--iterations", "4", "--alpha", "0.1", "--eval_steps", "20", "--probe_states", "32")
+WATCHED = (
+    *TINY,
+    "--iterations",
+    "4",
+    "--alpha",
+    "0.1",
+    "--eval_steps",
+    "20",
+    "--probe_states",
+    "32",
+)
 BINDINGS = (
     "--gin_bindings", "Environment.max_episode_steps = 40", "Agent.target_period_updates = 7",
     "Online.warmup_steps = 50", "Online.replay_frames = 200", "Online.epsilon_decay_steps = 100",
@@ -41,7 +51,17 @@ main(sys.argv[3:])
 def commands(breakout):
     return {
         "offline": ["train", "--data", str(breakout), *WATCHED, *BINDINGS],
-        "online": ["train", "--agent", "rainbow", "--game", "Breakout", *WATCHED, *BINDINGS, "--steps", "80"],
+        "online": [
+            "train",
+            "--agent",
+            "rainbow",
+            "--game",
+            "Breakout",
+            *WATCHED,
+            *BINDINGS,
+            "--steps",
+            "80",
+        ],
     }
 
 
@@ -62,7 +82,8 @@ def finishes_unchanged(coherl, commands, unbroken):
         assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["000002", "000003"]
         if mode == "online":
             assert (
-                replay.load(run / "experience").fingerprint == replay.load(unbroken / mode / "experience").fingerprint
+                replay.load(run / "experience").fingerprint
+                == replay.load(unbroken / mode / "experience").fingerprint
             )
         return output.err
 
@@ -74,18 +95,34 @@ def test_sigkill_at_the_worst_moments(commands, finishes_unchanged, tmp_path, mo
     moments = [
         (r"000001\.partial/checkpoint", 1),  # in mid-save
         (r"metrics\.jsonl", 2),  # saved, but not yet logged
-        (r"checkpoints/000001\.partial$", 1),  # removing an old checkpoint, after the last iteration
+        # Removing an old checkpoint, after the last iteration.
+        (r"checkpoints/000001\.partial$", 1),
     ]
     for pattern, nth in moments:
-        died = subprocess.run([sys.executable, "-c", DYING, pattern, str(nth), *commands[mode], "--base_dir", tmp_path])
+        died = subprocess.run(
+            [
+                sys.executable,
+                "-c",
+                DYING,
+                pattern,
+                str(nth),
+                *commands[mode],
+                "--base_dir",
+                tmp_path,
+            ]
+        )
         assert died.returncode == -signal.SIGKILL
     finishes_unchanged(mode, tmp_path)
 
 
 @pytest.mark.parametrize(("mode", "stop"), [("offline", signal.SIGINT), ("online", signal.SIGTERM)])
-def test_a_signal_stops_a_run_that_then_resumes(coherl, commands, finishes_unchanged, tmp_path, mode, stop):
+def test_a_signal_stops_a_run_that_then_resumes(
+    coherl, commands, finishes_unchanged, tmp_path, mode, stop
+):
     command = [*commands[mode], "--base_dir", str(tmp_path)]
-    with subprocess.Popen([sys.executable, "-m", "coherl", *command], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "coherl", *command], stderr=subprocess.PIPE, text=True
+    ) as process:
         next(line for line in process.stderr if "done" in line)
         process.send_signal(signal.SIGSTOP)
         try:
@@ -99,7 +136,12 @@ def test_a_signal_stops_a_run_that_then_resumes(coherl, commands, finishes_uncha
 
 
 @pytest.mark.parametrize(
-    ("mode", "name"), [("offline", "state.safetensors"), ("offline", "checkpoint.json"), ("online", "replay/tiles.bin")]
+    ("mode", "name"),
+    [
+        ("offline", "state.safetensors"),
+        ("offline", "checkpoint.json"),
+        ("online", "replay/tiles.bin"),
+    ],
 )
 def test_a_damaged_checkpoint_falls_back(unbroken, finishes_unchanged, tmp_path, mode, name):
     run = shutil.copytree(unbroken / mode, tmp_path / "run")
@@ -108,14 +150,18 @@ def test_a_damaged_checkpoint_falls_back(unbroken, finishes_unchanged, tmp_path,
     assert "Falling back" in finishes_unchanged(mode, run)
 
 
-def test_a_changed_number_in_a_checkpoints_notes_counts_as_damage(unbroken, finishes_unchanged, tmp_path):
+def test_a_changed_number_in_a_checkpoints_notes_counts_as_damage(
+    unbroken, finishes_unchanged, tmp_path
+):
     run = shutil.copytree(unbroken / "online", tmp_path / "run")
     for path in (run / "checkpoints" / "000003").glob("*.json"):
         path.write_text(path.read_text().replace('"steps": 320', '"steps": 321'))
     assert "Falling back" in finishes_unchanged("online", run)
 
 
-def test_a_full_disk_keeps_the_last_good_checkpoint(coherl, commands, finishes_unchanged, tmp_path, monkeypatch):
+def test_a_full_disk_keeps_the_last_good_checkpoint(
+    coherl, commands, finishes_unchanged, tmp_path, monkeypatch
+):
     write = Path.write_bytes
 
     def fill_up(path, content):
@@ -127,7 +173,10 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(coherl, commands, finishes_u
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", fill_up)
         assert "disk is full" in coherl(*commands["offline"], "--base_dir", tmp_path, status=2).err
-    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["000000", "000001"]
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
+        "000000",
+        "000001",
+    ]
     finishes_unchanged("offline", tmp_path)
 
 
@@ -140,16 +189,26 @@ def test_only_harmless_changes_may_resume(coherl, commands, breakout, finishes_u
     assert "other data" in coherl(*command, "--data", tmp_path / "other", status=2).err
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     finishes_unchanged("offline", run)
-    assert "other data" in coherl(*command, "--data", tmp_path / "other", status=2).err  # finished, too
+    # Finished, too.
+    assert "other data" in coherl(*command, "--data", tmp_path / "other", status=2).err
 
 
-def test_a_checkpoint_from_a_later_release_is_not_mistaken_for_damage(coherl, commands, unbroken, tmp_path):
-    manifest = shutil.copytree(unbroken / "offline", tmp_path / "run") / "checkpoints" / "000003" / "checkpoint.json"
+def test_a_checkpoint_from_a_later_release_is_not_mistaken_for_damage(
+    coherl, commands, unbroken, tmp_path
+):
+    manifest = (
+        shutil.copytree(unbroken / "offline", tmp_path / "run")
+        / "checkpoints"
+        / "000003"
+        / "checkpoint.json"
+    )
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     assert "Upgrade" in coherl(*commands["offline"], "--base_dir", tmp_path / "run", status=2).err
 
 
 def test_a_run_without_its_checkpoints_keeps_its_metrics(coherl, commands, unbroken, tmp_path):
-    run = shutil.copytree(unbroken / "offline", tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    run = shutil.copytree(
+        unbroken / "offline", tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints")
+    )
     assert "lost its checkpoints" in coherl(*commands["offline"], "--base_dir", run, status=2).err
     assert len(metrics(run)) == 4

@@ -28,9 +28,13 @@ WRITERS = {
     "plain.npy": lambda path: np.save(path, FEATURES),
     "columns.npy": lambda path: np.save(path, np.asfortranarray(FEATURES.astype(">f8"))),
     "one.npz": lambda path: np.savez(path, FEATURES),
-    "packed.npz": lambda path: np.savez_compressed(path, labels=np.arange(300), phi=FEATURES, notes=np.array([{}])),
+    "packed.npz": lambda path: np.savez_compressed(
+        path, labels=np.arange(300), phi=FEATURES, notes=np.array([{}])
+    ),
     "named.npz": lambda path: np.savez(path, a=OTHER, features=FEATURES),
-    "two.safetensors": lambda path: safetensors.numpy.save_file({"a": np.arange(7), "phi": FEATURES}, path),
+    "two.safetensors": lambda path: safetensors.numpy.save_file(
+        {"a": np.arange(7), "phi": FEATURES}, path
+    ),
     "no suffix": lambda path: safetensors.numpy.save_file({"phi": FEATURES}, path, {"by": "a"}),
     "spaces.txt": lambda path: np.savetxt(path, FEATURES, header="a b c"),
     "packed.csv.gz": lambda path: np.savetxt(path, FEATURES, delimiter=","),
@@ -45,7 +49,9 @@ def test_every_format_gives_the_same_result(probed, tmp_path, name):
 
 def test_safetensors_that_start_like_a_pickle(probed, tmp_path):
     contents = (safetensors.numpy.save({"x" * length: FEATURES}) for length in range(1, 99))
-    (tmp_path / "x.safetensors").write_bytes(next(content for content in contents if content[0] == 0x80))
+    (tmp_path / "x.safetensors").write_bytes(
+        next(content for content in contents if content[0] == 0x80)
+    )
     assert probed(tmp_path / "x.safetensors") == EXPECTED
 
 
@@ -69,7 +75,12 @@ def test_float8(probed, tmp_path):
 
 def test_keys_successors_and_fewer_states(coherl, probed, tmp_path):
     path = tmp_path / "x.npz"
-    np.savez(path, now=FEATURES, later=OTHER, inverse=FEATURES / np.square(FEATURES).sum(axis=1, keepdims=True))
+    np.savez(
+        path,
+        now=FEATURES,
+        later=OTHER,
+        inverse=FEATURES / np.square(FEATURES).sum(axis=1, keepdims=True),
+    )
     np.save(tmp_path / "next.npy", OTHER)
     assert "'now' [300, 3], 'later' [300, 3]" in coherl("probe", path, status=2).err
     assert "Did you mean now?" in coherl("probe", path, "--key", "noww", status=2).err
@@ -78,19 +89,24 @@ def test_keys_successors_and_fewer_states(coherl, probed, tmp_path):
         dot = probed(path, "--key", "now", *flags)["feature_dot"]
         assert dot == pytest.approx(np.trace(FEATURES @ OTHER.T) / 300)
     fewer = probed(path, "--key", "now", "--next_key", "inverse", "--states", 99)
-    assert (fewer["states"], fewer["feature_dot"]) == pytest.approx((99, 1))  # the pairs stay together
+    # The pairs stay together.
+    assert (fewer["states"], fewer["feature_dot"]) == pytest.approx((99, 1))
     assert "using them all" in coherl("probe", path, "--key", "now", "--states", 301).err
 
 
 def test_the_plain_output_names_sources_and_thresholds(coherl, tmp_path):
     np.save(tmp_path / "x.npy", FEATURES)
-    lines = dict(line.split(maxsplit=1) for line in coherl("probe", tmp_path / "x.npy").out.splitlines())
+    lines = dict(
+        line.split(maxsplit=1) for line in coherl("probe", tmp_path / "x.npy").out.splitlines()
+    )
     assert lines.keys() == EXPECTED.keys()
     assert lines["srank"].startswith("3 ")
     assert lines["srank"].endswith("99% of their sum (Kumar et al. 2021)")
 
 
-@pytest.mark.parametrize("name", ["plain.npy", "one.npz", "packed.npz", "two.safetensors", "packed.csv.gz"])
+@pytest.mark.parametrize(
+    "name", ["plain.npy", "one.npz", "packed.npz", "two.safetensors", "packed.csv.gz"]
+)
 @pytest.mark.parametrize("kept", [0, 3, 40, -9])
 def test_a_cut_file_is_refused(coherl, tmp_path, name, kept):
     path = tmp_path / name
@@ -168,14 +184,18 @@ def test_encodings_of_a_long_table(tmp_path, encoding):
     minus = "\N{MINUS SIGN}" if encoding.startswith("utf") else "-"
     rows = table("{},{},{},sЯ{i}\n")
     text = rows * 5 + rows.replace("-", minus)  # past the start, from which the encoding is judged
-    np.testing.assert_array_equal(read(tmp_path / "x.csv", text, encoding), np.tile(FEATURES, (6, 1)))
+    np.testing.assert_array_equal(
+        read(tmp_path / "x.csv", text, encoding), np.tile(FEATURES, (6, 1))
+    )
 
 
 @pytest.mark.parametrize("form", ["s{i},{},{},{}\n", "{i},{},{},{}\n"])
 @pytest.mark.parametrize("labels", [["Total"], ["SUM:"], ["Grand Total"], ["Mean", "Std", "Max"]])
 @pytest.mark.parametrize("states", [9, 300])
 def test_summaries_under_a_table_are_no_states(tmp_path, capsys, form, labels, states):
-    lines = table(form, "id,a,b,c\n").splitlines()[: 1 + states] + [f"{label},90,80,70" for label in labels]
+    lines = table(form, "id,a,b,c\n").splitlines()[: 1 + states] + [
+        f"{label},90,80,70" for label in labels
+    ]
     np.testing.assert_array_equal(read(tmp_path / "x.csv", "\n".join(lines)), FEATURES[:states])
     assert f"left out line {len(lines)} " in capsys.readouterr().err
 
@@ -183,10 +203,22 @@ def test_summaries_under_a_table_are_no_states(tmp_path, capsys, form, labels, s
 @pytest.mark.parametrize(
     ("text", "shape", "warning"),
     [
-        (table("s{i},{},{},{}\n").replace("s7,", "total,"), (300, 3), "line 8 of X is labelled 'total'"),
+        (
+            table("s{i},{},{},{}\n").replace("s7,", "total,"),
+            (300, 3),
+            "line 8 of X is labelled 'total'",
+        ),
         (table("mean,{},{},{}\n"), (300, 3), "line 1 of X is labelled 'mean'"),
-        (table() + "{:.4f},{:.4f},{:.4f}".format(*FEATURES.sum(axis=0)), (301, 3), "is the sum of the others"),
-        (table() + "{},{},{}".format(*FEATURES.mean(axis=0)), (301, 3), "is the mean of the others"),
+        (
+            table() + "{:.4f},{:.4f},{:.4f}".format(*FEATURES.sum(axis=0)),
+            (301, 3),
+            "is the sum of the others",
+        ),
+        (
+            table() + "{},{},{}".format(*FEATURES.mean(axis=0)),
+            (301, 3),
+            "is the mean of the others",
+        ),
         (table(top="a,b,Sum\n"), (300, 3), "column 3 of X is 'Sum'"),
     ],
     ids=["in the middle", "recurring", "bare sum", "bare mean", "column"],
@@ -202,7 +234,11 @@ def test_a_state_under_the_header_may_count_up(tmp_path):
 
 def test_the_probe_and_the_theory_agree_on_commas_between_semicolons(tmp_path, capsys):
     path = tmp_path / "x.csv"
-    assert read(path, "1,234;2,500\n3;4\n").tolist() == reading.read_array(path).tolist() == [[1.234, 2.5], [3, 4]]
+    assert (
+        read(path, "1,234;2,500\n3;4\n").tolist()
+        == reading.read_array(path).tolist()
+        == [[1.234, 2.5], [3, 4]]
+    )
     assert capsys.readouterr().err.count("could mark decimals or thousands") == 2
 
 
@@ -212,7 +248,8 @@ def test_the_probe_and_the_theory_agree_on_commas_between_semicolons(tmp_path, c
         (table() + "1,2\n", "Line 301 of X does not line up"),
         (table() + "1,2,3,4\n", "Line 301 of X does not line up"),
         (table(top="1.5,2.5\n"), "Line 1 of X does not line up"),
-        (table(top="1.5,oops,2.5\n"), "Line 1 of X has 'oops' in column 2"),  # not taken for a header
+        # Not taken for a header.
+        (table(top="1.5,oops,2.5\n"), "Line 1 of X has 'oops' in column 2"),
         (table(top=",,2.5\n"), "Line 1 of X has no value in column 1"),
         (table() + "1,,3\n", "Line 301 of X has no value in column 2"),
         (table() + "1,2,nan\n", "Line 301 of X has 'nan' in column 3"),
@@ -239,7 +276,9 @@ def test_doubts_about_a_table_are_said_and_can_be_settled(coherl, probed, tmp_pa
     assert "column 1 counts the rows" in notices
     assert "empty cells: 1, the first on line 302" in notices
     assert probed(path, "--skip_columns", 1, "reward") == EXPECTED
-    assert "Did you mean reward?" in coherl("probe", path, "--skip_columns", "rewards", status=2).err
+    assert (
+        "Did you mean reward?" in coherl("probe", path, "--skip_columns", "rewards", status=2).err
+    )
     assert "no rows of numbers" in coherl("probe", path, "--header_lines", 2**64, status=2).err
     path.write_text("0,1\n1,0\nTrue,False\n")
     assert [probed(path, "--header_lines", lines)["rank"] for lines in (0, 1)] == [2, 1]
@@ -253,9 +292,12 @@ def test_a_table_of_many_batches(tmp_path):
 
 
 def test_a_file_and_its_page_need_neither_jax_nor_the_emulator(tmp_path):
-    np.save(tmp_path / "x.npy", 0 * FEATURES)  # whose page imports all that any does, and draws nothing
+    # Whose page imports all that any does, and draws nothing.
+    np.save(tmp_path / "x.npy", 0 * FEATURES)
     code = (
         "import sys; from coherl.cli import main; status = main(['probe', 'x.npy', '--out', 'x.html']);"
         "print(status, {'jax', 'ale_py', 'gymnasium', 'torch'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path).endswith("0 set()\n")
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path).endswith(
+        "0 set()\n"
+    )

@@ -38,7 +38,11 @@ class Tensor:
         return Tensor(self._values.astype(np.float32), **self._state | {"dtype": "float32"})
 
     def numpy(self):
-        if self._state["requires_grad"] or self._state["device"] != "cpu" or self._state["dtype"] == "bfloat16":
+        if (
+            self._state["requires_grad"]
+            or self._state["device"] != "cpu"
+            or self._state["dtype"] == "bfloat16"
+        ):
             raise TypeError(f"cannot convert {self._state}")
         return self._values
 
@@ -75,7 +79,10 @@ FORMS = {
     "list of batches": lambda: UNEVEN,
     "generator": lambda: iter(UNEVEN),
     "mixed batches": lambda: (
-        form(batch) for form, batch in zip([Tensor, np.float64, jnp.asarray] * 2 + [np.float64], UNEVEN, strict=True)
+        form(batch)
+        for form, batch in zip(
+            [Tensor, np.float64, jnp.asarray] * 2 + [np.float64], UNEVEN, strict=True
+        )
     ),
     "one buffer": one_buffer,
     "shuffling loader": Loader,

@@ -12,7 +12,9 @@ from coherl import dimension, probe
 from coherl.errors import UserError
 from coherl.probe import matrix, sensitivity
 
-pytestmark = pytest.mark.filterwarnings("ignore::coherl.probe.ProbeWarning", "error::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::coherl.probe.ProbeWarning", "error::RuntimeWarning"
+)
 
 
 def relu(rows, units, seed=0):
@@ -61,7 +63,9 @@ def test_matches_an_svd(case):
     assert result.coherence == pytest.approx(result.d_eff / rank)
     absolute = values >= 1e-5
     assert result.rank_absolute == absolute.sum()
-    assert result.d_eff_absolute == pytest.approx(len(features) * (left[:, absolute] ** 2).sum(axis=1).max(), rel=1e-4)
+    assert result.d_eff_absolute == pytest.approx(
+        len(features) * (left[:, absolute] ** 2).sum(axis=1).max(), rel=1e-4
+    )
 
 
 def test_closed_forms():
@@ -82,16 +86,23 @@ def test_the_ridge_value_matches_its_formula():
     features = relu(300, 8) * np.logspace(0, -3, 8)
     gram = features.T @ features
     hat = features @ np.linalg.solve(gram + 1e-3 * np.trace(gram) / 8 * np.eye(8), features.T)
-    assert probe.effective_dimension(features).d_eff_ridge == pytest.approx(300 * hat.diagonal().max())
+    assert probe.effective_dimension(features).d_eff_ridge == pytest.approx(
+        300 * hat.diagonal().max()
+    )
 
 
 @pytest.mark.parametrize("scale", [1e-200, 1e-12, 1e12, 1e200])
 def test_scale_changes_nothing_but_the_absolute_values(scale):
     plain, scaled = (probe.effective_dimension(relu(200, 8) * factor) for factor in (1, scale))
-    assert (scaled.rank, scaled.d_eff, scaled.d_eff_ridge) == pytest.approx((8, plain.d_eff, plain.d_eff_ridge))
-    assert (scaled.srank, scaled.effective_rank, scaled.feature_norm / scale, len(scaled.warnings)) == pytest.approx(
-        (plain.srank, plain.effective_rank, plain.feature_norm, 0)
+    assert (scaled.rank, scaled.d_eff, scaled.d_eff_ridge) == pytest.approx(
+        (8, plain.d_eff, plain.d_eff_ridge)
     )
+    assert (
+        scaled.srank,
+        scaled.effective_rank,
+        scaled.feature_norm / scale,
+        len(scaled.warnings),
+    ) == pytest.approx((plain.srank, plain.effective_rank, plain.feature_norm, 0))
     assert scaled.rank_absolute == (8 if scale > 1 else 0)
 
 
@@ -101,14 +112,24 @@ def test_the_cutoff_is_a_setting():
 
 def test_collapsed_features_have_rank_zero():
     summary = probe.effective_dimension(np.zeros((20, 4))).summary()
-    assert (summary["rank"], summary["d_eff"], summary["coherence"], summary["dead_units"]) == (0, 0, None, 4)
-    assert [summary[name] for name in ("srank", "effective_rank", "feature_norm", "dormant_fraction")] == [0, 0, 0, 1]
+    assert (summary["rank"], summary["d_eff"], summary["coherence"], summary["dead_units"]) == (
+        0,
+        0,
+        None,
+        4,
+    )
+    assert [
+        summary[name] for name in ("srank", "effective_rank", "feature_norm", "dormant_fraction")
+    ] == [0, 0, 0, 1]
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_takes_jax_arrays(dtype):
     features = jnp.asarray(relu(100, 5), dtype)
-    assert probe.effective_dimension(features).d_eff == probe.effective_dimension(np.float64(features)).d_eff
+    assert (
+        probe.effective_dimension(features).d_eff
+        == probe.effective_dimension(np.float64(features)).d_eff
+    )
 
 
 @pytest.mark.parametrize(
@@ -150,13 +171,17 @@ def test_the_spectrum_does_not_depend_on_the_blocks(sizes, units, seed):
     found = dimension.spectrum(np.split(rows, np.cumsum(sizes)[:-1]))
     np.testing.assert_array_equal(rows, before)
     np.testing.assert_allclose(found.values, np.linalg.svd(rows, compute_uv=False), atol=1e-12)
-    np.testing.assert_allclose(found.vectors * found.values**2 @ found.vectors.T, rows.T @ rows, atol=1e-12)
+    np.testing.assert_allclose(
+        found.vectors * found.values**2 @ found.vectors.T, rows.T @ rows, atol=1e-12
+    )
 
 
 def test_directions_far_below_the_cutoff_keep_their_size():
     rng, values = np.random.default_rng(0), np.logspace(0, -11, 12)
     left, right = (np.linalg.qr(rng.normal(size=(rows, 12)))[0] for rows in (9000, 12))
-    np.testing.assert_allclose(probe.effective_dimension(left * values @ right).singular_values, values, rtol=1e-4)
+    np.testing.assert_allclose(
+        probe.effective_dimension(left * values @ right).singular_values, values, rtol=1e-4
+    )
 
 
 def test_the_other_diagnostics_by_hand():
@@ -187,10 +212,17 @@ def with_unit(values, rows=2048):
 @pytest.mark.parametrize(
     ("features", "message"),
     [
-        (with_unit([0.01]), "unit 7 fires on 1 of 2,048 states, and alone gives state 100 a leverage of 1,"),
-        (with_unit([1, 2, 1]), "fires on 3 of 2,048 states, and alone gives state 101 a leverage of 0.67"),
+        (
+            with_unit([0.01]),
+            "unit 7 fires on 1 of 2,048 states, and alone gives state 100 a leverage of 1,",
+        ),
+        (
+            with_unit([1, 2, 1]),
+            "fires on 3 of 2,048 states, and alone gives state 101 a leverage of 0.67",
+        ),
         (with_unit([1] * 30, rows=20_000), "fires on 30 of 20,000"),
-        (with_unit([1]) + 1e-5 * relu(2048, 16, seed=1), "unit 7 fires on 1 of"),  # never exactly 0, as after a GELU
+        # Never exactly 0, as after a GELU.
+        (with_unit([1]) + 1e-5 * relu(2048, 16, seed=1), "unit 7 fires on 1 of"),
         (np.hstack([with_unit([1]), np.eye(2048, 2)]), "The same goes for 2 more"),
     ],
 )
@@ -214,7 +246,8 @@ def outlier():
         outlier(),  # a rare unit is there, but another state has the maximum
         low_rank(),
         -1e-12 * np.float64(low_rank()),
-        np.random.default_rng(0).integers(0, 4, (500, 3)) @ np.random.default_rng(1).integers(0, 9, (3, 20)),
+        np.random.default_rng(0).integers(0, 4, (500, 3))
+        @ np.random.default_rng(1).integers(0, 9, (3, 20)),
     ],
 )
 def test_no_false_alarm(features):
@@ -245,7 +278,10 @@ def test_the_curves_of_the_page_match_an_svd():
     whole, result = matrix.of(features), probe.effective_dimension(features)
 
     def d_eff(rows, rank):
-        return len(rows) * np.square(np.linalg.svd(rows, full_matrices=False)[0][:, :rank]).sum(axis=1).max()
+        return (
+            len(rows)
+            * np.square(np.linalg.svd(rows, full_matrices=False)[0][:, :rank]).sum(axis=1).max()
+        )
 
     read = []
     assert sensitivity.d_eff_by_rank(whole, result, read.append) == pytest.approx(
@@ -253,5 +289,7 @@ def test_the_curves_of_the_page_match_an_svd():
     )
     subsets = sensitivity.d_eff_by_states(whole, result, read.append)
     for subset, rows in zip(subsets, [np.arange(5000), *sensitivity.draws(5000, 6)], strict=True):
-        assert (subset.states, subset.d_eff) == pytest.approx((len(rows), d_eff(features[rows], subset.rank)))
+        assert (subset.states, subset.d_eff) == pytest.approx(
+            (len(rows), d_eff(features[rows], subset.rank))
+        )
     assert sum(read) == sensitivity.rows_read(5000, 6)

@@ -25,7 +25,10 @@ pytestmark = pytest.mark.filterwarnings("error", "ignore::coherl.probe.ProbeWarn
 
 
 def images(page):
-    return [np.array(Image.open(io.BytesIO(base64.b64decode(data)))) for data in re.findall(r'base64,([^"]+)', page)]
+    return [
+        np.array(Image.open(io.BytesIO(base64.b64decode(data))))
+        for data in re.findall(r'base64,([^"]+)', page)
+    ]
 
 
 def test_the_page_of_a_file(coherl, tmp_path):
@@ -33,7 +36,10 @@ def test_the_page_of_a_file(coherl, tmp_path):
     features[:, 3] = np.arange(600) == 555
     path, out = tmp_path / "<b>&é.npy", tmp_path / "new" / "page.html"
     np.save(path, features)
-    assert json.loads(coherl("probe", path, "--out", out, "--states", 590, "--json").out)["states"] == 590
+    assert (
+        json.loads(coherl("probe", path, "--out", out, "--states", 590, "--json").out)["states"]
+        == 590
+    )
     page = out.read_text()
     assert "<h1>Effective dimension of &lt;b&gt;&amp;é.npy</h1>" in page
     assert "unit 3 fires on 1 of 590 states, and alone gives state 555" in page
@@ -43,7 +49,9 @@ def test_the_page_of_a_file(coherl, tmp_path):
     assert not re.search(r"<script|https?:", page)
 
 
-@pytest.mark.parametrize("features", [np.zeros((5, 2)), np.ones((1, 1)), np.eye(40)[:, :1] * 1e-200])
+@pytest.mark.parametrize(
+    "features", [np.zeros((5, 2)), np.ones((1, 1)), np.eye(40)[:, :1] * 1e-200]
+)
 def test_degenerate_features_get_a_page(coherl, tmp_path, features):
     np.save(tmp_path / "x.npy", features)
     coherl("probe", tmp_path / "x.npy", "--out", tmp_path / "x.html")
@@ -62,7 +70,9 @@ def test_the_figures_show_the_numbers():
     edges, steps = cutoffs.lines[0].get_data()
     assert cutoffs.lines[0].get_drawstyle() == "steps-post"
     for cutoff in (0.1, 1e-3, 1e-5, 1e-9):
-        assert steps[edges > cutoff][-1] == pytest.approx(probe.effective_dimension(features, cutoff=cutoff).d_eff)
+        assert steps[edges > cutoff][-1] == pytest.approx(
+            probe.effective_dimension(features, cutoff=cutoff).d_eff
+        )
     assert sizes.lines[1].get_xydata()[-1] == pytest.approx([400, result.d_eff])
 
 
@@ -70,7 +80,10 @@ def test_states_of_other_environments_are_shown():
     board = np.zeros((3, 3, 4, 1), bool)
     board[0, 0, 0] = board[2, 1, 1] = True
     (picture,) = images(probe_page._state(board))
-    assert (picture[0, 0].tolist(), picture[2, 1].tolist()) == ([0x00, 0x72, 0xB2], [0xD5, 0x5E, 0x00])
+    assert (picture[0, 0].tolist(), picture[2, 1].tolist()) == (
+        [0x00, 0x72, 0xB2],
+        [0xD5, 0x5E, 0x00],
+    )
     assert picture.any(axis=-1).sum() == 2
     assert probe_page._state(np.array([[0.5], [-2.0]])) == "<code>0.5, -2</code>"
 
@@ -84,7 +97,9 @@ def run(breakout, tmp_path_factory):
 
 
 def features_of(trained, states):
-    return np.float64(probing.agents.features(trained.settings.agent, trained.spec, trained.params, states))
+    return np.float64(
+        probing.agents.features(trained.settings.agent, trained.spec, trained.params, states)
+    )
 
 
 @pytest.mark.filterwarnings("default")
@@ -95,7 +110,9 @@ def test_the_page_of_a_run_shows_the_frames_of_highest_leverage(coherl, run, bre
     result = probe.effective_dimension(features_of(saved.open_run(run), states))
     strip = images((tmp_path / "page.html").read_text())[2][..., 0]
     shown = np.stack([strip[:, 85 * age :][:, :84] for age in range(4)], axis=-1)
-    assert result.leverage[(states == shown).all(axis=(1, 2, 3))].max() == pytest.approx(result.leverage.max(), 1e-4)
+    assert result.leverage[(states == shown).all(axis=(1, 2, 3))].max() == pytest.approx(
+        result.leverage.max(), 1e-4
+    )
     logged = metrics(run)[0]
     for name in ("srank", "feature_rank", "effective_rank", "dormant_fraction", "feature_norm"):
         assert logged[name] == pytest.approx(getattr(result, name), rel=1e-4)
@@ -108,7 +125,9 @@ def test_the_dot_product_pairs_only_true_successors(run, breakout):
     trained, data = saved.open_run(run), replay.load(breakout)
     chosen = probing.choose(data, 10**6, 16)
     pairs = [
-        (batch.state[real], batch.next_state[real]) for batch in data.transitions() for real in [batch.discount > 0]
+        (batch.state[real], batch.next_state[real])
+        for batch in data.transitions()
+        for real in [batch.discount > 0]
     ]
     now, later = (features_of(trained, np.concatenate(part)) for part in zip(*pairs, strict=True))
     assert len(now) < len(chosen.rows)
@@ -119,14 +138,18 @@ def test_the_dot_product_pairs_only_true_successors(run, breakout):
     assert result.feature_dot != pytest.approx((now * now).sum(axis=1).mean(), rel=1e-5)
 
 
-def test_training_warns_once_and_has_no_dot_product_without_successors(run, tmp_path, monkeypatch, capsys):
+def test_training_warns_once_and_has_no_dot_product_without_successors(
+    run, tmp_path, monkeypatch, capsys
+):
     frames = np.float32(np.random.default_rng(0).normal(size=(200, 16)))
     frames[1:, 0] = 0
     flags, spec = np.resize(np.uint8([CUT, TERMINAL]), 200), Spec(2, (16,), "float32", 1)
     with store.Writer(tmp_path, spec, None) as writer:
         writer.append(Rows(frames, Columns(np.zeros(200), np.zeros(200), flags)))
         writer.commit({})
-    monkeypatch.setattr(probing.agents, "features", lambda agent, spec, params, states: states[..., 0])
+    monkeypatch.setattr(
+        probing.agents, "features", lambda agent, spec, params, states: states[..., 0]
+    )
     trained, chosen = saved.open_run(run), probing.choose(replay.load(tmp_path), 200, 16)
     for _ in range(2):
         summary = chosen.measure(trained.settings.agent, trained.spec, None, 1e-5).summary()

@@ -24,7 +24,9 @@ def expected(n_step, shards=(0, 1, 2), keep=lambda shard, index: True):
                 *(stored[f"shard{shard}_n{n_step}_{f}"].tolist() for f in fields), strict=True
             ):
                 if keep(shard, index):
-                    found[ADD_COUNTS[shard] - 1 - (ADD_COUNTS[shard] - 1 - index) % 1000] = transition
+                    found[ADD_COUNTS[shard] - 1 - (ADD_COUNTS[shard] - 1 - index) % 1000] = (
+                        transition
+                    )
     return [found[row] for row in sorted(found)]
 
 
@@ -59,7 +61,9 @@ def test_one_shard_alone(logs, shard):
 def test_a_closing_shard_counts_only_the_rows_before_its_cursor(logs):
     with gzip.open(logs / "add_count_ckpt.2.gz", "wb") as file:
         np.save(file, np.int64(437))
-    assert_gives(replay.load(logs), 1, expected(1, keep=lambda shard, index: shard < 2 or 3 <= index < 437))
+    assert_gives(
+        replay.load(logs), 1, expected(1, keep=lambda shard, index: shard < 2 or 3 <= index < 437)
+    )
 
 
 def test_percent_keeps_the_start_of_each_shard():

@@ -16,7 +16,9 @@ from support import crc
 
 WINDOW = Window(4, 3)
 KEYS = jax.random.split(jax.random.key(0))
-batch_of = jax.jit(lambda data, lane, ticks, offset: data.batches(lane, KEYS[lane], ticks, WINDOW, 32)(offset))
+batch_of = jax.jit(
+    lambda data, lane, ticks, offset: data.batches(lane, KEYS[lane], ticks, WINDOW, 32)(offset)
+)
 
 
 def batches(dataset, ticks, dispatch_updates, lane=0, **options):
@@ -30,7 +32,9 @@ def batches(dataset, ticks, dispatch_updates, lane=0, **options):
 
 def test_raw_frames_tiles_and_streaming_give_the_same_batches(breakout):
     dataset = replay.load(breakout)
-    decoded = dataclasses.replace(dataset, frames=Frames(dataset.frames.get(np.arange(len(dataset)))))
+    decoded = dataclasses.replace(
+        dataset, frames=Frames(dataset.frames.get(np.arange(len(dataset))))
+    )
     cases = [(decoded, 10**9), (dataset, 10**9), (dataset, 1000)]
     placed = [batches(data, range(5, 15), 5, lane=1, device_bytes=budget) for data, budget in cases]
     _, (tiled, _), (streamed, _) = placed
@@ -45,13 +49,18 @@ def test_batches_are_uniform_over_the_datasets_transitions(breakout):
     dataset = replay.load(breakout, percent=30)
 
     def names(batch):
-        return [(crc(s), a, r, d, crc(n)) for s, a, r, d, n in zip(*map(np.asarray, batch), strict=True)]
+        return [
+            (crc(s), a, r, d, crc(n)) for s, a, r, d, n in zip(*map(np.asarray, batch), strict=True)
+        ]
 
     every = [name for batch in dataset.transitions(3) for name in names(batch)]
     drawn = [name for batch in batches(dataset, range(80), 50)[1] for name in names(batch)]
     assert set(drawn) == set(every)
     shares = np.array([every.count(name) for name in set(every)]) / len(every)
-    assert stats.chisquare([drawn.count(name) for name in set(every)], shares * len(drawn)).pvalue > 0.001
+    assert (
+        stats.chisquare([drawn.count(name) for name in set(every)], shares * len(drawn)).pvalue
+        > 0.001
+    )
 
 
 @pytest.mark.parametrize(("platform", "stack"), [("gpu", 4), ("cpu", 3)])

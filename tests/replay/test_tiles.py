@@ -19,7 +19,9 @@ def round_trip(frames, encoder):
 
 def sprites(count=60):
     frames = np.zeros((count, 84, 84), np.uint8)
-    for frame, (y, x) in zip(frames, np.random.default_rng(0).integers(4, size=(count, 2)) * 11, strict=True):
+    for frame, (y, x) in zip(
+        frames, np.random.default_rng(0).integers(4, size=(count, 2)) * 11, strict=True
+    ):
         frame[y : y + 3, x : x + 3] = 200
     return frames
 
@@ -27,11 +29,16 @@ def sprites(count=60):
 def test_each_distinct_tile_is_kept_once():
     frames = sprites()
     distinct = {
-        frame[y : y + 12, x : x + 12].tobytes() for frame in frames for y in range(0, 84, 12) for x in range(0, 84, 12)
+        frame[y : y + 12, x : x + 12].tobytes()
+        for frame in frames
+        for y in range(0, 84, 12)
+        for x in range(0, 84, 12)
     }
     encoded = round_trip(frames, tiles.Encoder())
     assert len(encoded.table) == len(distinct)
-    assert np.array_equal(jax.jit(tiles.Frames.get)(encoded, np.array([7, 0, 7])), frames[[7, 0, 7]])
+    assert np.array_equal(
+        jax.jit(tiles.Frames.get)(encoded, np.array([7, 0, 7])), frames[[7, 0, 7]]
+    )
 
 
 def test_tiles_with_the_same_hash_stay_apart(monkeypatch):

@@ -26,18 +26,49 @@ def runs(tmp_path):
 def make_run(runs):
     """Writes a run's folder. A metric is a list with a value per iteration; a number is its value in both of two."""
 
-    def make(name, game="Pong", *, alpha=0.0, seed=0, agent="IQN", settings=(), record=(), planned=None, **metrics):
+    def make(
+        name,
+        game="Pong",
+        *,
+        alpha=0.0,
+        seed=0,
+        agent="IQN",
+        settings=(),
+        record=(),
+        planned=None,
+        **metrics,
+    ):
         metrics = {"eval_return": 1.0, "d_eff": 500.0, "rank": 7, "states": 1000} | metrics
-        length = max((len(values) for values in metrics.values() if isinstance(values, list)), default=2)
-        columns = {key: values if isinstance(values, list) else [values] * length for key, values in metrics.items()}
-        own = {"Run.alpha": repr(float(alpha)), "Run.seed": str(seed), "Run.iterations": str(planned or length)}
+        length = max(
+            (len(values) for values in metrics.values() if isinstance(values, list)), default=2
+        )
+        columns = {
+            key: values if isinstance(values, list) else [values] * length
+            for key, values in metrics.items()
+        }
+        own = {
+            "Run.alpha": repr(float(alpha)),
+            "Run.seed": str(seed),
+            "Run.iterations": str(planned or length),
+        }
         data = {"fingerprint": f"of {game}"}
-        content = {"format_version": 1, "mode": "offline", "game": game, "dataset": data, "probe_dataset": data}
+        content = {
+            "format_version": 1,
+            "mode": "offline",
+            "game": game,
+            "dataset": data,
+            "probe_dataset": data,
+        }
         content |= {"settings": _SETTINGS | PRESETS[agent] | own | dict(settings), **dict(record)}
-        lines = [{"iteration": i} | {key: values[i] for key, values in columns.items()} for i in range(length)]
+        lines = [
+            {"iteration": i} | {key: values[i] for key, values in columns.items()}
+            for i in range(length)
+        ]
         (runs / name).mkdir(parents=True)
         (runs / name / "run.json").write_text(json.dumps(content))
-        (runs / name / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        (runs / name / "metrics.jsonl").write_text(
+            "".join(json.dumps(line) + "\n" for line in lines)
+        )
         return runs / name
 
     return make
@@ -60,11 +91,15 @@ def report(coherl, runs, tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(writing.canvas, "saved", keep)
             patch.setattr(canvas, "_DOTS_PER_INCH", 30)
-            patch.setitem(canvas._STYLE, "pdf.fonttype", 3)  # embedding TrueType fonts is the slowest step
+            # Embedding TrueType fonts is the slowest step.
+            patch.setitem(canvas._STYLE, "pdf.fonttype", 3)
             if only is not None:
                 patch.setattr(figures, "ALL", {name: figures.ALL[name] for name in only})
             coherl("report", *paths, "--out", tmp_path / "out" / "report.html", *arguments)
-        page, folder = (tmp_path / "out" / "report.html").read_text(), tmp_path / "out" / "report_files"
+        page, folder = (
+            (tmp_path / "out" / "report.html").read_text(),
+            tmp_path / "out" / "report_files",
+        )
 
         def table(name, **where):
             with (folder / f"{name}.csv").open(newline="", encoding="utf-8") as file:

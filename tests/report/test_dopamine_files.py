@@ -30,14 +30,20 @@ def publish(path, curves, by_iteration=False):
         for iteration, value in enumerate(run)
     ]
     path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(sorted(records, key=lambda record: record["Iteration"] * by_iteration)))
+    path.write_text(
+        json.dumps(sorted(records, key=lambda record: record["Iteration"] * by_iteration))
+    )
 
 
 def test_reads_the_logs_that_dopamine_wrote(runs):
     folder = logs(runs / "breakout")
     for paths in ([runs], [folder], sorted(folder.iterdir())):
         (run,) = finding.find(paths).runs
-        assert (run.game, run.family, run.iteration_length) == ("Breakout", "Dopamine", 138 + 165 + 246)
+        assert (run.game, run.family, run.iteration_length) == (
+            "Breakout",
+            "Dopamine",
+            138 + 165 + 246,
+        )
         assert {name: curve.tolist() for name, curve in run.curves.items()} == {
             "eval_return": [2, 2],
             "train_return": [4 / 3, 4 / 3],
@@ -45,7 +51,12 @@ def test_reads_the_logs_that_dopamine_wrote(runs):
 
 
 def test_folders_give_game_and_group(runs):
-    for name in ("dqn/MsPacman/1", "dqn/MsPacman/2", "dqn_ms_pacman_seed3", "iqn_n_3/PongNoFrameskip-v4/run_1"):
+    for name in (
+        "dqn/MsPacman/1",
+        "dqn/MsPacman/2",
+        "dqn_ms_pacman_seed3",
+        "iqn_n_3/PongNoFrameskip-v4/run_1",
+    ):
         logs(runs / name)
     assert [(run.family, run.game) for run in finding.find([runs]).runs] == [
         *[("Dopamine dqn", "MsPacman")] * 3,
@@ -134,11 +145,17 @@ def test_a_file_past_the_limit_is_not_read(tmp_path):
 
 @pytest.mark.parametrize("by_iteration", [False, True])
 def test_published_curves_come_apart_into_runs(tmp_path, by_iteration):
-    publish(tmp_path / "mspacman_CNN.json", {"DQN": [[1, 2], [3, 4], [5]], "IQN": [[6, 7]]}, by_iteration)
+    publish(
+        tmp_path / "mspacman_CNN.json",
+        {"DQN": [[1, 2], [3, 4], [5]], "IQN": [[6, 7]]},
+        by_iteration,
+    )
     (tmp_path / "mspacman_CNN.vg.json").write_text('{"height": 400}')
     found = finding.find([tmp_path], baselines=["dqn cnn"])
     assert [run.curves["train_return"].tolist() for run in found.runs] == [[1, 2], [3, 4], [5]]
-    assert {(run.game, run.family) for run in found.runs} == {("MsPacman", "Dopamine DQN CNN, published")}
+    assert {(run.game, run.family) for run in found.runs} == {
+        ("MsPacman", "Dopamine DQN CNN, published")
+    }
     assert not found.unreadable
     with pytest.raises(UserError, match="DQN CNN, IQN CNN"):
         finding.find([tmp_path], baselines=["C51"])
@@ -149,7 +166,9 @@ def test_published_curves_stand_beside_our_games_on_training_returns(runs, make_
     publish(runs / "data" / "pong.json", {"DQN": [[1, 2, 9], [3, 4, 9]]})
     publish(runs / "data" / "alien.json", {"DQN": [[1, 2, 9]]})
     made = report()
-    finals = {row["group"]: (row["returns"], row["iqm"]) for row in made.table("final", metric="return")}
+    finals = {
+        row["group"]: (row["returns"], row["iqm"]) for row in made.table("final", metric="return")
+    }
     assert finals == {"IQN": ("train", "5"), "Dopamine DQN, published": ("train", "3")}
     assert "All returns here are training returns" in made.text
     assert "Found but not shown: Alien" in made.text

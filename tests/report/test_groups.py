@@ -21,20 +21,37 @@ def labels(*configurations):
 @pytest.mark.parametrize("agent", config.AGENTS)
 def test_the_table_of_presets_is_what_the_gin_files_bind(agent):
     bound = {f"{binding.selector}.{binding.parameter}" for binding in config.read(agent)}
-    assert groups.PRESETS[NAMES[agent]] == {name: config.load(agent).bindings()[name] for name in bound}
+    assert groups.PRESETS[NAMES[agent]] == {
+        name: config.load(agent).bindings()[name] for name in bound
+    }
 
 
 @pytest.mark.parametrize(
     ("configurations", "expected"),
     [
-        ([[agent] for agent in reversed(config.AGENTS)], ["DQN", "DQN (Adam)", "Rainbow", "IQN", "M-IQN"]),
-        ([["iqn", f"Run.alpha = {a}"] for a in (0.1, 0, 1e-5)], ["alpha = 0", "alpha = 1e-05", "alpha = 0.1"]),
+        (
+            [[agent] for agent in reversed(config.AGENTS)],
+            ["DQN", "DQN (Adam)", "Rainbow", "IQN", "M-IQN"],
+        ),
+        (
+            [["iqn", f"Run.alpha = {a}"] for a in (0.1, 0, 1e-5)],
+            ["alpha = 0", "alpha = 1e-05", "alpha = 0.1"],
+        ),
         ([["iqn", "Run.alpha = 0.1"], ["dqn"]], ["DQN, alpha = 0", "IQN, alpha = 0.1"]),
         ([["iqn", OFFLINE], ["iqn"]], ["offline", "online"]),
-        ([["iqn", "Adam.learning_rate = 1e-4"], ["iqn"]], ["learning rate = 5e-05", "learning rate = 0.0001"]),
-        ([["iqn", "Agent.n_step = 5"], ["iqn"], ["dqn"]], ["DQN", "IQN, n step = 3", "IQN, n step = 5"]),
+        (
+            [["iqn", "Adam.learning_rate = 1e-4"], ["iqn"]],
+            ["learning rate = 5e-05", "learning rate = 0.0001"],
+        ),
+        (
+            [["iqn", "Agent.n_step = 5"], ["iqn"], ["dqn"]],
+            ["DQN", "IQN, n step = 3", "IQN, n step = 5"],
+        ),
         ([["rainbow", "Categorical.atoms = 11"], ["dqn"]], ["DQN", "Rainbow (modified)"]),
-        ([["iqn", "Evaluation.epsilon = 0.05"], ["iqn"]], ["Evaluation.epsilon = 0.001", "Evaluation.epsilon = 0.05"]),
+        (
+            [["iqn", "Evaluation.epsilon = 0.05"], ["iqn"]],
+            ["Evaluation.epsilon = 0.001", "Evaluation.epsilon = 0.05"],
+        ),
     ],
 )
 def test_groups_are_named_by_what_differs(configurations, expected):
@@ -51,8 +68,16 @@ def test_settings_without_effect_on_results_do_not_split_a_group():
 
 
 def test_the_penaltys_scale_matters_once_alpha_is_positive():
-    scaled = [["iqn", f"Run.alpha = {alpha}", f"Agent.penalty_scale = {s}"] for alpha in (0, 0.1) for s in (1, 0.5)]
-    assert labels(*scaled) == ["alpha = 0", "alpha = 0.1, penalty scale = 0.5", "alpha = 0.1, penalty scale = 1"]
+    scaled = [
+        ["iqn", f"Run.alpha = {alpha}", f"Agent.penalty_scale = {s}"]
+        for alpha in (0, 0.1)
+        for s in (1, 0.5)
+    ]
+    assert labels(*scaled) == [
+        "alpha = 0",
+        "alpha = 0.1, penalty scale = 0.5",
+        "alpha = 0.1, penalty scale = 1",
+    ]
 
 
 def test_arms_are_named_by_their_regularizer():
@@ -73,5 +98,7 @@ def test_arms_are_named_by_their_regularizer():
 
 def test_groups_never_share_a_name():
     settings = config.load("iqn").bindings()
-    runs = [Run("run", "Pong", {}, settings=own) for own in (settings, settings | {"Agent.newer": "1"})]
+    runs = [
+        Run("run", "Pong", {}, settings=own) for own in (settings, settings | {"Agent.newer": "1"})
+    ]
     assert len({group.label for group in groups.form(runs)}) == 2

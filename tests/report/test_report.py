@@ -18,13 +18,32 @@ PONG_RANDOM, PONG_HUMAN = -20.7, 14.6
 
 
 def test_a_real_run_is_read_as_it_was_logged(coherl, breakout, runs, report):
-    short = ("--eval_steps", "1", "--gin_bindings", "Environment.max_episode_steps = 5", "--probe_states", "64")
-    coherl("train", "--base_dir", runs / "deep" / "a", "--agent", "dqn", "--data", breakout, *TINY, *short)
+    short = (
+        "--eval_steps",
+        "1",
+        "--gin_bindings",
+        "Environment.max_episode_steps = 5",
+        "--probe_states",
+        "64",
+    )
+    coherl(
+        "train",
+        "--base_dir",
+        runs / "deep" / "a",
+        "--agent",
+        "dqn",
+        "--data",
+        breakout,
+        *TINY,
+        *short,
+    )
     made = report()
     for line, row in zip(metrics(runs / "deep" / "a"), made.table("curves"), strict=True):
         line |= {"return": line["eval_return"], "d_eff_ridge_fraction": line["d_eff_ridge"] / 64}
         shown = row.keys() - {"run", "group", "game", "returns", "score"}
-        assert {name: float(row[name]) for name in shown} == pytest.approx({name: line[name] for name in shown})
+        assert {name: float(row[name]) for name in shown} == pytest.approx(
+            {name: line[name] for name in shown}
+        )
     assert [panel.get_title("left") for name in ("overview", "diagnostics") for panel in made.figures[name].axes] == [
         "Evaluation return", "Effective dimension, d_eff / N", "Rank", "Leverage, median", "Leverage, 90th percentile",
         "Leverage, 99th percentile", "Ridge d_eff / N", "Rare units",
@@ -79,7 +98,10 @@ def test_a_sweeps_numbers(sweep, report):
 
 def test_the_correlation_is_not_confounded_by_game(sweep, report):
     made = report(only=[])
-    rhos = {row["scope"]: float(row["rho"]) for row in made.table("correlation", metric="d_eff_fraction")}
+    rhos = {
+        row["scope"]: float(row["rho"])
+        for row in made.table("correlation", metric="d_eff_fraction")
+    }
     assert rhos["within_games"] == -1
     assert rhos["pooled"] > 0.5
     assert "averaged over 2 games, is -1.00" in made.text
@@ -88,10 +110,14 @@ def test_the_correlation_is_not_confounded_by_game(sweep, report):
 
 def test_the_final_figure_and_the_table_of_correlations(sweep, report):
     made = report(only=["final"])
-    for panel, metric in zip(made.figures["final"].axes, ("score", "d_eff_fraction", "rank"), strict=True):
+    for panel, metric in zip(
+        made.figures["final"].axes, ("score", "d_eff_fraction", "rank"), strict=True
+    ):
         drawn = np.concatenate([line.get_xdata() for line in panel.lines])
         rows = made.table("final", metric=metric)
-        assert drawn == pytest.approx([float(row[name]) for row in rows for name in ("low", "high", "iqm")])
+        assert drawn == pytest.approx(
+            [float(row[name]) for row in rows for name in ("low", "high", "iqm")]
+        )
     assert "Mean over games-1.00 (-1.00 to -1.00)" in made.text
     assert "Boxing-1.00 (-1.00 to -1.00)" in made.text
 
@@ -100,21 +126,37 @@ def test_each_game_has_its_own_correlation_with_rank(make_run, report):
     ranks = {"Pong": [1, 2, 3, 4], "Boxing": [3, 4, 1, 2]}
     for game, seed in itertools.product(ranks, range(4)):
         make_run(f"{game}{seed}", game, seed=seed, eval_return=seed, rank=ranks[game][seed])
-    rows = {row["game"] or row["scope"]: row for row in report().table("correlation", metric="rank")}
-    assert [float(rows[name]["rho"]) for name in ("Pong", "Boxing", "within_games")] == pytest.approx([1, -0.6, 0.2])
+    rows = {
+        row["game"] or row["scope"]: row for row in report().table("correlation", metric="rank")
+    }
+    assert [
+        float(rows[name]["rho"]) for name in ("Pong", "Boxing", "within_games")
+    ] == pytest.approx([1, -0.6, 0.2])
     assert (rows["Pong"]["low"], rows["Boxing"]["low"], rows["Boxing"]["high"]) == ("1", "-1", "1")
 
 
 def test_games_without_human_scores_are_scaled_by_the_baselines_peak(make_run, report):
-    for (game, unit), seed in itertools.product({"MinAtar/A": 1, "MinAtar/B": 50, "Costs": -1}.items(), (0, 1)):
+    for (game, unit), seed in itertools.product(
+        {"MinAtar/A": 1, "MinAtar/B": 50, "Costs": -1}.items(), (0, 1)
+    ):
         # The baseline's mean is 1, 4, 1: its runs peak at different times, and collapse.
-        make_run(f"{game}/{seed}", game, seed=seed, eval_return=[unit * x for x in ([1, 8, 1], [1, 0, 1])[seed]])
-        make_run(f"{game}/a{seed}", game, seed=seed, alpha=0.1, eval_return=[unit * x for x in (1, 9, 6)])
+        make_run(
+            f"{game}/{seed}",
+            game,
+            seed=seed,
+            eval_return=[unit * x for x in ([1, 8, 1], [1, 0, 1])[seed]],
+        )
+        make_run(
+            f"{game}/a{seed}", game, seed=seed, alpha=0.1, eval_return=[unit * x for x in (1, 9, 6)]
+        )
     made = report()
     assert [list(row.values()) for row in made.table("normalization")] == [
         ["MinAtar/A", "alpha = 0", "0", "4"], ["MinAtar/B", "alpha = 0", "0", "200"]
     ]  # fmt: skip
-    assert [(row["games"], row["iqm"]) for row in made.table("final", metric="score")] == [("2", "0.25"), ("2", "1.5")]
+    assert [(row["games"], row["iqm"]) for row in made.table("final", metric="score")] == [
+        ("2", "0.25"),
+        ("2", "1.5"),
+    ]
     assert made.figures["overview"].axes[0].get_title("left") == "Baseline-normalized score"
     assert "has no mean return above 0 in Costs" in made.text
     assert not re.search("Human-normalized|human tester", made.text)
@@ -146,8 +188,13 @@ def test_each_penalty_is_set_against_its_own_baseline(make_run, report):
                 eval_return=scale,
             )
     made = report()
-    assert [line.get_ydata().tolist() for line in made.figures["alpha"].axes[0].lines] == [[1, 2], [1, 3]] * 2
-    assert [row["over"] for row in made.table("improvement")] == ["DQN, alpha = 0"] * 3 + ["IQN, alpha = 0"] * 2
+    assert [line.get_ydata().tolist() for line in made.figures["alpha"].axes[0].lines] == [
+        [1, 2],
+        [1, 3],
+    ] * 2
+    assert [row["over"] for row in made.table("improvement")] == ["DQN, alpha = 0"] * 3 + [
+        "IQN, alpha = 0"
+    ] * 2
 
 
 def test_rounding_in_a_saturated_dimension_is_not_ranked(make_run, report):
@@ -169,7 +216,9 @@ def test_the_page_stands_alone_in_a_browser_and_names_stay_text(sweep, make_run,
     assert made.figures.keys() == figures.ALL.keys()
     for kind, target in re.findall(r'(src|href)="([^"]*)"', made.page):
         if kind == "src":
-            image = Image.open(io.BytesIO(base64.b64decode(target.removeprefix("data:image/png;base64,"))))
+            image = Image.open(
+                io.BytesIO(base64.b64decode(target.removeprefix("data:image/png;base64,")))
+            )
             assert np.asarray(image).std() > 5
         else:
             start = (made.folder.parent / target).read_bytes()[:5]
@@ -177,8 +226,16 @@ def test_the_page_stands_alone_in_a_browser_and_names_stay_text(sweep, make_run,
 
     browser = shutil.which("chromium") or pytest.skip("the rest needs Chromium")
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
-    command = [browser, *flags.split(), "--disable-component-update", f"--user-data-dir={tmp_path / 'profile'}"]
-    command += ["--no-sandbox"] * (os.geteuid() == 0) + ["--dump-dom", (made.folder.parent / "report.html").as_uri()]
+    command = [
+        browser,
+        *flags.split(),
+        "--disable-component-update",
+        f"--user-data-dir={tmp_path / 'profile'}",
+    ]
+    command += ["--no-sandbox"] * (os.geteuid() == 0) + [
+        "--dump-dom",
+        (made.folder.parent / "report.html").as_uri(),
+    ]
     dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
     assert dom.count("<img ") == len(figures.ALL)
     assert '<td>=1+1,"&lt;script&gt;alert(1)&lt;é</td>' in dom
@@ -195,8 +252,14 @@ def test_unfinished_runs_and_unequal_seeds_are_shown(make_run, report):
     assert "Final values leave out 2 runs short of iteration 2: b1, c" in made.text
     assert "Unequal numbers of seeds: from 1 to 3" in made.text
     assert "single seed for “alpha = 0.1” on Pong" in made.text
-    assert [row["iqm"] for row in made.table("iqm", group="alpha = 0.1", metric="return")] == ["3", "2", "8"]
-    assert [(row["status"], row["return"]) for row in made.table("runs", run="b1")] == [("unfinished", "")]
+    assert [row["iqm"] for row in made.table("iqm", group="alpha = 0.1", metric="return")] == [
+        "3",
+        "2",
+        "8",
+    ]
+    assert [(row["status"], row["return"]) for row in made.table("runs", run="b1")] == [
+        ("unfinished", "")
+    ]
 
 
 def test_groups_are_compared_after_equally_many_iterations(make_run, report):
@@ -213,14 +276,22 @@ def test_groups_are_compared_after_equally_many_iterations(make_run, report):
 
 def test_aggregates_use_the_games_that_all_groups_have_and_name_the_rest(make_run, report):
     for game, alpha in (("Pong", 0), ("Pong", 0.1), ("Pooyan", 0), ("Pooyan", 0.1), ("Boxing", 0)):
-        make_run(f"{game}{alpha}", game, alpha=alpha, eval_return=PONG_HUMAN - alpha * (game == "Pooyan"))
+        make_run(
+            f"{game}{alpha}", game, alpha=alpha, eval_return=PONG_HUMAN - alpha * (game == "Pooyan")
+        )
     made = report()
-    assert [(row["games"], row["iqm"]) for row in made.table("final", metric="score")] == [("1", "1")] * 2
+    assert [(row["games"], row["iqm"]) for row in made.table("final", metric="score")] == [
+        ("1", "1")
+    ] * 2
     assert [row["games"] for row in made.table("final", metric="rank")] == ["2"] * 2
     assert made.table("improvement")[0]["probability"] == "0.25"
     assert "No human score is known for Pooyan" in made.text
     assert "leave out Boxing" in made.text
-    assert [panel.get_title("left") for panel in made.figures["games_return"].axes] == ["Boxing", "Pong", "Pooyan"]
+    assert [panel.get_title("left") for panel in made.figures["games_return"].axes] == [
+        "Boxing",
+        "Pong",
+        "Pooyan",
+    ]
 
 
 def test_kinds_of_return_are_never_mixed_silently(make_run, report):
@@ -242,7 +313,10 @@ def test_kinds_of_return_are_never_mixed_silently(make_run, report):
         ({"record": {"probe_dataset": None}}, "probed on different states"),
         ({"record": {"dataset": {"fingerprint": "other"}}}, "trained on different data"),
         ({"settings": {"Probe.cutoff": "0.01"}}, "different rank cut-offs"),
-        ({"settings": {"Offline.iteration_updates": "500000"}}, "equal iterations are not equal training"),
+        (
+            {"settings": {"Offline.iteration_updates": "500000"}},
+            "equal iterations are not equal training",
+        ),
         ({"d_eff": None, "rank": None, "states": None}, "No probe was logged by 1 run: b"),
         ({"seed": 0}, "more than once: a and b"),
         ({"game": "Boxing", "alpha": 0.1}, "cover different games for each group"),
@@ -271,7 +345,12 @@ def test_damaged_runs_are_named_and_the_rest_is_reported(make_run, runs, report)
     (runs / "loop").symlink_to(runs)
     made = report(paths=[runs, whole, whole / "run.json"], only=[])
     assert [row["run"] for row in made.table("runs")] == ["whole"]
-    assert sorted(re.findall(r"Not read: \S*/runs/(\w+)", made.text)) == ["lost", "newer", "odd", "torn"]
+    assert sorted(re.findall(r"Not read: \S*/runs/(\w+)", made.text)) == [
+        "lost",
+        "newer",
+        "odd",
+        "torn",
+    ]
 
 
 def test_a_new_report_removes_its_stale_figures_and_nothing_else(sweep, report):
@@ -297,7 +376,9 @@ def test_a_new_report_removes_its_stale_figures_and_nothing_else(sweep, report):
         ("runs --out runs/a/run.json/report.html", "run.json is not a folder"),
     ],
 )
-def test_mistakes_end_with_status_2_and_write_nothing(coherl, make_run, tmp_path, monkeypatch, arguments, message):
+def test_mistakes_end_with_status_2_and_write_nothing(
+    coherl, make_run, tmp_path, monkeypatch, arguments, message
+):
     make_run("a")
     make_run("new", eval_return=[], planned=2)
     (tmp_path / "empty").mkdir()

@@ -25,7 +25,10 @@ def test_agrees_with_rliable(case, statistic):
     x, games = flat(case["x"])
     ours, grain = {
         "iqm": lambda: (stats.iqm(x, games), 0),
-        "profile": lambda: (stats.profile(x[:, -1], games, np.array(RLIABLE["thresholds"])), 1 / len(x)),
+        "profile": lambda: (
+            stats.profile(x[:, -1], games, np.array(RLIABLE["thresholds"])),
+            1 / len(x),
+        ),
         "improvement": lambda: (stats.improvement(x[:, -1], games, *flat(case["y"])), 0),
     }[statistic]()
     value, low, high = (np.array(case[statistic][part]) for part in ("value", "low", "high"))
@@ -39,7 +42,9 @@ def test_agrees_with_rliable(case, statistic):
 @settings(max_examples=40)
 @given(st.integers(1, 4), st.integers(1, 6), st.data())
 def test_iqm_is_scipys_trimmed_mean_when_seeds_are_equal(games, seeds, data):
-    values = np.array(data.draw(st.lists(st.floats(-1e3, 1e3), min_size=games * seeds, max_size=games * seeds)))
+    values = np.array(
+        data.draw(st.lists(st.floats(-1e3, 1e3), min_size=games * seeds, max_size=games * seeds))
+    )
     estimate = stats.iqm(values[:, None], np.arange(len(values)) % games)
     assert estimate.value[0] == pytest.approx(scipy.stats.trim_mean(values, 0.25), abs=1e-8)
     assert np.isnan(estimate.low[0]) == (seeds == 1)
@@ -49,7 +54,9 @@ def test_a_game_with_more_seeds_does_not_weigh_more():
     games, values = np.array(["a"] * 6 + ["b"] * 2), np.array([0.0] * 6 + [1.0] * 2)
     assert stats.iqm(values[:, None], games).value == pytest.approx([0.5])
     assert stats.profile(values, games, np.array([0.5])).value == pytest.approx([0.5])
-    assert stats.improvement(values, games, np.array([0.5, 0.5]), np.array(["a", "b"])).value == pytest.approx(0.5)
+    assert stats.improvement(
+        values, games, np.array([0.5, 0.5]), np.array(["a", "b"])
+    ).value == pytest.approx(0.5)
 
 
 def test_interval_with_unequal_seeds_matches_a_naive_bootstrap():
@@ -60,7 +67,9 @@ def test_interval_with_unequal_seeds_matches_a_naive_bootstrap():
     expected = np.percentile(np.sort(naive)[:, 4:-4].mean(axis=1), [2.5, 97.5])
     estimate = stats.iqm(np.r_[a, b][:, None], np.array(["a"] * 8 + ["b"] * 4))
     assert estimate.value == pytest.approx([scipy.stats.trim_mean(np.r_[a, b, b], 0.25)])
-    assert np.r_[estimate.low, estimate.high] == pytest.approx(expected, abs=0.05 * np.ptp(expected))
+    assert np.r_[estimate.low, estimate.high] == pytest.approx(
+        expected, abs=0.05 * np.ptp(expected)
+    )
 
 
 def test_an_outlier_costs_the_interval_no_precision():
@@ -87,6 +96,8 @@ def test_the_correlations_interval_matches_a_naive_bootstrap():
     y, games, groups = rng.normal(size=24) - x, np.arange(24) // 12, np.arange(24) // 6 % 2
     picks = (np.arange(24) // 6 * 6 + rng.integers(0, 6, (4000, 24))).reshape(4000, 2, 12)
     ranks = (scipy.stats.rankdata(side[picks], axis=-1) for side in (x, y))
-    expected = np.percentile(scipy.stats.pearsonr(*ranks, axis=-1).statistic.mean(axis=1), [2.5, 97.5])
+    expected = np.percentile(
+        scipy.stats.pearsonr(*ranks, axis=-1).statistic.mean(axis=1), [2.5, 97.5]
+    )
     estimate, _ = stats.correlation_within_games(x, y, games, groups)
     assert [estimate.low, estimate.high] == pytest.approx(expected, abs=0.04)

@@ -27,7 +27,9 @@ from support import same_arrays
 def test_column_major_arrays_are_saved_as_they_read(train, tmp_path, monkeypatch):
     train(name="plain")
     fetch = jax.device_get
-    monkeypatch.setattr(jax, "device_get", lambda tree: jax.tree.map(lambda x: np.array(x, order="F"), fetch(tree)))
+    monkeypatch.setattr(
+        jax, "device_get", lambda tree: jax.tree.map(lambda x: np.array(x, order="F"), fetch(tree))
+    )
     train("--iterations", 1)
     train()
     assert same_arrays(tmp_path / "run", tmp_path / "plain")
@@ -58,7 +60,9 @@ def test_every_writer_takes_any_strides(tmp_path):
         (None, "Run.require_gpu is True"),
     ],
 )
-def test_a_run_that_was_given_a_gpu_does_not_fall_back(train, tmp_path, monkeypatch, variable, reason):
+def test_a_run_that_was_given_a_gpu_does_not_fall_back(
+    train, tmp_path, monkeypatch, variable, reason
+):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     if variable:
@@ -72,7 +76,9 @@ def test_a_run_that_was_given_a_gpu_does_not_fall_back(train, tmp_path, monkeypa
     devices.require_given_gpu(None if variable else True)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about a machine whose GPU JAX cannot use")
+@pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="is about a machine whose GPU JAX cannot use"
+)
 def test_training_names_its_device_and_an_idle_gpu(train, tmp_path, monkeypatch):
     for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
@@ -84,10 +90,14 @@ def test_training_names_its_device_and_an_idle_gpu(train, tmp_path, monkeypatch)
     assert "JAX will not use a GPU" in train()
 
 
-@pytest.mark.parametrize(("owner", "name"), [(online, "_empty_rings"), (online, "update"), (evaluate, "evaluate")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(online, "_empty_rings"), (online, "update"), (evaluate, "evaluate")]
+)
 def test_running_out_of_memory_names_the_settings(train, monkeypatch, owner, name):
     def fail(*_):
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 7 bytes.\nmore")
+        raise jax.errors.JaxRuntimeError(
+            "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 7 bytes.\nmore"
+        )
 
     monkeypatch.setattr(owner, name, fail)
     message = train(status=2)
@@ -103,7 +113,10 @@ def test_a_run_may_use_its_card_and_workers_share_it(monkeypatch):
 
         def __init__(self, processes):
             (share,) = jax_defaults.card_share(processes).values()
-            self.memory_stats = lambda: {"bytes_limit": int(float(share) * 40 * 2**30), "bytes_in_use": 4 * 10**8}
+            self.memory_stats = lambda: {
+                "bytes_limit": int(float(share) * 40 * 2**30),
+                "bytes_in_use": 4 * 10**8,
+            }
 
     for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
         monkeypatch.delenv(name, raising=False)
@@ -118,7 +131,9 @@ def test_a_run_may_use_its_card_and_workers_share_it(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
-def test_the_replays_of_a_failed_pack_are_freed_before_the_survivors_get_theirs(small, tmp_path, monkeypatch):
+def test_the_replays_of_a_failed_pack_are_freed_before_the_survivors_get_theirs(
+    small, tmp_path, monkeypatch
+):
     make, made, alive = online.OnlineLearner.__init__, [], []
 
     def noting(self, *arguments):
@@ -127,14 +142,21 @@ def test_the_replays_of_a_failed_pack_are_freed_before_the_survivors_get_theirs(
         make(self, *arguments)
 
     monkeypatch.setattr(online.OnlineLearner, "__init__", noting)
-    bindings = [*small[small.index("--gin_bindings") + 1 :], "Agent.penalty_scale = 1e39", "Probe.states = 0"]
+    bindings = [
+        *small[small.index("--gin_bindings") + 1 :],
+        "Agent.penalty_scale = 1e39",
+        "Probe.states = 0",
+    ]
     values = {
         "Environment.game": "CartPole-v1",
         "Run.iterations": 2,
         "Online.iteration_steps": 40,
         "Evaluation.steps": 0,
     }
-    runs = [(config.load("dqn_adam", (), bindings, values | {"Run.alpha": a}), tmp_path / str(a)) for a in (0, 0.5)]
+    runs = [
+        (config.load("dqn_adam", (), bindings, values | {"Run.alpha": a}), tmp_path / str(a))
+        for a in (0, 0.5)
+    ]
     gc.disable()  # they must not wait for a collection either
     try:
         sound, diverged = launch.train_together(runs)
@@ -158,8 +180,12 @@ entry, whole = compile_and_size()
 os.truncate(entry, 20)
 print(json.dumps([compile_and_size()[1] > whole / 2, jax.config.jax_persistent_cache_enable_xla_caches]))
 """
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_PERSISTENT")}
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith("JAX_PERSISTENT")
+    }
     environment["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path)
-    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True
+    )
     assert json.loads(done.stdout) == [True, "none"]
     assert "Error reading" not in done.stderr

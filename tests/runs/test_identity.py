@@ -40,7 +40,9 @@ MOMENTS = [(online, "update"), (evaluate, "evaluate"), (probing.ProbeStates, "me
 
 
 @pytest.mark.parametrize("moment", MOMENTS, ids=lambda moment: moment[1])
-def test_a_process_whose_folder_is_made_anew_stops_and_leaves_it_alone(train, tmp_path, monkeypatch, moment):
+def test_a_process_whose_folder_is_made_anew_stops_and_leaves_it_alone(
+    train, tmp_path, monkeypatch, moment
+):
     run, successor = tmp_path / "run", {}
 
     def replace():
@@ -101,7 +103,9 @@ def test_eval_goes_by_run_json(coherl, train, tmp_path):
     edited = coherl("eval", config.parent, "--json")
     assert "contradicts run.json at Environment.max_episode_steps" in edited.err
     assert edited.out == true.out
-    config.write_text(config.read_text().replace("Evaluation.epsilon = 0.001", "Evaluation.epsilon = 1.0"))
+    config.write_text(
+        config.read_text().replace("Evaluation.epsilon = 0.001", "Evaluation.epsilon = 1.0")
+    )
     random = coherl("eval", config.parent, "--json")
     assert "Taking Evaluation.epsilon" in random.err
     assert random.out != true.out
@@ -113,7 +117,9 @@ def test_the_folder_alone_resumes_a_run(coherl, train, tmp_path):
     alone = "train", "--base_dir", tmp_path / "run"
     assert "already has its 1" in coherl(*alone).err
     assert "Run.alpha was 0.1, is now 0.2" in coherl(*alone, "--alpha", 0.2, status=2).err
-    assert "Warning" not in coherl(*alone, "--iterations", 2).err.replace("Warning from the probe", "")
+    assert "Warning" not in coherl(*alone, "--iterations", 2).err.replace(
+        "Warning from the probe", ""
+    )
     assert metrics(tmp_path / "run") == metrics(tmp_path / "unbroken")
 
 
@@ -123,7 +129,9 @@ def test_an_offline_run_without_its_data_says_so(coherl, train, tmp_path):
     assert "holds an offline run" in train(name="offline", status=2)
     assert "holds an online run" in train("--data", tmp_path / "run" / "experience", status=2)
     train("--iterations", 3)  # which adds to the data
-    assert "now holds other data" in coherl("train", "--base_dir", tmp_path / "offline", status=2).err
+    assert (
+        "now holds other data" in coherl("train", "--base_dir", tmp_path / "offline", status=2).err
+    )
 
 
 def test_each_start_is_on_record_and_what_changed_is_said(coherl, train, tmp_path, monkeypatch):
@@ -144,11 +152,17 @@ def test_each_start_is_on_record_and_what_changed_is_said(coherl, train, tmp_pat
     for name in ("own_helper", "own_penalty"):
         del sys.modules[name]
     first_jax, version = importlib.metadata.version("jax"), importlib.metadata.version
-    monkeypatch.setattr(importlib.metadata, "version", lambda name: "99" if name == "jax" else version(name))
+    monkeypatch.setattr(
+        importlib.metadata, "version", lambda name: "99" if name == "jax" else version(name)
+    )
     further = "train", "--base_dir", run, "--iterations", 3, "--eval_steps", 50
     assert "--allow_imports" in coherl(*further, status=2).err
     said = coherl(*further, "--allow_imports").err
-    for change in (f"jax was {first_jax}, is now 99", "changed (in own_helper)", "Evaluation.steps was 10, is now 50"):
+    for change in (
+        f"jax was {first_jax}, is now 99",
+        "changed (in own_helper)",
+        "Evaluation.steps was 10, is now 50",
+    ):
         assert change in said
     starts = record(run)["attempts"]
     assert [(start["first_iteration"], start["versions"]["jax"]) for start in starts] == [
@@ -181,7 +195,10 @@ def test_evaluation_settings_that_no_iteration_used_stay_off_the_record(train, t
     ],
 )
 def test_only_sound_lines_of_metrics_count(tmp_path, lines, done, is_readable):
-    texts = [json.dumps({"iteration": line, "eval_return": 1.0}) if isinstance(line, int) else line for line in lines]
+    texts = [
+        json.dumps({"iteration": line, "eval_return": 1.0}) if isinstance(line, int) else line
+        for line in lines
+    ]
     (tmp_path / "metrics.jsonl").write_text("\n".join(texts))
     assert Job(tmp_path).progress().iterations == 0  # it is no run without its record
     (tmp_path / "run.json").touch()
@@ -198,7 +215,10 @@ def test_a_finished_run_may_drop_its_replays(coherl, train, tmp_path):
     train(name="kept")
     train(*drop)
     assert not list(run.glob("checkpoints/*/replay"))
-    assert [checkpoints.read(path, record(run)["id"]).iteration for path in checkpoints.kept(run / "checkpoints")] == [
+    assert [
+        checkpoints.read(path, record(run)["id"]).iteration
+        for path in checkpoints.kept(run / "checkpoints")
+    ] == [
         0,
         1,
     ]
@@ -212,6 +232,9 @@ def test_a_finished_run_may_drop_its_replays(coherl, train, tmp_path):
 def test_capped_training_episodes_are_counted(train, tmp_path):
     train("--game", "toy_envs:ShortOrLong-v0", "--steps", 200, "--iterations", 1)
     (line,) = metrics(tmp_path / "run")
-    capped, short = line["train_capped_episodes"], line["train_episodes"] - line["train_capped_episodes"]
+    capped, short = (
+        line["train_capped_episodes"],
+        line["train_episodes"] - line["train_capped_episodes"],
+    )
     assert 20 * capped + short == line["steps"]
     assert min(capped, short) > 0

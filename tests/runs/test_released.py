@@ -16,7 +16,10 @@ from support import FIXTURES, metrics
 
 RELEASED = FIXTURES / "released"
 SMALL = ("--gin_files", RELEASED / "small.gin")
-FLAGS = {"offline": ("--data", "data", "--alpha", 0.1), "online": ("--agent", "rainbow", "--game", "Breakout")}
+FLAGS = {
+    "offline": ("--data", "data", "--alpha", 0.1),
+    "online": ("--agent", "rainbow", "--game", "Breakout"),
+}
 
 
 @pytest.fixture(params=["cccc799"])
@@ -27,7 +30,11 @@ def old(request, tmp_path, monkeypatch):
 
 
 def test_every_setting_was_released_or_has_its_old_value():
-    now = {f"{name}.{field}" for name, part in building.BUILT_IN.items() for field in part.__dataclass_fields__}
+    now = {
+        f"{name}.{field}"
+        for name, part in building.BUILT_IN.items()
+        for field in part.__dataclass_fields__
+    }
     first = set((RELEASED / "first_settings.txt").read_text().split())
     assert now - first == sameness.ADDED.keys()
     assert first <= now
@@ -39,26 +46,40 @@ def test_every_setting_was_released_or_has_its_old_value():
 def test_a_run_scores_and_resumes_as_it_did_under_its_release(coherl, old, mode):
     scored = json.loads(coherl("eval", mode, "--episodes", 2, "--json").out)
     assert json.loads((old / f"{mode}-eval.json").read_text()).items() <= scored.items()
-    assert "Resuming" in coherl("train", "--base_dir", mode, *SMALL, *FLAGS[mode], "--iterations", 2).err
+    assert (
+        "Resuming"
+        in coherl("train", "--base_dir", mode, *SMALL, *FLAGS[mode], "--iterations", 2).err
+    )
     expected = map(json.loads, (old / f"{mode}-resumed.jsonl").read_text().splitlines())
     for ours, theirs in zip(metrics(old / mode), expected, strict=True):
         for name in theirs.keys() - {"steps_per_second", "unix_time"}:
-            assert ours[name] == theirs[name] or ours[name] == pytest.approx(theirs[name], rel=1e-4), name
+            assert ours[name] == theirs[name] or ours[name] == pytest.approx(
+                theirs[name], rel=1e-4
+            ), name
 
 
 def test_a_sweep_extends_and_its_old_and_new_seeds_share_a_group(coherl, old, monkeypatch):
     started = []
-    monkeypatch.setattr(local, "run", lambda due, _: [started.append(worker.train([s.job])) for (s,) in due])
+    monkeypatch.setattr(
+        local, "run", lambda due, _: [started.append(worker.train([s.job])) for (s,) in due]
+    )
     axes = "--gin_bindings", "sweep.alphas = [0, 0.1]", "sweep.seeds = [0, 1]"
-    output = coherl("sweep", "--base_dir", "sweep", *SMALL, "--agent", "dqn_adam", "--data", "data", *axes)
+    output = coherl(
+        "sweep", "--base_dir", "sweep", *SMALL, "--agent", "dqn_adam", "--data", "data", *axes
+    )
     assert (output.out, started) == ("4 runs: 4 finished\n", [0, 0])
     formed = groups.form(finding.find([old / "sweep"]).runs)
-    assert [(group.alpha, [run.seed for run in group.runs]) for group in formed] == [(0, ["0", "1"]), (0.1, ["0", "1"])]
+    assert [(group.alpha, [run.seed for run in group.runs]) for group in formed] == [
+        (0, ["0", "1"]),
+        (0.1, ["0", "1"]),
+    ]
 
 
 def test_an_added_setting_reaches_old_runs_at_its_old_value(coherl, old, monkeypatch):
     """As if the release had lacked two settings, and had behaved otherwise than their defaults do."""
-    monkeypatch.setattr(sameness, "ADDED", sameness.ADDED | {"Adam.beta1": "0.5", "RMSProp.decay": "0.5"})
+    monkeypatch.setattr(
+        sameness, "ADDED", sameness.ADDED | {"Adam.beta1": "0.5", "RMSProp.decay": "0.5"}
+    )
     run = old / "sweep" / "dqn_adam_Breakout_alpha=0_seed=0"
     for path in (run / "run.json", run / "job.json", run / "config.gin"):
         text = path.read_text().replace('"Adam.beta1": "0.9",', "")

@@ -16,7 +16,10 @@ class Sweep:
     def arguments(self, *bindings, flags=(), files=(FIXTURES / "sweep" / "lab.gin",)):
         words = ["sweep", "--base_dir", self.base_dir, *flags]
         words += [word for file in files for word in ("--gin_files", file)]
-        return [*map(str, words), *(word for binding in bindings for word in ("--gin_bindings", binding))]
+        return [
+            *map(str, words),
+            *(word for binding in bindings for word in ("--gin_bindings", binding)),
+        ]
 
     def __call__(self, *bindings, status=0, **options):
         return self.coherl(*self.arguments(*bindings, **options), status=status)

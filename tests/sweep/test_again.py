@@ -22,17 +22,36 @@ def test_only_new_cells_run(sweep, started):
     assert [run["name"].rpartition("=")[2] for run in sweep.status()] == ["0", "1", "2", "10"]
 
 
-def test_a_run_is_the_one_that_train_makes_and_goes_on_with_more_iterations(sweep, started, coherl, tmp_path):
+def test_a_run_is_the_one_that_train_makes_and_goes_on_with_more_iterations(
+    sweep, started, coherl, tmp_path
+):
     sweep("sweep.alphas = [0.5]")
     sweep("sweep.alphas = [0.5]", flags=["--iterations", 3])
     alone, swept = tmp_path / "alone", sweep.base_dir / started[0]
-    coherl("train", "--base_dir", alone, "--gin_files", FIXTURES / "sweep/lab.gin", "--alpha", 0.5, "--iterations", 3)
+    coherl(
+        "train",
+        "--base_dir",
+        alone,
+        "--gin_files",
+        FIXTURES / "sweep/lab.gin",
+        "--alpha",
+        0.5,
+        "--iterations",
+        3,
+    )
     assert metrics(swept) == metrics(alone)
     assert same_arrays(swept, alone)
     assert (swept / "config.gin").read_text() == (alone / "config.gin").read_text()
     header, row, _ = sweep(flags=["--status"]).out.splitlines()
     assert header.split() == ["run", "state", "iterations", "latest", "return", "time", "left"]
-    assert row.split() == [swept.name, "finished", "3/3", f"{metrics(alone)[-1]['train_return']:.2f}", "(train)", "-"]
+    assert row.split() == [
+        swept.name,
+        "finished",
+        "3/3",
+        f"{metrics(alone)[-1]['train_return']:.2f}",
+        "(train)",
+        "-",
+    ]
 
 
 @pytest.mark.parametrize("values", [[0.01, 0.5], [0.01]])
@@ -57,7 +76,15 @@ def test_a_finished_run_with_other_settings_is_reported(sweep, started):
 def test_data_may_move_but_not_change(sweep, started, coherl, tmp_path):
     for name, seed in (("data", 0), ("other", 1)):
         coherl(
-            "collect", "--game", "CartPole-v1", "--steps", 200, "--seed", seed, "--out", tmp_path / name / "cartpole_v1"
+            "collect",
+            "--game",
+            "CartPole-v1",
+            "--steps",
+            200,
+            "--seed",
+            seed,
+            "--out",
+            tmp_path / name / "cartpole_v1",
         )
     game = ["--game", "CartPole-v1", "--steps", 5]
     sweep(flags=[*game, "--data", tmp_path / "data"])
@@ -69,7 +96,10 @@ def test_data_may_move_but_not_change(sweep, started, coherl, tmp_path):
 
     (tmp_path / "moved").rename(tmp_path / "data")
     sweep(f"sweep.Offline.data = {[str(tmp_path / 'other'), str(tmp_path / 'data')]}", flags=game)
-    assert [sweep.settings(name)["Offline.data"].split("/")[-2] for name in started] == ["data", "other"]
+    assert [sweep.settings(name)["Offline.data"].split("/")[-2] for name in started] == [
+        "data",
+        "other",
+    ]
 
 
 def test_a_run_that_saved_nothing_takes_the_mended_settings(sweep, started):
@@ -101,6 +131,8 @@ def test_folders_that_are_no_sweep_or_of_a_later_release_are_refused(sweep, star
     assert "holds no sweep" in sweep(flags=["--status"], status=2).err
     sweep()
     run = sweep.base_dir / RUN
-    assert "holds a single run" in coherl("sweep", "--base_dir", run, "--game", "Pong", status=2).err
+    assert (
+        "holds a single run" in coherl("sweep", "--base_dir", run, "--game", "Pong", status=2).err
+    )
     (run / "job.json").write_text(json.dumps({"format_version": 2}))
     assert "Upgrade coherl" in sweep(status=2).err

@@ -73,14 +73,22 @@ def cluster(sweep, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda name: name)
     monkeypatch.setattr(utils, "CommandFunction", cluster.sbatch)
     monkeypatch.setattr(core.PicklingExecutor, "_throttle", lambda _: None)
-    monkeypatch.setattr(squeue, "subprocess", types.SimpleNamespace(**vars(subprocess) | {"run": cluster.run}))
-    monkeypatch.setattr(waiting, "time", types.SimpleNamespace(monotonic=time.monotonic, sleep=cluster.sleep))
+    monkeypatch.setattr(
+        squeue, "subprocess", types.SimpleNamespace(**vars(subprocess) | {"run": cluster.run})
+    )
+    monkeypatch.setattr(
+        waiting, "time", types.SimpleNamespace(monotonic=time.monotonic, sleep=cluster.sleep)
+    )
     return cluster
 
 
 @pytest.mark.parametrize(
     ("room", "limit"),
-    [(0, "AssocMaxSubmitJobLimit"), (3, "QOSMaxSubmitJobPerUserLimit"), (6, "AssocGrpSubmitJobsLimit")],
+    [
+        (0, "AssocMaxSubmitJobLimit"),
+        (3, "QOSMaxSubmitJobPerUserLimit"),
+        (6, "AssocGrpSubmitJobsLimit"),
+    ],
 )
 def test_what_fits_is_submitted_and_the_rest_by_the_next_call(sweep, cluster, room, limit):
     cluster.max_jobs, cluster.refusal = room, REFUSAL.format(limit)
@@ -88,7 +96,9 @@ def test_what_fits_is_submitted_and_the_rest_by_the_next_call(sweep, cluster, ro
     assert f"no room for {7 - room} more" in notice
     assert limit in notice
     assert sweep.states() == [("queued", 0)] * room + [("waiting", 0)] * (7 - room)
-    assert len(list((sweep.base_dir / ".slurm").iterdir())) == len({name for name, _ in cluster.queue})
+    assert len(list((sweep.base_dir / ".slurm").iterdir())) == len(
+        {name for name, _ in cluster.queue}
+    )
     cluster.max_jobs = 7
     assert sweep(SEEDS, flags=SLURM).out == "7 runs: 7 queued\n"
     assert cluster.submitted == 7
@@ -122,7 +132,8 @@ def test_waiting_outlasts_a_silent_controller(sweep, cluster):
     sweep(flags=SLURM)
     cluster.timeouts = 3
     cluster.events = [lambda: None] * 2
-    assert "squeue failed" in sweep(flags=["--status", "--wait"], status=2).err  # it has never answered
+    # It has never answered.
+    assert "squeue failed" in sweep(flags=["--status", "--wait"], status=2).err
 
     cluster.timeouts = 1
     cluster.events = [lambda: None, lambda: setattr(cluster, "timeouts", 5), *[lambda: None] * 5]
@@ -148,5 +159,7 @@ def test_waiting_outlasts_a_silent_controller(sweep, cluster):
 )
 def test_waiting_says_once_why_a_job_does_not_start(sweep, cluster, state, advice):
     cluster.state, cluster.events = state, [lambda: None] * 3
-    warnings = [line for line in sweep(flags=[*SLURM, "--wait"]).err.splitlines() if "Warning" in line]
+    warnings = [
+        line for line in sweep(flags=[*SLURM, "--wait"]).err.splitlines() if "Warning" in line
+    ]
     assert [advice in warning for warning in warnings] == ([True] if advice else [])

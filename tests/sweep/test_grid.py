@@ -18,7 +18,11 @@ def cells(*bindings, files=(), agent=None):
 
 
 def test_a_dry_run_lists_the_product_and_writes_nothing(sweep):
-    bindings = ("sweep.agents = ['dqn', 'miqn']", "sweep.games = ['ms_pacman']", "sweep.alphas = [0, 1e-2]")
+    bindings = (
+        "sweep.agents = ['dqn', 'miqn']",
+        "sweep.games = ['ms_pacman']",
+        "sweep.alphas = [0, 1e-2]",
+    )
     assert sweep(*bindings, files=[], flags=["--dry_run", "--seed", 7]).out.splitlines() == [
         "dqn_MsPacman_alpha=0_seed=7",
         "dqn_MsPacman_alpha=0.01_seed=7",
@@ -32,7 +36,9 @@ def test_a_dry_run_lists_the_product_and_writes_nothing(sweep):
 def test_names_survive_a_new_value_and_a_new_axis(sweep):
     first = sweep.names("sweep.alphas = [0.1]", **PONG)
     second = sweep.names("sweep.alphas = [0, 0.1]", "sweep.seeds = [0, 1]", **PONG)
-    third = sweep.names("sweep.Agent.gamma = [0.9, 0.99]", "sweep.alphas = [0, 0.1]", "sweep.seeds = [0, 1]", **PONG)
+    third = sweep.names(
+        "sweep.Agent.gamma = [0.9, 0.99]", "sweep.alphas = [0, 0.1]", "sweep.seeds = [0, 1]", **PONG
+    )
     assert set(first) < set(second) < set(third)
     assert set(third) - set(second) == {f"{name}_Agent.gamma=0.9" for name in second}
 
@@ -41,16 +47,26 @@ def test_a_flag_or_a_later_binding_narrows_an_axis_and_keeps_the_names(sweep):
     options = {"files": ["alpha_sweep.gin"]}
     whole = sweep.names("sweep.Agent.n_step = [1, 3]", **options)
     narrowed = sweep.names(
-        "sweep.Agent.n_step = [1, 3]", "agents.Agent.n_step = 1", flags=["--game", "pong", "--seed", 3], **options
+        "sweep.Agent.n_step = [1, 3]",
+        "agents.Agent.n_step = 1",
+        flags=["--game", "pong", "--seed", 3],
+        **options,
     )
-    assert narrowed == [name for name in whole if "Pong" in name and "seed=3_Agent.n_step=1" in name]
+    assert narrowed == [
+        name for name in whole if "Pong" in name and "seed=3_Agent.n_step=1" in name
+    ]
     assert len(narrowed) == 4
     assert "narrows" in sweep("sweep.seeds = [1, 2]", "Run.seed = 1", flags=["--dry_run"]).err
 
 
 def test_arms_move_settings_together_on_top_of_the_axes():
     arms = "{'Run.alpha': 0}, {'Agent.regularizer': @Leverage()}, {'Run.alpha': %A, 'agents.Agent.penalty_scale': 2}"
-    bindings = ("A = 0.5", "Agent.penalty_scale = 3", f"sweep.arms = [{arms}]", "sweep.alphas = [0.1, 0.2]")
+    bindings = (
+        "A = 0.5",
+        "Agent.penalty_scale = 3",
+        f"sweep.arms = [{arms}]",
+        "sweep.alphas = [0.1, 0.2]",
+    )
     found = cells(*bindings, files=["cartpole.gin"])
     names = ("Run.alpha", "Agent.regularizer", "Agent.penalty_scale")
     assert [[cell.bindings[name] for name in names] for cell in found] == [
@@ -79,9 +95,13 @@ def test_mistaken_arms_are_refused(bindings, message):
 
 
 def test_each_cell_is_what_train_would_load():
-    found = cells("sweep.agents = ['dqn', 'rainbow']", "sweep.Agent.gamma = [0.5]", files=["cartpole.gin"])
+    found = cells(
+        "sweep.agents = ['dqn', 'rainbow']", "sweep.Agent.gamma = [0.5]", files=["cartpole.gin"]
+    )
     for cell, agent in zip(found, ["dqn", "rainbow"], strict=True):
-        assert cell.bindings == config.load(agent, ["cartpole.gin"], ["Agent.gamma = 0.5"]).bindings()
+        assert (
+            cell.bindings == config.load(agent, ["cartpole.gin"], ["Agent.gamma = 0.5"]).bindings()
+        )
 
 
 @pytest.mark.parametrize(
@@ -103,13 +123,20 @@ def test_macros_feed_axes_and_can_be_axes():
         "GAMES = ['Pong', %OTHER]", "OTHER = 'Qbert'", "sweep.games = %GAMES",
         "Quantile.online_samples = %N", "Quantile.target_samples = %N", "sweep.N = [4, 8]",
     )  # fmt: skip
-    assert [cell.name for cell in found][1:3] == ["iqn_Pong_alpha=0_seed=0_N=8", "iqn_Qbert_alpha=0_seed=0_N=4"]
+    assert [cell.name for cell in found][1:3] == [
+        "iqn_Pong_alpha=0_seed=0_N=8",
+        "iqn_Qbert_alpha=0_seed=0_N=4",
+    ]
     heads = [cell.config.settings.agent.head for cell in found]
     assert [(head.online_samples, head.target_samples) for head in heads] == [(4, 4), (8, 8)] * 2
 
 
 def test_cells_with_the_same_settings_run_once(sweep):
-    bindings = ("sweep.agents = ['dqn', 'iqn']", "sweep.Adam.eps = [1, 2]", "sweep.alphas = [0, 0.0]")
+    bindings = (
+        "sweep.agents = ['dqn', 'iqn']",
+        "sweep.Adam.eps = [1, 2]",
+        "sweep.alphas = [0, 0.0]",
+    )
     assert sweep.names(*bindings, **PONG) == [
         "dqn_Pong_alpha=0_seed=0",  # it has no Adam
         "iqn_Pong_alpha=0_seed=0_Adam.eps=1",
@@ -136,9 +163,13 @@ def test_an_axis_reaches_a_subclass(tmp_path):
 
 
 def test_a_subclass_of_the_presets_head_is_still_that_agent(tmp_path):
-    (tmp_path / "own_head.py").write_text("from coherl import agents\nclass Own(agents.Quantile): pass")
+    (tmp_path / "own_head.py").write_text(
+        "from coherl import agents\nclass Own(agents.Quantile): pass"
+    )
     (tmp_path / "own.gin").write_text("import own_head\nAgent.head = @own_head.Own()")
-    found = cells("sweep.games = ['Pong']", "sweep.agents = ['iqn', 'miqn']", files=[tmp_path / "own.gin"])
+    found = cells(
+        "sweep.games = ['Pong']", "sweep.agents = ['iqn', 'miqn']", files=[tmp_path / "own.gin"]
+    )
     assert [cell.bindings["own_head.Own.munchausen"] for cell in found] == ["None", "@Munchausen()"]
 
 
@@ -156,18 +187,28 @@ def test_ids_that_differ_in_sticky_actions_are_different_runs(sweep):
         (["Quantile.kappa = 2", "Categorical.atoms = 3"], ["Categorical.atoms"]),
         (["Agent.penalty_scale = 2"], ["Agent.penalty_scale"]),
         (["Agent.penalty_scale = 2", "sweep.alphas = [0, 0.1]"], []),
-        (["include 'cartpole.gin'", "Categorical.atoms = %N", "sweep.N = [3, 4]"], ["Categorical.atoms", "N"]),
-        (["sweep.Agent.n_step = [1, 2]", "sweep.arms = [{'Agent.n_step': 5}]"], ["the axis of Agent.n_step"]),
+        (
+            ["include 'cartpole.gin'", "Categorical.atoms = %N", "sweep.N = [3, 4]"],
+            ["Categorical.atoms", "N"],
+        ),
+        (
+            ["sweep.Agent.n_step = [1, 2]", "sweep.arms = [{'Agent.n_step': 5}]"],
+            ["the axis of Agent.n_step"],
+        ),
     ],
 )
 def test_a_sweep_says_once_what_none_of_its_runs_uses(capsys, bindings, idle):
-    cells("sweep.games = ['Pong']", "sweep.agents = ['dqn', 'iqn']", "sweep.seeds = [0, 1]", *bindings)
+    cells(
+        "sweep.games = ['Pong']", "sweep.agents = ['dqn', 'iqn']", "sweep.seeds = [0, 1]", *bindings
+    )
     assert re.findall("Warning: (.*) has no effect on any run", capsys.readouterr().err) == idle
 
 
 @pytest.mark.parametrize("agent", config.AGENTS)
 def test_a_run_is_named_after_the_agent_that_its_files_make(sweep, agent):
-    assert sweep.names(files=[f"{agent}.gin"], flags=["--game", "Pong"]) == [f"{agent}_Pong_alpha=0_seed=0"]
+    assert sweep.names(files=[f"{agent}.gin"], flags=["--game", "Pong"]) == [
+        f"{agent}_Pong_alpha=0_seed=0"
+    ]
 
 
 def test_any_text_makes_a_distinct_safe_name(sweep):
@@ -191,10 +232,22 @@ def test_any_text_makes_a_distinct_safe_name(sweep):
         (["sweep.agents = [None]"], "takes quoted names"),
         (["sweep.Adam.learning_rat = [1]"], "Did you mean Adam.learning_rate?"),
         (["sweep.RMSProp.decay = [0.9, 0.8]"], "no run uses RMSProp.decay"),
-        (["sweep.agents = ['iqn', 'rainbow']", "include 'iqn.gin'"], "runs named rainbow would be of another agent"),
-        (["sweep.agents = ['miqn']", "include 'iqn.gin'"], "Quantile.munchausen overrides the preset"),
-        ([f"sweep.seeds = {[*range(200)]}", f"sweep.Agent.n_step = {[*range(1, 200)]}"], "limited to 20,000"),
-        (["sweep.agents = ['iqn', 'dqn']", "JaxImplicitQuantileAgent.kappa = 2"], "a setting of another agent"),
+        (
+            ["sweep.agents = ['iqn', 'rainbow']", "include 'iqn.gin'"],
+            "runs named rainbow would be of another agent",
+        ),
+        (
+            ["sweep.agents = ['miqn']", "include 'iqn.gin'"],
+            "Quantile.munchausen overrides the preset",
+        ),
+        (
+            [f"sweep.seeds = {[*range(200)]}", f"sweep.Agent.n_step = {[*range(1, 200)]}"],
+            "limited to 20,000",
+        ),
+        (
+            ["sweep.agents = ['iqn', 'dqn']", "JaxImplicitQuantileAgent.kappa = 2"],
+            "a setting of another agent",
+        ),
         (["Slurm.partiton = 'a'"], "Did you mean partition?"),
         (["Slurm.gpus = -1"], "Slurm.gpus must be a whole number of at least 0"),
         (["Slurm.partition = 'a\\nb'"], "Slurm.partition must be"),
@@ -214,11 +267,15 @@ def test_slurm_must_be_asked_for_and_be_there(sweep, monkeypatch):
 
 
 def test_train_sends_a_sweep_file_to_sweep(coherl, tmp_path):
-    refusal = coherl("train", "--base_dir", tmp_path / "run", "--gin_files", "paper_online.gin", status=2)
+    refusal = coherl(
+        "train", "--base_dir", tmp_path / "run", "--gin_files", "paper_online.gin", status=2
+    )
     assert "Use `coherl sweep`" in refusal.err
 
 
-@pytest.mark.parametrize(("file", "runs", "alphas"), [("alpha_sweep.gin", 100, 4), ("paper_offline.gin", 170, 2)])
+@pytest.mark.parametrize(
+    ("file", "runs", "alphas"), [("alpha_sweep.gin", 100, 4), ("paper_offline.gin", 170, 2)]
+)
 def test_the_offline_files_are_iqn_offline_on_a_grid(sweep, file, runs, alphas):
     found = cells(files=[file])
     assert len(found) == runs
@@ -226,7 +283,10 @@ def test_the_offline_files_are_iqn_offline_on_a_grid(sweep, file, runs, alphas):
     assert len({cell.bindings["Run.alpha"] for cell in found}) == alphas
     values = {"Offline.data": None, "Environment.game": "Asterix", "Run.alpha": 0}
     assert (
-        found[0].bindings == config.load(None, ["iqn_offline.gin"], ["Agent.torso = @NatureTorso()"], values).bindings()
+        found[0].bindings
+        == config.load(
+            None, ["iqn_offline.gin"], ["Agent.torso = @NatureTorso()"], values
+        ).bindings()
     )
     listed = sweep(files=[file], flags=["--dry_run", "--agent", "rainbow", "--seed", 0])
     assert listed.out.startswith("rainbow_Asterix")
@@ -255,18 +315,27 @@ class TestData:
 
     def test_is_found_by_any_spelling_and_may_be_the_dataset_itself(self, root):
         for data in (root, root / "break_out"):
-            (cell,) = cells("sweep.games = ['Breakout']", f"Offline.data = '{data}'", f"Probe.data = '{root}'")
+            (cell,) = cells(
+                "sweep.games = ['Breakout']", f"Offline.data = '{data}'", f"Probe.data = '{root}'"
+            )
             settings = cell.config.settings
             assert settings.offline.data == settings.probe.data == str(root / "break_out")
 
     def test_may_be_an_axis_that_a_later_file_requires(self, root, breakout):
         found = cells(
-            f"sweep.Offline.data = ['{root}', '{breakout}']", "include 'offline.gin'", "sweep.games = ['Breakout']"
+            f"sweep.Offline.data = ['{root}', '{breakout}']",
+            "include 'offline.gin'",
+            "sweep.games = ['Breakout']",
         )
-        assert [cell.config.settings.offline.data for cell in found] == [str(root / "break_out"), str(breakout)]
+        assert [cell.config.settings.offline.data for cell in found] == [
+            str(root / "break_out"),
+            str(breakout),
+        ]
 
     def test_tells_the_game_if_nothing_else_does(self, sweep, root):
-        assert sweep.names(files=[], flags=["--data", root / "break_out"]) == ["iqn_Breakout_alpha=0_seed=0"]
+        assert sweep.names(files=[], flags=["--data", root / "break_out"]) == [
+            "iqn_Breakout_alpha=0_seed=0"
+        ]
         shutil.copytree(root / "break_out", root / "Pong")
         assert "sweep.games or --game" in sweep(files=[], flags=["--data", root], status=2).err
 

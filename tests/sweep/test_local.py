@@ -18,10 +18,14 @@ AWKWARD = 'it\'s "$HOME" `touch x`; \\n % # é\n'
 
 
 def test_a_failed_run_stops_no_other_and_text_stays_text(sweep, tmp_path, monkeypatch):
-    (tmp_path / "safetensors.py").write_text("raise SystemExit('imported from the working directory')")
+    (tmp_path / "safetensors.py").write_text(
+        "raise SystemExit('imported from the working directory')"
+    )
     monkeypatch.chdir(tmp_path)
     sweep.base_dir = tmp_path / "my 'runs' $HOME; 5%"
-    summary = sweep(f"sweep.lab.Noted.note = ['raise', {AWKWARD!r}]", flags=["--workers", 1], status=1).out
+    summary = sweep(
+        f"sweep.lab.Noted.note = ['raise', {AWKWARD!r}]", flags=["--workers", 1], status=1
+    ).out
     good, bad = sweep.status()
     assert summary.splitlines() == [
         f"{bad['name']} failed: RuntimeError: this penalty is broken",
@@ -35,7 +39,9 @@ def test_a_failed_run_stops_no_other_and_text_stays_text(sweep, tmp_path, monkey
 def test_no_process_outlives_the_command_and_the_run_resumes(sweep, hold, request):
     def interrupt(states, how):
         command = [sys.executable, "-m", "coherl", *arguments]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as pool:
+        with subprocess.Popen(
+            command, stderr=subprocess.PIPE, text=True, start_new_session=True
+        ) as pool:
             try:
                 assert any("Started" in line or "Resumed" in line for line in pool.stderr)
                 sweep.until(states)
@@ -47,13 +53,16 @@ def test_no_process_outlives_the_command_and_the_run_resumes(sweep, hold, reques
                 pool.kill()
 
     arguments = sweep.arguments("sweep.seeds = [0, 1]", flags=["--workers", 1, "--iterations", 3])
-    status, workers = interrupt([("running", 1), ("waiting", 0)], lambda pid: os.killpg(pid, signal.SIGINT))
+    status, workers = interrupt(
+        [("running", 1), ("waiting", 0)], lambda pid: os.killpg(pid, signal.SIGINT)
+    )
     assert status == 130
     assert not workers[0].is_running()
     assert sweep.states() == [("stopped", 1), ("waiting", 0)]
 
     interrupt([("running", 2), ("waiting", 0)], lambda pid: os.kill(pid, signal.SIGKILL))
-    sweep.until([("stopped", 2), ("waiting", 0)], seconds=30)  # its lock is free only once the worker is gone
+    # Its lock is free only once the worker is gone.
+    sweep.until([("stopped", 2), ("waiting", 0)], seconds=30)
 
     hold.unlink()
     request.getfixturevalue("started")
@@ -75,11 +84,22 @@ def test_a_killed_run_is_reported_and_the_pool_is_kept_full(sweep, monkeypatch, 
 @pytest.mark.parametrize("file", ["alpha_sweep.gin", "paper_offline.gin", "paper_online.gin"])
 def test_each_shipped_file_runs(sweep, request, breakout, tmp_path, file):
     (tmp_path / "Breakout").symlink_to(breakout)
-    shrunk = [*TINY, "--gin_bindings", "sweep.games = ['Breakout']", "sweep.seeds = [0]", "--iterations", "1"]
+    shrunk = [
+        *TINY,
+        "--gin_bindings",
+        "sweep.games = ['Breakout']",
+        "sweep.seeds = [0]",
+        "--iterations",
+        "1",
+    ]
     if file == "alpha_sweep.gin":  # by its script, and in the pool
         path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
         script = [ROOT / "scripts/alpha_sweep.sh", tmp_path, sweep.base_dir]
-        subprocess.run([*script, *shrunk, "--percent", "100", "--alpha", "0.03"], env=os.environ | path, check=True)
+        subprocess.run(
+            [*script, *shrunk, "--percent", "100", "--alpha", "0.03"],
+            env=os.environ | path,
+            check=True,
+        )
         expected = ["iqn_Breakout_alpha=0.03_seed=0"]
     elif file == "paper_offline.gin":
         request.getfixturevalue("started")
@@ -87,8 +107,17 @@ def test_each_shipped_file_runs(sweep, request, breakout, tmp_path, file):
         expected = ["iqn_Breakout_alpha=0_seed=0", "iqn_Breakout_alpha=0.1_seed=0"]
     else:
         request.getfixturevalue("started")
-        short = ["Online.replay_frames = 500", "Online.warmup_steps = 10", "Environment.max_episode_steps = 30"]
-        sweep("sweep.agents = ['dqn', 'rainbow']", *short, files=[], flags=["--gin_files", file, *shrunk])
+        short = [
+            "Online.replay_frames = 500",
+            "Online.warmup_steps = 10",
+            "Environment.max_episode_steps = 30",
+        ]
+        sweep(
+            "sweep.agents = ['dqn', 'rainbow']",
+            *short,
+            files=[],
+            flags=["--gin_files", file, *shrunk],
+        )
         expected = ["dqn_Breakout_alpha=0_seed=0", "rainbow_Breakout_alpha=0_seed=0"]
     assert [run["name"] for run in sweep.status()] == expected
     losses = [metrics(sweep.base_dir / name)[0]["td_loss"] for name in expected]
@@ -128,5 +157,8 @@ class TestSlots:
         assert gpus(4) == ["2", "5", "2", "5"]
         for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
             monkeypatch.delenv(name, raising=False)
-        shares = [(slot["XLA_CLIENT_MEM_FRACTION"], slot["COHERL_GIVEN_GPU"]) for slot in local.slots(3, 100, 0)]
+        shares = [
+            (slot["XLA_CLIENT_MEM_FRACTION"], slot["COHERL_GIVEN_GPU"])
+            for slot in local.slots(3, 100, 0)
+        ]
         assert shares == [("0.465", "1"), ("0.950", "1"), ("0.465", "1")]

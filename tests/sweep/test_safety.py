@@ -27,7 +27,9 @@ def test_other_data_at_the_same_path_is_not_pooled(coherl, sweep, started, tmp_p
     assert len(started) == 2
 
 
-def test_a_waiting_run_does_not_start_on_data_that_was_replaced(coherl, sweep, tmp_path, monkeypatch):
+def test_a_waiting_run_does_not_start_on_data_that_was_replaced(
+    coherl, sweep, tmp_path, monkeypatch
+):
     def run(due, _):
         for seed, (found,) in enumerate(due, 1):
             worker.train([found.job])
@@ -36,7 +38,10 @@ def test_a_waiting_run_does_not_start_on_data_that_was_replaced(coherl, sweep, t
     record_play(coherl, tmp_path / "data", seed=0)
     monkeypatch.setattr(local, "run", run)
     flags = ["--data", tmp_path / "data", "--game", "CartPole-v1", "--steps", 3]
-    assert "have changed since the sweep checked" in sweep("sweep.seeds = [0, 1]", flags=flags, status=1).out
+    assert (
+        "have changed since the sweep checked"
+        in sweep("sweep.seeds = [0, 1]", flags=flags, status=1).out
+    )
     assert sweep.states() == [("finished", 2), ("failed", 0)]
 
 
@@ -61,7 +66,9 @@ def test_damaged_runs_do_not_fail_their_pack(sweep, started):
     shutil.rmtree(runs[0] / "experience")
     (runs[1] / "run.json").write_text('{"format_version": 1}')
     record = json.loads((runs[2] / "run.json").read_text())
-    (runs[2] / "run.json").write_text(json.dumps({name: record[name] for name in record.keys() - {"rom_md5"}}))
+    (runs[2] / "run.json").write_text(
+        json.dumps({name: record[name] for name in record.keys() - {"rom_md5"}})
+    )
     sweep(*bindings, flags=flags, status=1)
     assert sweep.states() == [("failed", 1)] * 3 + [("finished", 2)]
     causes = ("experience is missing", "run.json is damaged", "run.json is damaged", "")
@@ -75,7 +82,11 @@ def test_the_dry_run_foretells_the_disk_and_the_replays_can_be_dropped(sweep, st
     def foretold_bytes(*more):
         return json.loads(sweep(*bindings, *more, flags=["--dry_run", "--json"]).out)["disk_bytes"]
 
-    bindings = "MlpTorso.width = 512", "Online.iteration_steps = 3000", "Online.replay_frames = 3000"
+    bindings = (
+        "MlpTorso.width = 512",
+        "Online.iteration_steps = 3000",
+        "Online.replay_frames = 3000",
+    )
     bindings += ("Online.warmup_steps = 10_000",)
     assert "Run.keep_final_replay = False drops" in sweep(*bindings, flags=["--dry_run"]).err
     sweep(*bindings)
@@ -87,13 +98,25 @@ def test_the_dry_run_foretells_the_disk_and_the_replays_can_be_dropped(sweep, st
 
 def test_the_time_left_goes_by_the_measured_rates(tmp_path):
     def run(state, done, unix_times):
-        seconds = _iteration_seconds([{"unix_time": float(time)} for time in unix_times]) if unix_times else None
+        seconds = (
+            _iteration_seconds([{"unix_time": float(time)} for time in unix_times])
+            if unix_times
+            else None
+        )
         return status.Status(Job(tmp_path), state, done, 10, iteration_seconds=seconds)
 
     requeued = run("running", 4, [0, 600, 90_000, 90_600])
-    statuses = [requeued, run("running", 8, [0, 1800]), run("finished", 10, [0, 1200]), run("waiting", 0, [])]
+    statuses = [
+        requeued,
+        run("running", 8, [0, 1800]),
+        run("finished", 10, [0, 1200]),
+        run("waiting", 0, []),
+    ]
     assert [each.seconds_left for each in statuses] == [3600, 3600, 0, None]
-    assert costs.time_left(statuses) == "At the measured rates, 5.3 h of training remain: 2.7 h with 2 runs at a time."
+    assert (
+        costs.time_left(statuses)
+        == "At the measured rates, 5.3 h of training remain: 2.7 h with 2 runs at a time."
+    )
     assert "60 min" in list(status.table(statuses))[1]
     assert costs.time_left(statuses[2:3]) is costs.time_left(statuses[3:]) is None
     assert _iteration_seconds([{"unix_time": 1.0, "updates": 100, "steps_per_second": 4.0}]) == 25

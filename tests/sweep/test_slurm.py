@@ -43,7 +43,11 @@ def _empty_queue():
 
 def test_settings_reach_slurm_and_nothing_is_queued_twice(sweep, monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "999")  # as inside a job
-    bindings = ("sweep.seeds = [0, 1, 2, 3]", "Slurm.cpus = 2", 'Slurm.options = ["--comment=it\'s a; $test"]')
+    bindings = (
+        "sweep.seeds = [0, 1, 2, 3]",
+        "Slurm.cpus = 2",
+        'Slurm.options = ["--comment=it\'s a; $test"]',
+    )
     flags = [*SLURM, "--partition", "closed", "--gpus", 1, "--memory_gb", 1.5, "--time_minutes", 90]
     assert sweep(*bindings, flags=flags).out == "4 runs: 4 queued\n"
     assert queue("%P %C %m %l %b %k") == ["closed 2 1.50G 1:30:00 gres:gpu:1 it's a; $test"] * 4
@@ -78,18 +82,27 @@ def test_a_refused_submission_is_explained_and_leaves_the_runs_waiting(sweep, tm
 
 
 def test_a_failed_run_stops_no_other_and_text_stays_text(sweep, tmp_path, monkeypatch):
-    (tmp_path / "safetensors.py").write_text("raise SystemExit('imported from the working directory')")
+    (tmp_path / "safetensors.py").write_text(
+        "raise SystemExit('imported from the working directory')"
+    )
     monkeypatch.chdir(tmp_path)
     sweep.base_dir = tmp_path / "my 'runs' \"$HOME\"; #5%s"
-    summary = sweep(f"sweep.lab.Noted.note = ['raise', {AWKWARD!r}]", flags=[*SLURM, "--wait"], status=1).out
+    summary = sweep(
+        f"sweep.lab.Noted.note = ['raise', {AWKWARD!r}]", flags=[*SLURM, "--wait"], status=1
+    ).out
     good, bad = sweep.status()
-    assert f"{bad['name']} failed: RuntimeError: this penalty is broken\n  Log: {bad['log']}" in summary
+    assert (
+        f"{bad['name']} failed: RuntimeError: this penalty is broken\n  Log: {bad['log']}"
+        in summary
+    )
     assert "Traceback" in (sweep.base_dir / bad["name"] / "train.log").read_text()
     assert good["state"] == "finished"
     assert ast.literal_eval(sweep.settings(good["name"])["lab.Noted.note"]) == AWKWARD
 
 
-def test_a_run_that_is_timed_out_preempted_and_killed_equals_an_unbroken_one(sweep, hold, tmp_path, request):
+def test_a_run_that_is_timed_out_preempted_and_killed_equals_an_unbroken_one(
+    sweep, hold, tmp_path, request
+):
     flags = [*SLURM, "--iterations", 5, "--alpha", 0.5, "--time_minutes", 60]
     sweep(flags=flags)
     sweep.until([("running", 1)])

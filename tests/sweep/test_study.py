@@ -9,8 +9,22 @@ import sys
 from support import ROOT
 
 SHRUNK = [
-    *("--seed", "0", "--iterations", "3", "--probe_states", "256", "--eval_steps", "20", "--gin_bindings"),
-    *("Online.iteration_steps = 2000", "Online.warmup_steps = 5900", "Offline.iteration_updates = 5"),
+    *(
+        "--seed",
+        "0",
+        "--iterations",
+        "3",
+        "--probe_states",
+        "256",
+        "--eval_steps",
+        "20",
+        "--gin_bindings",
+    ),
+    *(
+        "Online.iteration_steps = 2000",
+        "Online.warmup_steps = 5900",
+        "Offline.iteration_updates = 5",
+    ),
     *("Environment.max_episode_steps = 20", "sweep.arms = [{'Run.alpha': 0.1}]"),
 ]
 HELD_OUT = {"MinAtar/Freeway-v1", "MinAtar/SpaceInvaders-v1"}
@@ -18,14 +32,20 @@ HELD_OUT = {"MinAtar/Freeway-v1", "MinAtar/SpaceInvaders-v1"}
 
 def design(sweep, file):
     """The games and the arms of a stage, in which every pair must have five seeds."""
-    cells = [re.fullmatch(r"iqn_(.+?)_(alpha=.+?)_seed=\d(.*)", name).groups() for name in sweep.names(files=[file])]
+    cells = [
+        re.fullmatch(r"iqn_(.+?)_(alpha=.+?)_seed=\d(.*)", name).groups()
+        for name in sweep.names(files=[file])
+    ]
     games, arms = {game for game, *_ in cells}, {tuple(arm) for _, *arm in cells}
     assert len(cells) == 5 * len(games) * len(arms)
     return games, arms
 
 
 def test_results_come_from_other_games_than_the_choice_of_alpha(sweep):
-    (tuned_on, tried), (reported_on, chosen) = design(sweep, "study_alpha.gin"), design(sweep, "study.gin")
+    (tuned_on, tried), (reported_on, chosen) = (
+        design(sweep, "study_alpha.gin"),
+        design(sweep, "study.gin"),
+    )
     assert len(tuned_on) == 1
     assert len(reported_on - tuned_on) == len(reported_on) == 2
     assert ("alpha=0", "") in chosen

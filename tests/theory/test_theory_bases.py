@@ -14,8 +14,13 @@ from coherl.theory import bases, metric, spectral
 
 def random_chain(states, successors, gamma=0.99):
     rng = np.random.default_rng(0)
-    places = np.repeat(np.arange(states), successors), rng.integers(states, size=states * successors)
-    matrix = sparse.coo_array((rng.dirichlet(np.ones(successors), states).ravel(), places), shape=(states, states))
+    places = (
+        np.repeat(np.arange(states), successors),
+        rng.integers(states, size=states * successors),
+    )
+    matrix = sparse.coo_array(
+        (rng.dirichlet(np.ones(successors), states).ravel(), places), shape=(states, states)
+    )
     return theory.from_matrix(matrix, rewards=rng.standard_normal(states), gamma=gamma)
 
 
@@ -39,7 +44,9 @@ def test_the_basis_within_a_tie_does_not_depend_on_the_solver():
     for k in (3, 36):
         again = bases.from_svd(turned, basis.singular_values, basis.tied, k)
         np.testing.assert_allclose(again.vectors, basis.vectors[:, :k], atol=1e-12)
-    np.testing.assert_allclose(theory.successor(theory.graph("disconnected", 5)).vectors, np.eye(5), atol=1e-12)
+    np.testing.assert_allclose(
+        theory.successor(theory.graph("disconnected", 5)).vectors, np.eye(5), atol=1e-12
+    )
 
 
 @pytest.mark.parametrize("name", ["torus2d", "openroom", "chain", "random", "star", "disconnected"])
@@ -51,7 +58,9 @@ def test_the_sparse_solver_agrees_with_the_dense_one(name, monkeypatch):
     np.testing.assert_allclose(iterated.singular_values, dense.singular_values, rtol=1e-10)
     assert iterated.tied.tolist() == dense.tied.tolist()
     compared = {"star": 1, "disconnected": 0}.get(name, 11)  # their ties are too wide to see whole
-    np.testing.assert_allclose(iterated.vectors[:, :compared], dense.vectors[:, :compared], atol=1e-7)
+    np.testing.assert_allclose(
+        iterated.vectors[:, :compared], dense.vectors[:, :compared], atol=1e-7
+    )
 
 
 def test_a_torus_of_10_000_states_keeps_every_copy_of_its_singular_values():
@@ -66,7 +75,9 @@ def test_the_krylov_basis_matches_exact_arithmetic_where_the_powers_have_lost_th
     states, k = 40, 30
     rewards = np.random.default_rng(0).integers(-3, 4, states)
     chain = theory.graph("chain", states).with_rewards(rewards)
-    powers = [np.linalg.matrix_power(chain.transitions.toarray(), power) @ rewards for power in range(k)]
+    powers = [
+        np.linalg.matrix_power(chain.transitions.toarray(), power) @ rewards for power in range(k)
+    ]
     assert np.linalg.cond(powers) > 1e10
 
     doubled = (2 * chain.transitions.toarray()).astype(int).astype(object)
@@ -87,7 +98,8 @@ def test_the_krylov_basis_ends_once_it_holds_the_values():
 
 @pytest.fixture
 def pot(monkeypatch):
-    for backend in ("JAX", "PYTORCH", "TENSORFLOW", "CUPY"):  # POT would import each one that is installed
+    # POT would import each one that is installed.
+    for backend in ("JAX", "PYTORCH", "TENSORFLOW", "CUPY"):
         monkeypatch.setenv(f"POT_BACKEND_DISABLE_{backend}", "1")
     import ot
 
@@ -96,14 +108,22 @@ def pot(monkeypatch):
 
 @pytest.mark.parametrize(
     "chain",
-    [random_chain(20, 4), theory.grid("..#..\n.....\n..#.G", bump=True), theory.toy_text("FrozenLake-v1")],
+    [
+        random_chain(20, 4),
+        theory.grid("..#..\n.....\n..#.G", bump=True),
+        theory.toy_text("FrozenLake-v1"),
+    ],
     ids=["random", "rooms", "lake"],
 )
-def test_the_bisimulation_metric_is_the_fixed_point_under_pots_wasserstein_distance(chain, pot, monkeypatch):
+def test_the_bisimulation_metric_is_the_fixed_point_under_pots_wasserstein_distance(
+    chain, pot, monkeypatch
+):
     monkeypatch.setattr(metric, "_BATCH_ROUTES", 700)
     distances, rows = theory.bisimulation_metric(chain), chain.transitions.toarray()
     for s, t in itertools.product(range(chain.states), repeat=2):
-        expected = abs(chain.rewards[s] - chain.rewards[t]) + chain.gamma * pot.emd2(rows[s], rows[t], distances)
+        expected = abs(chain.rewards[s] - chain.rewards[t]) + chain.gamma * pot.emd2(
+            rows[s], rows[t], distances
+        )
         assert distances[s, t] == pytest.approx(expected, abs=1e-9 * distances.max())
 
 
@@ -140,14 +160,23 @@ def test_random_features_nest_and_tabular_ones_do_not_generalize():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: theory.successor(theory.graph("star", 5), 6), "k is 6, but there are only 5 states"),
+        (
+            lambda: theory.successor(theory.graph("star", 5), 6),
+            "k is 6, but there are only 5 states",
+        ),
         (lambda: theory.successor(theory.graph("star", 5), 0), "at least 1"),
         (lambda: theory.successor(theory.graph("chain", 10_000)), "at most 1,000"),
         (lambda: theory.tabular(5000), "limit of 4,096"),
         (lambda: theory.krylov(theory.graph("star", 5)), "no rewards"),
         (lambda: theory.krylov(theory.graph("star", 2).with_rewards([0, 0])), "every reward is 0"),
-        (lambda: theory.bisimulation(theory.graph("star", 5).with_rewards("all_ones")), "same reward"),
-        (lambda: theory.bisimulation(theory.graph("fullyconnected", 99).with_rewards("one_hot")), "limit is 1,500,000"),
+        (
+            lambda: theory.bisimulation(theory.graph("star", 5).with_rewards("all_ones")),
+            "same reward",
+        ),
+        (
+            lambda: theory.bisimulation(theory.graph("fullyconnected", 99).with_rewards("one_hot")),
+            "limit is 1,500,000",
+        ),
         (lambda: theory.features([[1, 0], [0, np.nan]]), "Row 1 of the features holds NaN"),
         (lambda: theory.features(np.ones((2, 3))), "only 2 states"),
         (lambda: theory.features(np.zeros((3, 2))), "all 0"),

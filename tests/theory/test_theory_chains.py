@@ -15,7 +15,9 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 
 
 def labelled(text, labels, delimiter=","):
-    return "".join(f"{label}{delimiter}{line}\n" for label, line in zip(labels, text.splitlines(), strict=True))
+    return "".join(
+        f"{label}{delimiter}{line}\n" for label, line in zip(labels, text.splitlines(), strict=True)
+    )
 
 
 SPELLINGS = {
@@ -24,7 +26,9 @@ SPELLINGS = {
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": GERMAN,
     "crlf": CLEAN.replace("\n", "\r\n"),
-    "excel": "\ufeffsep=;\r\nÜbergänge;;\r\n;;\r\nA;B;C\r\n" + GERMAN.replace("\n", ";\r\n") + ";;\r\n",
+    "excel": "\ufeffsep=;\r\nÜbergänge;;\r\n;;\r\nA;B;C\r\n"
+    + GERMAN.replace("\n", ";\r\n")
+    + ";;\r\n",
     "quoted decimal commas": '0,1,0\n"0,25","0,25","0,5"\n0,"0,125","0,875"',
     "spaces": "# from savetxt\n" + CLEAN.replace(",", "  "),
     "spaces and decimal commas": GERMAN.replace(";", " "),
@@ -33,7 +37,9 @@ SPELLINGS = {
     "pandas": ",0,1,2\n" + labelled(CLEAN, "012"),
     "r": '"","V1","V2","V3"\n' + labelled(CLEAN, ['"1"', '"2"', '"3"']),
     "named states": "from;a;b;c\n" + labelled(GERMAN, "abc", ";"),
-    "totals": ",a,b,c,Total\n" + labelled(CLEAN.replace("\n", ",1\n"), "abc") + "Total,0.25,1.375,1.375,3\n",
+    "totals": ",a,b,c,Total\n"
+    + labelled(CLEAN.replace("\n", ",1\n"), "abc")
+    + "Total,0.25,1.375,1.375,3\n",
     "pandas with sums": ",0,1,2,sum\n" + labelled(CLEAN.replace("\n", ",1\n"), "012"),
     "a mean": labelled(CLEAN, "abc") + "Mean,0.08,0.46,0.46\n",
     "a state called max": labelled(CLEAN, ["min", "mid", "max"]),
@@ -46,7 +52,9 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_spelling_of_a_csv_reads_the_same(spelling, encoding, tmp_path):
     text = SPELLINGS[spelling]
-    (tmp_path / "p.csv").write_bytes((text if encoding == "utf-8" else text.lstrip("\ufeff")).encode(encoding))
+    (tmp_path / "p.csv").write_bytes(
+        (text if encoding == "utf-8" else text.lstrip("\ufeff")).encode(encoding)
+    )
     np.testing.assert_array_equal(theory.load(tmp_path / "p.csv").transitions.toarray(), MATRIX)
 
 
@@ -113,12 +121,18 @@ def test_a_bad_file_is_named(name, content, message, tmp_path):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        *[(lambda gamma=gamma: theory.graph("star", gamma=gamma), "gamma must lie") for gamma in (1, -0.1, np.nan)],
+        *[
+            (lambda gamma=gamma: theory.graph("star", gamma=gamma), "gamma must lie")
+            for gamma in (1, -0.1, np.nan)
+        ],
         (lambda: theory.graph("torus"), "Did you mean torus"),
         (lambda: theory.graph("openroom", 10), "square number"),
         (lambda: theory.graph("chain", 10**9), "limit is 100,000"),
         (lambda: theory.from_matrix(np.broadcast_to(0.0, (10**6, 10**6))), "limit is 100,000"),
-        (lambda: theory.from_matrix([[1, 0], [np.nan, 1]]), "Row 1 .* NaN or an infinity, in column 0"),
+        (
+            lambda: theory.from_matrix([[1, 0], [np.nan, 1]]),
+            "Row 1 .* NaN or an infinity, in column 0",
+        ),
         (lambda: theory.from_matrix([[1], [0, 1]]), "differ in length"),
         (lambda: theory.from_matrix(np.eye(2) * 1j), "real numbers"),
         (lambda: theory.from_matrix(MATRIX, rewards=[0, np.inf, 0]), "at state 1"),
@@ -135,13 +149,22 @@ def test_bad_input_is_named(build, message):
 
 def test_an_empty_drawn_room_is_the_open_room():
     walk = theory.graph("openroom", 9).transitions.toarray()
-    for drawing in ("...\n...\n...", ". . .\r\n. . .\r\n. . . \r\n\r\n", "  #####\n" + "  #   #\n" * 3 + "  #####"):
+    for drawing in (
+        "...\n...\n...",
+        ". . .\r\n. . .\r\n. . . \r\n\r\n",
+        "  #####\n" + "  #   #\n" * 3 + "  #####",
+    ):
         np.testing.assert_allclose(theory.grid(drawing).transitions.toarray(), walk)
 
 
 def test_a_grid_counts_its_states_row_by_row():
     chain = theory.grid(".G#.\n#.##")
-    assert chain.transitions.toarray().tolist() == [[0, 1, 0, 0], [0.5, 0, 0, 0.5], [0, 0, 1, 0], [0, 1, 0, 0]]
+    assert chain.transitions.toarray().tolist() == [
+        [0, 1, 0, 0],
+        [0.5, 0, 0, 0.5],
+        [0, 0, 1, 0],
+        [0, 1, 0, 0],
+    ]
     assert chain.rewards.tolist() == [0, 1, 0, 0]
 
 
@@ -149,7 +172,8 @@ def test_four_rooms_are_joined_by_four_doors():
     chain = theory.four_rooms()
     floor = chain.layout
     doors = floor & (
-        (~np.roll(floor, 1, 0) & ~np.roll(floor, -1, 0)) | (~np.roll(floor, 1, 1) & ~np.roll(floor, -1, 1))
+        (~np.roll(floor, 1, 0) & ~np.roll(floor, -1, 0))
+        | (~np.roll(floor, 1, 1) & ~np.roll(floor, -1, 1))
     )
     inside = ~doors[floor]
     rooms = sparse.csgraph.connected_components(chain.transitions[inside][:, inside])[1]
@@ -159,7 +183,9 @@ def test_four_rooms_are_joined_by_four_doors():
 @pytest.mark.parametrize("gamma", [0, 0.9, 0.9999])
 def test_the_values_of_a_large_chain_solve_the_bellman_equation(gamma):
     chain = theory.graph("chain", 2000, gamma=gamma).with_rewards("gaussian")
-    np.testing.assert_allclose(chain.values, chain.rewards + gamma * chain.transitions @ chain.values, atol=1e-11)
+    np.testing.assert_allclose(
+        chain.values, chain.rewards + gamma * chain.transitions @ chain.values, atol=1e-11
+    )
 
 
 @pytest.mark.parametrize(("name", "states"), [("FrozenLake-v1", 16), ("CliffWalking-v1", 49)])
@@ -168,7 +194,9 @@ def test_toy_text_values_match_play_in_the_environment(name, states):
     if name == "FrozenLake-v1":
         policy = np.array([0, 3, 3, 3, 0, 0, 0, 0, 3, 1, 0, 0, 0, 2, 1, 0])
     else:  # up, along the edge, and down
-        policy = np.array([2 if state % 12 == 11 else 0 if state >= 36 else 1 for state in range(48)])
+        policy = np.array(
+            [2 if state % 12 == 11 else 0 if state >= 36 else 1 for state in range(48)]
+        )
     chain, returns = theory.toy_text(name, policy), []
     for seed in range(300):
         start = state = env.reset(seed=seed)[0]
@@ -178,4 +206,6 @@ def test_toy_text_values_match_play_in_the_environment(name, states):
             rewards.append(reward)
         returns.append(0.99 ** np.arange(len(rewards)) @ rewards)
     assert chain.states == states
-    assert chain.values[start] == pytest.approx(np.mean(returns), abs=4 * np.std(returns) / np.sqrt(300) + 1e-9)
+    assert chain.values[start] == pytest.approx(
+        np.mean(returns), abs=4 * np.std(returns) / np.sqrt(300) + 1e-9
+    )

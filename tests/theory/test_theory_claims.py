@@ -20,8 +20,12 @@ def successor(name):
 
 def test_the_star_has_the_spectrum_of_appendix_b():
     eta, ratio = GAMMA / (1 - GAMMA**2), (S - 1) + 1 / (S - 1)
-    root = np.sqrt(eta**4 * ratio**2 + 4 * (eta + eta**2 * GAMMA) ** 2 * S**2 / (S - 1) - 4 * eta**4)
-    extremes = np.sqrt((eta**2 * ratio + np.array([root, -root])) / 2 + 2 * eta * GAMMA + eta**2 * GAMMA**2 + 1)
+    root = np.sqrt(
+        eta**4 * ratio**2 + 4 * (eta + eta**2 * GAMMA) ** 2 * S**2 / (S - 1) - 4 * eta**4
+    )
+    extremes = np.sqrt(
+        (eta**2 * ratio + np.array([root, -root])) / 2 + 2 * eta * GAMMA + eta**2 * GAMMA**2 + 1
+    )
     values = successor("star").singular_values
     np.testing.assert_allclose(values[[0, -1]], extremes, rtol=1e-6)
     np.testing.assert_allclose(values[1:-1], 1)
@@ -31,7 +35,9 @@ def test_the_star_has_the_spectrum_of_appendix_b():
 def test_the_ring_has_the_spectrum_and_the_ideal_dimension_of_section_4_3():
     basis = successor("torus1d")
     k = basis.k
-    np.testing.assert_allclose(basis.singular_values, 1 / (1 - GAMMA * np.cos(2 * np.pi / S * np.ceil((k - 1) / 2))))
+    np.testing.assert_allclose(
+        basis.singular_values, 1 / (1 - GAMMA * np.cos(2 * np.pi / S * np.ceil((k - 1) / 2)))
+    )
     assert k[basis.tied].tolist() == list(range(2, S, 2))
     np.testing.assert_allclose(basis.d_eff[~basis.tied], k[~basis.tied])
 
@@ -60,7 +66,9 @@ def test_known_values(name, values, dimensions):
 def test_lemma_1_on_symmetric_chains(seed, states, gamma):
     rng = np.random.default_rng(seed)
     mixture = sum(weight * rng.permutation(np.eye(states)) for weight in rng.dirichlet(np.ones(3)))
-    values = theory.successor(theory.from_matrix((mixture + mixture.T) / 2, gamma=gamma)).singular_values
+    values = theory.successor(
+        theory.from_matrix((mixture + mixture.T) / 2, gamma=gamma)
+    ).singular_values
     assert values[0] == pytest.approx(1 / (1 - gamma))
     assert values[-1] >= 1 / (1 + gamma) - 1e-12
 
@@ -75,7 +83,11 @@ def test_effective_dimension_lies_between_rank_and_size_whatever_the_basis(seed,
     by_definition = 20 * np.diag(matrix @ np.linalg.pinv(matrix)).max()
     mixed = matrix @ rng.standard_normal((rank, rank + redundant))
     assert len(theory.features(mixed).k) == rank
-    for d_eff in (basis.d_eff[-1], theory.features(mixed).d_eff[-1], probe.effective_dimension(mixed).d_eff):
+    for d_eff in (
+        basis.d_eff[-1],
+        theory.features(mixed).d_eff[-1],
+        probe.effective_dimension(mixed).d_eff,
+    ):
         assert d_eff == pytest.approx(by_definition)
 
 
@@ -85,10 +97,18 @@ def test_the_torus_generalizes_better_than_the_open_room():
     for name in ("torus2d", "openroom"):
         basis, walk = successor(name).top(ks[-1]), theory.graph(name)
         chains = [walk.with_rewards("gaussian", seed=run) for run in range(30)]
-        samples = [theory.sample(chain, 300, labels="gaussian", seed=100 + run) for run, chain in enumerate(chains)]
-        excess = [theory.excess_risk(basis, c.values, data).excess for c, data in zip(chains, samples, strict=True)]
+        samples = [
+            theory.sample(chain, 300, labels="gaussian", seed=100 + run)
+            for run, chain in enumerate(chains)
+        ]
+        excess = [
+            theory.excess_risk(basis, c.values, data).excess
+            for c, data in zip(chains, samples, strict=True)
+        ]
         risks[name] = np.median(excess, axis=0)[ks - 1]
-        heuristics[name] = np.median([theory.heuristic(basis, c.values, 300).total for c in chains], axis=0)[ks - 1]
+        heuristics[name] = np.median(
+            [theory.heuristic(basis, c.values, 300).total for c in chains], axis=0
+        )[ks - 1]
     assert np.all(risks["torus2d"] < risks["openroom"])
     assert np.all(heuristics["torus2d"] < heuristics["openroom"])
     assert np.all(successor("torus2d").d_eff[ks - 1] < successor("openroom").d_eff[ks - 1])
@@ -104,7 +124,9 @@ def test_the_variance_of_returns_can_pass_a_quarter_of_vmax_squared():
 def test_the_approximation_errors_of_section_4_1():
     states, k = 12, 4
     chain = theory.from_matrix(np.random.default_rng(0).dirichlet(np.full(states, 0.3), states))
-    _, values, right = np.linalg.svd(np.linalg.inv(np.eye(states) - GAMMA * chain.transitions.toarray()))
+    _, values, right = np.linalg.svd(
+        np.linalg.inv(np.eye(states) - GAMMA * chain.transitions.toarray())
+    )
     basis = theory.successor(chain, k)
 
     def error(rewards):

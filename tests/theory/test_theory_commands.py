@@ -33,7 +33,19 @@ def without_figures(monkeypatch):
 
 def test_graphs(coherl, tmp_path):
     output = coherl(
-        "theory", "graphs", "--out", tmp_path, "--states", 16, "--samples", 20, "--runs", 2, "--gamma", 0.5, "--json"
+        "theory",
+        "graphs",
+        "--out",
+        tmp_path,
+        "--states",
+        16,
+        "--samples",
+        20,
+        "--runs",
+        2,
+        "--gamma",
+        0.5,
+        "--json",
     )
     assert list(json.loads(output.out)) == list(theory.GRAPHS)
     spectra, risks = table(tmp_path / "spectra.csv"), table(tmp_path / "risks.csv")
@@ -48,7 +60,18 @@ def test_graphs(coherl, tmp_path):
 
 
 def test_four_rooms(coherl, tmp_path):
-    output = coherl("theory", "four-rooms", "--out", tmp_path / "new" / "out", "--runs", 1, "--k", 8, "--gamma", 0.1)
+    output = coherl(
+        "theory",
+        "four-rooms",
+        "--out",
+        tmp_path / "new" / "out",
+        "--runs",
+        1,
+        "--k",
+        8,
+        "--gamma",
+        0.1,
+    )
     rows = table(tmp_path / "new" / "out" / "four_rooms.csv")
     for name in ("successor", "krylov", "bisimulation", "random"):
         assert column(rows, "k", representation=name).tolist() == list(range(1, 9))
@@ -58,22 +81,41 @@ def test_four_rooms(coherl, tmp_path):
 
 
 def test_the_bound_holds_where_its_condition_does(coherl, tmp_path):
-    summary = json.loads(coherl("theory", "bound", "--out", tmp_path, "--states", 25, "--trials", 10, "--json").out)
+    summary = json.loads(
+        coherl("theory", "bound", "--out", tmp_path, "--states", 25, "--trials", 10, "--json").out
+    )
     cases = table(tmp_path / "bound.csv")
-    assert np.all(column(cases, "n") >= 8 * column(cases, "d_eff") * np.log(6 * column(cases, "k") / 0.05))
+    assert np.all(
+        column(cases, "n") >= 8 * column(cases, "d_eff") * np.log(6 * column(cases, "k") / 0.05)
+    )
     assert summary["trials"] == len(table(tmp_path / "bound_trials.csv")) == 630
     assert summary["worst_failure_rate"] <= 0.05
-    assert summary["bound_over_risk_min"] == pytest.approx(min(column(cases, "bound") / column(cases, "excess_risk")))
+    assert summary["bound_over_risk_min"] == pytest.approx(
+        min(column(cases, "bound") / column(cases, "excess_risk"))
+    )
     assert_drawn(tmp_path / "bound.png")
 
 
 @pytest.mark.usefixtures("without_figures")
 def test_a_false_bound_is_caught_and_an_exact_one_is_not(coherl, tmp_path, monkeypatch):
-    arguments = "theory", "bound", "--out", tmp_path, "--chain", "torus1d", "--states", 9, "--rewards", "all_ones"
+    arguments = (
+        "theory",
+        "bound",
+        "--out",
+        tmp_path,
+        "--chain",
+        "torus1d",
+        "--states",
+        9,
+        "--rewards",
+        "all_ones",
+    )
     arguments += "--trials", 5, "--k", 3, "--gamma", 0.5, "--json"
     assert json.loads(coherl(*arguments, "--labels", "rollouts").out)["failures"] == 0
     real = bounds.theorem1
-    monkeypatch.setattr(bounds, "theorem1", lambda *a, **k: dataclasses.replace(real(*a, **k), noise=np.zeros(3)))
+    monkeypatch.setattr(
+        bounds, "theorem1", lambda *a, **k: dataclasses.replace(real(*a, **k), noise=np.zeros(3))
+    )
     assert json.loads(coherl(*arguments).out)["failures"] == 15
 
 
@@ -114,11 +156,16 @@ def test_grids_and_environments_bring_their_own_rewards(coherl, tmp_path, monkey
     (tmp_path / "policy.csv").write_text("action\n" + "2\n" * 16)
     for arguments, chain in (
         (["maze.txt", "--bump"], theory.grid("..#\n..G", gamma=0.5, bump=True)),
-        (["FrozenLake-v1", "--policy", "policy.csv"], theory.toy_text("FrozenLake-v1", [2] * 16, gamma=0.5)),
+        (
+            ["FrozenLake-v1", "--policy", "policy.csv"],
+            theory.toy_text("FrozenLake-v1", [2] * 16, gamma=0.5),
+        ),
     ):
         coherl("theory", "analyze", *arguments, "--out", "out", "--gamma", 0.5, "--runs", 1)
         expected = theory.theorem1(theory.successor(chain), chain.values, 300, sigma=1).total
-        actual = column(table(tmp_path / "out" / "analysis.csv"), "bound", representation="successor")
+        actual = column(
+            table(tmp_path / "out" / "analysis.csv"), "bound", representation="successor"
+        )
         assert actual == pytest.approx(expected)
 
 
@@ -134,7 +181,18 @@ def test_extreme_numbers_give_the_right_bound():
 
 @pytest.mark.usefixtures("without_figures")
 def test_a_gamma_within_rounding_of_1_draws_a_warning(coherl, tmp_path):
-    arguments = "theory", "bound", "--out", tmp_path, "--chain", "torus1d", "--states", 3, "--trials", 1
+    arguments = (
+        "theory",
+        "bound",
+        "--out",
+        tmp_path,
+        "--chain",
+        "torus1d",
+        "--states",
+        3,
+        "--trials",
+        1,
+    )
     assert "lose about 13 of their 16 digits" in coherl(*arguments, "--gamma", 1 - 1e-13).err
 
 

@@ -12,14 +12,19 @@ MATRIX = np.random.default_rng(1).standard_normal((36, 6))
 
 
 def test_rollouts_have_the_mean_and_the_variance_of_the_return():
-    transitions, rewards = np.array([[0.1, 0.9, 0], [0, 0.5, 0.5], [0.7, 0, 0.3]]), np.array([1, 0, -2])
+    transitions, rewards = (
+        np.array([[0.1, 0.9, 0], [0, 0.5, 0.5], [0.7, 0, 0.3]]),
+        np.array([1, 0, -2]),
+    )
     data = theory.sample(theory.from_matrix(transitions, rewards=rewards, gamma=0.8), 60_000)
     values = np.linalg.solve(np.eye(3) - 0.8 * transitions, rewards)
     one_step = 0.8**2 * (transitions @ values**2 - (transitions @ values) ** 2)
     variances = np.linalg.solve(np.eye(3) - 0.8**2 * transitions, one_step)  # Sobel's equation
     for state in range(3):
         returns = data.returns[data.states == state]
-        assert returns.mean() == pytest.approx(values[state], abs=4 * np.sqrt(variances[state] / len(returns)))
+        assert returns.mean() == pytest.approx(
+            values[state], abs=4 * np.sqrt(variances[state] / len(returns))
+        )
         assert returns.var() == pytest.approx(variances[state], rel=0.05)
 
 
@@ -63,8 +68,12 @@ def test_risk_under_a_sampling_distribution():
 
 
 def test_tabular_features_have_the_classic_rate():
-    samples = (theory.sample(ROOM, 3600, labels="gaussian", sigma=2, seed=seed) for seed in range(100))
-    risks = [theory.excess_risk(theory.tabular(36), ROOM.values, data).excess[-1] for data in samples]
+    samples = (
+        theory.sample(ROOM, 3600, labels="gaussian", sigma=2, seed=seed) for seed in range(100)
+    )
+    risks = [
+        theory.excess_risk(theory.tabular(36), ROOM.values, data).excess[-1] for data in samples
+    ]
     assert np.mean(risks) == pytest.approx(2**2 * 36 / 3600, rel=0.07)
 
 
@@ -102,14 +111,19 @@ def test_the_printed_condition_of_theorem_2_is_too_weak():
     assert n >= 8 * 2 * np.log(6 * 2 / 0.05)
     assert not bound.condition_holds[-1]
     likely = theory.Sample(np.zeros(n, int), np.zeros(n))  # has probability 0.99
-    assert theory.excess_risk(np.eye(2), values, likely, sampling=nu).excess[-1] > 1e-5 > bound.total[-1]
+    assert (
+        theory.excess_risk(np.eye(2), values, likely, sampling=nu).excess[-1]
+        > 1e-5
+        > bound.total[-1]
+    )
 
 
 def test_the_favoured_k_grows_with_n_and_meets_the_condition():
     basis = theory.successor(ROOM)
     bounds = [theory.theorem1(basis, ROOM.values, n, sigma=1) for n in (10, 50, 2000, 10**9)]
     assert [bound.best_k for bound in bounds] == [None, 1, bounds[2].total.argmin() + 1, 36]
-    assert theory.theorem1(basis, ROOM.values, 50, sigma=0).best_k == 1  # k = 36 would promise 0, without cause
+    # K = 36 would promise 0, without cause.
+    assert theory.theorem1(basis, ROOM.values, 50, sigma=0).best_k == 1
 
 
 @pytest.mark.parametrize("sampling", [None, NU])
@@ -141,7 +155,10 @@ def test_samples_needed_is_the_least_n_that_keeps_the_promise(sampling):
         (lambda: theory.sample(ROOM, 9, labels="td"), "Unknown labels"),
         (lambda: theory.sample(ROOM, 10**8), "limit of 10,000,000"),
         (lambda: theory.sample(theory.graph("star", gamma=1 - 1e-9), 9), "Use gaussian labels"),
-        (lambda: theory.excess_risk(MATRIX, ROOM.values, theory.Sample([36], [0.0])), "from 0 to 35"),
+        (
+            lambda: theory.excess_risk(MATRIX, ROOM.values, theory.Sample([36], [0.0])),
+            "from 0 to 35",
+        ),
     ],
 )
 def test_bad_input_is_named(call, message):

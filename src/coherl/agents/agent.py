@@ -40,14 +40,27 @@ class Agent:
 
     def __post_init__(self) -> None:
         for name in ("n_step", "batch_size", "target_period_updates"):
-            require(getattr(self, name) >= 1, f"Agent.{name} must be at least 1, not {getattr(self, name)}.")
+            require(
+                getattr(self, name) >= 1,
+                f"Agent.{name} must be at least 1, not {getattr(self, name)}.",
+            )
         require(0 <= self.gamma <= 1, f"Agent.gamma must lie in [0, 1], not {self.gamma}.")
-        require(self.penalty_scale >= 0, f"Agent.penalty_scale must not be negative: {self.penalty_scale}.")
+        require(
+            self.penalty_scale >= 0,
+            f"Agent.penalty_scale must not be negative: {self.penalty_scale}.",
+        )
         require(self.torso is None or self.torso.width >= 1, "A torso's width must be at least 1.")
 
     def network(self, spec: Spec) -> Network:
         torso, head = self.torso or default_torso(spec), self.head
-        return Network(torso, spec.num_actions, head.outputs_per_action, head.cosines, self.initializer, self.precision)
+        return Network(
+            torso,
+            spec.num_actions,
+            head.outputs_per_action,
+            head.cosines,
+            self.initializer,
+            self.precision,
+        )
 
 
 class TrainState(NamedTuple):
@@ -67,10 +80,16 @@ class Losses(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def init(agent: Agent, spec: Spec, key: Array, alpha: float) -> TrainState:
-    params = agent.network(spec).init(key, jnp.zeros((1, *spec.state_shape), spec.dtype), agent.head.taus(None))
+    params = agent.network(spec).init(
+        key, jnp.zeros((1, *spec.state_shape), spec.dtype), agent.head.taus(None)
+    )
     memory = penalties.initial_state(agent.regularizer, agent.network(spec).torso.width)
     return TrainState(
-        params, jax.tree.map(jnp.copy, params), agent.optimizer().init(params), jnp.float32(alpha), memory
+        params,
+        jax.tree.map(jnp.copy, params),
+        agent.optimizer().init(params),
+        jnp.float32(alpha),
+        memory,
     )
 
 
@@ -83,12 +102,20 @@ def shapes(agent: Agent, spec: Spec) -> TrainState:
 def num_weights(agent: Agent, spec: Spec) -> int:
     """Quicker than counting in `shapes`, since it traces the network alone."""
     states = jax.ShapeDtypeStruct((1, *spec.state_shape), spec.dtype)
-    params = jax.eval_shape(lambda x: agent.network(spec).init(jax.random.key(0), x, agent.head.taus(None)), states)
+    params = jax.eval_shape(
+        lambda x: agent.network(spec).init(jax.random.key(0), x, agent.head.taus(None)), states
+    )
     return sum(leaf.size for leaf in jax.tree.leaves(params))
 
 
 def update(
-    agent: Agent, spec: Spec, state: TrainState, batch: Batch, weights: Array | float, key: Array, tick: Array
+    agent: Agent,
+    spec: Spec,
+    state: TrainState,
+    batch: Batch,
+    weights: Array | float,
+    key: Array,
+    tick: Array,
 ) -> tuple[TrainState, Losses]:
     """One gradient step on importance `weights` [B], then a target copy if the update clock `tick` is due."""
 
@@ -107,7 +134,9 @@ def update(
                 actions=batch.action,
             )
             regularizer, memory = penalties.advance(agent.regularizer, inputs, memory)
-            total, penalty = penalties.mix(td_loss, regularizer, inputs, state.alpha, agent.penalty_scale)
+            total, penalty = penalties.mix(
+                td_loss, regularizer, inputs, state.alpha, agent.penalty_scale
+            )
         return total, (Losses(td, td_loss, penalty, total), memory)
 
     gradients, (losses, memory) = jax.grad(loss, has_aux=True)(state.params)
@@ -116,7 +145,9 @@ def update(
     steps, optimizer_state = agent.optimizer().update(gradients, state.optimizer_state)
     params = optax.apply_updates(state.params, steps)
     copy_is_due = tick % agent.target_period_updates == 0
-    target_params = jax.tree.map(functools.partial(jnp.where, copy_is_due), params, state.target_params)
+    target_params = jax.tree.map(
+        functools.partial(jnp.where, copy_is_due), params, state.target_params
+    )
     return TrainState(params, target_params, optimizer_state, state.alpha, memory), losses
 
 

@@ -16,7 +16,8 @@ _FEW_ROWS = 64
 
 def multiply(left: Array, right: Array, precision: Precision, axes: str = "ij,jk->ik") -> Array:
     """A product of two matrices that are first rounded to `precision`, summed in float32."""
-    if precision == "bfloat16" and not compiling.cpu_has_bfloat16():  # the same numbers, sooner than by emulation
+    # The same numbers, sooner than by emulation.
+    if precision == "bfloat16" and not compiling.cpu_has_bfloat16():
         left, right = (jax.lax.reduce_precision(x.astype(jnp.float32), 8, 7) for x in (left, right))
     else:
         left, right = left.astype(precision), right.astype(precision)
@@ -31,7 +32,9 @@ def dense(x: Array, kernel: Array, precision: Precision) -> Array:
     return multiply(x, kernel, precision)
 
 
-def _dense_backward(precision: Precision, operands: tuple[Array, Array], slopes: Array) -> tuple[Array, Array]:
+def _dense_backward(
+    precision: Precision, operands: tuple[Array, Array], slopes: Array
+) -> tuple[Array, Array]:
     x, kernel = operands
     if _streams_kernel(x, kernel):
         by_x = jax.lax.optimization_barrier(multiply(kernel, slopes, precision, "fu,ru->fr")).T
@@ -54,7 +57,8 @@ def _transposed(matrix: Array) -> Array:
 @jax.custom_vjp
 def pairwise(x: Array, y: Array) -> Array:
     """[B, N, F] elementwise products of each row of `x` [B, F] with each row of `y` [N, F]."""
-    x, y = jax.lax.optimization_barrier((x, y))  # or else each is computed anew for every row of the other
+    # Otherwise each is computed anew for every row of the other.
+    x, y = jax.lax.optimization_barrier((x, y))
     return x[:, None, :] * y
 
 
@@ -67,11 +71,18 @@ def _weighted_sum(slopes: Array, weights: Array, axis: int) -> Array:
     """The sum over i of slice i of `slopes` along `axis` times `weights[i]` [F]. `sum` takes several times as long."""
 
     def add(i: Array, total: Array) -> Array:
-        return total + jax.lax.dynamic_index_in_dim(slopes, i, axis, keepdims=False) * jnp.asarray(weights)[i]
+        return (
+            total
+            + jax.lax.dynamic_index_in_dim(slopes, i, axis, keepdims=False)
+            * jnp.asarray(weights)[i]
+        )
 
     zeros = jnp.zeros((slopes.shape[1 - axis], slopes.shape[2]), slopes.dtype)
-    return jax.lax.fori_loop(0, len(weights), add, zeros, unroll=4)  # more slices at once collide in the cache
+    # More slices at once collide in the cache.
+    return jax.lax.fori_loop(0, len(weights), add, zeros, unroll=4)
 
 
-dense.defvjp(lambda x, kernel, precision: (dense(x, kernel, precision), (x, kernel)), _dense_backward)
+dense.defvjp(
+    lambda x, kernel, precision: (dense(x, kernel, precision), (x, kernel)), _dense_backward
+)
 pairwise.defvjp(lambda x, y: (pairwise(x, y), (x, y)), _pairwise_backward)

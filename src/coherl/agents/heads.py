@@ -13,7 +13,8 @@ from coherl.batch import Batch
 from coherl.errors import require
 from coherl.losses import td
 
-Apply = Callable[[Array, Array | None], Outputs]  # a network with its parameters: (states, taus) -> outputs
+# A network with its parameters: (states, taus) -> outputs.
+Apply = Callable[[Array, Array | None], Outputs]
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,15 @@ class Scalar:
     def q_values(self, values: Array) -> Array:
         return values[:, :, 0]
 
-    def td_loss(self, online: Apply, target: Apply, batch: Batch, key: Array) -> tuple[Array, Outputs]:
+    def td_loss(
+        self, online: Apply, target: Apply, batch: Batch, key: Array
+    ) -> tuple[Array, Outputs]:
         outputs = online(batch.state, None)
         next_value = self.q_values(target(batch.next_state, None).values).max(axis=1)
         predicted = _of_actions(outputs.values, batch.action)[:, 0]
-        return td.scalar(predicted, batch.reward + batch.discount * next_value, huber=self.loss == "huber"), outputs
+        return td.scalar(
+            predicted, batch.reward + batch.discount * next_value, huber=self.loss == "huber"
+        ), outputs
 
 
 @dataclass(frozen=True)
@@ -64,10 +69,14 @@ class Categorical:
     def q_values(self, values: Array) -> Array:
         return (jax.nn.softmax(values) * self.support).sum(axis=2)
 
-    def td_loss(self, online: Apply, target: Apply, batch: Batch, key: Array) -> tuple[Array, Outputs]:
+    def td_loss(
+        self, online: Apply, target: Apply, batch: Batch, key: Array
+    ) -> tuple[Array, Outputs]:
         outputs = online(batch.state, None)
         next_logits = target(batch.next_state, None).values
-        next_probabilities = jax.nn.softmax(_of_actions(next_logits, self.q_values(next_logits).argmax(axis=1)))
+        next_probabilities = jax.nn.softmax(
+            _of_actions(next_logits, self.q_values(next_logits).argmax(axis=1))
+        )
         atoms = batch.reward[:, None] + batch.discount[:, None] * self.support
         targets = td.project(atoms, next_probabilities, self.support)
         return td.categorical(_of_actions(outputs.values, batch.action), targets), outputs
@@ -82,7 +91,10 @@ class Munchausen:
     min_log_policy: float = -1.0
 
     def __post_init__(self) -> None:
-        require(self.temperature > 0, f"Munchausen.temperature must be positive, not {self.temperature}.")
+        require(
+            self.temperature > 0,
+            f"Munchausen.temperature must be positive, not {self.temperature}.",
+        )
         require(self.min_log_policy <= 0, "Munchausen.min_log_policy must not be positive.")
 
 
@@ -100,7 +112,10 @@ class Quantile:
 
     def __post_init__(self) -> None:
         for name in ("online_samples", "target_samples", "policy_samples", "cosines", "kappa"):
-            require(getattr(self, name) > 0, f"Quantile.{name} must be positive, not {getattr(self, name)}.")
+            require(
+                getattr(self, name) > 0,
+                f"Quantile.{name} must be positive, not {getattr(self, name)}.",
+            )
 
     def taus(self, key: Array | None) -> Array:
         """[K] random levels to act on; without a key, the fixed midpoints that the probe uses."""
@@ -111,12 +126,16 @@ class Quantile:
     def q_values(self, values: Array) -> Array:
         return values.mean(axis=2)
 
-    def td_loss(self, online: Apply, target: Apply, batch: Batch, key: Array) -> tuple[Array, Outputs]:
+    def td_loss(
+        self, online: Apply, target: Apply, batch: Batch, key: Array
+    ) -> tuple[Array, Outputs]:
         n, k = self.online_samples, self.policy_samples
         taus, target_taus = jnp.split(jax.random.uniform(key, (n + k + self.target_samples,)), [n])
         outputs = online(batch.state, taus)
         # One pass through the target torso serves both the choice of action and its value.
-        for_policy, next_quantiles = jnp.split(target(batch.next_state, target_taus).values, [k], axis=2)
+        for_policy, next_quantiles = jnp.split(
+            target(batch.next_state, target_taus).values, [k], axis=2
+        )
         next_q_values = self.q_values(for_policy)
         if self.munchausen is None:
             best = _of_actions(next_quantiles, next_q_values.argmax(axis=1))
@@ -127,7 +146,9 @@ class Quantile:
                 q_values, batch.action, batch.reward, batch.discount, next_q_values, next_quantiles,
                 **vars(self.munchausen),
             )  # fmt: skip
-        return td.quantile_huber(_of_actions(outputs.values, batch.action), taus, targets, kappa=self.kappa), outputs
+        return td.quantile_huber(
+            _of_actions(outputs.values, batch.action), taus, targets, kappa=self.kappa
+        ), outputs
 
 
 Head = Scalar | Categorical | Quantile

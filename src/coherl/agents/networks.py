@@ -40,7 +40,14 @@ class Layers:
         return nn.Dense(units, kernel_init=self.kernel_init, dot_general=product)
 
     def conv(self, channels: int, size: int, stride: int = 1) -> nn.Conv:
-        return nn.Conv(channels, (size, size), stride, "SAME", dtype=self.precision, kernel_init=self.kernel_init)
+        return nn.Conv(
+            channels,
+            (size, size),
+            stride,
+            "SAME",
+            dtype=self.precision,
+            kernel_init=self.kernel_init,
+        )
 
     def small_conv(self, channels: int, size: int) -> nn.Conv:
         """Unpadded, with stride 1. On a few input channels it is several times faster than `conv`."""
@@ -48,12 +55,15 @@ class Layers:
         def product(images: Array, kernel: Array, *_: object, **__: object) -> Array:
             return products.convolve(images, kernel, self.precision)
 
-        return nn.Conv(channels, (size, size), kernel_init=self.kernel_init, conv_general_dilated=product)
+        return nn.Conv(
+            channels, (size, size), kernel_init=self.kernel_init, conv_general_dilated=product
+        )
 
 
 class Outputs(NamedTuple):
     values: Array  # [B, A, N]: per action, one value, the logits of N atoms, or N quantiles
-    features: Array  # [B, D]: the last hidden layer after its ReLU; the mean over taus if there are any
+    # [B, D]: the last hidden layer after its ReLU; the mean over taus if there are any.
+    features: Array
     taus: Array | None  # [N] as given
 
 
@@ -141,14 +151,20 @@ class Network(nn.Module):
             x = products.pairwise(x, nn.relu(layers.dense(x.shape[-1])(cosines)))  # [B, N, F]
         hidden = nn.relu(layers.dense(self.torso.width)(x.reshape(-1, x.shape[-1])))
         # Always float32: the gaps between actions are small beside the values.
-        values = Layers(layers.kernel_init).dense(self.num_actions * self.outputs_per_action)(hidden)
+        values = Layers(layers.kernel_init).dense(self.num_actions * self.outputs_per_action)(
+            hidden
+        )
         values = values.reshape(*x.shape[:2], self.num_actions, -1).swapaxes(1, 2)
         features = hidden.reshape(*x.shape[:2], -1).mean(axis=1)
         return Outputs(values.reshape(len(states), self.num_actions, -1), features, taus)
 
 
 def _floats(states: Array) -> Array:
-    return states.astype(jnp.float32) / 255 if states.dtype == jnp.uint8 else states.astype(jnp.float32)
+    return (
+        states.astype(jnp.float32) / 255
+        if states.dtype == jnp.uint8
+        else states.astype(jnp.float32)
+    )
 
 
 def _image(states: Array) -> Array:

@@ -15,9 +15,15 @@ class Adam:
     beta2: float = 0.999
 
     def __post_init__(self) -> None:
-        require(self.learning_rate >= 0, f"Adam.learning_rate must not be negative: {self.learning_rate}.")
+        require(
+            self.learning_rate >= 0,
+            f"Adam.learning_rate must not be negative: {self.learning_rate}.",
+        )
         require(self.eps > 0, f"Adam.eps must be positive, not {self.eps}.")
-        require(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "Adam.beta1 and Adam.beta2 must lie in [0, 1).")
+        require(
+            0 <= self.beta1 < 1 and 0 <= self.beta2 < 1,
+            "Adam.beta1 and Adam.beta2 must lie in [0, 1).",
+        )
 
     def __call__(self) -> optax.GradientTransformation:
         return optax.adam(self.learning_rate, self.beta1, self.beta2, self.eps)
@@ -31,7 +37,10 @@ class RMSProp:
     centered: bool = True
 
     def __post_init__(self) -> None:
-        require(self.learning_rate >= 0, f"RMSProp.learning_rate must not be negative: {self.learning_rate}.")
+        require(
+            self.learning_rate >= 0,
+            f"RMSProp.learning_rate must not be negative: {self.learning_rate}.",
+        )
         require(self.eps > 0, f"RMSProp.eps must be positive, not {self.eps}.")
         require(0 <= self.decay < 1, f"RMSProp.decay must lie in [0, 1), not {self.decay}.")
 

@@ -31,7 +31,9 @@ def convolve(images: Array, kernel: Array, precision: Precision) -> Array:
     height, width = (images.shape[axis + 1] - kernel.shape[axis] + 1 for axis in (0, 1))
     shifts = itertools.product(*map(range, kernel.shape[:2]))
     patches = jnp.concatenate([images[:, i : i + height, j : j + width] for i, j in shifts], axis=3)
-    product = dense(patches.reshape(-1, patches.shape[3]), kernel.reshape(-1, kernel.shape[3]), precision)
+    product = dense(
+        patches.reshape(-1, patches.shape[3]), kernel.reshape(-1, kernel.shape[3]), precision
+    )
     return product.reshape(len(images), height, width, -1)
 
 

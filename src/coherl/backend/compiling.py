@@ -82,9 +82,13 @@ class Compiled:
 def _options(platform: str) -> dict[str, Any] | None:
     """They only tune, so a release of XLA that refuses them does without."""
     try:
-        jax.jit(jax.lax.optimization_barrier, compiler_options=OPTIONS.get(platform)).lower(0.0).compile()
+        jax.jit(jax.lax.optimization_barrier, compiler_options=OPTIONS.get(platform)).lower(
+            0.0
+        ).compile()
     except jax.errors.JaxRuntimeError:
-        progress.say(f"JAX {jax.__version__} refuses coherl's compiler options, so training will be slower.")
+        progress.say(
+            f"JAX {jax.__version__} refuses coherl's compiler options, so training will be slower."
+        )
         return None
     return OPTIONS.get(platform)
 

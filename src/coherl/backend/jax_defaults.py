@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 CARD_SHARE = 0.95  # of a GPU's memory; CUDA's libraries need the rest
-_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses both at once
+# JAX refuses both at once.
+_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _CONTEXT_SHARE = 0.02  # for CUDA's libraries in each further process
 _UNREADABLE = r"Error reading persistent compilation cache entry for '(\w+)'"
 
@@ -21,8 +22,13 @@ def apply() -> None:
     # XLA's own caches in that folder expect a single writer, and several runs at once can crash on them.
     os.environ.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        with contextlib.suppress(OSError, RuntimeError):  # without a home to write in, every run compiles
-            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "coherl" / "compiled"
+        # Without a home to write in, every run compiles.
+        with contextlib.suppress(OSError, RuntimeError):
+            cache = (
+                Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+                / "coherl"
+                / "compiled"
+            )
             cache.mkdir(mode=0o700, parents=True, exist_ok=True)
             if os.access(cache, os.W_OK):
                 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
@@ -46,9 +52,13 @@ class _CacheHealer:
         self._show_warning = show_warning
 
     def __call__(self, message: Warning | str, *details: Any, **more: Any) -> None:
-        unreadable, cache = re.match(_UNREADABLE, str(message)), os.environ.get("JAX_COMPILATION_CACHE_DIR")
+        unreadable, cache = (
+            re.match(_UNREADABLE, str(message)),
+            os.environ.get("JAX_COMPILATION_CACHE_DIR"),
+        )
         entries = list(Path(cache).glob(f"{unreadable[1]}-*-cache")) if unreadable and cache else []
-        for entry in entries:  # the warning names only the function, so its other shapes are compiled again too
+        # The warning names only the function, so its other shapes are compiled again too.
+        for entry in entries:
             with contextlib.suppress(OSError):
                 entry.unlink()
         if not entries or any(entry.exists() for entry in entries):

@@ -1,4 +1,15 @@
 """`coherl bench`. A suite is a module here with `measure(context)`, which yields `Figure`s."""
 
 QUICK_SUITES = ("offline", "online", "evaluation", "startup")
-SUITES = (*QUICK_SUITES, "iteration", "choices", "penalties", "probe", "memory", "data", "theory", "report", "sweep")
+SUITES = (
+    *QUICK_SUITES,
+    "iteration",
+    "choices",
+    "penalties",
+    "probe",
+    "memory",
+    "data",
+    "theory",
+    "report",
+    "sweep",
+)

@@ -32,17 +32,27 @@ def peak_flops(precision: Precision) -> float:
 def update_flops(agent: agents.Agent, spec: Spec) -> int:
     """Of the TD loss and its gradient."""
     agent = dataclasses.replace(agent, regularizer=None)
-    states, zeros = jnp.zeros((agent.batch_size, *spec.state_shape), spec.dtype), jnp.zeros(agent.batch_size)
+    states, zeros = (
+        jnp.zeros((agent.batch_size, *spec.state_shape), spec.dtype),
+        jnp.zeros(agent.batch_size),
+    )
     batch = Batch(states, zeros.astype(int), zeros, zeros, states)
     return _of(
-        lambda state: agents.update(agent, spec, state, batch, 1.0, jax.random.key(0), jnp.int32(1)), agent, spec
+        lambda state: agents.update(
+            agent, spec, state, batch, 1.0, jax.random.key(0), jnp.int32(1)
+        ),
+        agent,
+        spec,
     )
 
 
 def action_flops(agent: agents.Agent, spec: Spec, batch_size: int = 1) -> float:
     """For each state of a batch."""
     states = jnp.zeros((batch_size, *spec.state_shape), spec.dtype)
-    return _of(lambda state: agents.apply(agent, spec, state.params, states, None), agent, spec) / batch_size
+    return (
+        _of(lambda state: agents.apply(agent, spec, state.params, states, None), agent, spec)
+        / batch_size
+    )
 
 
 def _of(function: Callable[[agents.TrainState], object], agent: agents.Agent, spec: Spec) -> int:
@@ -53,7 +63,9 @@ def _count(program: Jaxpr) -> int:
     """Multiplications and additions in the matrix products and convolutions. Inserted zeros do not count."""
     total = 0
     for step in program.eqns:
-        shapes: list[Any] = [getattr(variable.aval, "shape", ()) for variable in (*step.invars, *step.outvars)]
+        shapes: list[Any] = [
+            getattr(variable.aval, "shape", ()) for variable in (*step.invars, *step.outvars)
+        ]
         if step.primitive.name == "dot_general":
             summed = math.prod(shapes[0][axis] for axis in step.params["dimension_numbers"][0][0])
             total += 2 * math.prod(shapes[2]) * summed

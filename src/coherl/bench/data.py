@@ -19,7 +19,8 @@ from coherl.replay import copying, formats
 from coherl.replay.rows import TERMINAL
 from coherl.replay.selection import Selection
 
-_GAMES = ("Breakout", "Seaquest")  # the quickest of the benchmark's games to inflate, and a busier one
+# The quickest of the benchmark's games to inflate, and a busier one.
+_GAMES = ("Breakout", "Seaquest")
 _PLAY_STEPS = 40_000
 _SHARDS = 10
 
@@ -27,7 +28,9 @@ _SHARDS = 10
 def measure(context: Context) -> Iterator[Figure]:
     for game in _GAMES:
         dataset = replay.load(context.play(game, _PLAY_STEPS))
-        small, large = (write_dqn_replay(dataset, context.scratch / f"{game}-x{n}", n) for n in (1, _SHARDS))
+        small, large = (
+            write_dqn_replay(dataset, context.scratch / f"{game}-x{n}", n) for n in (1, _SHARDS)
+        )
         jobs: list[tuple[Any, ...]] = [
             (_inflate, small),
             (replay.load, small),
@@ -55,7 +58,9 @@ def write_dqn_replay(dataset: replay.Dataset, folder: Path, shards: int) -> Path
         "terminal": np.uint8(dataset.columns.flags & TERMINAL > 0),
     }
     for name, array in arrays.items():
-        with gzip.open(first := folder / f"$store$_{name}_ckpt.0.gz", "wb", compresslevel=6) as file:
+        with gzip.open(
+            first := folder / f"$store$_{name}_ckpt.0.gz", "wb", compresslevel=6
+        ) as file:
             np.save(file, array)
         for shard in range(1, shards):
             (folder / f"$store$_{name}_ckpt.{shard}.gz").hardlink_to(first)

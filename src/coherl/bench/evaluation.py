@@ -17,11 +17,21 @@ def measure(context: Context) -> Iterator[Figure]:
         values = {"Environment.game": GAME, "Evaluation.steps": 10**9}
         settings, spec = config.load(agent, values=values).settings, envs.spec(GAME)
         greedy = play.policy(settings.agent, spec, learner.initial_state(settings, spec).params)
-        team = np.zeros((settings.evaluation.max_envs // 2, spec.stack, *spec.frame_shape), spec.dtype)
-        yield Figure(f"evaluation of {name}: compiling", seconds_of(greedy, team, np.uint32(0)), "s")
+        team = np.zeros(
+            (settings.evaluation.max_envs // 2, spec.stack, *spec.frame_shape), spec.dtype
+        )
+        yield Figure(
+            f"evaluation of {name}: compiling", seconds_of(greedy, team, np.uint32(0)), "s"
+        )
         rng = np.random.default_rng(0)
-        loop = functools.partial(evaluate.episodes, greedy, settings.environment, settings.evaluation, rng)
+        loop = functools.partial(
+            evaluate.episodes, greedy, settings.environment, settings.evaluation, rng
+        )
         timed = functools.partial(window.rate, loop, context.seconds)
         ours, theirs = context.beside_dopamine(["eval", f"--agent={agent}"], timed)
-        share = ours * arithmetic.action_flops(settings.agent, spec, len(team)) / arithmetic.peak_flops("float32")
+        share = (
+            ours
+            * arithmetic.action_flops(settings.agent, spec, len(team))
+            / arithmetic.peak_flops("float32")
+        )
         yield Figure(f"evaluation of {name}", ours, "steps/s", theirs, "Dopamine", share)

@@ -37,13 +37,17 @@ class Figure:
     peak_share: float | None = None  # of the machine's matrix-multiply rate
 
     def as_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"ratio": self.value / self.baseline if self.baseline else None}
+        return dataclasses.asdict(self) | {
+            "ratio": self.value / self.baseline if self.baseline else None
+        }
 
     def __str__(self) -> str:
         line = f"{self.name}: {self.value:,.2f} {self.unit}"
         if self.baseline:
             line += f" ({self.baseline_name}: {self.baseline:,.2f}; ratio {self.value / self.baseline:.3g})"
-        return line + (f", {self.peak_share:.0%} of the matrix-multiply peak" if self.peak_share else "")
+        return line + (
+            f", {self.peak_share:.0%} of the matrix-multiply peak" if self.peak_share else ""
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +66,9 @@ class Context:
         """The medians of our rates, and last that of Dopamine's script with these arguments, or None."""
         if not self.dopamine:
             return [*self.medians(*ours), None]
-        with self.dopamine_script(*arguments, f"--seconds={self.seconds}", "--serve") as next_result:
+        with self.dopamine_script(
+            *arguments, f"--seconds={self.seconds}", "--serve"
+        ) as next_result:
             next_result()  # it starts up, and must be idle before ours are timed
             return self.medians(*ours, lambda: next_result()["rate"])
 
@@ -72,18 +78,28 @@ class Context:
         import jax
 
         backend, results = jax.default_backend(), itertools.count()
-        platforms = {} if backend == "cpu" else {"JAX_PLATFORMS": ""}  # the script defaults to the CPU
-        command, log_path = [str(self.dopamine), str(_PEER_SCRIPT), *arguments], self.scratch / "dopamine.log"
+        # The script defaults to the CPU.
+        platforms = {} if backend == "cpu" else {"JAX_PLATFORMS": ""}
+        command, log_path = (
+            [str(self.dopamine), str(_PEER_SCRIPT), *arguments],
+            self.scratch / "dopamine.log",
+        )
 
         def next_result() -> dict[str, Any]:
             assert peer.stdout
             if next(results):
                 print(file=peer.stdin, flush=True)
             line = next((line for line in peer.stdout if line.startswith("{")), "")
-            require(line, f"Dopamine failed under {self.dopamine}: {log_path.read_text().strip()[-300:]}")
+            require(
+                line,
+                f"Dopamine failed under {self.dopamine}: {log_path.read_text().strip()[-300:]}",
+            )
             result = json.loads(line)
             ran_on = result.get("backend", backend)
-            require(ran_on == backend, f"Dopamine ran on the {ran_on}: install JAX's accelerator build beside it.")
+            require(
+                ran_on == backend,
+                f"Dopamine ran on the {ran_on}: install JAX's accelerator build beside it.",
+            )
             return result
 
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -106,8 +122,14 @@ class Context:
 
 def run(suites: Iterable[str], rounds: int, seconds: int, dopamine: Path | None) -> list[Figure]:
     if dopamine:
-        require(dopamine.is_file(), f"{dopamine} is not a Python. Run `make .venv-dopamine` and name its bin/python.")
-        require(_PEER_SCRIPT.is_file(), "--dopamine needs benchmarks/dopamine_speed.py: run coherl from a checkout.")
+        require(
+            dopamine.is_file(),
+            f"{dopamine} is not a Python. Run `make .venv-dopamine` and name its bin/python.",
+        )
+        require(
+            _PEER_SCRIPT.is_file(),
+            "--dopamine needs benchmarks/dopamine_speed.py: run coherl from a checkout.",
+        )
     figures = []
     with tempfile.TemporaryDirectory(prefix="coherl-bench-") as scratch:
         for suite in suites:

@@ -22,7 +22,8 @@ class Kernel(NamedTuple):
     output: str  # its shape, as XLA prints it
     launches: int  # in one call of the program
     written_bytes: int  # by one launch
-    is_wait: bool = False  # the host must read a value from the device before it can queue more work
+    # The host must read a value from the device before it can queue more work.
+    is_wait: bool = False
 
 
 def kernels(text: str) -> list[Kernel]:
@@ -39,16 +40,24 @@ def _within(computation: str, computations: dict[str, str], launches: int) -> It
             trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', rest)
             if not trips:
                 yield Kernel(name, "", launches, 0, is_wait=True)
-            yield from _within(called["body"], computations, launches * int(trips[1] if trips else 1))
+            yield from _within(
+                called["body"], computations, launches * int(trips[1] if trips else 1)
+            )
         elif operation == "call":
             yield from _within(called["to_apply"], computations, launches)
-        elif operation == "conditional" or operation in _HOST_TRANSFERS or re.search(r'target="\w*callback', rest):
+        elif (
+            operation == "conditional"
+            or operation in _HOST_TRANSFERS
+            or re.search(r'target="\w*callback', rest)
+        ):
             yield Kernel(name, "", launches, 0, is_wait=True)
         elif operation not in _NO_KERNEL:
             sizes = sizes_bytes(output)
             if operation == "custom-call" and len(sizes) > 1:
                 sizes.pop()  # cuBLAS's and cuDNN's workspace
-            written = _written_in_place(computations[called["calls"]]) if operation == "fusion" else None
+            written = (
+                _written_in_place(computations[called["calls"]]) if operation == "fusion" else None
+            )
             yield Kernel(name, output, launches, sum(sizes) if written is None else written)
 
 

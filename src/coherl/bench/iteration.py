@@ -18,7 +18,11 @@ from coherl.loops.run import ActiveRun, Data
 from coherl.loops.settings import Offline, Online
 from coherl.runs.claim import claim
 
-_ONLINE = {"Online.iteration_steps": 25_000, "Online.warmup_steps": 0, "Online.epsilon_decay_steps": None}
+_ONLINE = {
+    "Online.iteration_steps": 25_000,
+    "Online.warmup_steps": 0,
+    "Online.epsilon_decay_steps": None,
+}
 _STAND_IN_UPDATES_PER_SECOND = 1750  # what offline IQN is meant to reach on an H100
 
 
@@ -45,7 +49,8 @@ class _StandInDevice:
     def in_place(self) -> Iterator[None]:
         def dispatch(*arguments: Any) -> tuple[Any, ...]:
             *_, num_updates, state, sums, _, _, tick = arguments
-            self.queue(num_updates / _STAND_IN_UPDATES_PER_SECOND)  # so training looks one call back, as it does
+            # This way training looks one call back, as it does.
+            self.queue(num_updates / _STAND_IN_UPDATES_PER_SECOND)
             return state, sums, tick
 
         def after_the_queue(function: Any, *arguments: Any) -> Any:
@@ -56,8 +61,12 @@ class _StandInDevice:
         with (
             mock.patch.object(offline, "dispatch", dispatch),
             mock.patch.object(agents, "greedy", functools.partial(after_the_queue, agents.greedy)),
-            mock.patch.object(agents, "features", functools.partial(after_the_queue, agents.features)),
-            mock.patch.object(tuning, "dispatch_updates", lambda settings, spec, _: choose(settings, spec, "gpu")),
+            mock.patch.object(
+                agents, "features", functools.partial(after_the_queue, agents.features)
+            ),
+            mock.patch.object(
+                tuning, "dispatch_updates", lambda settings, spec, _: choose(settings, spec, "gpu")
+            ),
         ):
             yield
 
@@ -80,7 +89,9 @@ def _overlap(context: Context) -> Iterator[Figure]:
     for part, spent in alone.items():
         yield Figure(f"{name}: {part} alone", spent, "s")
     longer = max(training_seconds, alone["evaluation"])
-    yield Figure(name, trained_at[2] - trained_at[1], "s", longer, "the longer of training and evaluation")
+    yield Figure(
+        name, trained_at[2] - trained_at[1], "s", longer, "the longer of training and evaluation"
+    )
 
 
 def _online_shares(context: Context) -> Iterator[Figure]:
@@ -101,6 +112,8 @@ def _train(context: Context, agent: str, values: dict[str, Any]) -> ActiveRun:
     data = Data.load(request.inputs)
     with claim(request.folder) as claimed:
         run = ActiveRun(request, claimed, lambda: data)
-        for failure in training.train_in_step([run], data, range(run.settings.run.iterations)).values():
+        for failure in training.train_in_step(
+            [run], data, range(run.settings.run.iterations)
+        ).values():
             raise failure
     return run

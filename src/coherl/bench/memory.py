@@ -20,4 +20,10 @@ def measure(context: Context) -> Iterator[Figure]:
     folder = write_dqn_replay(dataset, context.scratch / "replay_logs", _SHARDS)
     raw_megabytes = _SHARDS * len(dataset) * dataset.spec.frame_bytes / 1e6
     peak = peak_megabytes(replay.load, folder)
-    yield Figure(f"peak memory loading {_SHARDS * len(dataset):,} DQN-Replay frames", peak, "MB", raw_megabytes, "raw")
+    yield Figure(
+        f"peak memory loading {_SHARDS * len(dataset):,} DQN-Replay frames",
+        peak,
+        "MB",
+        raw_megabytes,
+        "raw",
+    )

@@ -18,15 +18,25 @@ _CASES: list[tuple[str, tuple[str, ...], dict[str, dict[str, Any]]]] = [
 def measure(context: Context) -> Iterator[Figure]:
     shared = {"Offline.data": str(context.play(GAME, PLAY_STEPS)), "Run.alpha": 0.1}
     for precision in ("float32", "bfloat16"):
-        yield Figure(f"matrix-multiply peak, {precision}", arithmetic.peak_flops(precision) / 1e9, "GFLOP/s")
+        yield Figure(
+            f"matrix-multiply peak, {precision}", arithmetic.peak_flops(precision) / 1e9, "GFLOP/s"
+        )
     for agent, files, variants in _CASES:
-        rigs = {name: Rig(context, agent, files, shared | values) for name, values in variants.items()}
+        rigs = {
+            name: Rig(context, agent, files, shared | values) for name, values in variants.items()
+        }
         flags = ["offline", f"--agent={agent}"]
         if files:
             flags.append("--tiny-network")
         *rates, theirs = context.beside_dopamine(flags, *(rig.rate for rig in rigs.values()))
         for (name, rig), rate in zip(rigs.items(), rates, strict=True):
             trained = rig.settings.agent
-            share = rate * arithmetic.update_flops(trained, rig.spec) / arithmetic.peak_flops(trained.precision)
+            share = (
+                rate
+                * arithmetic.update_flops(trained, rig.spec)
+                / arithmetic.peak_flops(trained.precision)
+            )
             yield Figure(f"offline {name}: set-up and compiling", rig.setup_seconds, "s")
-            yield Figure(f"offline {name}", rate, "updates/s", theirs, "Dopamine", None if files else share)
+            yield Figure(
+                f"offline {name}", rate, "updates/s", theirs, "Dopamine", None if files else share
+            )

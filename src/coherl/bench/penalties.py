@@ -18,26 +18,45 @@ from coherl.bench.harness import Context, Figure
 from coherl.losses import penalties
 
 _SPEC, _ALPHA = Spec(num_actions=4), 0.1
-_REGULARIZERS = (losses.LogSumExp(), losses.Leverage(), losses.FeatureNorm(), losses.DR3(), losses.CQL())
+_REGULARIZERS = (
+    losses.LogSumExp(),
+    losses.Leverage(),
+    losses.FeatureNorm(),
+    losses.DR3(),
+    losses.CQL(),
+)
 
 Timing = Callable[[], float]  # milliseconds per step
 
 
 def measure(context: Context) -> Iterator[Figure]:
     agent = config.load("iqn").settings.agent
-    updates = [_update(dataclasses.replace(agent, regularizer=each), context) for each in (None, *_REGULARIZERS)]
+    updates = [
+        _update(dataclasses.replace(agent, regularizer=each), context)
+        for each in (None, *_REGULARIZERS)
+    ]
     alone, plain, *penalized = context.medians(_leverage_alone(agent, context), *updates)
     for regularizer, milliseconds in zip(_REGULARIZERS, penalized, strict=True):
-        yield Figure(f"IQN update with {type(regularizer).__name__}", milliseconds, "ms", plain, "no regularizer")
+        yield Figure(
+            f"IQN update with {type(regularizer).__name__}",
+            milliseconds,
+            "ms",
+            plain,
+            "no regularizer",
+        )
     # On a CPU the difference between two whole updates is smaller than their noise.
-    yield Figure("Leverage and its gradient alone", alone, "ms", plain, "IQN update with no regularizer")
+    yield Figure(
+        "Leverage and its gradient alone", alone, "ms", plain, "IQN update with no regularizer"
+    )
 
 
 def _update(agent: agents.Agent, context: Context) -> Timing:
     rng, key, size = np.random.default_rng(0), jax.random.key(0), agent.batch_size
     states, next_states = rng.integers(256, size=(2, size, *_SPEC.state_shape), dtype=np.uint8)
     rewards, discounts = rng.random((2, size), np.float32)
-    batch = Batch(states, rng.integers(_SPEC.num_actions, size=size), rewards, discounts, next_states)
+    batch = Batch(
+        states, rng.integers(_SPEC.num_actions, size=size), rewards, discounts, next_states
+    )
 
     def step(state: agents.TrainState, batch: Batch) -> tuple[agents.TrainState, agents.Losses]:
         return agents.update(agent, _SPEC, state, batch, 1.0, key, jax.numpy.int32(1))
@@ -49,15 +68,20 @@ def _leverage_alone(agent: agents.Agent, context: Context) -> Timing:
     leverage, width = losses.Leverage(), agent.network(_SPEC).torso.width
 
     def step(state: penalties.State, features: Array) -> tuple[penalties.State, Any]:
-        inputs = penalties.PenaltyInputs(features, features, features, features)  # it reads only the first
+        # It reads only the first.
+        inputs = penalties.PenaltyInputs(features, features, features, features)
         penalty, state = penalties.advance(leverage, inputs, state)
-        return state, jax.value_and_grad(lambda features: penalty(inputs._replace(features=features)))(features)
+        return state, jax.value_and_grad(
+            lambda features: penalty(inputs._replace(features=features))
+        )(features)
 
     features = np.random.default_rng(0).random((agent.batch_size, width), np.float32)
     return _timing(step, leverage.initial_state(width), features, context.seconds)
 
 
-def _timing(step: Callable[[Any, Any], tuple[Any, Any]], state: Any, data: Any, seconds: float) -> Timing:
+def _timing(
+    step: Callable[[Any, Any], tuple[Any, Any]], state: Any, data: Any, seconds: float
+) -> Timing:
     """Compiles `step`, which maps its state and `data` to the next state and a result."""
     compiled, data = compiling.jit(static=0, donate=0)(step), jax.device_put(data)
 

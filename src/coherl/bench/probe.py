@@ -19,18 +19,33 @@ def measure(context: Context) -> Iterator[Figure]:
     ours, with_dead_units, svd = context.medians(
         lambda: seconds_of(probe.effective_dimension, features),
         lambda: seconds_of(probe.effective_dimension, trained),
-        lambda: seconds_of(lambda: np.linalg.svd(features, full_matrices=False)),  # NumPy works in float64 too
+        # NumPy works in float64 too.
+        lambda: seconds_of(lambda: np.linalg.svd(features, full_matrices=False)),
     )
     yield Figure("probe of 32,768 x 512", ours, "s", svd, "NumPy's thin SVD")
     yield Figure("probe of 32,768 x 512, a third of the units dead", with_dead_units, "s")
-    yield Figure("probe of 32,768 x 512: peak memory of the process", peak_megabytes(_probe_once), "MB")
+    yield Figure(
+        "probe of 32,768 x 512: peak memory of the process", peak_megabytes(_probe_once), "MB"
+    )
 
     path, seconds = context.scratch / "features.npy", context.scratch / "seconds.npy"
     _write(path)
     peak = peak_megabytes(functools.partial(_probe_file, path, seconds))
     tenth, whole = np.load(seconds).tolist()
-    yield Figure("probe of 1,000,000 x 512 from a memory map", whole, "s", 10 * tenth, "ten times a tenth of it")
-    yield Figure("probe of 1,000,000 x 512: peak memory of the process", peak, "MB", path.stat().st_size / 1e6, "file")
+    yield Figure(
+        "probe of 1,000,000 x 512 from a memory map",
+        whole,
+        "s",
+        10 * tenth,
+        "ten times a tenth of it",
+    )
+    yield Figure(
+        "probe of 1,000,000 x 512: peak memory of the process",
+        peak,
+        "MB",
+        path.stat().st_size / 1e6,
+        "file",
+    )
     path.unlink()
 
 
@@ -54,5 +69,9 @@ def _probe_file(path: Path, seconds: Path) -> None:
     """Leaves its timings in a file, so that one long run gives both time and memory."""
     features = np.load(path, mmap_mode="r")
     np.save(
-        seconds, [seconds_of(probe.effective_dimension, rows) for rows in (features[: len(features) // 10], features)]
+        seconds,
+        [
+            seconds_of(probe.effective_dimension, rows)
+            for rows in (features[: len(features) // 10], features)
+        ],
     )

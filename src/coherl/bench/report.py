@@ -58,7 +58,9 @@ def _write_runs(root: Path) -> int:
         }  # fmt: skip
         # Not through the folder's writer, whose syncs and event files would take longer than the report.
         folder.record_path.write_text(json.dumps(record))
-        folder.metrics_path.write_text("".join(json.dumps(line) + "\n" for line in _lines(game, skill, rng)))
+        folder.metrics_path.write_text(
+            "".join(json.dumps(line) + "\n" for line in _lines(game, skill, rng))
+        )
     return len(cells)
 
 
@@ -67,9 +69,14 @@ def _lines(game: str, skill: int, rng: np.random.Generator) -> Iterator[dict[str
 
     def curve(start: float, end: float) -> np.ndarray:
         learned = 1 - np.exp(-np.arange(_ITERATIONS) / 40)
-        return start + (end - start) * learned * rng.lognormal(0, 0.15) * rng.lognormal(0, 0.06, _ITERATIONS)
+        return start + (end - start) * learned * rng.lognormal(0, 0.15) * rng.lognormal(
+            0, 0.06, _ITERATIONS
+        )
 
-    at_zero, at_one = games.human_normalized(game, 0) or 0.0, games.human_normalized(game, 1) or 1e-3
+    at_zero, at_one = (
+        games.human_normalized(game, 0) or 0.0,
+        games.human_normalized(game, 1) or 1e-3,
+    )
     returns = (curve(0, 0.8 + 0.25 * skill) - at_zero) / (at_one - at_zero)
     leverage = np.clip(curve(0.9, 0.6 - 0.07 * skill), 0.02, 1)
     columns = {name: rng.random(_ITERATIONS) for name in _UNSHOWN} | {

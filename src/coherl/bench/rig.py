@@ -39,16 +39,24 @@ class Rig:
     """Runs of one configuration, packed as a sweep would pack them. Nothing is written."""
 
     def __init__(
-        self, context: Context, agent: str, files: Sequence[str], values: dict[str, Any], seeds: int = 1
+        self,
+        context: Context,
+        agent: str,
+        files: Sequence[str],
+        values: dict[str, Any],
+        seeds: int = 1,
     ) -> None:
         start = time.perf_counter()
         values = {
             "Environment.game": GAME, "Probe.states": 0, "Run.iterations": 1, "Online.warmup_steps": _FILL_STEPS,
             "Online.epsilon_decay_steps": 1, "Online.iteration_steps": 10**7, "Offline.iteration_updates": 10**7,
         } | values  # fmt: skip
-        configs = [config.load(agent, files, values=values | {"Run.seed": seed}) for seed in range(seeds)]
+        configs = [
+            config.load(agent, files, values=values | {"Run.seed": seed}) for seed in range(seeds)
+        ]
         requests = [
-            launch.request(dataclasses.replace(each, typed=()), context.scratch / "unwritten") for each in configs
+            launch.request(dataclasses.replace(each, typed=()), context.scratch / "unwritten")
+            for each in configs
         ]
         data = Data.load(requests[0].inputs)
         if data.dataset is not None:
@@ -65,13 +73,21 @@ class Rig:
 
     def _rate(self, seconds: float, skipped: int) -> float:
         loop = functools.partial(training.iterate, self._groups, next(self._iterations))
-        return window.rate(loop, seconds, skipped, lambda: jax.block_until_ready([g[0].state for g in self._groups]))
+        return window.rate(
+            loop,
+            seconds,
+            skipped,
+            lambda: jax.block_until_ready([g[0].state for g in self._groups]),
+        )
 
 
 def _at_full_size(dataset: Dataset) -> Dataset:
     """Copies of the play, each with tiles of its own. A small dataset would be read from the processor's cache."""
     copies = -(-FULL_FRAMES // len(dataset))
     table, index = dataset.frames
-    frames = Frames(np.tile(table, (copies, 1, 1)), np.concatenate([index + n * len(table) for n in range(copies)]))
+    frames = Frames(
+        np.tile(table, (copies, 1, 1)),
+        np.concatenate([index + n * len(table) for n in range(copies)]),
+    )
     columns = Columns(*(np.tile(column, copies) for column in dataset.columns))
     return dataclasses.replace(dataset, frames=frames, columns=columns)

@@ -30,7 +30,9 @@ class Step(NamedTuple):
         return self.program.function.__name__.strip("_")
 
 
-def offline_step(settings: Settings, spec: Spec, num_lanes: int, num_frames: int, platform: str) -> Step:
+def offline_step(
+    settings: Settings, spec: Spec, num_lanes: int, num_frames: int, platform: str
+) -> Step:
     """From tiles on the device, as for 5% of a replay log."""
     updates = tuning.dispatch_updates(settings, spec, platform)
 
@@ -54,7 +56,10 @@ def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[Step]:
         empty = ring.empty(capacity, spec, prioritized=settings.online.prioritized)
         rings = lanes.stack([empty] * num_lanes)
         stacks = jnp.zeros((num_lanes, spec.stack, *spec.frame_shape), spec.dtype)
-        cues, turns = jnp.zeros((num_lanes, 2), jnp.uint32), jnp.zeros((num_lanes, len(ring.Turn._fields)))
+        cues, turns = (
+            jnp.zeros((num_lanes, 2), jnp.uint32),
+            jnp.zeros((num_lanes, len(ring.Turn._fields))),
+        )
         carry, ticks = (state, rings.priorities, sums), jnp.zeros(num_lanes, jnp.int32)
         return (
             (stacks, state.params, stacks[:, 0], cues),
@@ -66,7 +71,12 @@ def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[Step]:
     return [
         Step(online.act, (settings.agent, spec), to_act),
         Step(online.store, (), to_store, replay_rows=capacity),
-        Step(online.update, (settings.agent, spec, settings.window(spec)), to_update, replay_rows=capacity),
+        Step(
+            online.update,
+            (settings.agent, spec, settings.window(spec)),
+            to_update,
+            replay_rows=capacity,
+        ),
     ]
 
 
@@ -81,7 +91,11 @@ def copies_of_the_replay(step: Step, kernels: list[hlo.Kernel]) -> list[str]:
     ]
 
 
-def _for_any_learner(settings: Settings, spec: Spec, num_lanes: int) -> tuple[agents.TrainState, LossSums, jax.Array]:
+def _for_any_learner(
+    settings: Settings, spec: Spec, num_lanes: int
+) -> tuple[agents.TrainState, LossSums, jax.Array]:
     keys = jax.random.split(jax.random.key(0), num_lanes)
-    state = lanes.stack([agents.init(settings.agent, spec, keys[0], settings.run.alpha)] * num_lanes)
+    state = lanes.stack(
+        [agents.init(settings.agent, spec, keys[0], settings.run.alpha)] * num_lanes
+    )
     return state, LossSums.zero(num_lanes, None), keys

@@ -26,7 +26,17 @@ def measure(context: Context) -> Iterator[Figure]:
 
 
 def _dry_run(base_dir: Path, expected: str) -> None:
-    command = [sys.executable, "-m", "coherl", "sweep", "--base_dir", str(base_dir), "--gin_files", _FILE, "--dry_run"]
+    command = [
+        sys.executable,
+        "-m",
+        "coherl",
+        "sweep",
+        "--base_dir",
+        str(base_dir),
+        "--gin_files",
+        _FILE,
+        "--dry_run",
+    ]
     listed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert listed.splitlines()[-1] == expected
 
@@ -37,9 +47,15 @@ def _make_up_finished_runs(base_dir: Path) -> None:
     cells = Cells(grid.read(files=[_FILE]))
     statuses = plan.place(cells, base_dir)
     plan.write_orders(cells, statuses)
-    line = dict.fromkeys(["train_return", "eval_return", *(f"other_number_{n}" for n in range(18))], 1 / 3)
-    metrics = "".join(json.dumps({"iteration": iteration} | line) + "\n" for iteration in range(200))
-    record = {"mode": "online", "game": "", "spec": {}} | dict.fromkeys(["rom_md5", "dataset", "probe_dataset"])
+    line = dict.fromkeys(
+        ["train_return", "eval_return", *(f"other_number_{n}" for n in range(18))], 1 / 3
+    )
+    metrics = "".join(
+        json.dumps({"iteration": iteration} | line) + "\n" for iteration in range(200)
+    )
+    record = {"mode": "online", "game": "", "spec": {}} | dict.fromkeys(
+        ["rom_md5", "dataset", "probe_dataset"]
+    )
     for cell, status in zip(cells.cells, statuses, strict=True):
         folder = RunFolder(status.job.path)
         folder.write_start(cell.config.text(), record | {"settings": cell.bindings})

@@ -18,13 +18,27 @@ CHAINS = ("torus2d", "chain", "random")
 
 def measure(context: Context) -> Iterator[Figure]:
     for action in ("graphs", "four-rooms", "bound"):
-        command = [sys.executable, "-m", "coherl", "theory", action, "--out", str(context.scratch / "theory")]
+        command = [
+            sys.executable,
+            "-m",
+            "coherl",
+            "theory",
+            action,
+            "--out",
+            str(context.scratch / "theory"),
+        ]
         run = functools.partial(subprocess.run, command, check=True, capture_output=True)
-        yield Figure(f"coherl theory {action}", context.medians(functools.partial(seconds_of, run))[0], "s")
+        yield Figure(
+            f"coherl theory {action}", context.medians(functools.partial(seconds_of, run))[0], "s"
+        )
     for name in CHAINS:
         label = f"top {FEATURES} features of {STATES:,} states, {name}"
-        yield Figure(label, context.medians(functools.partial(seconds_of, _top_features, name))[0], "s")
-        yield Figure(f"{label}: peak memory of the process", peak_megabytes(_top_features, name), "MB")
+        yield Figure(
+            label, context.medians(functools.partial(seconds_of, _top_features, name))[0], "s"
+        )
+        yield Figure(
+            f"{label}: peak memory of the process", peak_megabytes(_top_features, name), "MB"
+        )
 
 
 def _top_features(name: str) -> None:
@@ -33,6 +47,11 @@ def _top_features(name: str) -> None:
 
 def _random_chain(successors: int = 5) -> theory.Chain:
     rng = np.random.default_rng(0)
-    rows, columns = np.repeat(np.arange(STATES), successors), rng.integers(STATES, size=STATES * successors)
+    rows, columns = (
+        np.repeat(np.arange(STATES), successors),
+        rng.integers(STATES, size=STATES * successors),
+    )
     probabilities = rng.dirichlet(np.ones(successors), STATES).ravel()
-    return theory.from_matrix(sparse.coo_array((probabilities, (rows, columns)), shape=(STATES, STATES)))
+    return theory.from_matrix(
+        sparse.coo_array((probabilities, (rows, columns)), shape=(STATES, STATES))
+    )

@@ -13,7 +13,10 @@ class _TimeIsUpError(Exception):
 
 
 def rate(
-    loop: Callable[[Advance], object], seconds: float, skipped: int = 1, wait: Callable[[], object] = lambda: None
+    loop: Callable[[Advance], object],
+    seconds: float,
+    skipped: int = 1,
+    wait: Callable[[], object] = lambda: None,
 ) -> float:
     """The work a second that `loop` reports.
 

@@ -10,7 +10,14 @@ from statistics import fmean
 import numpy as np
 
 from coherl.bilinear import limits
-from coherl.bilinear.interface import Batch, ConfidenceSet, Environment, Hypothesis, HypothesisClass, Policy
+from coherl.bilinear.interface import (
+    Batch,
+    ConfidenceSet,
+    Environment,
+    Hypothesis,
+    HypothesisClass,
+    Policy,
+)
 from coherl.errors import require
 
 FAILURE_PROBABILITY = 0.01
@@ -46,7 +53,10 @@ def bilin_ucb(
     """
     _require_budget(hypotheses, iterations, batch_size)
     radius = default_radius(hypotheses, iterations, batch_size) if radius is None else radius
-    require(1e-100 <= radius <= 1e100, f"The radius must be a positive number from 1e-100 to 1e100, not {radius}.")
+    require(
+        1e-100 <= radius <= 1e100,
+        f"The radius must be a positive number from 1e-100 to 1e100, not {radius}.",
+    )
 
     feasible = hypotheses.confidence_set(radius)
     returns = defaultdict(list)
@@ -75,7 +85,9 @@ def default_radius(hypotheses: HypothesisClass, iterations: int, batch_size: int
     return max(radius, 1e-9)  # without noise there is still rounding
 
 
-def play(environment: Environment, policy: Policy, steps: int, count: int, rng: np.random.Generator) -> list[Batch]:
+def play(
+    environment: Environment, policy: Policy, steps: int, count: int, rng: np.random.Generator
+) -> list[Batch]:
     """Samples `count` trajectories side by side, and returns a batch for each step."""
     batches, states = [], environment.reset(count, rng)
     weight = np.full(count, 1 / count)
@@ -88,7 +100,11 @@ def play(environment: Environment, policy: Policy, steps: int, count: int, rng: 
 
 
 def _collect(
-    hypotheses: HypothesisClass, environment: Environment, f: Hypothesis, batch_size: int, rng: np.random.Generator
+    hypotheses: HypothesisClass,
+    environment: Environment,
+    f: Hypothesis,
+    batch_size: int,
+    rng: np.random.Generator,
 ) -> tuple[list[Batch], float]:
     """A batch for each step, and the mean return of f's greedy policy, from `batch_size` trajectories in all."""
     horizon, estimation_policy = hypotheses.horizon, hypotheses.estimation_policy
@@ -105,7 +121,9 @@ def _collect(
         thresholds = estimation_policy(h, states).cumsum(axis=1)[:, :-1]
         return (rng.random((len(states), 1)) >= thresholds).sum(axis=1)
 
-    return [play(environment, partial(deviating, h), h + 1, group_size, rng)[h] for h in range(horizon)], mean_return
+    return [
+        play(environment, partial(deviating, h), h + 1, group_size, rng)[h] for h in range(horizon)
+    ], mean_return
 
 
 def groups(hypotheses: HypothesisClass) -> int:

@@ -48,12 +48,24 @@ class Check:
         return self.regret_violation <= self.tolerance and self.reuse_violation <= self.tolerance
 
     def summary(self) -> dict[str, float]:
-        names = ("passed", "regret_violation", "reuse_violation", "dimension", "discrepancy_rank", "bellman_rank")
-        return {**{name: getattr(self, name) for name in names}, "hypotheses_checked": self.products.shape[1]}
+        names = (
+            "passed",
+            "regret_violation",
+            "reuse_violation",
+            "dimension",
+            "discrepancy_rank",
+            "bellman_rank",
+        )
+        return {
+            **{name: getattr(self, name) for name in names},
+            "hypotheses_checked": self.products.shape[1],
+        }
 
     def _rank(self, matrices: np.ndarray) -> int:
         """The largest over steps. The cut-off is absolute, since a whole step can be zero but for rounding."""
-        return max(int((dimension.spectrum([matrix]).values > self.tolerance).sum()) for matrix in matrices)
+        return max(
+            int((dimension.spectrum([matrix]).values > self.tolerance).sum()) for matrix in matrices
+        )
 
 
 def check(problem: Problem, *, count: int = 40) -> Check:
@@ -64,26 +76,39 @@ def check(problem: Problem, *, count: int = 40) -> Check:
     hypotheses, world, d = problem.hypotheses, problem.world, problem.dimension
     if not isinstance(hypotheses, FiniteClass):
         raise UserError("The checker needs a finite class. Check a finite part of this one.")
-    require(problem.truth is not None, "The definition refers to the true hypothesis: put it in the class.")
+    require(
+        problem.truth is not None,
+        "The definition refers to the true hypothesis: put it in the class.",
+    )
     require(
         count >= min(len(hypotheses), 2 if problem.form else d + 2),
         f"{count} hypotheses fit a form of dimension {d} whatever the class. Raise `count` to at least {d + 2}.",
     )
-    others = np.random.default_rng(0).permutation(np.delete(np.arange(len(hypotheses)), problem.truth))
+    others = np.random.default_rng(0).permutation(
+        np.delete(np.arange(len(hypotheses)), problem.truth)
+    )
     chosen = np.append(problem.truth, others[: count - 1])
 
     errors, discrepancies = np.empty((2, world.horizon, len(chosen), len(chosen)))
     for i, f in enumerate(chosen.tolist()):
         for h in range(world.horizon):
             batch = world.exact_batch(problem.policy(f), h, hypotheses.estimation_policy)
-            limits.require_fits("The check", hypotheses_checked=len(chosen), possible_transitions=len(batch.weight))
+            limits.require_fits(
+                "The check", hypotheses_checked=len(chosen), possible_transitions=len(batch.weight)
+            )
             discrepancies[h, i] = hypotheses.discrepancy(f, chosen, batch)
             errors[h, i] = _mean_bellman_errors(hypotheses, chosen, batch)
 
     if problem.form:
-        w, phi = (np.stack([side(f) for f in chosen.tolist()], axis=1) for side in (problem.form.w, problem.form.phi))
+        w, phi = (
+            np.stack([side(f) for f in chosen.tolist()], axis=1)
+            for side in (problem.form.w, problem.form.phi)
+        )
         shape = (world.horizon, len(chosen), d)
-        require(w.shape == phi.shape == shape, f"The form's w and phi must each give [H, d] = {[world.horizon, d]}.")
+        require(
+            w.shape == phi.shape == shape,
+            f"The form's w and phi must each give [H, d] = {[world.horizon, d]}.",
+        )
     else:
         left, values, right = np.linalg.svd(discrepancies)
         w, phi = right[:, :d].mT, left[:, :, :d] * values[:, None, :d]
@@ -91,11 +116,17 @@ def check(problem: Problem, *, count: int = 40) -> Check:
     return Check(errors, discrepancies, phi @ (w - w[:, :1]).mT, d, TOLERANCE * float(scale))
 
 
-def _mean_bellman_errors(hypotheses: HypothesisClass, chosen: np.ndarray, batch: Batch) -> np.ndarray:
+def _mean_bellman_errors(
+    hypotheses: HypothesisClass, chosen: np.ndarray, batch: Batch
+) -> np.ndarray:
     """[G] means, with the batch's own actions (Q-type) or, after an estimation policy, with each g's (V-type)."""
     errors = hypotheses.bellman_errors(chosen, batch)
     if hypotheses.estimation_policy is None:
         return errors @ batch.weight
-    chance = hypotheses.estimation_policy(batch.h, batch.state)[np.arange(len(batch.action)), batch.action]
-    agrees = np.stack([hypotheses.policy(g, batch.h, batch.state) == batch.action for g in chosen.tolist()])
+    chance = hypotheses.estimation_policy(batch.h, batch.state)[
+        np.arange(len(batch.action)), batch.action
+    ]
+    agrees = np.stack(
+        [hypotheses.policy(g, batch.h, batch.state) == batch.action for g in chosen.tolist()]
+    )
     return (errors * agrees) @ (batch.weight / chance)

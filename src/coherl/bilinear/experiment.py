@@ -60,10 +60,19 @@ class Result:
     def share_of_gap(self, value: float) -> float:
         """0 at a random policy's value, and 1 at the optimum, also where the two are the same."""
         gap = self.optimal_value - self.random_policy_value
-        return 1 - (self.optimal_value - value) / gap if gap > 1e-12 * abs(self.optimal_value) else 1.0
+        return (
+            1 - (self.optimal_value - value) / gap if gap > 1e-12 * abs(self.optimal_value) else 1.0
+        )
 
     def summary(self) -> dict[str, Any]:
-        names = ("optimal_value", "policy_value", "random_policy_value", "gap_closed", "trajectories", "radius")
+        names = (
+            "optimal_value",
+            "policy_value",
+            "random_policy_value",
+            "gap_closed",
+            "trajectories",
+            "radius",
+        )
         return {
             **{name: getattr(self, name) for name in names},
             "infeasible": self.infeasible,
@@ -87,7 +96,12 @@ def run(
     radius = default_radius(hypotheses, iterations, batch_size) if radius is None else radius
     rng = np.random.default_rng([seed, LEARNER_STREAM])
     learner = bilin_ucb(
-        hypotheses, world.environment(), iterations=iterations, batch_size=batch_size, radius=radius, rng=rng
+        hypotheses,
+        world.environment(),
+        iterations=iterations,
+        batch_size=batch_size,
+        radius=radius,
+        rng=rng,
     )
 
     value = cache(lambda f: world.value(problem.policy(f)))
@@ -116,4 +130,6 @@ def run(
         )
         history.append(record)
         on_iteration(record)
-    return Result(step.best, world.optimal_value(), world.random_policy_value(), radius, tuple(history))
+    return Result(
+        step.best, world.optimal_value(), world.random_policy_value(), radius, tuple(history)
+    )

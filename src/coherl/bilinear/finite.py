@@ -16,7 +16,10 @@ class FiniteClass(HypothesisClass):
     def __init__(self, claimed_values: np.ndarray, horizon: int, noise: float) -> None:
         """`claimed_values` [F] is V_f at the start, in the mean over first states."""
         limits.require_searchable(len(claimed_values))
-        require(np.isfinite(claimed_values).all(), "A hypothesis claims a value that is NaN or infinite.")
+        require(
+            np.isfinite(claimed_values).all(),
+            "A hypothesis claims a value that is NaN or infinite.",
+        )
         self.claimed_values, self.horizon, self.noise = claimed_values, horizon, noise
 
     def __len__(self) -> int:
@@ -51,13 +54,17 @@ class Survivors:
         return f, float(self.source.claimed_values[f])
 
     def updated(self, f: int, batches: list[Batch]) -> "Survivors":
-        cumulative = self.cumulative + np.stack([self._means(f, batch) for batch in batches], axis=1) ** 2
+        cumulative = (
+            self.cumulative + np.stack([self._means(f, batch) for batch in batches], axis=1) ** 2
+        )
         keep = (np.sqrt(cumulative) <= self.radius).all(axis=1)
         return replace(self, members=self.members[keep], cumulative=cumulative[keep])
 
     def _means(self, f: int, batch: Batch) -> np.ndarray:
         parts = limits.chunks(self.members, self.source.entries_per_hypothesis(batch))
-        means = np.concatenate([self.source.discrepancy(f, part, batch) for part in parts], axis=None)
+        means = np.concatenate(
+            [self.source.discrepancy(f, part, batch) for part in parts], axis=None
+        )
         require(
             means.shape == self.members.shape and np.isfinite(means).all(),
             f"The discrepancy must give one finite number for each hypothesis, and at step {batch.h} it did not.",
@@ -68,7 +75,9 @@ class Survivors:
 class DiscreteClass(FiniteClass):
     """Subclass this where states and actions are 0 .. S-1 and 0 .. A-1, and write only `action_values`."""
 
-    def __init__(self, count: int, horizon: int, actions: int, initial: np.ndarray, reward_noise: float) -> None:
+    def __init__(
+        self, count: int, horizon: int, actions: int, initial: np.ndarray, reward_noise: float
+    ) -> None:
         """`initial` [S] is the distribution of first states, and `reward_noise` the rewards' standard deviation."""
         limits.require_searchable(count, horizon * len(initial) * actions)
         self.states, self.actions = len(initial), actions
@@ -79,13 +88,17 @@ class DiscreteClass(FiniteClass):
             for h in range(1, horizon):
                 span = max(span, np.ptp(self.v(part, h, everywhere), axis=1).max())
         # Under the truth only r and V(s') are random, and V(s') deviates by at most half its span (Hoeffding).
-        super().__init__(np.concatenate(claimed), horizon, noise=float(np.hypot(reward_noise, span / 2)))
+        super().__init__(
+            np.concatenate(claimed), horizon, noise=float(np.hypot(reward_noise, span / 2))
+        )
 
     @abstractmethod
     def action_values(self, hypotheses: np.ndarray, h: int, states: np.ndarray) -> np.ndarray:
         """[G, n, A]"""
 
-    def q(self, hypotheses: np.ndarray, h: int, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def q(
+        self, hypotheses: np.ndarray, h: int, states: np.ndarray, actions: np.ndarray
+    ) -> np.ndarray:
         seen, position = self._distinct(states)
         return self.action_values(hypotheses, h, seen)[:, position, actions]
 
@@ -100,7 +113,10 @@ class DiscreteClass(FiniteClass):
     def discrepancy(self, f: int, hypotheses: np.ndarray, batch: Batch) -> np.ndarray:
         """The mean Bellman error, summed over distinct states so that a larger batch costs no more."""
         pairs, weight = totals(batch.state * self.actions + batch.action, batch.weight)
-        means = self.q(hypotheses, batch.h, *np.divmod(pairs, self.actions)) @ weight - batch.reward @ batch.weight
+        means = (
+            self.q(hypotheses, batch.h, *np.divmod(pairs, self.actions)) @ weight
+            - batch.reward @ batch.weight
+        )
         if batch.h + 1 == self.horizon:
             return means
         next_states, weight = totals(batch.next_state, batch.weight)

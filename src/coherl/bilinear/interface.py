@@ -12,7 +12,8 @@ import numpy as np
 
 Hypothesis = Any  # hashable: an index into a finite class, or a tuple of weights
 Policy = Callable[[int, np.ndarray], np.ndarray]  # (h, states [n, ...]) -> actions [n, ...]
-RandomPolicy = Callable[[int, np.ndarray], np.ndarray]  # (h, states [n, ...]) -> probabilities [n, A]
+# (h, states [n, ...]) -> probabilities [n, A]
+RandomPolicy = Callable[[int, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,9 @@ class Environment:
 
     reset: Callable[[int, np.random.Generator], np.ndarray]  # (n, rng) -> first states
     # (h, states, actions, rng) -> (rewards, next states)
-    step: Callable[[int, np.ndarray, np.ndarray, np.random.Generator], tuple[np.ndarray, np.ndarray]]
+    step: Callable[
+        [int, np.ndarray, np.ndarray, np.random.Generator], tuple[np.ndarray, np.ndarray]
+    ]
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,9 @@ class HypothesisClass(ABC):
     estimation_policy: RandomPolicy | None = None
 
     @abstractmethod
-    def q(self, hypotheses: np.ndarray, h: int, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def q(
+        self, hypotheses: np.ndarray, h: int, states: np.ndarray, actions: np.ndarray
+    ) -> np.ndarray:
         """[G, n] action values."""
 
     @abstractmethod

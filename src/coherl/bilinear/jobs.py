@@ -25,14 +25,23 @@ _COLUMNS = {
 
 
 def learn(
-    model: str, seed: int, sizes: dict[str, Any], learner: dict[str, Any], out: Path | None, stream: IO[str]
+    model: str,
+    seed: int,
+    sizes: dict[str, Any],
+    learner: dict[str, Any],
+    out: Path | None,
+    stream: IO[str],
 ) -> dict[str, Any]:
     """Shows each iteration on `stream`. `sizes` go to `models.make`, and `learner` to `experiment.run`."""
 
     def show(record: experiment.Record) -> None:
         if record.iteration == 0:
             print(*(f"{heading:>12}" for heading in _COLUMNS), file=stream)
-        print(*(f"{_cell(getattr(record, name)):>12}" for name in _COLUMNS.values()), file=stream, flush=True)
+        print(
+            *(f"{_cell(getattr(record, name)):>12}" for name in _COLUMNS.values()),
+            file=stream,
+            flush=True,
+        )
 
     with _new_folder(out) as folder:
         problem = models.make(model, seed, **sizes)
@@ -44,7 +53,12 @@ def learn(
                 f"realizable, or the radius {result.radius:.3g} is too small. Returning the best policy so far. "
                 "Try a larger --radius."
             )
-        settings = {"model": model, "seed": seed, "options": sizes | learner, "dimension": problem.dimension}
+        settings = {
+            "model": model,
+            "seed": seed,
+            "options": sizes | learner,
+            "dimension": problem.dimension,
+        }
         summary = settings | result.summary()
         if folder:
             from coherl.bilinear import plots  # Matplotlib takes longer to load than most runs take
@@ -77,7 +91,9 @@ def _new_folder(out: Path | None) -> contextlib.AbstractContextManager[Path | No
 
 
 def _write_result(folder: Path, summary: dict[str, Any]) -> None:
-    files.write_json(folder / "result.json", {"format_version": FORMAT_VERSION, "coherl": __version__, **summary})
+    files.write_json(
+        folder / "result.json", {"format_version": FORMAT_VERSION, "coherl": __version__, **summary}
+    )
 
 
 def as_table(rows: list[studies.Row]) -> str:
@@ -85,7 +101,10 @@ def as_table(rows: list[studies.Row]) -> str:
     names = [name for name in rows[0] if name != "trials"]
     lines = [names, *([_cell(row[name]) for name in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in lines)
+    return "\n".join(
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        for name, *cells in lines
+    )
 
 
 def _cell(value: Any) -> str:

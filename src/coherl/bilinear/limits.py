@@ -8,7 +8,8 @@ import numpy as np
 from coherl.errors import require
 
 MAX_HYPOTHESES = 1_000_000
-MAX_Q_VALUES = 250_000_000  # hypotheses x steps x states x actions: one pass over them takes seconds
+# Hypotheses x steps x states x actions: one pass over them takes seconds.
+MAX_Q_VALUES = 250_000_000
 MAX_ARRAY_ENTRIES = 40_000_000  # 320 MB
 MAX_HORIZON = 100
 MAX_ITERATIONS = 10_000

@@ -21,8 +21,19 @@ def plot_run(result: Result, title: str, folder: Path) -> None:
     history, optimum = result.history, result.optimal_value
     trajectories = [record.trajectories for record in history]
 
-    loss.plot(trajectories, [optimum - record.value for record in history], "o", markersize=4, label="policy played")
-    loss.step(trajectories, [optimum - record.best_value for record in history], where="post", label="best so far")
+    loss.plot(
+        trajectories,
+        [optimum - record.value for record in history],
+        "o",
+        markersize=4,
+        label="policy played",
+    )
+    loss.step(
+        trajectories,
+        [optimum - record.best_value for record in history],
+        where="post",
+        label="best so far",
+    )
     loss.axhline(optimum - result.random_policy_value, label="random policy", **canvas.GUIDE)
     loss.set_ylabel("suboptimality")
     loss.legend()
@@ -39,7 +50,9 @@ def plot_run(result: Result, title: str, folder: Path) -> None:
 
 @canvas.style()
 def plot_study(study: str, rows: list[Row], folder: Path) -> None:
-    for name, figure in {"defaults": _defaults, "scaling": _scaling, "lock": _lock}[study](rows).items():
+    for name, figure in {"defaults": _defaults, "scaling": _scaling, "lock": _lock}[study](
+        rows
+    ).items():
         (folder / f"{name}.png").write_bytes(canvas.png(figure))
 
 
@@ -60,7 +73,9 @@ def _defaults(rows: list[Row]) -> dict[str, Figure]:
     }
 
 
-def _by_model(rows: list[Row], curve: Callable[[Row], np.ndarray], label: str, guide: float) -> Figure:
+def _by_model(
+    rows: list[Row], curve: Callable[[Row], np.ndarray], label: str, guide: float
+) -> Figure:
     """A panel for each model, and a line for each seed."""
     figure = Figure((canvas.WIDTH_INCHES, 6.5), layout="constrained")
     figure.supxlabel("trajectories")
@@ -77,7 +92,9 @@ def _by_model(rows: list[Row], curve: Callable[[Row], np.ndarray], label: str, g
 
 def _scaling(rows: list[Row]) -> dict[str, Figure]:
     figure = Figure((canvas.WIDTH_INCHES, 3.6), layout="constrained")
-    for axes, varies in zip(figure.subplots(1, 2, sharey=True), ("states", "dimension"), strict=True):
+    for axes, varies in zip(
+        figure.subplots(1, 2, sharey=True), ("states", "dimension"), strict=True
+    ):
         _needed(axes, [row for row in rows if row["varies"] == varies], "model", "size", "log")
         axes.set_xlabel(varies)
     canvas.logarithmic(figure.axes[0], "y")  # which the panels share
@@ -97,7 +114,9 @@ def _needed(axes: Axes, rows: list[Row], series: str, x: str, scale: str) -> Non
     """Medians as lines, and quartiles as bands."""
     for name in dict.fromkeys(row[series] for row in rows):
         columns = (x, "lower_quartile", "median", "upper_quartile")
-        at, low, median, high = np.array([[row[c] for c in columns] for row in rows if row[series] == name], float).T
+        at, low, median, high = np.array(
+            [[row[c] for c in columns] for row in rows if row[series] == name], float
+        ).T
         (line,) = axes.plot(at, median, "o-", label=name)
         axes.fill_between(at, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     axes.set(xscale=scale, ylabel="trajectories needed")

@@ -20,17 +20,23 @@ class Coverage:
     def before(first: np.ndarray) -> "Coverage":
         """No rows yet. The first embedding [H, d] only sets the scale of lambda."""
         strength = RIDGE * float(np.square(first).sum(axis=1).max()) or RIDGE
-        return Coverage(strength, tuple(dimension.spectrum([np.zeros((1, len(row)))]) for row in first))
+        return Coverage(
+            strength, tuple(dimension.spectrum([np.zeros((1, len(row)))]) for row in first)
+        )
 
     def potential(self, phi: np.ndarray) -> np.ndarray:
         """[H] values of Phi_h' Sigma_h^-1 Phi_h: how new the embedding [H, d] is."""
         steps = zip(self.spectra, phi, strict=True)
-        return np.concatenate([seen.ridge_leverages(row[None], self.strength) for seen, row in steps])
+        return np.concatenate(
+            [seen.ridge_leverages(row[None], self.strength) for seen, row in steps]
+        )
 
     def updated(self, phi: np.ndarray) -> "Coverage":
         # The rows values x vectors have the same Gram matrix as all the earlier rows.
         steps = zip(self.spectra, phi, strict=True)
-        spectra = (dimension.spectrum([(seen.vectors * seen.values).T, row[None]]) for seen, row in steps)
+        spectra = (
+            dimension.spectrum([(seen.vectors * seen.values).T, row[None]]) for seen, row in steps
+        )
         return Coverage(self.strength, tuple(spectra))
 
     def information_gain(self) -> float:

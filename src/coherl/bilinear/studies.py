@@ -49,12 +49,18 @@ def run(study: str, seeds: range) -> list[Row]:
 
 def least_budget(succeeds: Callable[[int], bool], *, at_least: int = 1) -> int | None:
     """Where `succeeds` turns true among BUDGETS, by bisection; None if it fails at the largest."""
-    index = bisect.bisect_left(BUDGETS, True, key=lambda budget: budget >= at_least and succeeds(budget))
+    index = bisect.bisect_left(
+        BUDGETS, True, key=lambda budget: budget >= at_least and succeeds(budget)
+    )
     return BUDGETS[index] if index < len(BUDGETS) else None
 
 
 def _make(model: str, seed: int, **sizes: int) -> Problem:
-    return make("linear-bandit", seed, continuous=True, **sizes) if model == CONTINUOUS else make(model, seed, **sizes)
+    return (
+        make("linear-bandit", seed, continuous=True, **sizes)
+        if model == CONTINUOUS
+        else make(model, seed, **sizes)
+    )
 
 
 def _with_defaults(seed: int, model: str) -> Row:
@@ -86,10 +92,16 @@ def _tally(trials: list[Row]) -> Row:
 
 
 def _needed_by_bilin_ucb(problem: Problem, seed: int, iterations: int) -> int | None:
-    unscored = Problem(problem.hypotheses, problem.world, problem.truth, problem.dimension)  # skips the potential
+    # Skips the potential.
+    unscored = Problem(problem.hypotheses, problem.world, problem.truth, problem.dimension)
 
     def succeeds(batch_size: int) -> bool:
-        return experiment.run(unscored, seed=seed, iterations=iterations, batch_size=batch_size).gap_closed >= TARGET
+        return (
+            experiment.run(
+                unscored, seed=seed, iterations=iterations, batch_size=batch_size
+            ).gap_closed
+            >= TARGET
+        )
 
     batch_size = least_budget(succeeds, at_least=groups(problem.hypotheses))
     return batch_size and batch_size * iterations
@@ -103,9 +115,13 @@ def _needed_on_lock(seed: int, method: str, horizon: int) -> int | None:
     lock = make("combination-lock", seed, horizon=horizon)
     if method == "BiLin-UCB":
         return _needed_by_bilin_ucb(lock, seed, lock.iterations)
-    choose = partial(trajectory_tree, cast(DiscreteClass, lock.hypotheses), lock.world.environment())
+    choose = partial(
+        trajectory_tree, cast(DiscreteClass, lock.hypotheses), lock.world.environment()
+    )
     # Only the true combination is worth anything.
-    return least_budget(lambda n: choose(n, np.random.default_rng([seed, experiment.LEARNER_STREAM])) == lock.truth)
+    return least_budget(
+        lambda n: choose(n, np.random.default_rng([seed, experiment.LEARNER_STREAM])) == lock.truth
+    )
 
 
 def _quartiles(trials: list[int | None]) -> Row:
@@ -113,19 +129,30 @@ def _quartiles(trials: list[int | None]) -> Row:
     needed = np.array([trial or np.inf for trial in trials])
     levels = {"lower_quartile": 0.25, "median": 0.5, "upper_quartile": 0.75}
     values = np.quantile(needed, list(levels.values()), method="inverted_cdf")
-    quartiles = {name: int(value) if np.isfinite(value) else None for name, value in zip(levels, values, strict=True)}
+    quartiles = {
+        name: int(value) if np.isfinite(value) else None
+        for name, value in zip(levels, values, strict=True)
+    }
     return {**quartiles, "unsolved": trials.count(None)}
 
 
 STUDIES: dict[str, tuple[list[Row], Callable[..., Any], Callable[[list[Any]], Row]]] = {
     "defaults": ([{"model": model} for model in (*MODELS, CONTINUOUS)], _with_defaults, _tally),
     "scaling": (
-        [{"model": model, "varies": varies, "size": n} for (model, varies), sizes in SCALING.items() for n in sizes],
+        [
+            {"model": model, "varies": varies, "size": n}
+            for (model, varies), sizes in SCALING.items()
+            for n in sizes
+        ],
         _needed_at_size,
         _quartiles,
     ),
     "lock": (
-        [{"method": method, "horizon": h} for method in ("BiLin-UCB", "trajectory tree") for h in LOCK_HORIZONS],
+        [
+            {"method": method, "horizon": h}
+            for method in ("BiLin-UCB", "trajectory tree")
+            for h in LOCK_HORIZONS
+        ],
         _needed_on_lock,
         _quartiles,
     ),

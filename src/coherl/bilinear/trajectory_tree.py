@@ -14,9 +14,14 @@ def trajectory_tree(
     """The hypothesis whose greedy policy has the highest estimated value (Kearns, Mansour and Ng 2000)."""
     actions = hypotheses.actions
     batches = play(
-        environment, lambda h, states: rng.integers(actions, size=len(states)), hypotheses.horizon, episodes, rng
+        environment,
+        lambda h, states: rng.integers(actions, size=len(states)),
+        hypotheses.horizon,
+        episodes,
+        rng,
     )
-    rewarded = np.flatnonzero(np.any([batch.reward for batch in batches], axis=0))  # the others add nothing
+    # The others add nothing.
+    rewarded = np.flatnonzero(np.any([batch.reward for batch in batches], axis=0))
 
     def estimates(part: np.ndarray) -> np.ndarray:
         total, weight = np.zeros(len(part)), np.ones((len(part), len(rewarded))) / episodes

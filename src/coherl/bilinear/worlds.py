@@ -30,7 +30,9 @@ class World(ABC):
     def random_policy_value(self) -> float: ...
 
     @abstractmethod
-    def exact_batch(self, policy: Policy, h: int, estimation_policy: RandomPolicy | None = None) -> Batch:
+    def exact_batch(
+        self, policy: Policy, h: int, estimation_policy: RandomPolicy | None = None
+    ) -> Batch:
         """Transitions at step h, weighted so that the mean of a discrepancy over them is its expectation."""
 
     @abstractmethod
@@ -67,7 +69,11 @@ class TabularMDP(World):
             )
 
     def environment(self) -> Environment:
-        first, mixing, emission = _Sampler(self.initial), _Sampler(self.mixing), _Sampler(self.emission)
+        first, mixing, emission = (
+            _Sampler(self.initial),
+            _Sampler(self.mixing),
+            _Sampler(self.emission),
+        )
 
         def step(
             h: int, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator
@@ -88,7 +94,9 @@ class TabularMDP(World):
 
     def backup(self, next_values: np.ndarray) -> np.ndarray:
         """[..., S, A] values of r + E V(s'), for next values [..., S]."""
-        return self.rewards + np.tensordot(next_values @ self.emission.T, self.mixing, axes=(-1, -1))
+        return self.rewards + np.tensordot(
+            next_values @ self.emission.T, self.mixing, axes=(-1, -1)
+        )
 
     def value(self, policy: Policy) -> float:
         return float((self.occupancy(policy) * self.rewards).sum())
@@ -99,24 +107,37 @@ class TabularMDP(World):
     def random_policy_value(self) -> float:
         return self._value_of_choosing("mean")
 
-    def exact_batch(self, policy: Policy, h: int, estimation_policy: RandomPolicy | None = None) -> Batch:
+    def exact_batch(
+        self, policy: Policy, h: int, estimation_policy: RandomPolicy | None = None
+    ) -> Batch:
         pairs = self.occupancy(policy)[h]
         if estimation_policy is not None:
             pairs = pairs.sum(axis=1, keepdims=True) * estimation_policy(h, self._states)
         states, actions = np.nonzero(pairs)
-        limits.require_fits("The exact transitions", visited_states_and_actions=len(states), states=len(self.initial))
+        limits.require_fits(
+            "The exact transitions",
+            visited_states_and_actions=len(states),
+            states=len(self.initial),
+        )
         joint = pairs[states, actions, None] * self.mixing[states, actions] @ self.emission
         rows, next_states = np.nonzero(joint)
         states, actions = states[rows], actions[rows]
         # Rewards are at their means, which is exact for a discrepancy that is affine in the reward.
-        return Batch(h, states, actions, self.rewards[states, actions], next_states, joint[rows, next_states])
+        return Batch(
+            h, states, actions, self.rewards[states, actions], next_states, joint[rows, next_states]
+        )
 
     def arrays(self, policy: Policy) -> dict[str, np.ndarray]:
         if self.rewards.size * len(self.initial) <= MAX_SAVED_TRANSITIONS:
             dynamics = {"transitions": self.mixing @ self.emission}
         else:
             dynamics = {"mixing": self.mixing, "emission": self.emission}
-        return {**dynamics, "rewards": self.rewards, "initial": self.initial, "policy": self._table(policy)}
+        return {
+            **dynamics,
+            "rewards": self.rewards,
+            "initial": self.initial,
+            "policy": self._table(policy),
+        }
 
     @cached_property
     def _states(self) -> np.ndarray:
@@ -142,5 +163,6 @@ class _Sampler:
         self.edges = row + (cumulative / cumulative[:, -1:])[row, self.outcomes]
 
     def draw(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        points = np.minimum(rows + rng.random(len(rows)), np.nextafter(rows + 1.0, 0))  # the sum can round up
+        # The sum can round up.
+        points = np.minimum(rows + rng.random(len(rows)), np.nextafter(rows + 1.0, 0))
         return self.outcomes[np.searchsorted(self.edges, points, side="right")]

@@ -9,14 +9,24 @@ from coherl.errors import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--game", metavar="G", help="an Atari game or a Gymnasium id; default the policy's")
+    parser.add_argument(
+        "--game", metavar="G", help="an Atari game or a Gymnasium id; default the policy's"
+    )
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
-    parser.add_argument("--steps", required=True, type=flags.positive, metavar="N", help="agent steps to record")
+    parser.add_argument(
+        "--steps", required=True, type=flags.positive, metavar="N", help="agent steps to record"
+    )
     parser.add_argument("--policy", metavar="RUN", help="play with this run's weights")
     parser.add_argument(
-        "--epsilon", type=float, default=0.01, metavar="E", help="the policy's share of random actions; default 0.01"
+        "--epsilon",
+        type=float,
+        default=0.01,
+        metavar="E",
+        help="the policy's share of random actions; default 0.01",
     )
-    parser.add_argument("--rom", metavar="FILE", help="play this ROM instead of ale-py's or the policy's")
+    parser.add_argument(
+        "--rom", metavar="FILE", help="play this ROM instead of ale-py's or the policy's"
+    )
     parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="default 0")
     flags.add_saved_run(parser)
 
@@ -35,7 +45,9 @@ def run(args: argparse.Namespace) -> None:
     game = args.game and envs.resolve(args.game)
     sticky = games.sticky_of_id(args.game) if args.game else None
     if args.policy:
-        trained = saved.open_run(args.policy, args.iteration, allow_imports=args.allow_imports, game=game)
+        trained = saved.open_run(
+            args.policy, args.iteration, allow_imports=args.allow_imports, game=game
+        )
         environment = trained.environment()
         environment = dataclasses.replace(environment, rom=args.rom or environment.rom)
         if sticky is not None:
@@ -43,5 +55,10 @@ def run(args: argparse.Namespace) -> None:
         origin = {"policy": str(trained.folder.path.absolute()), "iteration": trained.iteration}
         collect(out, environment, args.steps, args.seed, trained.policy(), args.epsilon, origin)
     else:
-        collect(out, Environment(game, games.STICKY if sticky is None else sticky, rom=args.rom), args.steps, args.seed)
+        collect(
+            out,
+            Environment(game, games.STICKY if sticky is None else sticky, rom=args.rom),
+            args.steps,
+            args.seed,
+        )
     progress.say(f"Recorded {args.steps:,} steps in {out}.")

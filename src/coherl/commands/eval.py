@@ -6,8 +6,12 @@ from coherl.commands import flags, trained_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run's folder, or a Dopamine run or checkpoint")
-    parser.add_argument("--episodes", type=flags.positive, default=10, metavar="N", help="default 10")
+    parser.add_argument(
+        "run", metavar="RUN", help="a run's folder, or a Dopamine run or checkpoint"
+    )
+    parser.add_argument(
+        "--episodes", type=flags.positive, default=10, metavar="N", help="default 10"
+    )
     parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="default 0")
     parser.add_argument("--video", metavar="FILE", help="also record one episode, as .gif or .mp4")
     trained_run.add_arguments(parser)
@@ -36,12 +40,16 @@ def run(args: argparse.Namespace) -> None:
         "game": environment.game,
         "iteration": trained.iteration,
         "mean_return": mean,
-        "standard_error": statistics.stdev(returns) / len(returns) ** 0.5 if len(returns) > 1 else None,
+        "standard_error": statistics.stdev(returns) / len(returns) ** 0.5
+        if len(returns) > 1
+        else None,
         "human_normalized": games.human_normalized(str(environment.game), mean),
         "capped_episodes": sum(capped),
         "returns": returns,
         "lengths": lengths,
     }
     if args.video:
-        result["video_return"] = video.record(Path(args.video), trained.policy(), environment, evaluation.epsilon, rng)
+        result["video_return"] = video.record(
+            Path(args.video), trained.policy(), environment, evaluation.epsilon, rng
+        )
     flags.show(result, args)

@@ -27,12 +27,20 @@ SHORT_FLAGS: dict[str, tuple[type, str, tuple[str, ...], str]] = {
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--agent", metavar="NAME", help="dqn, dqn_adam, rainbow, iqn (the default) or miqn")
+    parser.add_argument(
+        "--agent", metavar="NAME", help="dqn, dqn_adam, rainbow, iqn (the default) or miqn"
+    )
     repeated: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
-    parser.add_argument("--gin_files", metavar="F", help="gin files, by path or shipped name", **repeated)
-    parser.add_argument("--gin_bindings", metavar="B", help="bindings such as 'Agent.gamma = 0.9'", **repeated)
+    parser.add_argument(
+        "--gin_files", metavar="F", help="gin files, by path or shipped name", **repeated
+    )
+    parser.add_argument(
+        "--gin_bindings", metavar="B", help="bindings such as 'Agent.gamma = 0.9'", **repeated
+    )
     for flag, (kind, placeholder, names, text) in SHORT_FLAGS.items():
-        parser.add_argument(f"--{flag}", type=kind, metavar=placeholder, help=f"{text} ({', '.join(names)})")
+        parser.add_argument(
+            f"--{flag}", type=kind, metavar=placeholder, help=f"{text} ({', '.join(names)})"
+        )
 
 
 def values(args: argparse.Namespace) -> dict[str, Any]:
@@ -45,8 +53,12 @@ def values(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_saved_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--iteration", type=natural, metavar="I", help="a kept iteration; default the newest")
-    parser.add_argument("--allow_imports", action="store_true", help="import the modules that the run names")
+    parser.add_argument(
+        "--iteration", type=natural, metavar="I", help="a kept iteration; default the newest"
+    )
+    parser.add_argument(
+        "--allow_imports", action="store_true", help="import the modules that the run names"
+    )
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -80,5 +92,7 @@ def positive(text: str) -> int:
 
 def _whole_number(text: str, minimum: int) -> int:
     if not text.replace("_", "").isdecimal() or int(text) < minimum:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least {minimum}, not {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"expected a whole number of at least {minimum}, not {text!r}"
+        )
     return int(text)

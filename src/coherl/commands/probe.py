@@ -22,19 +22,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RUN|FEATURES",
         help="a run's folder, a Dopamine run or checkpoint, or [states, units] as .npy, .npz, .safetensors or CSV",
     )
-    parser.add_argument("--data", metavar="DIR", help="draw the states from this dataset; default the run's own")
-    parser.add_argument("--percent", type=float, metavar="P", help="the part of the dataset to draw from")
-    parser.add_argument("--states", type=flags.positive, metavar="N", help="default the run's, or every row of a file")
     parser.add_argument(
-        "--cutoff", type=float, metavar="C", help="rank cut-off, as a share of the largest singular value; default 1e-5"
+        "--data", metavar="DIR", help="draw the states from this dataset; default the run's own"
     )
-    parser.add_argument("--out", type=Path, metavar="PAGE.html", help="also write a page that explains the result")
+    parser.add_argument(
+        "--percent", type=float, metavar="P", help="the part of the dataset to draw from"
+    )
+    parser.add_argument(
+        "--states",
+        type=flags.positive,
+        metavar="N",
+        help="default the run's, or every row of a file",
+    )
+    parser.add_argument(
+        "--cutoff",
+        type=float,
+        metavar="C",
+        help="rank cut-off, as a share of the largest singular value; default 1e-5",
+    )
+    parser.add_argument(
+        "--out", type=Path, metavar="PAGE.html", help="also write a page that explains the result"
+    )
     group = parser.add_argument_group("for a file of features")
     group.add_argument("--key", metavar="NAME", help="the array to read from .npz or .safetensors")
-    group.add_argument("--next", metavar="FILE", help="the features of each state's successor, for feature_dot")
-    group.add_argument("--next_key", metavar="NAME", help="their array, in --next or else in FEATURES")
     group.add_argument(
-        "--header_lines", type=flags.natural, metavar="N", help="lines of CSV above the numbers; default detected"
+        "--next", metavar="FILE", help="the features of each state's successor, for feature_dot"
+    )
+    group.add_argument(
+        "--next_key", metavar="NAME", help="their array, in --next or else in FEATURES"
+    )
+    group.add_argument(
+        "--header_lines",
+        type=flags.natural,
+        metavar="N",
+        help="lines of CSV above the numbers; default detected",
     )
     group.add_argument(
         "--skip_columns",
@@ -54,9 +75,15 @@ def run(args: argparse.Namespace) -> None:
 
     target = Path(args.target).expanduser()
     require(target.exists(), f"{target} does not exist. Name a run's folder or a file of features.")
-    is_run = target.is_dir() or (checkpoints.recognize(target) and not formats.looks_like_safetensors(target))
+    is_run = target.is_dir() or (
+        checkpoints.recognize(target) and not formats.looks_like_safetensors(target)
+    )
     for flag in _FILE_FLAGS if is_run else _RUN_FLAGS:
-        kinds = "a file of features, not with a run" if is_run else "a run's folder, not with a file of features"
+        kinds = (
+            "a file of features, not with a run"
+            if is_run
+            else "a run's folder, not with a file of features"
+        )
         require(getattr(args, flag) in (None, []), f"--{flag} goes with {kinds}.")
     if args.cutoff is not None:
         measuring.require_cutoff(args.cutoff)
@@ -97,7 +124,11 @@ def _probe_run(path: Path, args: argparse.Namespace) -> None:
 
 
 def _show(
-    title: str, features: "Matrix", result: "Result", states: "ProbeStates | None", args: argparse.Namespace
+    title: str,
+    features: "Matrix",
+    result: "Result",
+    states: "ProbeStates | None",
+    args: argparse.Namespace,
 ) -> None:
     from coherl.probe import diagnostics
     from coherl.support import progress

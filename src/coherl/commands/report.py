@@ -8,13 +8,35 @@ from coherl.commands import flags
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("paths", nargs="+", metavar="DIR", help="searched for runs, Dopamine's logs and its published curves")
-    add("--out", default="report.html", metavar="FILE", help="the page; the rest goes in a folder beside it")
-    add("--games", nargs="+", metavar="G", help="show only these games")
-    add("--baselines", nargs="+", metavar="NAME", help="of Dopamine's published curves, show only these agents")
-    add("--returns", choices=("eval", "train"), help="default evaluation returns, if all runs have them")
     add(
-        "--iteration", type=flags.natural, metavar="I", help="take final values here; default where all groups have got"
+        "paths",
+        nargs="+",
+        metavar="DIR",
+        help="searched for runs, Dopamine's logs and its published curves",
+    )
+    add(
+        "--out",
+        default="report.html",
+        metavar="FILE",
+        help="the page; the rest goes in a folder beside it",
+    )
+    add("--games", nargs="+", metavar="G", help="show only these games")
+    add(
+        "--baselines",
+        nargs="+",
+        metavar="NAME",
+        help="of Dopamine's published curves, show only these agents",
+    )
+    add(
+        "--returns",
+        choices=("eval", "train"),
+        help="default evaluation returns, if all runs have them",
+    )
+    add(
+        "--iteration",
+        type=flags.natural,
+        metavar="I",
+        help="take final values here; default where all groups have got",
     )
     add(
         "--last",
@@ -31,10 +53,14 @@ def run(args: argparse.Namespace) -> None:
 
     out = Path(args.out).expanduser()
     writing.require_writable(out)
-    found = finding.find([Path(path).expanduser() for path in args.paths], args.games, args.baselines)
+    found = finding.find(
+        [Path(path).expanduser() for path in args.paths], args.games, args.baselines
+    )
     result = analysis.analyse(groups.form(found.runs, args.returns), args.iteration, args.last)
     notes = caveats.all_of(result, found)
     writing.write(result, notes, out)
     for note in filter(None, (caveats.demonstration(result), *notes)):
         progress.say(f"Note: {note}")
-    print(f"Wrote {out}, with its figures as PDF and its numbers as CSV in {writing.folder_of(out)}.")
+    print(
+        f"Wrote {out}, with its figures as PDF and its numbers as CSV in {writing.folder_of(out)}."
+    )

@@ -29,9 +29,13 @@ _SLURM_FLAGS: dict[str, tuple[type, str, str]] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--base_dir", required=True, metavar="DIR", help="gets a folder for each run")
+    parser.add_argument(
+        "--base_dir", required=True, metavar="DIR", help="gets a folder for each run"
+    )
     flags.add_settings(parser)
-    parser.add_argument("--executor", choices=("local", "slurm"), default="local", help="default local")
+    parser.add_argument(
+        "--executor", choices=("local", "slurm"), default="local", help="default local"
+    )
     parser.add_argument(
         "--workers",
         type=flags.positive,
@@ -45,15 +49,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="train up to N runs that differ only in seed and alpha in one process (sweep.pack); default 1",
     )
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--dry_run", action="store_true", help="check and list the runs, and write nothing")
-    mode.add_argument("--status", action="store_true", help="show the runs in --base_dir, and start none")
+    mode.add_argument(
+        "--dry_run", action="store_true", help="check and list the runs, and write nothing"
+    )
+    mode.add_argument(
+        "--status", action="store_true", help="show the runs in --base_dir, and start none"
+    )
     parser.add_argument(
-        "--wait", action="store_true", help="stay until no run is queued or running, and submit more as room appears"
+        "--wait",
+        action="store_true",
+        help="stay until no run is queued or running, and submit more as room appears",
     )
     flags.add_json(parser)
     slurm = parser.add_argument_group("with --executor slurm")
     for flag, (kind, placeholder, text) in _SLURM_FLAGS.items():
-        slurm.add_argument(f"--{flag}", type=kind, metavar=placeholder, help=f"{text} (Slurm.{flag})")
+        slurm.add_argument(
+            f"--{flag}", type=kind, metavar=placeholder, help=f"{text} (Slurm.{flag})"
+        )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -87,9 +99,15 @@ def _dry_run(args: argparse.Namespace, base_dir: Path) -> int:
 
     statuses, disk = launch.dry_run(_grid(args), base_dir)
     if args.json:
-        print(json.dumps({"runs": [each.as_json() for each in statuses], "disk_bytes": disk.total_bytes}))
+        print(
+            json.dumps(
+                {"runs": [each.as_json() for each in statuses], "disk_bytes": disk.total_bytes}
+            )
+        )
     else:
-        lines = [f"{each.job.path.name}  {each.state}".removesuffix("  waiting") for each in statuses]
+        lines = [
+            f"{each.job.path.name}  {each.state}".removesuffix("  waiting") for each in statuses
+        ]
         print(*lines, status.count(statuses), sep="\n", flush=True)
         progress.say(str(disk))
     return 0
@@ -113,7 +131,9 @@ def _grid(args: argparse.Namespace) -> "Grid":
     from coherl.sweep import grid
 
     given = {flag: getattr(args, flag) for flag in _SLURM_FLAGS if getattr(args, flag) is not None}
-    require(args.executor == "slurm" or not given, f"--{next(iter(given), '')} needs --executor slurm.")
+    require(
+        args.executor == "slurm" or not given, f"--{next(iter(given), '')} needs --executor slurm."
+    )
     values = flags.values(args) | {f"Slurm.{flag}": value for flag, value in given.items()}
     if args.pack:
         values["sweep.pack"] = args.pack

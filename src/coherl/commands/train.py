@@ -14,7 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--base_dir", required=True, metavar="RUN", help="the run's folder")
     flags.add_settings(parser)
     parser.add_argument(
-        "--allow_imports", action="store_true", help="with --base_dir alone, import the modules that the run names"
+        "--allow_imports",
+        action="store_true",
+        help="with --base_dir alone, import the modules that the run names",
     )
 
 
@@ -23,6 +25,11 @@ def run(args: argparse.Namespace) -> None:
 
     base_dir = Path(args.base_dir).expanduser()
     loaded = launch.configure(
-        base_dir, args.agent, args.gin_files, args.gin_bindings, flags.values(args), allow_imports=args.allow_imports
+        base_dir,
+        args.agent,
+        args.gin_files,
+        args.gin_bindings,
+        flags.values(args),
+        allow_imports=args.allow_imports,
     )
     launch.train(loaded, base_dir)

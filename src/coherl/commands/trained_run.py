@@ -13,17 +13,28 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_saved_run(parser)
     group = parser.add_argument_group("for Dopamine's checkpoints, which hold no settings")
-    group.add_argument("--game", metavar="G", help="default the one that the data or the path names")
+    group.add_argument(
+        "--game", metavar="G", help="default the one that the data or the path names"
+    )
     repeated: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
-    group.add_argument("--gin_files", metavar="F", help="the gin files that it was trained with", **repeated)
+    group.add_argument(
+        "--gin_files", metavar="F", help="the gin files that it was trained with", **repeated
+    )
     group.add_argument("--gin_bindings", metavar="B", help="and the bindings", **repeated)
 
 
-def open_run(path: str | Path, args: argparse.Namespace, likely_game: str | None = None) -> "SavedRun":
+def open_run(
+    path: str | Path, args: argparse.Namespace, likely_game: str | None = None
+) -> "SavedRun":
     from coherl.config import saved
     from coherl.gin_text import syntax
 
     gin = syntax.read(args.gin_files, args.gin_bindings)
     return saved.open_run(
-        path, args.iteration, allow_imports=args.allow_imports, game=args.game, gin=gin, likely_game=likely_game
+        path,
+        args.iteration,
+        allow_imports=args.allow_imports,
+        game=args.game,
+        gin=gin,
+        likely_game=likely_game,
     )

@@ -47,11 +47,14 @@ def read(
     preset = []
     if agent is not None:
         require(
-            agent in AGENTS, f"There is no agent {agent!r}.{suggest(agent, AGENTS)} Choose from {', '.join(AGENTS)}."
+            agent in AGENTS,
+            f"There is no agent {agent!r}.{suggest(agent, AGENTS)} Choose from {', '.join(AGENTS)}.",
         )
         preset = syntax.read_file(syntax.SHIPPED / f"{agent}.gin")
     given = syntax.read(files, bindings)
-    given += [syntax.Binding.of(name, value, syntax.FLAGS) for name, value in (values or {}).items()]
+    given += [
+        syntax.Binding.of(name, value, syntax.FLAGS) for name, value in (values or {}).items()
+    ]
     statements, surprises = translation.translate(preset, given)
     for notice in surprises:
         progress.say(notice)

@@ -57,7 +57,8 @@ class Config:
     settings: Settings
     user_parts: tuple[Made, ...] = ()
     bound: Bound = dataclasses.field(default=Bound({}, {}, {}), compare=False, repr=False)
-    typed: tuple[Binding, ...] = dataclasses.field(default=(), compare=False, repr=False)  # owed a notice if idle
+    # Owed a notice if idle.
+    typed: tuple[Binding, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     def default_torso(self, spec: Spec) -> networks.Torso:
         """The torso that suits these observations, with whatever is bound on its class."""
@@ -90,7 +91,10 @@ class Config:
 
     def text(self) -> str:
         """A gin file that gives these settings."""
-        lines = [f"import {module}" for module in sorted({made.maker.__module__ for made in self.user_parts})]
+        lines = [
+            f"import {module}"
+            for module in sorted({made.maker.__module__ for made in self.user_parts})
+        ]
         previous = None
         for name, value in self.bindings().items():
             selector = name.rpartition(".")[0]
@@ -102,13 +106,16 @@ class Config:
 
     def _origin(self, value: Any) -> Made | None:
         """How `value` was made, if it is a section or a part."""
-        if not self.user_parts and type(value) in _PLAIN_TYPES:  # a user's function may return anything
+        # A user's function may return anything.
+        if not self.user_parts and type(value) in _PLAIN_TYPES:
             return None
         for made in self.user_parts:
             if made.part is value:
                 return made
         if dataclasses.is_dataclass(value):
-            arguments = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            arguments = {
+                field.name: getattr(value, field.name) for field in dataclasses.fields(value)
+            }
             return Made(value, type(value), arguments)
         return None
 
@@ -117,7 +124,10 @@ class Config:
         if made := self._origin(value):
             name = gin_name(made.maker)
             nested: dict[str, str] = {}
-            found |= {f"{name}.{key}": self._describe(item, nested) for key, item in made.arguments.items()}
+            found |= {
+                f"{name}.{key}": self._describe(item, nested)
+                for key, item in made.arguments.items()
+            }
             found |= nested
             return f"@{name}()"
         if isinstance(value, tuple):
@@ -136,24 +146,37 @@ def build(statements: Iterable[Statement]) -> Config:
 
 
 def _bound(statements: list[Statement]) -> Bound:
-    modules = {s.bound_to: parts.import_module(s) for s in statements if isinstance(s, Import) and is_users(s)}
+    modules = {
+        s.bound_to: parts.import_module(s)
+        for s in statements
+        if isinstance(s, Import) and is_users(s)
+    }
     bindings = [statement for statement in statements if isinstance(statement, Binding)]
     settings = {}
     for binding in bindings:
         where, parameter = binding.where, binding.parameter
         if binding.selector.partition(".")[0] in ("sweep", "Slurm"):
-            raise UserError(f"In {where}: {binding.selector}.{parameter} belongs to a sweep. Use `coherl sweep`.")
+            raise UserError(
+                f"In {where}: {binding.selector}.{parameter} belongs to a sweep. Use `coherl sweep`."
+            )
         if parameter:
             maker = parts.lookup(binding.selector, modules, where)
             if parameter not in parts.parameters(maker):
-                hint = parts.nearest_setting(parameter, [f"{gin_name(maker)}.{p}" for p in parts.parameters(maker)])
-                raise UserError(f"In {where}: there is no setting {gin_name(maker)}.{parameter}.{hint}")
+                hint = parts.nearest_setting(
+                    parameter, [f"{gin_name(maker)}.{p}" for p in parts.parameters(maker)]
+                )
+                raise UserError(
+                    f"In {where}: there is no setting {gin_name(maker)}.{parameter}.{hint}"
+                )
             settings[maker, parameter] = binding
     used = macros.written_in([binding.value for binding in bindings])
     for binding in reversed(bindings):
-        if not binding.parameter and binding.selector not in used:  # most likely a setting without its class
+        # Most likely a setting without its class.
+        if not binding.parameter and binding.selector not in used:
             name, hint = binding.selector, parts.nearest_setting(binding.selector, [])
-            raise UserError(f"In {binding.where}: {name} is not a setting, and nothing uses %{name}.{hint}")
+            raise UserError(
+                f"In {binding.where}: {name} is not a setting, and nothing uses %{name}.{hint}"
+            )
     return Bound(settings, macros.definitions(bindings), modules)
 
 
@@ -195,8 +218,12 @@ class _Builder:
     def _bound_value(self, owner: Maker, parameter: str, within: tuple[Maker, ...]) -> Any:
         binding, setting = self._bound.settings[owner, parameter], f"{gin_name(owner)}.{parameter}"
         if macros.REQUIRED.name in macros.used_by(binding.value, self._bound.macros):
-            raise UserError(f"{setting} is required by {binding.where}. Give {_FLAGS.get(setting, 'it a binding')}.")
-        value = self._with_parts(macros.expand(binding.value, self._bound.macros, binding.where), binding.where, within)
+            raise UserError(
+                f"{setting} is required by {binding.where}. Give {_FLAGS.get(setting, 'it a binding')}."
+            )
+        value = self._with_parts(
+            macros.expand(binding.value, self._bound.macros, binding.where), binding.where, within
+        )
         if parts.is_built_in(owner):
             return values.typed(value, _hints(owner)[parameter], setting, binding.where)
         return value
@@ -209,7 +236,10 @@ class _Builder:
             return self.make(maker, within)
         if isinstance(value, tuple):
             return tuple(self._with_parts(item, where, within) for item in value)
-        require(not isinstance(value, dict), f"In {where}: a dict cannot be frozen. Use a list of pairs.")
+        require(
+            not isinstance(value, dict),
+            f"In {where}: a dict cannot be frozen. Use a list of pairs.",
+        )
         return value
 
 

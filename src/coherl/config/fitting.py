@@ -18,7 +18,10 @@ from coherl.support import progress
 
 
 def fit(
-    checkpoint: DopamineWeights, gin: list[syntax.Statement], game: str | None, likely_game: str | None
+    checkpoint: DopamineWeights,
+    gin: list[syntax.Statement],
+    game: str | None,
+    likely_game: str | None,
 ) -> tuple[Settings, Spec]:
     """Tries each of Dopamine's agents at its defaults, with `gin` on top.
 
@@ -43,7 +46,11 @@ def fit(
         if _shapes(state.params["params"]) == _shapes(checkpoint.layers):
             environment = dataclasses.replace(settings.environment, game=game)
             head = settings.agent.head
-            kind = next(agent for agent, name in table.HEADS.items() if isinstance(head, building.BUILT_IN[name]))
+            kind = next(
+                agent
+                for agent, name in table.HEADS.items()
+                if isinstance(head, building.BUILT_IN[name])
+            )
             progress.say(
                 f"Taking {checkpoint.path} as a {kind} on {game}, with sticky actions at {environment.sticky}."
             )
@@ -57,19 +64,29 @@ def fit(
 
 
 def _shapes(layers: agents.Params) -> dict[str, dict[str, tuple[int, ...]]]:
-    return {name: {part: array.shape for part, array in layer.items()} for name, layer in layers.items()}
+    return {
+        name: {part: array.shape for part, array in layer.items()} for name, layer in layers.items()
+    }
 
 
 def _unstated_game(path: Path, bound: str | None, likely: str | None) -> str:
     """Many games share their number of actions, so all the evidence must agree."""
     in_path = games.named_in(path.parent, among_words=True)
-    evidence = {"gin": bound, "the data": likely, "its replay": _game_of_replay(path), "its path": in_path}
+    evidence = {
+        "gin": bound,
+        "the data": likely,
+        "its replay": _game_of_replay(path),
+        "its path": in_path,
+    }
     named = {source: games.find(game) or game for source, game in evidence.items() if game}
     require(named, f"{path} does not tell its game. Add --game.")
     said = ", ".join(f"{source} says {game}" for source, game in named.items())
     require(len(set(named.values())) == 1, f"The game of {path} is unclear: {said}. Add --game.")
     game = next(iter(named.values()))
-    require(bound or games.find(game), f"The data is from {game}, which is no Atari game. Add --game if that is right.")
+    require(
+        bound or games.find(game),
+        f"The data is from {game}, which is no Atari game. Add --game if that is right.",
+    )
     return game
 
 

@@ -66,7 +66,9 @@ def train_together(runs: Sequence[tuple[Config, Path]]) -> list[list[Metrics] | 
 
 def request(loaded: Config, base_dir: Path) -> Request:
     folder = RunFolder(base_dir)
-    checked = inputs.check(loaded.settings, torso_for=loaded.default_torso, begun_with=_begun_with(folder))
+    checked = inputs.check(
+        loaded.settings, torso_for=loaded.default_torso, begun_with=_begun_with(folder)
+    )
     in_force = dataclasses.replace(loaded, settings=checked.settings)
     idle = notices.reasons(in_force, loaded.typed, is_offline=checked.settings.is_offline)
     for notice in (*checked.notices, *notices.of_idle([idle])):
@@ -76,7 +78,8 @@ def request(loaded: Config, base_dir: Path) -> Request:
 
 def _begun_with(folder: RunFolder) -> Spec | None:
     """The shapes that the run in `folder` has trained on, if it has trained."""
-    with contextlib.suppress(UserError, KeyError, TypeError):  # resuming reports a damaged record, for that run alone
+    # Resuming reports a damaged record, for that run alone.
+    with contextlib.suppress(UserError, KeyError, TypeError):
         if checkpoints.kept(folder.checkpoints):
             return Spec(**folder.record()["spec"])
     return None

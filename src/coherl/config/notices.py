@@ -22,7 +22,8 @@ _RIVALS = {
 _MODES = {"Online", "Offline"}
 _STEPS_FLAG = {"Online.iteration_steps", "Offline.iteration_updates"}
 
-Reasons = dict[str, str | None]  # why a setting has no effect, by its name as typed; None if it has one
+# Why a setting has no effect, by its name as typed; None if it has one.
+Reasons = dict[str, str | None]
 
 
 def typed(statements: Iterable[Statement]) -> list[Binding]:
@@ -44,9 +45,14 @@ def typed(statements: Iterable[Statement]) -> list[Binding]:
         is_steps = binding.name in _STEPS_FLAG and flags >= _STEPS_FLAG
         return binding.where == syntax.FLAGS and (is_steps or binding.value is None)
 
-    if any(binding.dopamine_name for binding in bindings):  # offline too, it turns Dopamine's steps into updates
+    # Offline too, it turns Dopamine's steps into updates.
+    if any(binding.dopamine_name for binding in bindings):
         bindings = [binding for binding in bindings if binding.name != "Online.update_period_steps"]
-    return [binding for binding in bindings if binding.file not in shared and not is_implied_by_a_flag(binding)]
+    return [
+        binding
+        for binding in bindings
+        if binding.file not in shared and not is_implied_by_a_flag(binding)
+    ]
 
 
 def reasons(config: Config, bindings: Iterable[Binding], *, is_offline: bool) -> Reasons:
@@ -71,7 +77,11 @@ def of_idle(each_run: Sequence[Reasons]) -> list[str]:
         for name, reason in of_run.items():
             by_name[name].append(reason)
     on_what = " on any run" if len(each_run) > 1 else ""
-    return [f"Warning: {name} has no effect{on_what}: {why[0]}." for name, why in by_name.items() if all(why)]
+    return [
+        f"Warning: {name} has no effect{on_what}: {why[0]}."
+        for name, why in by_name.items()
+        if all(why)
+    ]
 
 
 def of_game_id(config: Config) -> Iterator[str]:
@@ -94,7 +104,9 @@ def of_overridden(config: Config, agent: str | None, statements: list[Statement]
     """The order of the command line does not count: files outrank --agent, and flags outrank bindings."""
     bindings = [s for s in statements if isinstance(s, Binding) and s.parameter]
     flags = {binding.name: binding.value for binding in bindings if binding.where == syntax.FLAGS}
-    on_the_line = {b.name: b for b in bindings if not (b.file or b.is_shipped or b.where == syntax.FLAGS)}
+    on_the_line = {
+        b.name: b for b in bindings if not (b.file or b.is_shipped or b.where == syntax.FLAGS)
+    }
     for name, binding in on_the_line.items():
         if name in flags and flags[name] != macros.expand_known(binding.value, config.bound.macros):
             yield f"Warning: {binding.where} has no effect: a flag sets {name} to {flags[name]!r}."
@@ -108,7 +120,9 @@ def of_subclasses(config: Config) -> Iterator[str]:
         lost = [
             binding.name
             for (owner, parameter), binding in config.bound.settings.items()
-            if binding.is_shipped and owner in parts.bases(made.maker) and parameter not in parts.parameters(made.maker)
+            if binding.is_shipped
+            and owner in parts.bases(made.maker)
+            and parameter not in parts.parameters(made.maker)
         ]
         if lost:
             yield f"Warning: {gin_name(made.maker)} does not inherit {', '.join(lost)}: its __init__ must name them."
@@ -129,7 +143,11 @@ def _has_rivals(selectors: set[str]) -> bool:
 
 def _makes_another_agent(config: Config, agent: str) -> Binding | None:
     """A file's binding that replaces the head of the preset `agent`, or switches its Munchausen targets."""
-    preset = {s.name: s.value for s in syntax.read_file(syntax.SHIPPED / f"{agent}.gin") if isinstance(s, Binding)}
+    preset = {
+        s.name: s.value
+        for s in syntax.read_file(syntax.SHIPPED / f"{agent}.gin")
+        if isinstance(s, Binding)
+    }
     head, found = config.settings.agent.head, None
     if not isinstance(head, parts.BUILT_IN[preset["Agent.head"].name]):
         found = config.bound.settings.get((agents.Agent, "head"))
@@ -142,7 +160,11 @@ def _makes_another_agent(config: Config, agent: str) -> Binding | None:
 
 
 def _why_macro_is_idle(config: Config, name: str, is_offline: bool) -> str | None:
-    users = [b for b in config.bound.settings.values() if name in macros.used_by(b.value, config.bound.macros)]
+    users = [
+        b
+        for b in config.bound.settings.values()
+        if name in macros.used_by(b.value, config.bound.macros)
+    ]
     if all(_why_idle(config, binding, is_offline) for binding in users):
         return "only settings that are overridden or have no effect use this macro"
     return None

@@ -55,8 +55,15 @@ def lookup(selector: str, modules: Modules, where: str) -> Maker:
     for module in reached:
         if callable(maker := getattr(module, name, None)):
             return maker
-    known = [*BUILT_IN, *table.SELECTORS, *(attribute for module in reached for attribute in vars(module))]
-    hint = suggest(name, known) or " Import your own module in the gin file; docs/settings.md lists the rest."
+    known = [
+        *BUILT_IN,
+        *table.SELECTORS,
+        *(attribute for module in reached for attribute in vars(module)),
+    ]
+    hint = (
+        suggest(name, known)
+        or " Import your own module in the gin file; docs/settings.md lists the rest."
+    )
     raise UserError(f"In {where}: there is nothing named {selector}.{hint}")
 
 
@@ -83,7 +90,8 @@ def lineage(maker: Maker, parameter: str) -> tuple[Maker, ...]:
     """
     found = [maker]
     for base in bases(maker):
-        has_signature = inspect.isfunction(inspect.getattr_static(base, "__init__"))  # a class from C may have none
+        # A class from C may have none.
+        has_signature = inspect.isfunction(inspect.getattr_static(base, "__init__"))
         if has_signature and parameter in parameters(base):
             default = parameters(found[-1])[parameter].default
             is_redeclared = parameter in inspect.get_annotations(found[-1])
@@ -95,8 +103,14 @@ def lineage(maker: Maker, parameter: str) -> tuple[Maker, ...]:
 
 def nearest_setting(parameter: str, preferred: list[str]) -> str:
     """Suggests a setting by its last part: the same name elsewhere, a near one here, a near one elsewhere."""
-    everything = [f"{name}.{setting}" for name, part in BUILT_IN.items() for setting in parameters(part)]
-    for names in ([name for name in everything if name.endswith(f".{parameter}")], preferred, everything):
+    everything = [
+        f"{name}.{setting}" for name, part in BUILT_IN.items() for setting in parameters(part)
+    ]
+    for names in (
+        [name for name in everything if name.endswith(f".{parameter}")],
+        preferred,
+        everything,
+    ):
         by_last_part = {name.rpartition(".")[2]: name for name in reversed(names)}
         if nearest := difflib.get_close_matches(parameter, by_last_part, n=1):
             return f" Did you mean {by_last_part[nearest[0]]}?"

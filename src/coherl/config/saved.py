@@ -27,8 +27,10 @@ ALLOW = "If you trust the run, add --allow_imports."
 @dataclass(frozen=True)
 class SavedRun:
     folder: RunFolder
-    record: dict[str, Any] | None  # None for one of Dopamine's checkpoints, which records nothing of its run
-    settings: Settings  # unless imports are allowed, with the default regularizer: acting never uses it
+    # None for one of Dopamine's checkpoints, which records nothing of its run.
+    record: dict[str, Any] | None
+    # Unless imports are allowed, with the default regularizer: acting never uses it.
+    settings: Settings
     spec: Spec
     iteration: int | None
     params: agents.Params
@@ -39,8 +41,13 @@ class SavedRun:
 
     def environment(self) -> Environment:
         game = str(self.settings.environment.game)
-        require(self.allow_imports or ":" not in game, f"The run's game, {game}, imports a module. {ALLOW}")
-        return dataclasses.replace(self.settings.environment, game=envs.as_recorded(envs.resolve(game), self.spec))
+        require(
+            self.allow_imports or ":" not in game,
+            f"The run's game, {game}, imports a module. {ALLOW}",
+        )
+        return dataclasses.replace(
+            self.settings.environment, game=envs.as_recorded(envs.resolve(game), self.spec)
+        )
 
 
 def open_run(
@@ -68,28 +75,41 @@ def open_run(
     )
     record = folder.whole_record()
     require(
-        game is None or envs.resolve(game) == record["game"], f"{path} was trained on {record['game']}, not {game}."
+        game is None or envs.resolve(game) == record["game"],
+        f"{path} was trained on {record['game']}, not {game}.",
     )
     checkpoint = _checkpoint(folder, record.get("id"), iteration)
     if not checkpoint.notes["updates"]:
-        progress.say(f"Warning: {checkpoint.path} is from before the first update, so its weights are untrained.")
+        progress.say(
+            f"Warning: {checkpoint.path} is from before the first update, so its weights are untrained."
+        )
     statements = own_statements(folder, record)
-    settings = building.build(statements if allow_imports else _without_user_code(statements, folder)).settings
+    settings = building.build(
+        statements if allow_imports else _without_user_code(statements, folder)
+    ).settings
     spec = Spec(**record["spec"])
     shapes = agents.shapes(settings.agent, spec)
     params = checkpoint.arrays({"params": shapes.params})["params"]
     return SavedRun(folder, record, settings, spec, checkpoint.iteration, params, allow_imports)
 
 
-def own_config(folder: RunFolder, given: Sequence[syntax.Statement], *, allow_imports: bool) -> building.Config:
+def own_config(
+    folder: RunFolder, given: Sequence[syntax.Statement], *, allow_imports: bool
+) -> building.Config:
     """The settings of the run in `folder`, with `given` on top, for resuming it."""
     record = folder.whole_record()
     statements = own_statements(folder, record)
     modules = sameness.user_modules(record["settings"])
-    require(allow_imports or not modules, f"{folder.path} needs {', '.join(modules)} imported. {ALLOW}")
+    require(
+        allow_imports or not modules, f"{folder.path} needs {', '.join(modules)} imported. {ALLOW}"
+    )
     if not allow_imports:
-        statements = [statement for statement in statements if isinstance(statement, syntax.Binding)]
-    return dataclasses.replace(building.build([*statements, *given]), typed=tuple(notices.typed(given)))
+        statements = [
+            statement for statement in statements if isinstance(statement, syntax.Binding)
+        ]
+    return dataclasses.replace(
+        building.build([*statements, *given]), typed=tuple(notices.typed(given))
+    )
 
 
 def own_statements(folder: RunFolder, record: dict[str, Any]) -> list[syntax.Statement]:
@@ -99,26 +119,45 @@ def own_statements(folder: RunFolder, record: dict[str, Any]) -> list[syntax.Sta
     imports = [statement for statement in written if isinstance(statement, syntax.Import)]
     homes = attempts.of(record)[-1].get("module_folders", {})
     for module in reversed(sameness.user_modules(record["settings"])):
-        imports.insert(0, syntax.Import(module, module, Path(homes.get(module, folder.path)), str(folder.record_path)))
-    trained_with = {binding.name: binding.value for binding in recorded if isinstance(binding, syntax.Binding)}
+        imports.insert(
+            0,
+            syntax.Import(
+                module, module, Path(homes.get(module, folder.path)), str(folder.record_path)
+            ),
+        )
+    trained_with = {
+        binding.name: binding.value for binding in recorded if isinstance(binding, syntax.Binding)
+    }
     last = {binding.name: binding for binding in written if isinstance(binding, syntax.Binding)}
-    edited = {name: binding for name, binding in last.items() if trained_with.get(name, ...) != binding.value}
+    edited = {
+        name: binding
+        for name, binding in last.items()
+        if trained_with.get(name, ...) != binding.value
+    }
     if ignored := sorted(edited.keys() - sameness.FREE):
         progress.say(
             f"Warning: {folder.config_path} contradicts run.json at {', '.join(ignored)}. Using run.json, which has "
             "the settings that the run was trained with."
         )
     if free := sorted(edited.keys() & sameness.FREE):
-        progress.say(f"Taking {', '.join(free)} from {folder.config_path}, where it differs from run.json.")
+        progress.say(
+            f"Taking {', '.join(free)} from {folder.config_path}, where it differs from run.json."
+        )
     return [*imports, *recorded, *(edited[name] for name in free)]
 
 
-def _checkpoint(folder: RunFolder, run_id: str | None, iteration: int | None) -> checkpoints.Checkpoint:
+def _checkpoint(
+    folder: RunFolder, run_id: str | None, iteration: int | None
+) -> checkpoints.Checkpoint:
     if iteration is None:
         if newest := checkpoints.newest(folder.checkpoints, run_id, arrays_only=True):
             return newest
         raise UserError(f"{folder.path} has no checkpoint yet. Let it finish an iteration first.")
-    kept = {int(path.name): path for root in (folder.checkpoints, folder.weights) for path in checkpoints.kept(root)}
+    kept = {
+        int(path.name): path
+        for root in (folder.checkpoints, folder.weights)
+        for path in checkpoints.kept(root)
+    }
     require(
         iteration in kept,
         f"{folder.path} has not kept iteration {iteration}, only {sorted(kept)}. Run.keep_weights_every keeps more.",
@@ -126,15 +165,20 @@ def _checkpoint(folder: RunFolder, run_id: str | None, iteration: int | None) ->
     return checkpoints.read(kept[iteration], run_id, arrays_only=True)
 
 
-def _without_user_code(statements: list[syntax.Statement], folder: RunFolder) -> list[syntax.Statement]:
+def _without_user_code(
+    statements: list[syntax.Statement], folder: RunFolder
+) -> list[syntax.Statement]:
     kept: list[syntax.Statement] = []
     for binding in statements:
-        if not isinstance(binding, syntax.Binding) or (binding.parameter and binding.selector not in building.BUILT_IN):
+        if not isinstance(binding, syntax.Binding) or (
+            binding.parameter and binding.selector not in building.BUILT_IN
+        ):
             continue
         if (binding.selector, binding.parameter) != ("Agent", "regularizer"):
             name = binding.value.name if isinstance(binding.value, syntax.Reference) else None
             require(
-                name in (None, *building.BUILT_IN), f"{folder.path} needs {name}, which is not part of coherl. {ALLOW}"
+                name in (None, *building.BUILT_IN),
+                f"{folder.path} needs {name}, which is not part of coherl. {ALLOW}",
             )
             kept.append(binding)
     return kept

@@ -11,7 +11,9 @@ from coherl.replay.formats.source import Source
 from coherl.support import progress
 
 
-def choose(trained: SavedRun, source: Source | None, percent: float | None, count: int | None) -> probing.ProbeStates:
+def choose(
+    trained: SavedRun, source: Source | None, percent: float | None, count: int | None
+) -> probing.ProbeStates:
     """For each None, the run's own."""
     count = count or trained.settings.probe.states or settings.Probe.states
     units = trained.settings.agent.network(trained.spec).torso.width
@@ -29,14 +31,22 @@ def choose(trained: SavedRun, source: Source | None, percent: float | None, coun
 def _own_data(trained: SavedRun, record: dict[str, Any], percent: float | None) -> Dataset:
     """The states that the run was probed on."""
     used = record["probe_dataset"] or record["dataset"]
-    folder, own_percent = (used["path"], used["percent"]) if used else (trained.folder.probe_states, 100.0)
-    require(formats.exists(folder), f"The run has no states to probe at {folder}. Name a dataset with --data.")
+    folder, own_percent = (
+        (used["path"], used["percent"]) if used else (trained.folder.probe_states, 100.0)
+    )
+    require(
+        formats.exists(folder),
+        f"The run has no states to probe at {folder}. Name a dataset with --data.",
+    )
     if not used:
         probing.require_own_play(trained.folder.probe_states, record.get("id"))
     source = inputs.for_game(formats.open_source(folder), record["game"], trained.spec)
     chosen = (used or {}).get("selection", {"rule": "rows", "seed": 0})
     data = dataset.from_source(
-        source, own_percent if percent is None else percent, selection=chosen["rule"], selection_seed=chosen["seed"]
+        source,
+        own_percent if percent is None else percent,
+        selection=chosen["rule"],
+        selection_seed=chosen["seed"],
     )
     require(
         percent or not used or data.fingerprint == used["fingerprint"],
@@ -48,5 +58,9 @@ def _own_data(trained: SavedRun, record: dict[str, Any], percent: float | None) 
 def _own_play(trained: SavedRun, count: int, units: int) -> Dataset:
     """Fresh play at the training epsilon, which is what the agent's replay last held."""
     probe.require_enough_states(count, units)
-    progress.say("The probe will use states from this agent's own play. To compare agents, give all the same --data.")
-    return collect.temporary(trained.environment(), count, 0, trained.policy(), trained.settings.online.epsilon)
+    progress.say(
+        "The probe will use states from this agent's own play. To compare agents, give all the same --data."
+    )
+    return collect.temporary(
+        trained.environment(), count, 0, trained.policy(), trained.settings.online.epsilon
+    )

@@ -14,7 +14,9 @@ def is_literal(value: Any) -> bool:
     """Whether gin reads `repr(value)` back as `value`."""
     if isinstance(value, tuple):
         return all(map(is_literal, value))
-    return isinstance(value, bool | int | str | None) or (isinstance(value, float) and math.isfinite(value))
+    return isinstance(value, bool | int | str | None) or (
+        isinstance(value, float) and math.isfinite(value)
+    )
 
 
 def typed(value: Any, hint: Any, setting: str, where: str) -> Any:
@@ -32,7 +34,9 @@ def typed(value: Any, hint: Any, setting: str, where: str) -> Any:
                 return value
         elif origin is tuple:
             if isinstance(value, tuple):
-                return tuple(typed(item, typing.get_args(option)[0], setting, where) for item in value)
+                return tuple(
+                    typed(item, typing.get_args(option)[0], setting, where) for item in value
+                )
         elif isinstance(value, origin or option):
             return value
     wanted = " or ".join(dict.fromkeys(map(_in_words, options)))
@@ -48,5 +52,7 @@ def _in_words(option: Any) -> str:
         str: "a quoted string",
         bool: "True or False",
     }
-    words |= {types.NoneType: "None", tuple: "a list"} | {part: f"@{name}()" for name, part in BUILT_IN.items()}
+    words |= {types.NoneType: "None", tuple: "a list"} | {
+        part: f"@{name}()" for name, part in BUILT_IN.items()
+    }
     return words.get(typing.get_origin(option) or option, "a reference such as @module.Name()")

@@ -19,7 +19,8 @@ _LAYER = re.compile(r"([A-Za-z]+)_(\d+)")
 @dataclass(frozen=True)
 class DopamineWeights:
     path: Path
-    iteration: int | None  # None if the agent was saved without Dopamine's runner, under an unnumbered name
+    # None if the agent was saved without Dopamine's runner, under an unnumbered name.
+    iteration: int | None
     layers: Layers  # of the online network
 
 
@@ -27,7 +28,9 @@ def recognize(path: Path) -> bool:
     """Whether `path` is a pickle, or a Dopamine run's folder, or the `checkpoints` in one."""
     if path.is_file():
         with path.open("rb") as file:
-            return bool(_NUMBERED.fullmatch(path.name)) or (file.read(1) == b"\x80" and path.suffix != ".npy")
+            return bool(_NUMBERED.fullmatch(path.name)) or (
+                file.read(1) == b"\x80" and path.suffix != ".npy"
+            )
     return path.is_dir() and bool(_finished(path))
 
 
@@ -35,10 +38,16 @@ def read(path: Path, iteration: int | None = None) -> DopamineWeights:
     """The checkpoint of `iteration`, by default the newest, at a recognized path."""
     if path.is_dir():
         kept = _finished(path)
-        require(iteration in (None, *kept), f"{path} has not kept iteration {iteration}, only {sorted(kept)}.")
+        require(
+            iteration in (None, *kept),
+            f"{path} has not kept iteration {iteration}, only {sorted(kept)}.",
+        )
         path = kept[max(kept) if iteration is None else iteration]
     else:
-        require(iteration is None, f"--iteration goes with a run's folder, and {path} is one checkpoint.")
+        require(
+            iteration is None,
+            f"--iteration goes with a run's folder, and {path} is one checkpoint.",
+        )
     bundle = pickles.load(path)
     require(
         isinstance(bundle, dict) and isinstance(bundle.get("online_params"), dict),
@@ -74,10 +83,16 @@ def _layers(params: dict[Any, Any], path: Path) -> Layers:
     for name in sorted(layers, key=lambda name: int(name.partition("_")[2])):
         kind = name.partition("_")[0]
         number = sum(other.startswith(f"{kind}_") for other in renamed)
-        renamed[f"{kind}_{number}"] = {part: array.astype(np.float32) for part, array in layers[name].items()}
+        renamed[f"{kind}_{number}"] = {
+            part: array.astype(np.float32) for part, array in layers[name].items()
+        }
     return renamed
 
 
 def _is_layer(name: Any, layer: Any) -> bool:
     is_named = isinstance(name, str) and _LAYER.fullmatch(name)
-    return bool(is_named) and isinstance(layer, dict) and all(isinstance(a, np.ndarray) for a in layer.values())
+    return (
+        bool(is_named)
+        and isinstance(layer, dict)
+        and all(isinstance(a, np.ndarray) for a in layer.values())
+    )

@@ -22,7 +22,10 @@ _NUMBER_TYPE = re.compile(r"b1|[iu][1248]|f[248]")
 
 def load(path: Path) -> Any:
     """The file as dicts, lists, tuples, text, numbers and NumPy arrays of numbers, which may be read-only."""
-    require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over 1 GiB, which is too large for a Dopamine file.")
+    require(
+        path.stat().st_size <= MAX_FILE_BYTES,
+        f"{path} is over 1 GiB, which is too large for a Dopamine file.",
+    )
     content = path.read_bytes()
     try:
         _check_sizes(content)
@@ -33,7 +36,9 @@ def load(path: Path) -> Any:
             "is read from one."
         ) from None
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise UserError(f"{path} is cut off, damaged or not a pickle ({error!s:.100}). Copy it again.") from error
+        raise UserError(
+            f"{path} is cut off, damaged or not a pickle ({error!s:.100}). Copy it again."
+        ) from error
 
 
 class _RefusedError(Exception):
@@ -59,7 +64,8 @@ class _Call:
 class _Recorder(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
         _imitation(f"{module}.{name}")
-        return type("Call", (_Call,), {"name": f"{module}.{name}"})  # a new class, since a pickle can alter it
+        # A new class, since a pickle can alter it.
+        return type("Call", (_Call,), {"name": f"{module}.{name}"})
 
 
 def _check_sizes(content: bytes) -> None:
@@ -77,7 +83,9 @@ def _plain(value: Any, done: dict[int, Any]) -> Any:
         return value
     if id(value) not in done:
         if isinstance(value, _Call):
-            result = _imitation(value.name)(_plain(value.arguments, done), _plain(value.state, done))
+            result = _imitation(value.name)(
+                _plain(value.arguments, done), _plain(value.state, done)
+            )
         elif isinstance(value, dict):
             result = {_plain(key, done): _plain(item, done) for key, item in value.items()}
         else:
@@ -92,7 +100,9 @@ def _dtype(arguments: tuple[Any, ...], state: Any) -> np.dtype:
     return np.dtype(arguments[0]).newbyteorder(state[1])
 
 
-def _array(content: bytes | str, dtype: np.dtype, shape: tuple[int, ...], order: Any = "C") -> np.ndarray:
+def _array(
+    content: bytes | str, dtype: np.dtype, shape: tuple[int, ...], order: Any = "C"
+) -> np.ndarray:
     if not isinstance(dtype, np.dtype):
         raise TypeError("an array has no type")
     if isinstance(content, str):  # Python 2 did not tell bytes from text
@@ -111,12 +121,16 @@ _IMITATIONS: dict[str, Imitation] = {
     r"numpy\.dtype": _dtype,
     r"numpy\.(ndarray|_?core\.multiarray\._reconstruct)": lambda _, state: _array_from_state(state),
     r"numpy\._?core\.numeric\._frombuffer": lambda arguments, _: _array(*arguments),
-    r"numpy\._?core\.multiarray\.scalar": lambda arguments, _: _array(arguments[1], arguments[0], ()).item(),
+    r"numpy\._?core\.multiarray\.scalar": lambda arguments, _: _array(
+        arguments[1], arguments[0], ()
+    ).item(),
     # JAX wraps NumPy's pickle since 2022. Before, a DeviceArray was pickled as a NumPy array.
     r"jax\._src\.(array\._reconstruct_array|device_array\.reconstruct_device_array)": (
         lambda arguments, _: _array_from_state(arguments[2])
     ),
-    r"flax\.core\.frozen_dict\.FrozenDict": lambda arguments, state: arguments[0] if arguments else state[1]["_dict"],
+    r"flax\.core\.frozen_dict\.FrozenDict": lambda arguments, state: (
+        arguments[0] if arguments else state[1]["_dict"]
+    ),
     r"optax\.[\w.]+State": lambda arguments, _: arguments,  # named tuples
     r"_codecs\.encode": lambda arguments, _: arguments[0].encode("latin-1"),  # bytes, in protocol 2
 }

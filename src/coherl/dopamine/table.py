@@ -43,7 +43,10 @@ def _to(*settings: str) -> Rule:
 
 def _choice(options: dict[Any, dict[str, Any]], fix: str = "") -> Rule:
     def rule(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
-        require(value in list(options), f"coherl has only {' or '.join(map(shown, options))}. {fix}".strip())
+        require(
+            value in list(options),
+            f"coherl has only {' or '.join(map(shown, options))}. {fix}".strip(),
+        )
         return options[value]
 
     return rule
@@ -62,7 +65,10 @@ def _count(value: Any, name: str) -> int:
 def _target_period(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
     period = _count(bound["update_period"], "update_period")
     updates, rest = divmod(_count(value, "It"), period)
-    require(not rest, f"The target is copied only after an update. Use a multiple of update_period, which is {period}.")
+    require(
+        not rest,
+        f"The target is copied only after an update. Use a multiple of update_period, which is {period}.",
+    )
     return {"Agent.target_period_updates": updates}
 
 
@@ -72,11 +78,16 @@ def _training_steps(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _evaluation_steps(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
-    return {"Evaluation.steps": 0 if bound["schedule"] == "continuous_train" else value, "Evaluation.episodes": None}
+    return {
+        "Evaluation.steps": 0 if bound["schedule"] == "continuous_train" else value,
+        "Evaluation.episodes": None,
+    }
 
 
 def _decay_period(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
-    return {"Online.epsilon_decay_steps": None if bound["epsilon_fn"] == "@identity_epsilon" else value}
+    return {
+        "Online.epsilon_decay_steps": None if bound["epsilon_fn"] == "@identity_epsilon" else value
+    }
 
 
 def _vmax(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,7 +96,8 @@ def _vmax(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _vmin(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
-    return {"Categorical.v_min": value} if value else _vmax(bound["vmax"], bound)  # Dopamine takes 0 for unset
+    # Dopamine takes 0 for unset.
+    return {"Categorical.v_min": value} if value else _vmax(bound["vmax"], bound)
 
 
 def _switch(other: str, rule: Rule, options: tuple[str, ...]) -> Rule:
@@ -105,7 +117,9 @@ def _no_effect(selector: str, parameters: str) -> dict[str, Rule]:
     return {f"{selector}.{parameter}": _to() for parameter in parameters.split()}
 
 
-_ATARI_ONLY = "Dopamine's names cover Atari only; for CartPole, use --agent with --gin_files cartpole.gin."
+_ATARI_ONLY = (
+    "Dopamine's names cover Atari only; for CartPole, use --agent with --gin_files cartpole.gin."
+)
 _OWN_NETWORK = f"Bind Agent.torso for another. {_ATARI_ONLY}"
 _NOT_JAX = "Use one of those agents' files under dopamine/jax, or --agent: its dqn is the TensorFlow dqn.gin."
 
@@ -116,11 +130,15 @@ BASE: dict[str, Rule] = {
     "min_replay_history": _to("Online.warmup_steps"),
     "update_period": lambda value, _: {"Online.update_period_steps": _count(value, "It")},
     "target_update_period": _target_period,
-    "epsilon_fn": _switch("epsilon_decay_period", _decay_period, ("@linearly_decaying_epsilon", "@identity_epsilon")),
+    "epsilon_fn": _switch(
+        "epsilon_decay_period", _decay_period, ("@linearly_decaying_epsilon", "@identity_epsilon")
+    ),
     "epsilon_train": _to("Online.epsilon"),
     "epsilon_eval": _to("Evaluation.epsilon"),
     "epsilon_decay_period": _decay_period,
-    "optimizer": _choice({"adam": {"Agent.optimizer": Part("Adam")}, "rmsprop": {"Agent.optimizer": Part("RMSProp")}}),
+    "optimizer": _choice(
+        {"adam": {"Agent.optimizer": Part("Adam")}, "rmsprop": {"Agent.optimizer": Part("RMSProp")}}
+    ),
     "observation_shape": _only((84, 84), _ATARI_ONLY),
     "observation_dtype": _refused(f"Frames are always uint8. {_ATARI_ONLY}"),
     "stack_size": _only(4, _ATARI_ONLY),
@@ -131,7 +149,10 @@ RULES: dict[str, Rule] = {
         {name: {"Agent.head": Part(HEADS[agent])} for name, agent in AGENT_NAMES.items()}, _NOT_JAX
     ),
     **{f"{agent}.{parameter}": rule for agent in HEADS for parameter, rule in BASE.items()},
-    **{f"{agent}.seed": lambda value, _: {} if value is None else {"Run.seed": value} for agent in HEADS},
+    **{
+        f"{agent}.seed": lambda value, _: {} if value is None else {"Run.seed": value}
+        for agent in HEADS
+    },
     f"{DQN}.network": _only("@NatureDQNNetwork", _OWN_NETWORK),
     f"{DQN}.loss_type": _to("Scalar.loss"),
     f"{DQN}.preprocess_fn": _choice({None: {}, "@preprocess_atari_inputs": {}}),
@@ -185,7 +206,10 @@ RULES: dict[str, Rule] = {
     "ReplayBuffer.max_capacity": _to("Online.replay_frames"),
     "PrioritizedSamplingDistribution.priority_exponent": _only(1.0),
     # These change no result.
-    **_no_effect(DQN, "summary_writing_frequency allow_partial_reload collector_allowlist use_new_replay_buffer"),
+    **_no_effect(
+        DQN,
+        "summary_writing_frequency allow_partial_reload collector_allowlist use_new_replay_buffer",
+    ),
     **_no_effect(DQN, "eval_mode"),  # the runner sets it for each phase
     **_no_effect(RAINBOW, "summary_writing_frequency allow_partial_reload use_new_replay_buffer"),
     **_no_effect(IQN, "summary_writing_frequency use_new_replay_buffer"),
@@ -195,7 +219,9 @@ RULES: dict[str, Rule] = {
     **_no_effect("AtariPreprocessing", "use_legacy_gym"),
     **_no_effect("Runner", "checkpoint_file_prefix logging_file_prefix log_every_n"),
     **_no_effect("Runner", "use_legacy_logger fine_grained_print_to_console"),
-    **_no_effect("Checkpointer", "checkpoint_file_prefix sentinel_file_identifier checkpoint_frequency"),
+    **_no_effect(
+        "Checkpointer", "checkpoint_file_prefix sentinel_file_identifier checkpoint_frequency"
+    ),
     **_no_effect("get_latest_checkpoint_number", "sentinel_file_identifier"),
     **_no_effect("Logger", "logs_duration"),
     **_no_effect("CollectorDispatcher", "collectors"),
@@ -209,12 +235,22 @@ RULES: dict[str, Rule] = {
 # Dopamine's classes of which no setting can be honoured, and why.
 FOREIGN = {
     **dict.fromkeys(
-        ("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent", "WrappedReplayBuffer", "WrappedPrioritizedReplayBuffer"),
+        (
+            "DQNAgent",
+            "RainbowAgent",
+            "ImplicitQuantileAgent",
+            "WrappedReplayBuffer",
+            "WrappedPrioritizedReplayBuffer",
+        ),
         "It is a setting of Dopamine's TensorFlow agents. Use the JAX agent's name for it.",
     ),
-    **dict.fromkeys(("JaxQuantileAgent", "JaxFullRainbowAgent", "PPOAgent", "SACAgent"), "coherl lacks that agent."),
     **dict.fromkeys(
-        ("create_gym_environment", "ClassicControlDQNNetwork", "ClassicControlRainbowNetwork"), _ATARI_ONLY
+        ("JaxQuantileAgent", "JaxFullRainbowAgent", "PPOAgent", "SACAgent"),
+        "coherl lacks that agent.",
+    ),
+    **dict.fromkeys(
+        ("create_gym_environment", "ClassicControlDQNNetwork", "ClassicControlRainbowNetwork"),
+        _ATARI_ONLY,
     ),
 }
 
@@ -245,9 +281,16 @@ def defaults(agent: str, *, is_todays: bool) -> dict[str, Any]:
             "max_steps_per_episode": 27_000, "clip_rewards": True,
         },
     }  # fmt: skip
-    return {f"{selector}.{name}": value for selector, values in by_selector.items() for name, value in values.items()}
+    return {
+        f"{selector}.{name}": value
+        for selector, values in by_selector.items()
+        for name, value in values.items()
+    }
 
 
 def built_in(agent: str) -> dict[str, Any]:
     """What Dopamine fixes in `agent`'s code, by our names."""
-    return {"Agent.initializer": "glorot" if agent == DQN else "fan_in", "Online.prioritized": False}
+    return {
+        "Agent.initializer": "glorot" if agent == DQN else "fan_in",
+        "Online.prioritized": False,
+    }

@@ -12,7 +12,9 @@ from coherl.gin_text.syntax import Binding, Import, Macro, Reference, Statement
 AGENT_NAME = "create_agent.agent_name"
 _DEFAULTS = "Dopamine's defaults"
 _SWEEP = "sweep"  # the prefix of an axis
-_NAME_AN_AGENT = f"Bind {AGENT_NAME} to {' or '.join(map(repr, table.AGENT_NAMES))}, or give --agent."
+_NAME_AN_AGENT = (
+    f"Bind {AGENT_NAME} to {' or '.join(map(repr, table.AGENT_NAMES))}, or give --agent."
+)
 
 
 class _Theirs(Binding):
@@ -25,38 +27,69 @@ def translate(preset: list[Statement], given: list[Statement]) -> tuple[list[Sta
     Naming one of Dopamine's agents brings its defaults, which go above `preset` and below all that is `given`.
     Otherwise Dopamine's names are just other names for our settings.
     """
-    imports = [s for s in given if isinstance(s, Import) and s.module.partition(".")[0] == "dopamine"]
+    imports = [
+        s for s in given if isinstance(s, Import) and s.module.partition(".")[0] == "dopamine"
+    ]
     given = _marked([statement for statement in given if statement not in imports])
     last = {binding.name: binding for binding in given if isinstance(binding, _Theirs)}
     if not last:
         return preset + given, []
     is_named = AGENT_NAME in last
-    agent = _named_agent(last[AGENT_NAME]) if is_named else _our_agent(preset + given, is_their_file=bool(imports))
-    unread = {name: reason for name, binding in last.items() if (reason := _why_unread(binding, last, agent))}
-    given = [s for s in given if not isinstance(s, _Theirs) or (s is last[s.name] and s.name not in unread)]
+    agent = (
+        _named_agent(last[AGENT_NAME])
+        if is_named
+        else _our_agent(preset + given, is_their_file=bool(imports))
+    )
+    unread = {
+        name: reason
+        for name, binding in last.items()
+        if (reason := _why_unread(binding, last, agent))
+    }
+    given = [
+        s
+        for s in given
+        if not isinstance(s, _Theirs) or (s is last[s.name] and s.name not in unread)
+    ]
 
     # The buffer that is named first tells the year of a file.
-    buffer = next((binding.selector for binding in last.values() if binding.selector in table.BUFFERS), None)
+    buffer = next(
+        (binding.selector for binding in last.values() if binding.selector in table.BUFFERS), None
+    )
     by_default = table.defaults(agent, is_todays=buffer == "ReplayBuffer")
     unbound = {name: value for name, value in by_default.items() if name not in last}
-    defaults = [_Theirs.of(name, value, _DEFAULTS, is_shipped=True) for name, value in unbound.items()]
+    defaults = [
+        _Theirs.of(name, value, _DEFAULTS, is_shipped=True) for name, value in unbound.items()
+    ]
     bound = _by_parameter([*defaults, *given])
-    for binding in given:  # checked first, or a setting that is worked out from them would take the blame
+    # Checked first, or a setting that is worked out from them would take the blame.
+    for binding in given:
         if isinstance(binding, _Theirs) and binding.parameter in ("update_period", "vmax"):
             _apply(binding, bound)
     if is_named:
-        fixed = [Binding.of(name, value, _DEFAULTS, is_shipped=True) for name, value in table.built_in(agent).items()]
+        fixed = [
+            Binding.of(name, value, _DEFAULTS, is_shipped=True)
+            for name, value in table.built_in(agent).items()
+        ]
         given = [*fixed, *defaults, *given]
-    ours = [new for s in preset + given for new in (_apply(s, bound) if isinstance(s, _Theirs) else [s])]
-    notices = [f"Warning: {name} has no effect, as in Dopamine: {reason}." for name, reason in unread.items()]
+    ours = [
+        new for s in preset + given for new in (_apply(s, bound) if isinstance(s, _Theirs) else [s])
+    ]
+    notices = [
+        f"Warning: {name} has no effect, as in Dopamine: {reason}."
+        for name, reason in unread.items()
+    ]
     return ours, notices + list(_surprises(ours, bound, is_named))
 
 
 def _marked(statements: list[Statement]) -> list[Statement]:
     """Turns Dopamine's bindings into `_Theirs`, and drops the macros that only they use."""
-    users_modules = {statement.bound_to for statement in statements if isinstance(statement, Import)}
+    users_modules = {
+        statement.bound_to for statement in statements if isinstance(statement, Import)
+    }
     swept = {s.parameter for s in statements if isinstance(s, Binding) and s.selector == _SWEEP}
-    defined = {name: value for name, value in macros.definitions(statements).items() if name not in swept}
+    defined = {
+        name: value for name, value in macros.definitions(statements).items() if name not in swept
+    }
     marked: list[Statement] = []
     used_by_them, used_by_us = set[str](), set[str]()
     for statement in statements:
@@ -70,11 +103,18 @@ def _marked(statements: list[Statement]) -> list[Statement]:
                     prefix.partition(".")[0] != _SWEEP,
                     f"In {statement.where}: an axis takes coherl's name for {statement.name}. See docs/dopamine.md.",
                 )
-                value = _plain(macros.expand_known(statement.value, defined))  # a swept macro stays one
-                statement = _Theirs(selector, statement.parameter, value, statement.where, statement.file)
+                # A swept macro stays one.
+                value = _plain(macros.expand_known(statement.value, defined))
+                statement = _Theirs(
+                    selector, statement.parameter, value, statement.where, statement.file
+                )
         marked.append(statement)
     spent = used_by_them - used_by_us - swept
-    return [s for s in marked if not (isinstance(s, Binding) and not s.parameter and s.selector in spent)]
+    return [
+        s
+        for s in marked
+        if not (isinstance(s, Binding) and not s.parameter and s.selector in spent)
+    ]
 
 
 def _plain(value: Any) -> Any:
@@ -93,7 +133,10 @@ def _named_agent(binding: Binding) -> str:
 def _our_agent(statements: list[Statement], *, is_their_file: bool) -> str:
     """The one of Dopamine's agents that has the head in force."""
     heads = [s.value for s in statements if isinstance(s, Binding) and s.name == "Agent.head"]
-    require(heads or not is_their_file, f"The gin files import Dopamine but name no agent. {_NAME_AN_AGENT}")
+    require(
+        heads or not is_their_file,
+        f"The gin files import Dopamine but name no agent. {_NAME_AN_AGENT}",
+    )
     head = heads[-1].name.rpartition(".")[2] if heads and isinstance(heads[-1], Reference) else None
     return next((agent for agent, name in table.HEADS.items() if name == head), IQN)
 
@@ -103,11 +146,20 @@ def _why_unread(binding: Binding, last: dict[str, _Theirs], agent: str) -> str |
     selector, parameter, where = binding.selector, binding.parameter, binding.where
     if binding.name not in table.RULES:
         near = [name for name in table.RULES if name.startswith(f"{selector}.")]
-        hint = suggest(parameter, (name.partition(".")[2] for name in near)) or " docs/dopamine.md lists the names."
-        raise UserError(f"In {where}: cannot honour {binding.name}. {table.FOREIGN.get(selector, hint.strip())}")
+        hint = (
+            suggest(parameter, (name.partition(".")[2] for name in near))
+            or " docs/dopamine.md lists the names."
+        )
+        raise UserError(
+            f"In {where}: cannot honour {binding.name}. {table.FOREIGN.get(selector, hint.strip())}"
+        )
     if binding.name == "create_optimizer.name":
         optimizer = last[f"{agent}.optimizer"].value if f"{agent}.optimizer" in last else "adam"
-        return None if AGENT_NAME in last and binding.value == optimizer else f"{agent}.optimizer overrides it"
+        return (
+            None
+            if AGENT_NAME in last and binding.value == optimizer
+            else f"{agent}.optimizer overrides it"
+        )
     if binding.name == f"{IQN}.replay_scheme" and binding.value == "prioritized":
         return "IQN always samples uniformly"
     if AGENT_NAME not in last:
@@ -135,7 +187,9 @@ def _by_parameter(statements: list[Statement]) -> dict[str, Any]:
         if isinstance(statement, _Theirs):
             bound[statement.parameter] = statement.value
         elif isinstance(statement, Binding) and statement.name == "Online.update_period_steps":
-            bound["update_period"] = _plain(macros.expand_known(statement.value, macros.definitions(statements)))
+            bound["update_period"] = _plain(
+                macros.expand_known(statement.value, macros.definitions(statements))
+            )
     return bound
 
 
@@ -152,7 +206,11 @@ def _apply(binding: Binding, bound: dict[str, Any]) -> list[Binding]:
         if isinstance(value, table.Part):
             value = Reference(value.name)
         selector, _, parameter = name.partition(".")
-        ours.append(Binding(selector, parameter, value, where, binding.file, binding.is_shipped, binding.name))
+        ours.append(
+            Binding(
+                selector, parameter, value, where, binding.file, binding.is_shipped, binding.name
+            )
+        )
     return ours
 
 
@@ -172,7 +230,9 @@ def _surprises(ours: list[Statement], bound: dict[str, Any], is_named: bool) -> 
     is_skipped = bound["schedule"] == "continuous_train"
     if is_skipped and comes_from("Evaluation.steps", ".schedule)", ".evaluation_steps)"):
         yield "Schedule 'continuous_train' leaves Runner.evaluation_steps unused. To evaluate, add --eval_steps."
-    if bound.get("loss_type") == "huber" and comes_from("Scalar.loss", f"{_DEFAULTS} ({DQN}.loss_type)"):
+    if bound.get("loss_type") == "huber" and comes_from(
+        "Scalar.loss", f"{_DEFAULTS} ({DQN}.loss_type)"
+    ):
         yield f"{DQN}.loss_type is unbound: using 'huber', as in 2021. Since April 2022 Dopamine's default is 'mse'."
     if bound.get("vmin") == 0 and comes_from("Categorical.v_min", ".vmin)", ".vmax)"):
         yield "Warning: vmin = 0 means -vmax, as in Dopamine. For a support that starts at 0, bind Categorical.v_min."

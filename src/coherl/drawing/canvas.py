@@ -18,7 +18,8 @@ from PIL import Image
 
 WIDTH_INCHES = 10.5
 _DOTS_PER_INCH = 180
-_FULL_COLOUR_PANELS = 20  # larger grids get 256 colours, which keeps a page of 60 games small enough to mail
+# Larger grids get 256 colours, which keeps a page of 60 games small enough to mail.
+_FULL_COLOUR_PANELS = 20
 # Okabe and Ito's colours, which stay apart for colour-blind readers, then Paul Tol's muted ones.
 COLOURS = (
     "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#882255", "#999933", "#332288",
@@ -46,12 +47,16 @@ def style() -> Iterator[None]:
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the page's tables show such names whole
+        # The page's tables show such names whole.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
 
 
 def pen(index: int) -> Pen:
-    return {"color": COLOURS[index % len(COLOURS)], "linestyle": _DASHES[index // len(COLOURS) % len(_DASHES)]}
+    return {
+        "color": COLOURS[index % len(COLOURS)],
+        "linestyle": _DASHES[index // len(COLOURS) % len(_DASHES)],
+    }
 
 
 def marker(pen: Pen) -> Pen:
@@ -60,7 +65,12 @@ def marker(pen: Pen) -> Pen:
 
 
 def panels(
-    titles: Sequence[str], legend: dict[str, Pen], x_label: str, *, columns: int = 3, row_inches: float = 2.7
+    titles: Sequence[str],
+    legend: dict[str, Pen],
+    x_label: str,
+    *,
+    columns: int = 3,
+    row_inches: float = 2.7,
 ) -> tuple[Figure, list[Axes]]:
     """Margins are fixed in inches: matplotlib's automatic layout would take most of a large report's time."""
     columns = min(columns, len(titles))
@@ -68,7 +78,9 @@ def panels(
     labels = [textwrap.fill(label, 150) for label in legend]
     longest = max((len(line) for label in labels for line in label.splitlines()), default=0)
     legend_columns = max(1, min(len(labels), int(WIDTH_INCHES / (0.7 + 0.066 * longest))))
-    legend_rows = math.ceil(len(labels) / legend_columns) + sum(label.count("\n") for label in labels)
+    legend_rows = math.ceil(len(labels) / legend_columns) + sum(
+        label.count("\n") for label in labels
+    )
     height = rows * row_inches + 0.19 * legend_rows + 0.2
     figure, width = Figure((WIDTH_INCHES, height)), (WIDTH_INCHES - 0.1) / columns
     is_large = row_inches > 2  # then each panel has its own axis label
@@ -76,12 +88,22 @@ def panels(
     for index, title in enumerate(titles):
         row, column = divmod(index, columns)
         left, bottom = column * width + 0.55, (rows - 1 - row) * row_inches + 0.45
-        box = (left / WIDTH_INCHES, bottom / height, (width - 0.62) / WIDTH_INCHES, (row_inches - gap) / height)
+        box = (
+            left / WIDTH_INCHES,
+            bottom / height,
+            (width - 0.62) / WIDTH_INCHES,
+            (row_inches - gap) / height,
+        )
         panel = figure.add_axes(box, title=title)
         if is_large or index >= len(titles) - columns:
             panel.set_xlabel(x_label)
         panel.xaxis.set_major_locator(
-            MaxNLocator(round(width * 1.7), steps=[1, 2, 5, 10], integer=x_label == "Iteration", min_n_ticks=1)
+            MaxNLocator(
+                round(width * 1.7),
+                steps=[1, 2, 5, 10],
+                integer=x_label == "Iteration",
+                min_n_ticks=1,
+            )
         )
         panel.yaxis.set_major_locator(MaxNLocator(round(row_inches * 2.2), steps=[1, 2, 5, 10]))
         panel.yaxis.set_major_formatter(FuncFormatter(tick))
@@ -111,7 +133,9 @@ def logarithmic(panel: Axes, axes: str) -> None:
             panel.set(**{f"{name}lim": (middle / math.sqrt(12), middle * math.sqrt(12))})
         if high / 100 < low:
             axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axis.set_major_formatter(lambda value, _: f"{value:,.0f}" if 1 <= value < 1e7 else f"{value:g}")
+        axis.set_major_formatter(
+            lambda value, _: f"{value:,.0f}" if 1 <= value < 1e7 else f"{value:g}"
+        )
         axis.set_minor_locator(NullLocator())
 
 

@@ -20,8 +20,13 @@ def tag(name: str, /, *content: str | Iterable[str], **attributes: str) -> Html:
     '<p class="&quot;">a &lt; b<b>c</b></p>'
     """
     parts = [part for item in content for part in ([item] if isinstance(item, str) else item)]
-    inner = "".join(part if isinstance(part, Html) else html.escape(part, quote=False) for part in parts)
-    named = "".join(f' {key.rstrip("_").replace("_", "-")}="{html.escape(text)}"' for key, text in attributes.items())
+    inner = "".join(
+        part if isinstance(part, Html) else html.escape(part, quote=False) for part in parts
+    )
+    named = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{html.escape(text)}"'
+        for key, text in attributes.items()
+    )
     return Html(f"<{name}{named}>" + ("" if name in ("img", "meta") else f"{inner}</{name}>"))
 
 
@@ -31,7 +36,9 @@ def details(summary: str, content: Html, *, is_open: bool = False) -> Html:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
     body = (tag("tr", (tag("td", cell) for cell in row)) for row in rows)
-    return tag("div", tag("table", tag("tr", (tag("th", name) for name in header)), body), class_="scroll")
+    return tag(
+        "div", tag("table", tag("tr", (tag("th", name) for name in header)), body), class_="scroll"
+    )
 
 
 def number(value: float | np.ndarray) -> str:
@@ -45,7 +52,9 @@ def number(value: float | np.ndarray) -> str:
 
 
 def image(png: bytes, description: str) -> Html:
-    return tag("img", src="data:image/png;base64," + base64.b64encode(png).decode(), alt=description)
+    return tag(
+        "img", src="data:image/png;base64," + base64.b64encode(png).decode(), alt=description
+    )
 
 
 def banner(text: str) -> Html:
@@ -53,7 +62,11 @@ def banner(text: str) -> Html:
 
 
 def page(
-    title: str, summary: str, warnings: Iterable[Html], sections: Mapping[str, Sequence[Html]], footer: Iterable[Html]
+    title: str,
+    summary: str,
+    warnings: Iterable[Html],
+    sections: Mapping[str, Sequence[Html]],
+    footer: Iterable[Html],
 ) -> str:
     """A page that runs no script and loads nothing. `sections` are by heading, and empty ones are left out."""
     head = tag(

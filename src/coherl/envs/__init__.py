@@ -82,9 +82,13 @@ def screens(
     env: VectorEnv
     if is_atari := bool(games.find(game)):
         picture = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
-        env = _atari_env(game, 1, sticky, max_episode_steps, AutoresetMode.NEXT_STEP, rom, **picture)
+        env = _atari_env(
+            game, 1, sticky, max_episode_steps, AutoresetMode.NEXT_STEP, rom, **picture
+        )
     else:
-        env = SyncVectorEnv([lambda: _gymnasium_env(game, max_episode_steps, render_mode="rgb_array")])
+        env = SyncVectorEnv(
+            [lambda: _gymnasium_env(game, max_episode_steps, render_mode="rgb_array")]
+        )
     with contextlib.closing(env):
         shown = reset(env, rng)
         for action in actions:
@@ -108,12 +112,20 @@ def resolve(name: str) -> str:
         elif env_id.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gymnasium.registry:
             importlib.import_module("minatar.gym").register_envs()
     except ImportError as error:
-        fix = "Put the module on PYTHONPATH." if module else "Install the extra: pip install '.[minatar]'."
+        fix = (
+            "Put the module on PYTHONPATH."
+            if module
+            else "Install the extra: pip install '.[minatar]'."
+        )
         raise UserError(f"Cannot load {name}: {error}. {fix}") from error
-    if module and env_id in gymnasium.registry and not _is_ales(env_id):  # the user's own may be named Pong-v1
+    # The user's own may be named Pong-v1.
+    if module and env_id in gymnasium.registry and not _is_ales(env_id):
         return name
     known = [*games.names(), *(other for other in gymnasium.registry if not games.find(other))]
-    require(env_id in known, f"{name!r} is neither an Atari game nor a Gymnasium id.{suggest(env_id, known)}")
+    require(
+        env_id in known,
+        f"{name!r} is neither an Atari game nor a Gymnasium id.{suggest(env_id, known)}",
+    )
     return name
 
 
@@ -196,7 +208,8 @@ def _atari_env(
             autoreset_mode=autoreset_mode,
             **picture,
         )
-    env.metadata = {"autoreset_mode": autoreset_mode}  # ale-py shares one dict between all instances
+    # ale-py shares one dict between all instances.
+    env.metadata = {"autoreset_mode": autoreset_mode}
     return env
 
 
@@ -205,7 +218,9 @@ def _gymnasium_env(name: str, max_episode_steps: int, **options: Any) -> gymnasi
     actions = env.action_space
     assert isinstance(actions, spaces.Discrete)
     layout = _layout(name, env.observation_space)
-    env = wrappers.TransformAction(env, lambda action: int(action + actions.start), spaces.Discrete(actions.n))
+    env = wrappers.TransformAction(
+        env, lambda action: int(action + actions.start), spaces.Discrete(actions.n)
+    )
     env = wrappers.TransformObservation(env, layout.stack_of_one, layout.space)
     return _Finite(wrappers.TimeLimit(env, max_episode_steps), name)
 
@@ -224,7 +239,9 @@ def _registered_env(name: str, **options: Any) -> gymnasium.Env:
 
 def _layout(name: str, space: spaces.Space) -> observations.Layout:
     return (
-        observations.first_layout(name, space) if isinstance(name, _InFirstLayout) else observations.layout(name, space)
+        observations.first_layout(name, space)
+        if isinstance(name, _InFirstLayout)
+        else observations.layout(name, space)
     )
 
 

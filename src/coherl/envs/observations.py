@@ -56,7 +56,10 @@ def layout(name: str, space: spaces.Space) -> Layout:
         lone = dataclasses.replace(plain, shape=image.shape or (), dtype=np.dtype(np.uint8))
         return _with_channels_last(lone, image)
     divisors = np.concatenate(
-        [np.full(spaces.flatdim(entry), 255 if _is_pixels(entry) else 1, np.float32) for entry in entries.values()]
+        [
+            np.full(spaces.flatdim(entry), 255 if _is_pixels(entry) else 1, np.float32)
+            for entry in entries.values()
+        ]
     )
     return Layout(
         name,
@@ -82,7 +85,9 @@ def _plain(name: str, space: spaces.Space) -> Layout:
     """A Box as it is, and anything else flattened. A Discrete becomes one-hot."""
     if isinstance(space, spaces.Box):
         is_image = len(space.shape) > 1 and space.dtype in (np.uint8, np.bool_)
-        return Layout(name, space.shape or (1,), np.dtype(space.dtype if is_image else np.float32), np.asarray)
+        return Layout(
+            name, space.shape or (1,), np.dtype(space.dtype if is_image else np.float32), np.asarray
+        )
     for keys, entry in _entries(space):
         if not _has_fixed_size(entry):
             place = "".join(f"[{key!r}]" for key in keys)
@@ -90,7 +95,12 @@ def _plain(name: str, space: spaces.Space) -> Layout:
                 f"{name}'s observation{place} is a {type(entry).__name__}, which has no fixed size in numbers.\n"
                 "Register it in a wrapper that drops that, such as FilterObservation or MiniGrid's ImgObsWrapper."
             )
-    return Layout(name, (spaces.flatdim(space),), np.dtype(np.float32), lambda shown: spaces.flatten(space, shown))
+    return Layout(
+        name,
+        (spaces.flatdim(space),),
+        np.dtype(np.float32),
+        lambda shown: spaces.flatten(space, shown),
+    )
 
 
 def _with_channels_last(plain: Layout, image: spaces.Space) -> Layout:

@@ -70,7 +70,11 @@ def _read(game: str, rom: str | os.PathLike[str]) -> bytes:
 @functools.cache
 def _owner(content: bytes) -> str | None:
     digest = checksum(content)
-    known = (game for game in games.names() if digest == games.public_rom_md5(game) or content == _bundled(game))
+    known = (
+        game
+        for game in games.names()
+        if digest == games.public_rom_md5(game) or content == _bundled(game)
+    )
     return next(known, None)
 
 
@@ -88,7 +92,8 @@ def _starts(game: str, content: bytes) -> bool:
 @functools.cache
 def _named_copy(game: str, content: bytes) -> Path:
     """The emulator tells an unknown ROM's game from the file's name, and reads the file again whenever seeded."""
-    prefix = f"coherl-rom-{socket.gethostname()}-"  # a shared TMPDIR may not show one host's locks to another
+    # A shared TMPDIR may not show one host's locks to another.
+    prefix = f"coherl-rom-{socket.gethostname()}-"
     _remove_abandoned_copies(prefix)
     copy = Path(tempfile.mkdtemp(prefix=prefix)) / f"{games.rom(game)}.bin"
     atexit.register(shutil.rmtree, copy.parent, ignore_errors=True)
@@ -104,7 +109,8 @@ def _remove_abandoned_copies(prefix: str) -> None:
     """A copy needs a name, so a killed process leaves it behind for the next to remove."""
     for copy in Path(tempfile.gettempdir()).glob(f"{prefix}*/*.bin"):
         with contextlib.suppress(OSError):  # another user's, or just removed
-            if copy.stat().st_size == 0 or copy.parent.is_symlink():  # an empty one is about to be locked
+            # An empty one is about to be locked.
+            if copy.stat().st_size == 0 or copy.parent.is_symlink():
                 continue
             with copy.open("r+b") as file:
                 is_abandoned = files.try_lock(file, without_locks=False)

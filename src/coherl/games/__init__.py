@@ -112,7 +112,8 @@ def split_off(folder_name: str) -> tuple[str | None, str]:
         for first, last in zip(words, words[length - 1 :], strict=False):
             game = _by_letters().get(_letters(name[first.start() : last.end()]))
             before, after = name[: first.start()], name[last.end() :]
-            is_only_a_word = game == "Et" and not re.fullmatch(r"([\W_]|\d|seed|run)*", after)  # as in "et al"
+            # "Et" may be part of "et al".
+            is_only_a_word = game == "Et" and not re.fullmatch(r"([\W_]|\d|seed|run)*", after)
             if game and not is_only_a_word:
                 after = re.sub(r"^[_=,\s-]\d+(?![^_=,\s-])", "", after)
                 return game, re.sub(r"[_=,\s-]+", "_", f"{before}_{after}").strip("_")
@@ -121,7 +122,9 @@ def split_off(folder_name: str) -> tuple[str | None, str]:
 
 def opened_by(frames: Iterable[np.ndarray]) -> str | None:
     """The game whose episodes open with one of these [84, 84] frames, pixel for pixel."""
-    owners = {checksum: game for game, facts in _table("games").items() for checksum in facts["openings"]}
+    owners = {
+        checksum: game for game, facts in _table("games").items() for checksum in facts["openings"]
+    }
     return next(filter(None, (owners.get(zlib.crc32(frame.tobytes())) for frame in frames)), None)
 
 

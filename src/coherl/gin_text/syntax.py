@@ -23,7 +23,9 @@ MAX_FILE_BYTES = 1 << 20
 FLAGS = "the flags"  # where a short flag's binding is from
 _QUOTES = "'\"\u2018\u2019\u201c\u201d"
 # A string or a comment, or else a space that only looks like one, as web pages and word processors leave.
-_ODD_SPACE = re.compile(r"""('(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*"|#.*)|[\xa0\u2000-\u200b\u202f\u3000\ufeff]""")
+_ODD_SPACE = re.compile(
+    r"""('(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*"|#.*)|[\xa0\u2000-\u200b\u202f\u3000\ufeff]"""
+)
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,10 @@ def read_file(name: str | Path, including: tuple[Path, ...] = ()) -> list[Statem
     """
     path = _find(Path(name).expanduser(), including)
     require(path.resolve() not in including, f"{path} includes itself.")
-    require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over 1 MiB, which is too large for a gin file.")
+    require(
+        path.stat().st_size <= MAX_FILE_BYTES,
+        f"{path} is over 1 MiB, which is too large for a gin file.",
+    )
     text = _text(path)
     if not text.strip():
         progress.say(f"Warning: the gin file {path} is empty.")
@@ -111,7 +116,9 @@ def _find(path: Path, including: tuple[Path, ...]) -> Path:
         if candidate.is_file():
             return candidate
     if (unquoted := str(path).strip(_QUOTES)) != str(path):
-        raise UserError(f"The gin file {path} does not exist: the quotes are part of its name. Give {unquoted}.")
+        raise UserError(
+            f"The gin file {path} does not exist: the quotes are part of its name. Give {unquoted}."
+        )
     shipped = (file.name for file in SHIPPED.glob("*.gin"))
     raise UserError(f"The gin file {path} does not exist.{suggest(path.name, shipped)}")
 
@@ -120,7 +127,10 @@ def _text(path: Path) -> str:
     """Code is not prose, so no reading is refused for looking untidy."""
     encodings = ["utf_8", "utf_16", "cp1252"]
     reading = charset_normalizer.from_path(path, cp_isolation=encodings, threshold=math.inf).best()
-    require(reading is not None, f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    require(
+        reading is not None,
+        f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.",
+    )
     return re.sub(r"\r\n?", "\n", str(reading))
 
 
@@ -132,7 +142,9 @@ class _Delegate(config_parser.ParserDelegate):
         return Macro(macro_name)
 
 
-def _statements(text: str, file_name: str | None, including: tuple[Path, ...]) -> Iterator[Statement]:
+def _statements(
+    text: str, file_name: str | None, including: tuple[Path, ...]
+) -> Iterator[Statement]:
     def where(line: int | None) -> str:
         return f"{file_name}, line {line}" if file_name else f"the binding {text.strip()!r}"
 
@@ -142,7 +154,9 @@ def _statements(text: str, file_name: str | None, including: tuple[Path, ...]) -
     except SyntaxError as error:
         raise UserError(f"Cannot read {where(error.lineno)}: {_explain(error)}") from error
     except (tokenize.TokenError, ValueError, TypeError, RecursionError) as error:
-        raise UserError(f"Cannot read {file_name or where(None)}: a bracket or a quote is left open.") from error
+        raise UserError(
+            f"Cannot read {file_name or where(None)}: a bracket or a quote is left open."
+        ) from error
     file = including[-1] if including else None
     is_shipped = file is not None and file.parent == SHIPPED.resolve()
     for statement in parsed:
@@ -150,17 +164,28 @@ def _statements(text: str, file_name: str | None, including: tuple[Path, ...]) -
         if isinstance(statement, config_parser.IncludeStatement):
             yield from read_file(statement.filename, including)
         elif isinstance(statement, config_parser.ImportStatement):
-            bound_to = statement.bound_name() if statement.is_from or statement.alias else statement.module
+            bound_to = (
+                statement.bound_name() if statement.is_from or statement.alias else statement.module
+            )
             yield Import(statement.module, bound_to, file.parent if file else Path.cwd(), place)
         elif isinstance(statement, config_parser.BindingStatement):
-            require(not statement.scope, f"In {place}: coherl has no gin scopes. Drop '{statement.scope}/'.")
-            yield Binding(statement.selector, statement.arg_name, statement.value, place, file, is_shipped)
+            require(
+                not statement.scope,
+                f"In {place}: coherl has no gin scopes. Drop '{statement.scope}/'.",
+            )
+            yield Binding(
+                statement.selector, statement.arg_name, statement.value, place, file, is_shipped
+            )
 
 
 def _explain(error: SyntaxError) -> str:
-    name, equals, value = (part.strip() for part in (error.text or "").partition("#")[0].partition("="))
+    name, equals, value = (
+        part.strip() for part in (error.text or "").partition("#")[0].partition("=")
+    )
     if equals and value and (value[0].isalpha() or value[0] in "/.~"):
         if value.lower() in ("true", "false", "none"):
             return f"write {value.capitalize()}, as in Python."
         return f"a string needs quotes, as in \"{name} = '{value}'\"."
-    return f"{error.msg.splitlines()[-1].strip().rstrip('.')}. A binding reads Name.setting = value."
+    return (
+        f"{error.msg.splitlines()[-1].strip().rstrip('.')}. A binding reads Name.setting = value."
+    )

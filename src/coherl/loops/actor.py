@@ -61,7 +61,9 @@ class Actor:
         turn = ring.Turn(*turn[:4], self._is_acting, self.player.is_first)
         self.counters.added_rows += ring.rows_added(turn, self._stack)
         self.counters.steps += self._is_acting
-        self._random_action = self.player.random_action(self._online.epsilon_at(self.counters.steps), self._rng)
+        self._random_action = self.player.random_action(
+            self._online.epsilon_at(self.counters.steps), self._rng
+        )
         self.seed = int(self._rng.random() * 2**24)  # cheaper than `integers`
         return turn
 
@@ -80,7 +82,8 @@ class Actor:
         if remainder or not self._is_acting or self.counters.added_rows <= self._warmup_rows:
             return None
         self.counters.updates += 1
-        return tick  # this clock runs through the warm-up too, so target copies fall on Dopamine's steps
+        # This clock runs through the warm-up too, so target copies fall on Dopamine's steps.
+        return tick
 
     def _record(self, step: play.Step) -> None:
         self._return += step.reward

@@ -22,7 +22,9 @@ class Background(Generic[Key]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
         try:
             if error is None or isinstance(error, Exception):
                 self.wait()

@@ -29,13 +29,20 @@ def collect(
     """Writes exactly `steps` rows, episode after episode. Without `greedy` the policy is uniform."""
     assert environment.game is not None
     spec = envs.spec(environment.game)
-    with workshops.new_folder(folder) as draft, store.Writer(draft, spec, environment.game) as writer:
+    with (
+        workshops.new_folder(folder) as draft,
+        store.Writer(draft, spec, environment.game) as writer,
+    ):
         how = _record(writer, environment, steps, seed, greedy, epsilon)
         writer.commit(how | (origin or {}))
 
 
 def temporary(
-    environment: Environment, steps: int, seed: int, greedy: play.Greedy | None = None, epsilon: float = 1.0
+    environment: Environment,
+    steps: int,
+    seed: int,
+    greedy: play.Greedy | None = None,
+    epsilon: float = 1.0,
 ) -> dataset.Dataset:
     """The play that `collect` would record, without a folder that would have to be removed."""
     assert environment.game is not None
@@ -45,7 +52,12 @@ def temporary(
 
 
 def _record(
-    writer: store.Writer, environment: Environment, steps: int, seed: int, greedy: play.Greedy | None, epsilon: float
+    writer: store.Writer,
+    environment: Environment,
+    steps: int,
+    seed: int,
+    greedy: play.Greedy | None,
+    epsilon: float,
 ) -> dict[str, Any]:
     """Appends the rows, and returns how they were played."""
     assert environment.game is not None
@@ -67,7 +79,9 @@ def _record(
         for unfinished in filter(None, episodes):
             write_episode(writer, unfinished)
     rom_md5 = envs.rom_md5(environment.game, environment.rom)
-    return {"policy": "random", "epsilon": epsilon, "seed": seed, "rom_md5": rom_md5} | vars(environment)
+    return {"policy": "random", "epsilon": epsilon, "seed": seed, "rom_md5": rom_md5} | vars(
+        environment
+    )
 
 
 def write_episode(writer: store.Writer, episode: list[play.Step]) -> None:

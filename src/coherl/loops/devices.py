@@ -42,7 +42,11 @@ def idle_gpu_warning() -> str | None:
 
 
 def in_words(device: Device) -> str:
-    return "the CPU" if device.platform == "cpu" else f"{device.platform.upper()} {device.id} ({device.device_kind})"
+    return (
+        "the CPU"
+        if device.platform == "cpu"
+        else f"{device.platform.upper()} {device.id} ({device.device_kind})"
+    )
 
 
 def as_record(device: Device) -> dict[str, Any]:
@@ -52,7 +56,11 @@ def as_record(device: Device) -> dict[str, Any]:
 def require_room_for_replays(settings: Settings, spec: Spec, num_runs: int, device: Device) -> None:
     frames = settings.online.replay_frames
     needed, free = num_runs * ring.bytes_needed(frames, spec), memory.available_on(device)
-    what = f"{num_runs} replays of {frames:,} frames need" if num_runs > 1 else f"A replay of {frames:,} frames needs"
+    what = (
+        f"{num_runs} replays of {frames:,} frames need"
+        if num_runs > 1
+        else f"A replay of {frames:,} frames needs"
+    )
     require(
         needed <= free,
         f"{what} {memory.describe(needed)}, and this process has {memory.describe(free)} free on the "
@@ -64,11 +72,15 @@ def explained(error: Exception, settings: Settings, num_runs: int) -> Exception:
     """`error`, or if memory ran out, a message with the settings to change."""
     if not memory.has_run_out(error):
         return error
-    return UserError(f"Training ran out of memory ({_first_line(error)}).\n{_how_to_save_memory(settings, num_runs)}")
+    return UserError(
+        f"Training ran out of memory ({_first_line(error)}).\n{_how_to_save_memory(settings, num_runs)}"
+    )
 
 
 def _how_to_save_memory(settings: Settings, num_runs: int) -> str:
-    ways = ["set Offline.placement = 'stream'" if settings.is_offline else "lower Online.replay_frames"]
+    ways = [
+        "set Offline.placement = 'stream'" if settings.is_offline else "lower Online.replay_frames"
+    ]
     if num_runs > 1:
         ways.insert(0, "pack fewer runs (--pack)")
     ways += ["lower Agent.batch_size", "run fewer processes on the device (--workers)"]

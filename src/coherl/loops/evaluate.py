@@ -41,7 +41,8 @@ def episodes(
     num_envs = min(num_envs, evaluation.max_envs)
     played, steps, started = Episodes([], [], []), 0, num_envs
     with play.players(environment, [rng] * num_envs) as players:
-        rewards: dict[play.Player, list[float]] = {player: [] for player in players}  # of each episode in play
+        # The rewards of each episode in play.
+        rewards: dict[play.Player, list[float]] = {player: [] for player in players}
         # Two teams take turns, so that one's emulators run while the network decides for the other.
         teams = deque([players[::2], players[1::2]] if players[0].has_thread else [players])
         for team in teams:

@@ -36,8 +36,12 @@ class ExperienceLog:
         self.claim.require_held()
         if manifest:
             self.require_sound(manifest)
-        return store.Writer(self.claim.folder.experience, self.spec, self.environment.game, manifest)
+        return store.Writer(
+            self.claim.folder.experience, self.spec, self.environment.game, manifest
+        )
 
     def commit(self, writer: store.Writer) -> store.Manifest:
         self.claim.require_held()
-        return writer.commit({"policy": "online training", "run_id": self.run_id, **vars(self.environment)})
+        return writer.commit(
+            {"policy": "online training", "run_id": self.run_id, **vars(self.environment)}
+        )

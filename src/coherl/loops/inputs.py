@@ -52,7 +52,9 @@ def check(
     name = settings.environment.game or (data and data.game)
     require(
         name,
-        f"The data in {offline.data} does not tell its game. Add --game." if data else "Name a --game, or give --data.",
+        f"The data in {offline.data} does not tell its game. Add --game."
+        if data
+        else "Name a --game, or give --data.",
     )
     # A name from a dataset is not the user's own word, so it must not import a module.
     require(

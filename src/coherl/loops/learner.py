@@ -20,7 +20,8 @@ from coherl.loops.settings import Settings
 from coherl.runs.checkpoints import Checkpoint
 from coherl.runs.folder import Metrics
 
-Outcome = Metrics | Exception  # one run's failure leaves the other lanes as they would be without it
+# One run's failure leaves the other lanes as they would be without it.
+Outcome = Metrics | Exception
 Work = Generator[int, None, list[Outcome]]
 
 
@@ -40,12 +41,16 @@ class Learner(Protocol):
 
 
 def initial_state(settings: Settings, spec: Spec) -> agents.TrainState:
-    return agents.init(settings.agent, spec, seeds.key(settings.run.seed, seeds.Purpose.INIT), settings.run.alpha)
+    return agents.init(
+        settings.agent, spec, seeds.key(settings.run.seed, seeds.Purpose.INIT), settings.run.alpha
+    )
 
 
 def keys(runs: Sequence[Settings], purpose: seeds.Purpose, device: Device) -> Array:
     """[lanes]"""
-    return jax.device_put(lanes.stack([seeds.key(settings.run.seed, purpose) for settings in runs]), device)
+    return jax.device_put(
+        lanes.stack([seeds.key(settings.run.seed, purpose) for settings in runs]), device
+    )
 
 
 class LossSums(NamedTuple):
@@ -58,11 +63,16 @@ class LossSums(NamedTuple):
 
     @staticmethod
     def zero(num_lanes: int, device: Device) -> "LossSums":
-        return jax.device_put(LossSums(np.zeros((num_lanes, 2, len(Sums._fields)), np.float32)), device)
+        return jax.device_put(
+            LossSums(np.zeros((num_lanes, 2, len(Sums._fields)), np.float32)), device
+        )
 
     def add(self, losses: agents.Losses, is_broken: AnyArray = False) -> "LossSums":
         old, excess = self.parts
-        added = jnp.stack([losses.td_loss, losses.penalty, losses.total, jnp.float32(is_broken)]) - excess
+        added = (
+            jnp.stack([losses.td_loss, losses.penalty, losses.total, jnp.float32(is_broken)])
+            - excess
+        )
         new = old + added
         return LossSums(jnp.stack([new, (new - old) - added]))
 
@@ -88,7 +98,9 @@ class Sums(NamedTuple):
     def means(self, updates: int, has_penalty: bool) -> Metrics:
         return {
             "td_loss": self.td_loss / updates if updates else None,
-            "penalty": self.penalty / updates if updates and has_penalty and math.isfinite(self.penalty) else None,
+            "penalty": self.penalty / updates
+            if updates and has_penalty and math.isfinite(self.penalty)
+            else None,
         }
 
 

@@ -24,9 +24,12 @@ def check(settings: Settings) -> None:
     if isinstance(agent.head, agents.Categorical):
         _at_most(_MAX_SIZE, agent.head, "atoms")
     if isinstance(agent.head, agents.Quantile):
-        _at_most(_MAX_SIZE, agent.head, "online_samples", "target_samples", "policy_samples", "cosines")
+        _at_most(
+            _MAX_SIZE, agent.head, "online_samples", "target_samples", "policy_samples", "cosines"
+        )
     episodes = evaluation.episodes or evaluation.steps // settings.environment.max_episode_steps
-    if evaluation.steps and episodes > _MAX_ENVS:  # no more environments are made than there are episodes
+    # No more environments are made than there are episodes.
+    if evaluation.steps and episodes > _MAX_ENVS:
         _at_most(_MAX_ENVS, evaluation, "max_envs")
 
     if settings.is_offline:
@@ -45,4 +48,6 @@ def _at_most(limit: int, part: object, *names: str) -> None:
     for name in names:
         value = getattr(part, name)
         if value is not None and value > limit:
-            raise UserError(f"{type(part).__name__}.{name} must be at most {limit:,}, not {value:,}.")
+            raise UserError(
+                f"{type(part).__name__}.{name} must be at most {limit:,}, not {value:,}."
+            )

@@ -33,15 +33,26 @@ def feed(settings: Settings, spec: Spec, dataset: Dataset, device: Device) -> fe
     agent, offline = settings.agent, settings.offline
     updates = tuning.dispatch_updates(settings, spec, device.platform)
     return feeds.Feed(
-        dataset, settings.window(spec), agent.batch_size, device, updates, offline.placement, offline.device_bytes
+        dataset,
+        settings.window(spec),
+        agent.batch_size,
+        device,
+        updates,
+        offline.placement,
+        offline.device_bytes,
     )
 
 
 class OfflineLearner:
-    def __init__(self, runs: Sequence[Settings], spec: Spec, state: agents.TrainState, feed: feeds.Feed) -> None:
+    def __init__(
+        self, runs: Sequence[Settings], spec: Spec, state: agents.TrainState, feed: feeds.Feed
+    ) -> None:
         self._settings, self._feed = runs[0], feed
         self._static = runs[0].agent, spec, runs[0].window(spec)
-        self._keys = [learner.keys(runs, use, feed.device) for use in (seeds.Purpose.BATCHES, seeds.Purpose.UPDATES)]
+        self._keys = [
+            learner.keys(runs, use, feed.device)
+            for use in (seeds.Purpose.BATCHES, seeds.Purpose.UPDATES)
+        ]
         self.state = jax.device_put(state, feed.device)
 
     def iterate(self, iteration: int) -> Work:
@@ -51,7 +62,9 @@ class OfflineLearner:
         tick = jax.device_put(np.int32(ticks.start), self._feed.device)
         for part, data in self._feed.dispatches(ticks, self._keys[0]):
             before = sums
-            self.state, sums, tick = dispatch(*self._static, len(part), self.state, before, data, self._keys, tick)
+            self.state, sums, tick = dispatch(
+                *self._static, len(part), self.state, before, data, self._keys, tick
+            )
             yield num_lanes * len(part)
             # Looking one dispatch back keeps the device busy, and the queue short enough to stop promptly.
             if all(lane.failure(iteration) for lane in before.fetch()):
@@ -59,7 +72,9 @@ class OfflineLearner:
         fetched = sums.fetch()
         done = {"updates": ticks.stop, "steps_per_second": updates / (time.perf_counter() - start)}
         has_penalty = self._settings.agent.regularizer is not None
-        return [lane.failure(iteration) or lane.means(updates, has_penalty) | done for lane in fetched]
+        return [
+            lane.failure(iteration) or lane.means(updates, has_penalty) | done for lane in fetched
+        ]
 
     def save(self, lane: int, folder: Path) -> dict[str, Any]:
         return {}
@@ -93,7 +108,9 @@ def dispatch(
 
         def one_update(offset: Any, carry: Carry) -> Carry:
             batch = batches(offset)
-            state, losses = agents.update(agent, spec, carry[0], batch, 1.0, update_keys[offset], ticks[offset])
+            state, losses = agents.update(
+                agent, spec, carry[0], batch, 1.0, update_keys[offset], ticks[offset]
+            )
             return state, carry[1].add(losses)
 
         if num_updates > tuning.max_unrolled_updates():

@@ -61,9 +61,13 @@ class OnlineLearner:
         self._counters = [Counters() for _ in runs]
         self.state = jax.device_put(state, device)
         # At worst every episode lasts one step, but for the last, which runs to the cap.
-        iteration_rows = spec.stack * (online.iteration_steps + 1) + settings.environment.max_episode_steps
+        iteration_rows = (
+            spec.stack * (online.iteration_steps + 1) + settings.environment.max_episode_steps
+        )
         max_rows = iteration_rows * max(run.run.iterations for run in runs)
-        self._rings = _empty_rings(online.replay_frames, spec, online.prioritized, max_rows, self._keys)
+        self._rings = _empty_rings(
+            online.replay_frames, spec, online.prioritized, max_rows, self._keys
+        )
 
     def iterate(self, iteration: int) -> Work:
         rngs = [seeds.generator(run.run.seed, seeds.Purpose.PLAY, iteration) for run in self._runs]
@@ -77,7 +81,16 @@ class OnlineLearner:
                         writers[lane] = stack.enter_context(log.open(counters.experience))
                 except (UserError, OSError) as error:
                     failures[lane] = error
-                actors.append(Actor(self._runs[0], self._spec, counters, players[lane], rngs[lane], writers.get(lane)))
+                actors.append(
+                    Actor(
+                        self._runs[0],
+                        self._spec,
+                        counters,
+                        players[lane],
+                        rngs[lane],
+                        writers.get(lane),
+                    )
+                )
                 actors[lane].is_done = lane in failures
             sums = yield from self._play(actors, iteration)
             seconds = time.perf_counter() - start
@@ -98,14 +111,18 @@ class OnlineLearner:
 
     def restore(self, lane: int, checkpoint: Checkpoint) -> None:
         self._rings = ring_io.restore(self._rings, lane, checkpoint.path / checkpoints.REPLAY)
-        self._counters[lane] = Counters(*(checkpoint.notes[field.name] for field in dataclasses.fields(Counters)))
+        self._counters[lane] = Counters(
+            *(checkpoint.notes[field.name] for field in dataclasses.fields(Counters))
+        )
         if log := self._logs[lane]:
             log.require_sound(self._counters[lane].experience)
 
     def _play(self, actors: list[Actor], iteration: int) -> Generator[int, None, list[Sums]]:
         """In a round, each actor takes one step."""
         sums, rounds, agent = LossSums.zero(len(actors), self._device), 0, self._runs[0].agent
-        stacks = jax.device_put(np.zeros_like([actor.player.observation for actor in actors]), self._device)
+        stacks = jax.device_put(
+            np.zeros_like([actor.player.observation for actor in actors]), self._device
+        )
         while not all(actor.is_done for actor in actors):
             turns = [actor.observe() for actor in actors]
             frames = np.array([actor.player.observation[-1] for actor in actors])
@@ -120,7 +137,9 @@ class OnlineLearner:
             self._rings = store(self._rings, stacks, np.array(turns, np.float32))
             ticks = [actor.claim_update() for actor in actors]
             if any(tick is not None for tick in ticks):
-                sums = self._learn(sums, np.array([_NOT_DUE if tick is None else tick for tick in ticks], np.int32))
+                sums = self._learn(
+                    sums, np.array([_NOT_DUE if tick is None else tick for tick in ticks], np.int32)
+                )
             rounds += 1
             if rounds % _CHECK_PERIOD_ROUNDS == 0:
                 for actor, so_far in zip(actors, sums.fetch(), strict=True):
@@ -128,7 +147,10 @@ class OnlineLearner:
         return sums.fetch()
 
     def _learn(self, sums: LossSums, ticks: np.ndarray) -> LossSums:
-        carry, rings = (self.state, self._rings.priorities, sums), self._rings._replace(priorities=None)
+        carry, rings = (
+            (self.state, self._rings.priorities, sums),
+            self._rings._replace(priorities=None),
+        )
         self.state, priorities, sums = update(*self._static, carry, rings, self._keys, ticks)
         self._rings = rings._replace(priorities=priorities)
         return sums
@@ -155,23 +177,37 @@ class OnlineLearner:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), keep_unused=True)
-def _empty_rings(capacity: int, spec: Spec, prioritized: bool, max_added_rows: int, like: Array) -> ring.Ring:
+def _empty_rings(
+    capacity: int, spec: Spec, prioritized: bool, max_added_rows: int, like: Array
+) -> ring.Ring:
     """One for each lane of `like`, on its device."""
     return lanes.each(
-        lambda _: ring.empty(capacity, spec, prioritized=prioritized, max_added_rows=max_added_rows), like
+        lambda _: ring.empty(
+            capacity, spec, prioritized=prioritized, max_added_rows=max_added_rows
+        ),
+        like,
     )
 
 
 @compiling.jit(static=2, donate=2)
 def act(
-    agent: agents.Agent, spec: Spec, stacks: Array, params: agents.Params | None, frames: Array, cues: Array
+    agent: agents.Agent,
+    spec: Spec,
+    stacks: Array,
+    params: agents.Params | None,
+    frames: Array,
+    cues: Array,
 ) -> tuple[Array, Array | None]:
     """Pushes each lane's frame onto its stack [stack, *frame]. Given parameters, also gives its best action."""
 
     def one_lane(stack: Array, params: Any, frame: Array, cue: Array) -> tuple[Array, Array | None]:
         seed, is_first = cue
-        stack = jnp.concatenate([jnp.where(is_first, jnp.zeros_like(frame), stack[1:]), frame[None]])
-        return stack, None if params is None else agents.greedy.function(agent, spec, params, stack[None], seed)[0]
+        stack = jnp.concatenate(
+            [jnp.where(is_first, jnp.zeros_like(frame), stack[1:]), frame[None]]
+        )
+        return stack, None if params is None else agents.greedy.function(
+            agent, spec, params, stack[None], seed
+        )[0]
 
     return lanes.each(one_lane, stacks, params, frames, cues)
 
@@ -188,13 +224,23 @@ def store(rings: ring.Ring, stacks: Array, turns: Array) -> ring.Ring:
 
 @compiling.jit(static=3, donate=3)
 def update(
-    agent: agents.Agent, spec: Spec, window: Window, carry: Carry, rings: ring.Ring, keys: Array, ticks: Array
+    agent: agents.Agent,
+    spec: Spec,
+    window: Window,
+    carry: Carry,
+    rings: ring.Ring,
+    keys: Array,
+    ticks: Array,
 ) -> Carry:
     def one_lane(carry: Carry, replay: ring.Ring, key: Array, tick: Array) -> Carry:
         state, priorities, sums = carry
         sample_key, update_key = jax.random.split(jax.random.fold_in(key, tick))
-        sample = ring.sample(replay._replace(priorities=priorities), spec, window, sample_key, agent.batch_size)
-        new_state, losses = agents.update(agent, spec, state, sample.batch, sample.weights, update_key, tick)
+        sample = ring.sample(
+            replay._replace(priorities=priorities), spec, window, sample_key, agent.batch_size
+        )
+        new_state, losses = agents.update(
+            agent, spec, state, sample.batch, sample.weights, update_key, tick
+        )
         updated = new_state, sums.add(losses, ~sample.is_whole)
         is_due = len(ticks) == 1 or tick != _NOT_DUE
         state, sums = jax.tree.map(functools.partial(jnp.where, is_due), updated, (state, sums))

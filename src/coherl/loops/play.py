@@ -15,7 +15,8 @@ from coherl.batch import Spec
 from coherl.loops.settings import Environment
 from coherl.replay import rows
 
-Greedy = Callable[[np.ndarray, np.uint32], np.ndarray]  # (observations [E, stack, *frame], seed) -> [E]
+# (observations [E, stack, *frame], seed) -> [E]
+Greedy = Callable[[np.ndarray, np.uint32], np.ndarray]
 
 _MAKING = threading.Lock()  # a ROM of the user's reaches ale-py through a global
 
@@ -72,7 +73,9 @@ class Player:
     def receive(self) -> Step:
         """Waits for the outcome of the action sent, and moves `observation` on."""
         action = self._action
-        observations, reward, terminated, truncated, _ = self._env.recv() if self.has_thread else self._env.step(action)
+        observations, reward, terminated, truncated, _ = (
+            self._env.recv() if self.has_thread else self._env.step(action)
+        )
         # A game over that falls on the time limit is a game over.
         flags = rows.FIRST if self.is_first else 0
         if terminated[0]:
@@ -88,13 +91,17 @@ class Player:
 
 
 @contextlib.contextmanager
-def players(environment: Environment, rngs: Sequence[np.random.Generator]) -> Iterator[list[Player]]:
+def players(
+    environment: Environment, rngs: Sequence[np.random.Generator]
+) -> Iterator[list[Player]]:
     """One for each generator, seeded from it."""
     with contextlib.ExitStack() as stack:
         yield [stack.enter_context(contextlib.closing(Player(environment, rng))) for rng in rngs]
 
 
-def act(team: Sequence[Player], greedy: Greedy | None, epsilon: float, rng: np.random.Generator) -> None:
+def act(
+    team: Sequence[Player], greedy: Greedy | None, epsilon: float, rng: np.random.Generator
+) -> None:
     """Sends each player an epsilon-greedy action, with one call to the network. Without `greedy`, all are random."""
     choosing = []
     for player in team:
@@ -106,7 +113,10 @@ def act(team: Sequence[Player], greedy: Greedy | None, epsilon: float, rng: np.r
     if greedy and choosing:
         # Padding to a power of two bounds the number of shapes to compile.
         padded = (choosing * 2)[: 1 << (len(choosing) - 1).bit_length()]
-        best = greedy(np.stack([player.observation for player in padded]), rng.integers(2**32, dtype=np.uint32))
+        best = greedy(
+            np.stack([player.observation for player in padded]),
+            rng.integers(2**32, dtype=np.uint32),
+        )
         for player, action in zip(choosing, np.asarray(best).tolist(), strict=False):
             player.send(action)
 

@@ -29,7 +29,9 @@ class ProbeStates:
     rows: np.ndarray
     _warned: list[str] = dataclasses.field(default_factory=list, compare=False)
 
-    def measure(self, agent: agents.Agent, spec: Spec, params: agents.Params, cutoff: float) -> probe.Result:
+    def measure(
+        self, agent: agents.Agent, spec: Spec, params: agents.Params, cutoff: float
+    ) -> probe.Result:
         """For training, which warns once: after that, `rare_unit_sets_max` in the metrics tells."""
         _, result = self.examine(agent, spec, params, cutoff)
         if result.warnings and not self._warned:
@@ -44,11 +46,16 @@ class ProbeStates:
         paired = self._paired()
         with progress.track("Probing", len(self.rows) + len(paired), "states") as advance:
 
-            def features_of(decode: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
+            def features_of(
+                decode: Callable[[np.ndarray], np.ndarray], rows: np.ndarray
+            ) -> np.ndarray:
                 found = np.empty((len(rows), agent.network(spec).torso.width), np.float32)
                 for start in range(0, len(rows), _BATCH_STATES):
                     part = rows[start : start + _BATCH_STATES]
-                    batch = agents.features(agent, spec, params, decode(np.resize(part, _BATCH_STATES)))  # one shape
+                    # Every batch has one shape, so it compiles once.
+                    batch = agents.features(
+                        agent, spec, params, decode(np.resize(part, _BATCH_STATES))
+                    )
                     found[start : start + len(part)] = np.asarray(batch)[: len(part)]
                     advance(len(part))
                 return found
@@ -74,11 +81,15 @@ def choose(dataset: Dataset, count: int, units: int) -> ProbeStates:
     rows = _draw(dataset.state_rows(), count)
     probe.require_enough_states(len(rows), units)
     if len(rows) < count:
-        progress.say(f"The probe asked for {count:,} states, but the data has only {len(rows):,}: using them all.")
+        progress.say(
+            f"The probe asked for {count:,} states, but the data has only {len(rows):,}: using them all."
+        )
     return ProbeStates(dataset, rows)
 
 
-def save_from_play(ring: RingView, count: int, game: str | None, folder: Path, run_id: str | None) -> None:
+def save_from_play(
+    ring: RingView, count: int, game: str | None, folder: Path, run_id: str | None
+) -> None:
     """Keeps `count` of the ring's states as a dataset in which each is a fragment of its own."""
     rows, spec = _draw(ring.state_rows(), count), ring.spec
     with files.staged_folder(folder) as scratch, store.Writer(scratch, spec, game) as writer:
@@ -87,7 +98,9 @@ def save_from_play(ring: RingView, count: int, game: str | None, folder: Path, r
             flags = np.zeros(stacks.shape[:2], np.uint8)
             flags[:, -1] = CUT  # so only a fragment's last row has a whole stack
             blank = np.zeros(flags.size)
-            writer.append(Rows(stacks.reshape(-1, *spec.frame_shape), Columns(blank, blank, flags.ravel())))
+            writer.append(
+                Rows(stacks.reshape(-1, *spec.frame_shape), Columns(blank, blank, flags.ravel()))
+            )
         writer.commit({"probe_states_from": "the run's own play", "run_id": run_id})
 
 
@@ -101,4 +114,6 @@ def require_own_play(folder: Path, run_id: str | None) -> None:
 
 def _draw(rows: np.ndarray, count: int) -> np.ndarray:
     """Uniform and without replacement: a repeated state would halve its own leverage."""
-    return np.sort(seeds.generator(0, seeds.Purpose.PROBE).choice(rows, min(count, len(rows)), replace=False))
+    return np.sort(
+        seeds.generator(0, seeds.Purpose.PROBE).choice(rows, min(count, len(rows)), replace=False)
+    )

@@ -18,7 +18,9 @@ from coherl.support import progress
 Record = dict[str, Any]
 
 
-def earlier_record(folder: RunFolder, settings: Settings, bindings: sameness.Bindings) -> Record | None:
+def earlier_record(
+    folder: RunFolder, settings: Settings, bindings: sameness.Bindings
+) -> Record | None:
     """The folder's run.json, if the run has anything to resume. Refuses one with other settings."""
     if not checkpoints.kept(folder.checkpoints):
         require(
@@ -27,7 +29,8 @@ def earlier_record(folder: RunFolder, settings: Settings, bindings: sameness.Bin
             "--base_dir, or remove the folder.",
         )
         _require_nothing_to_overwrite(folder, settings)
-        return None  # it has nothing to be inconsistent with, so it may start over with other settings
+        # It has nothing to be inconsistent with, so it may start over with other settings.
+        return None
     earlier = folder.whole_record()
     was_offline = earlier["mode"] == "offline"
     require(
@@ -53,7 +56,9 @@ def run_id(earlier: Record | None) -> str | None:
     return earlier.get("id") if earlier else secrets.token_hex(8)
 
 
-def describe(inputs: Inputs, dataset: Dataset | None, probed: Dataset | None, bindings: sameness.Bindings) -> Record:
+def describe(
+    inputs: Inputs, dataset: Dataset | None, probed: Dataset | None, bindings: sameness.Bindings
+) -> Record:
     settings = inputs.settings
     game = str(settings.environment.game)
     probe_source = None
@@ -72,18 +77,27 @@ def describe(inputs: Inputs, dataset: Dataset | None, probed: Dataset | None, bi
 
 
 def with_attempt(
-    earlier: Record | None, described: Record, run_id: str | None, iteration: int, device: devices.Device, label: str
+    earlier: Record | None,
+    described: Record,
+    run_id: str | None,
+    iteration: int,
+    device: devices.Device,
+    label: str,
 ) -> Record:
     """The whole record of a run that starts or resumes at `iteration`. Says where, and what has changed."""
     bindings = described["settings"]
     changes = sameness.differences(earlier["settings"], bindings) if earlier else {}
     before = attempts.of(earlier) if earlier else []
-    now = attempts.begin(iteration, devices.as_record(device), sameness.user_modules(bindings), changes)
+    now = attempts.begin(
+        iteration, devices.as_record(device), sameness.user_modules(bindings), changes
+    )
     progress.say(f"{label}Training on {devices.in_words(device)}.")
     if device.platform == "cpu" and (warning := devices.idle_gpu_warning()):
         progress.say(warning)
     for notice in attempts.notices(before[-1], now) if before else ():
-        progress.say(f"{label}Warning: from iteration {iteration} on, {notice}. run.json keeps each start's details.")
+        progress.say(
+            f"{label}Warning: from iteration {iteration} on, {notice}. run.json keeps each start's details."
+        )
     first = [*before, now][0]
     origin = {"id": run_id, "versions": first["versions"], "device": first["device"]}
     return origin | described | {"attempts": [*before, now]}
@@ -94,7 +108,10 @@ def may_have_other_data(earlier: Record, inputs: Inputs, bindings: sameness.Bind
     if any(earlier["settings"][name] != bindings[name] for name in sameness.DATA_PATHS):
         return True
     sources = {"dataset": inputs.data, "probe_dataset": inputs.probe_data}
-    return any(source and (earlier[name] or {}).get("stamp") != stamp(source) for name, source in sources.items())
+    return any(
+        source and (earlier[name] or {}).get("stamp") != stamp(source)
+        for name, source in sources.items()
+    )
 
 
 def require_same_inputs(before: Record, now: Record, folder: RunFolder) -> None:
@@ -106,7 +123,10 @@ def require_same_inputs(before: Record, now: Record, folder: RunFolder) -> None:
             f"{folder.path} holds a run whose {what} was {was.get('path', own_play)}, and "
             f"{is_now.get('path', own_play)} now holds other data.\nGive the same data, or choose a new --base_dir.",
         )
-    require(before["rom_md5"] == now["rom_md5"], f"{folder.path} was started with another ROM of {now['game']}.")
+    require(
+        before["rom_md5"] == now["rom_md5"],
+        f"{folder.path} was started with another ROM of {now['game']}.",
+    )
 
 
 def require_replay(checkpoint: checkpoints.Checkpoint, folder: RunFolder) -> None:
@@ -118,7 +138,9 @@ def require_replay(checkpoint: checkpoints.Checkpoint, folder: RunFolder) -> Non
 
 
 def _data_record(dataset: Dataset | None, source: Source | None) -> Record | None:
-    return None if dataset is None or source is None else dataset.record() | {"stamp": stamp(source)}
+    return (
+        None if dataset is None or source is None else dataset.record() | {"stamp": stamp(source)}
+    )
 
 
 def _require_nothing_to_overwrite(folder: RunFolder, settings: Settings) -> None:
@@ -133,5 +155,6 @@ def _require_nothing_to_overwrite(folder: RunFolder, settings: Settings) -> None
     }
     for path, is_written in written.items():
         require(
-            not (is_written and path.exists()), f"The run would overwrite {path}. Move it, or choose a new --base_dir."
+            not (is_written and path.exists()),
+            f"The run would overwrite {path}. Move it, or choose a new --base_dir.",
         )

@@ -54,7 +54,10 @@ class Data:
         dataset = probed = None
         if inputs.data:
             dataset = probed = from_source(
-                inputs.data, offline.percent, selection=offline.selection, selection_seed=offline.selection_seed
+                inputs.data,
+                offline.percent,
+                selection=offline.selection,
+                selection_seed=offline.selection_seed,
             )
         if inputs.probe_data:
             probed = from_source(inputs.probe_data, settings.probe.percent)
@@ -82,11 +85,18 @@ class Snapshot:
 class ActiveRun:
     """A run whose folder this process has claimed."""
 
-    def __init__(self, request: Request, claim: Claim, load: Callable[[], Data], label: str = "") -> None:
+    def __init__(
+        self, request: Request, claim: Claim, load: Callable[[], Data], label: str = ""
+    ) -> None:
         """Reads the folder, and refuses it if it holds another run. Writes nothing of a new run yet."""
         self._request, self._claim, self._label = request, claim, label
-        self.settings, self.spec, self.folder = request.inputs.settings, request.inputs.spec, request.folder
-        self.seconds: dict[str, float] = {}  # that the last iteration spent on each thing but training
+        self.settings, self.spec, self.folder = (
+            request.inputs.settings,
+            request.inputs.spec,
+            request.folder,
+        )
+        # What the last iteration spent on each thing but training.
+        self.seconds: dict[str, float] = {}
         self._has_started = False
         self._earlier = resuming.earlier_record(self.folder, self.settings, request.bindings)
         self._id = resuming.run_id(self._earlier)
@@ -117,8 +127,12 @@ class ActiveRun:
             return initial_state(self.settings, self.spec)
         self._claim.require_held()
         if self._checkpoint is None:
-            self._checkpoint = checkpoints.read(checkpoints.kept(self.folder.checkpoints)[-1], self._id)
-        return agents.TrainState(**self._checkpoint.arrays(agents.shapes(self.settings.agent, self.spec)._asdict()))
+            self._checkpoint = checkpoints.read(
+                checkpoints.kept(self.folder.checkpoints)[-1], self._id
+            )
+        return agents.TrainState(
+            **self._checkpoint.arrays(agents.shapes(self.settings.agent, self.spec)._asdict())
+        )
 
     def start(self, learner: Learner, lane: int) -> None:
         """Takes a lane that holds `state()`. A run does so again when its pack is dealt anew."""
@@ -126,11 +140,15 @@ class ActiveRun:
             learner.restore(lane, self._checkpoint)
             if self._probe_states is None and self.history[-1]["d_eff"] is not None:
                 self._use_own_play()
-            progress.say(f"Resuming {self.folder.path} after iteration {self._checkpoint.iteration}.")
+            progress.say(
+                f"Resuming {self.folder.path} after iteration {self._checkpoint.iteration}."
+            )
         if self._has_started:
             return
         (device,) = learner.state.alpha.devices()
-        record = resuming.with_attempt(self._earlier, self._inputs, self._id, len(self.history), device, self._label)
+        record = resuming.with_attempt(
+            self._earlier, self._inputs, self._id, len(self.history), device, self._label
+        )
         self._claim.write_start(self._request.config_text, record)
         self.folder.write_metrics(self.history)
         self._has_started = True
@@ -139,7 +157,10 @@ class ActiveRun:
         """Takes what `finish` needs of the iteration that `learner` has just trained."""
         iteration, state = len(self.history), lanes.take(learner.state, lane)
         on_host = jax.device_get(state)
-        require(all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(on_host.params)), diverged(iteration))
+        require(
+            all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(on_host.params)),
+            diverged(iteration),
+        )
         if self._probe_states is None and self.settings.probe.states:
             self._keep_own_play(learner, lane)
         self._claim.require_held()
@@ -157,7 +178,8 @@ class ActiveRun:
             with self._timing("probe"):
                 line |= self._probe(snapshot.params)
             history = [*self.history, line | {"unix_time": time.time()}]
-            with self._timing("checkpoint"):  # first: the checkpoint is the truth that the logs are rebuilt from
+            # First: the checkpoint is the truth that the logs are rebuilt from.
+            with self._timing("checkpoint"):
                 self._save(history, snapshot)
         self.history, self._checkpoint = history, None
         with self._timing("logging"):
@@ -173,13 +195,19 @@ class ActiveRun:
             record = self._earlier | self._describe(load()) | {"settings": moved}
             self._claim.write_start(sameness.rewritten(self._request.config_text, moved), record)
         self._tidy()
-        progress.say(f"{self.folder.path} already has its {len(self.history)} iterations. Raise --iterations to go on.")
+        progress.say(
+            f"{self.folder.path} already has its {len(self.history)} iterations. Raise --iterations to go on."
+        )
         if any(earlier[name] != bindings[name] for name in sameness.EVALUATION):
-            progress.say("Other evaluation settings apply only to further iterations. `coherl eval` scores the last.")
+            progress.say(
+                "Other evaluation settings apply only to further iterations. `coherl eval` scores the last."
+            )
 
     def _describe(self, data: Data) -> dict[str, object]:
         probed = data.probe_states.dataset if data.probe_states else None
-        described = resuming.describe(self._request.inputs, data.dataset, probed, self._request.bindings)
+        described = resuming.describe(
+            self._request.inputs, data.dataset, probed, self._request.bindings
+        )
         if self._earlier:
             resuming.require_same_inputs(self._earlier, described, self.folder)
         return described
@@ -201,37 +229,56 @@ class ActiveRun:
     def _probe(self, params: agents.Params) -> Metrics:
         if self._probe_states is None:
             return {}
-        return self._probe_states.measure(self.settings.agent, self.spec, params, self.settings.probe.cutoff).summary()
+        return self._probe_states.measure(
+            self.settings.agent, self.spec, params, self.settings.probe.cutoff
+        ).summary()
 
     def _keep_own_play(self, learner: Learner, lane: int) -> None:
         assert isinstance(learner, OnlineLearner)
-        ring, units, folder = learner.replay(lane), _units(self._request.inputs), self.folder.probe_states
+        ring, units, folder = (
+            learner.replay(lane),
+            _units(self._request.inputs),
+            self.folder.probe_states,
+        )
         if len(ring.state_rows()) < units:
-            progress.say(f"The probe waits until the replay holds {units:,} states, one per feature.")
+            progress.say(
+                f"The probe waits until the replay holds {units:,} states, one per feature."
+            )
             return
         self._claim.require_held()
         shutil.rmtree(folder, ignore_errors=True)  # from an iteration that was not saved
-        probing.save_from_play(ring, self.settings.probe.states, self.settings.environment.game, folder, self._id)
+        probing.save_from_play(
+            ring, self.settings.probe.states, self.settings.environment.game, folder, self._id
+        )
         self._use_own_play()
 
     def _use_own_play(self) -> None:
         probing.require_own_play(self.folder.probe_states, self._id)
         own_play = replay.load(self.folder.probe_states)
-        self._probe_states = probing.choose(own_play, self.settings.probe.states, _units(self._request.inputs))
+        self._probe_states = probing.choose(
+            own_play, self.settings.probe.states, _units(self._request.inputs)
+        )
 
     def _save(self, history: list[Metrics], snapshot: Snapshot) -> None:
-        period, notes = self.settings.run.keep_weights_every, {"run_id": self._id, "updates": history[-1]["updates"]}
+        period, notes = (
+            self.settings.run.keep_weights_every,
+            {"run_id": self._id, "updates": history[-1]["updates"]},
+        )
         if period and len(history) % period == 0:
             self._claim.require_held()
             draft = checkpoints.begin(self.folder.weights, len(history) - 1)
             checkpoints.finish(draft, {"params": snapshot.state.params}, notes)
         self._claim.require_held()
-        checkpoints.finish(snapshot.draft, snapshot.state._asdict(), notes | snapshot.notes | {"metrics": history})
+        checkpoints.finish(
+            snapshot.draft, snapshot.state._asdict(), notes | snapshot.notes | {"metrics": history}
+        )
 
     def _tidy(self) -> None:
         """Brings the rest of the folder into line with the newest checkpoint."""
         self._claim.require_held()
-        checkpoints.prune(self.folder.checkpoints, len(self.history) - 1, self.settings.run.keep_checkpoints)
+        checkpoints.prune(
+            self.folder.checkpoints, len(self.history) - 1, self.settings.run.keep_checkpoints
+        )
         if self.is_finished and not self.settings.run.keep_final_replay:
             checkpoints.drop_replays(self.folder.checkpoints)
         self._claim.require_held()

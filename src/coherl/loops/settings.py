@@ -23,7 +23,9 @@ def _at_least(settings: Any, **minimums: int) -> None:
 def _shares(settings: Any, *names: str) -> None:
     for name in names:
         value = getattr(settings, name)
-        require(0 <= value <= 1, f"{type(settings).__name__}.{name} must lie in [0, 1], not {value}.")
+        require(
+            0 <= value <= 1, f"{type(settings).__name__}.{name} must lie in [0, 1], not {value}."
+        )
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Run:
     iterations: int = 200
     keep_checkpoints: int = 2
     keep_weights_every: int = 0  # iterations; 0 keeps none beyond the checkpoints
-    keep_final_replay: bool = True  # False frees most of a finished online run's disk, but it cannot then go on
+    # False frees most of a finished online run's disk, but it cannot then go on.
+    keep_final_replay: bool = True
     require_gpu: bool | None = None  # None requires one if Slurm or a sweep gave the run one
 
     def __post_init__(self) -> None:
@@ -66,7 +69,10 @@ class Offline:
     dispatch_updates: int | None = None  # None suits it to the backend
 
     def __post_init__(self) -> None:
-        require(0 < self.percent <= 100, f"Offline.percent must be above 0 and at most 100, not {self.percent}.")
+        require(
+            0 < self.percent <= 100,
+            f"Offline.percent must be above 0 and at most 100, not {self.percent}.",
+        )
         require(self.data != "", "Offline.data is an empty string. Name the data's folder.")
         _at_least(self, iteration_updates=1, device_bytes=0, dispatch_updates=1, selection_seed=0)
 
@@ -95,7 +101,9 @@ class Online:
         """
         if self.epsilon_decay_steps is None:
             return self.epsilon
-        share_left = (self.warmup_steps + self.epsilon_decay_steps - step) / self.epsilon_decay_steps
+        share_left = (
+            self.warmup_steps + self.epsilon_decay_steps - step
+        ) / self.epsilon_decay_steps
         return self.epsilon + (1 - self.epsilon) * min(max(share_left, 0), 1)
 
 
@@ -121,7 +129,10 @@ class Probe:
     def __post_init__(self) -> None:
         _at_least(self, states=0)
         require(0 < self.cutoff < 1, f"Probe.cutoff must lie between 0 and 1, not {self.cutoff}.")
-        require(0 < self.percent <= 100, f"Probe.percent must be above 0 and at most 100, not {self.percent}.")
+        require(
+            0 < self.percent <= 100,
+            f"Probe.percent must be above 0 and at most 100, not {self.percent}.",
+        )
 
 
 @dataclass(frozen=True)

@@ -44,11 +44,16 @@ def train(requests: Sequence[Request]) -> list[list[Metrics] | Exception]:
             with _noting(failures, folder):
                 label = f"{folder.path}: " if len(requests) > 1 else ""
                 runs[folder] = ActiveRun(request, claims.enter_context(claim(folder)), data, label)
-        while pending := [run for run in runs.values() if not (run.is_finished or run.folder in failures)]:
+        while pending := [
+            run for run in runs.values() if not (run.is_finished or run.folder in failures)
+        ]:
             # Runs that were stopped at different points train apart until those behind have caught up.
             done = min(len(run.history) for run in pending)
             behind = [run for run in pending if len(run.history) == done]
-            stop = min(run.settings.run.iterations if run in behind else len(run.history) for run in pending)
+            stop = min(
+                run.settings.run.iterations if run in behind else len(run.history)
+                for run in pending
+            )
             try:
                 failures |= train_in_step(behind, data(), range(done, stop))
             except Exception as error:
@@ -57,7 +62,10 @@ def train(requests: Sequence[Request]) -> list[list[Metrics] | Exception]:
                 raise devices.explained(error, settings, len(behind)) from error
             for failure in failures.values():
                 _forget_variables(failure)
-    failures = {folder: devices.explained(error, settings, len(requests)) for folder, error in failures.items()}
+    failures = {
+        folder: devices.explained(error, settings, len(requests))
+        for folder, error in failures.items()
+    }
     return [failures.get(request.folder) or runs[request.folder].history for request in requests]
 
 
@@ -129,9 +137,16 @@ def pack(states: dict[ActiveRun, TrainState], data: Data) -> list[Group]:
             devices.require_room_for_replays(settings, spec, len(hand), device)
         else:
             feed = offline.feed(settings, spec, data.dataset, device)
-        teams = [hand] if tuning.shares_a_call(settings.agent, spec, device.platform) else [[run] for run in hand]
+        teams = (
+            [hand]
+            if tuning.shares_a_call(settings.agent, spec, device.platform)
+            else [[run] for run in hand]
+        )
         for members in teams:
-            each, state = [run.settings for run in members], lanes.stack([states[run] for run in members])
+            each, state = (
+                [run.settings for run in members],
+                lanes.stack([states[run] for run in members]),
+            )
             if data.dataset is None:
                 logs = [run.experience for run in members]
                 groups.append((OnlineLearner(each, spec, state, logs, device), members))
@@ -144,7 +159,10 @@ def iterate(groups: list[Group], iteration: int, advance: progress.Advance) -> l
     """Trains every group for one iteration. They take turns, so that all devices and emulators work at once."""
     outcomes = {}
     with contextlib.ExitStack() as stack:
-        works = [stack.enter_context(contextlib.closing(learner.iterate(iteration))) for learner, _ in groups]
+        works = [
+            stack.enter_context(contextlib.closing(learner.iterate(iteration)))
+            for learner, _ in groups
+        ]
         queue = deque(works)
         while queue:
             try:

@@ -22,8 +22,13 @@ def dispatch_updates(settings: Settings, spec: Spec, platform: str) -> int:
     """How many offline updates one compiled call makes."""
     if settings.offline.dispatch_updates:
         return settings.offline.dispatch_updates
-    if platform == "cpu":  # where XLA runs the gradient of a convolution about ten times slower inside a loop
-        return 1 if _convolution_weights(settings.agent, spec) > _SMALL_CONVOLUTION_WEIGHTS else _LONG_CALL_UPDATES
+    # There XLA runs the gradient of a convolution about ten times slower inside a loop.
+    if platform == "cpu":
+        return (
+            1
+            if _convolution_weights(settings.agent, spec) > _SMALL_CONVOLUTION_WEIGHTS
+            else _LONG_CALL_UPDATES
+        )
     # An accelerator takes calls in order, so each of evaluation's waits behind the two that training keeps queued.
     return _SHORT_CALL_UPDATES if settings.evaluation.steps else _LONG_CALL_UPDATES
 
@@ -40,7 +45,11 @@ def shares_a_call(agent: agents.Agent, spec: Spec, platform: str) -> bool:
 
 def keep_scratch_memory(agent: agents.Agent, spec: Spec, platform: str) -> None:
     """Has glibc keep what an update frees. IQN's update would spend a quarter of its time mapping 300 MB anew."""
-    if platform == "cpu" and agent.head.cosines and _convolution_weights(agent, spec) > _SMALL_CONVOLUTION_WEIGHTS:
+    if (
+        platform == "cpu"
+        and agent.head.cosines
+        and _convolution_weights(agent, spec) > _SMALL_CONVOLUTION_WEIGHTS
+    ):
         with contextlib.suppress(AttributeError):  # another C library
             for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
                 ctypes.CDLL(None).mallopt(option, _KEPT_BYTES)

@@ -23,7 +23,9 @@ _MIN_HEIGHT = 400  # smaller pictures are enlarged by a whole factor
 
 def require_writable(path: Path) -> None:
     suffix = path.suffix.lower()
-    require(suffix in (".gif", ".mp4"), f"A video's name must end in .gif or .mp4, not {path.name}.")
+    require(
+        suffix in (".gif", ".mp4"), f"A video's name must end in .gif or .mp4, not {path.name}."
+    )
     require(path.parent.is_dir(), f"The video's folder {path.parent} does not exist.")
     require(
         suffix == ".gif" or importlib.util.find_spec("imageio_ffmpeg"),
@@ -32,7 +34,11 @@ def require_writable(path: Path) -> None:
 
 
 def record(
-    path: Path, greedy: play.Greedy, environment: Environment, epsilon: float, rng: np.random.Generator
+    path: Path,
+    greedy: play.Greedy,
+    environment: Environment,
+    epsilon: float,
+    rng: np.random.Generator,
 ) -> float:
     """Plays an episode, films a replay of its actions from the same seed, and returns its score."""
     replay_rng, score = copy.deepcopy(rng), 0.0
@@ -63,18 +69,26 @@ def _enlarged(image: Image.Image, min_height: int) -> Image.Image:
 
 
 def _write_gif(path: Path, images: Iterator[Image.Image]) -> None:
-    images = (_enlarged(image, _MIN_HEIGHT // 2) for image in images)  # Pillow holds every frame in memory
-    next(images).save(path, "GIF", save_all=True, append_images=images, duration=1000 / _STEPS_PER_SECOND, loop=0)
+    # Pillow holds every frame in memory.
+    images = (_enlarged(image, _MIN_HEIGHT // 2) for image in images)
+    next(images).save(
+        path, "GIF", save_all=True, append_images=images, duration=1000 / _STEPS_PER_SECOND, loop=0
+    )
 
 
 def _write_mp4(path: Path, images: Iterator[Image.Image]) -> None:
     import imageio_ffmpeg
 
-    os.environ["IMAGEIO_FFMPEG_NO_PREVENT_SIGINT"] = "1"  # or it forks, which is unsafe beside JAX's threads
+    # Otherwise it forks, which is unsafe beside JAX's threads.
+    os.environ["IMAGEIO_FFMPEG_NO_PREVENT_SIGINT"] = "1"
     images = (_enlarged(image, _MIN_HEIGHT) for image in images)
     first = next(images)
     writer = imageio_ffmpeg.write_frames(
-        path.absolute(), first.size, fps=_STEPS_PER_SECOND, macro_block_size=2, output_params=["-f", "mp4"]
+        path.absolute(),
+        first.size,
+        fps=_STEPS_PER_SECOND,
+        macro_block_size=2,
+        output_params=["-f", "mp4"],
     )
     with contextlib.closing(writer):
         writer.send(None)

@@ -39,7 +39,8 @@ class CQL:
         q_values, actions = inputs.q_values, inputs.actions
         chex.assert_rank([q_values, actions], [2, 1])
         chex.assert_equal_shape_prefix([q_values, actions], 1)
-        is_taken = jnp.arange(q_values.shape[1]) == actions[:, None]  # the gradient of a gather is a slow scatter
+        # The gradient of a gather is a slow scatter.
+        is_taken = jnp.arange(q_values.shape[1]) == actions[:, None]
         return -jnp.where(is_taken, jax.nn.log_softmax(q_values), 0).sum(axis=1).mean()
 
 

@@ -17,14 +17,16 @@ from coherl.losses.penalties import PenaltyInputs, Stateless
 
 MIN_RIDGE = 1e-3  # the matrix is float32, and a smaller ridge can be lost in its rounding
 _FLOOR = 1e-6  # under the logarithm, for an all-zero row; the mean leverage is about the rank
-_matmul = functools.partial(jnp.matmul, precision="highest")  # an accelerator's default rounding exceeds the ridge
+# An accelerator's default rounding exceeds the ridge.
+_matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 class Moments(NamedTuple):
     """What `Leverage` remembers of the minibatches so far."""
 
     second_moment: Array  # [D, D] weighted mean of z z' over rescaled rows z, so its trace is 1
-    sloped_moment: Array  # [D, D] the same mean of each minibatch's sum of z z' times d penalty / d leverage
+    # [D, D] the same mean of each minibatch's sum of z z' times d penalty / d leverage.
+    sloped_moment: Array
     batches: Array  # the sum of their weights, of which the newest is 1
 
 
@@ -43,20 +45,28 @@ class Leverage:
 
     def __post_init__(self) -> None:
         require(self.power > 1, f"Leverage.power must be above 1, not {self.power}.")
-        require(self.ridge >= MIN_RIDGE, f"Leverage.ridge must be at least {MIN_RIDGE}, not {self.ridge}.")
+        require(
+            self.ridge >= MIN_RIDGE,
+            f"Leverage.ridge must be at least {MIN_RIDGE}, not {self.ridge}.",
+        )
         require(
             self.memory_rows_per_unit >= 1,
             f"Leverage.memory_rows_per_unit must be at least 1, not {self.memory_rows_per_unit}.",
         )
 
     def initial_state(self, width: int) -> Moments:
-        return Moments(*(jnp.zeros(shape, jnp.float32) for shape in ((width, width), (width, width), ())))
+        return Moments(
+            *(jnp.zeros(shape, jnp.float32) for shape in ((width, width), (width, width), ()))
+        )
 
     def advance(self, inputs: PenaltyInputs, state: Moments) -> tuple[Stateless, Moments]:
         """The penalty, with its value and gradient at `inputs`, and the state with them taken in."""
         rows = _rescaled(inputs.features)
         count, width = rows.shape
-        require(count >= 2, "Leverage compares the rows of a minibatch, so Agent.batch_size must be at least 2.")
+        require(
+            count >= 2,
+            "Leverage compares the rows of a minibatch, so Agent.batch_size must be at least 2.",
+        )
         batches = math.exp(-count / (self.memory_rows_per_unit * width)) * state.batches + 1
 
         def taken_in(mean: Array, weights: Array | float) -> Array:
@@ -64,13 +74,21 @@ class Leverage:
             return mean + (_matmul(rows.T * weights, rows) - mean) / batches
 
         second_moment = taken_in(state.second_moment, 1 / count)
-        factor = jax.lax.linalg.cholesky(second_moment + self.ridge / width * jnp.eye(width), symmetrize_input=False)
+        factor = jax.lax.linalg.cholesky(
+            second_moment + self.ridge / width * jnp.eye(width), symmetrize_input=False
+        )
         solved = cho_solve((factor, True), rows.T)  # [D, B]
         value, slopes = jax.value_and_grad(self._smooth_coherence)((rows.T * solved).sum(axis=0))
         sloped_moment = taken_in(state.sloped_moment, slopes[None])
         # A row moves its own leverage, and, as a sample of the second moment, that of every other state. The second
         # part needs the running mean: this minibatch's slopes depend on its rows, so they would bias it.
-        gradient = 2 * (solved * slopes[None] - cho_solve((factor, True), _matmul(sloped_moment, solved)) / count).T
+        gradient = (
+            2
+            * (
+                solved * slopes[None]
+                - cho_solve((factor, True), _matmul(sloped_moment, solved)) / count
+            ).T
+        )
 
         def penalty(inputs: PenaltyInputs) -> Array:
             moving = _rescaled(inputs.features)

@@ -42,7 +42,9 @@ def initial_state(regularizer: Regularizer | None, width: int) -> State:
     return regularizer.initial_state(width) if isinstance(regularizer, Stateful) else None
 
 
-def advance(regularizer: Regularizer, inputs: PenaltyInputs, state: State) -> tuple[Stateless, State]:
+def advance(
+    regularizer: Regularizer, inputs: PenaltyInputs, state: State
+) -> tuple[Stateless, State]:
     """The penalty for this minibatch as a plain function, and the state for the next."""
     if not isinstance(regularizer, Stateful):
         return regularizer, state
@@ -83,6 +85,8 @@ def mix(
     zero would not do that, since 0 * NaN is NaN.
     """
     active = alpha > 0
-    penalty = regularizer(jax.tree.map(lambda x: jnp.where(active, x, jax.lax.stop_gradient(x)), inputs))
+    penalty = regularizer(
+        jax.tree.map(lambda x: jnp.where(active, x, jax.lax.stop_gradient(x)), inputs)
+    )
     chex.assert_rank(penalty, 0)
     return (1 - alpha) * td_loss + jnp.where(active, alpha * scale * penalty, 0), penalty

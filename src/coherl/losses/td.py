@@ -31,8 +31,12 @@ def project(atoms: Array, probabilities: Array, support: Array) -> Array:
     chex.assert_rank([atoms, support], [2, 1])
     chex.assert_equal_shape([atoms, probabilities])
     spacing = (support[-1] - support[0]) / (len(support) - 1)
-    distance = jnp.abs(jnp.clip(atoms, support[0], support[-1])[:, None, :] - support[None, :, None])
-    return jnp.einsum("bnm,bm->bn", jnp.maximum(1 - distance / spacing, 0), probabilities, precision="highest")
+    distance = jnp.abs(
+        jnp.clip(atoms, support[0], support[-1])[:, None, :] - support[None, :, None]
+    )
+    return jnp.einsum(
+        "bnm,bm->bn", jnp.maximum(1 - distance / spacing, 0), probabilities, precision="highest"
+    )
 
 
 def categorical(logits: Array, targets: Array) -> Array:
@@ -87,5 +91,7 @@ def munchausen_targets(
     taken = jnp.take_along_axis(scaled_log_policy(q_values), actions[:, None], axis=1)[:, 0]
     bonus = bonus_scale * jnp.clip(taken, min_log_policy, 0)
     next_log_policy = scaled_log_policy(next_q_values)[:, :, None]
-    soft_value = (jnp.exp(next_log_policy / temperature) * (next_quantiles - next_log_policy)).sum(axis=1)
+    soft_value = (jnp.exp(next_log_policy / temperature) * (next_quantiles - next_log_policy)).sum(
+        axis=1
+    )
     return (rewards + bonus)[:, None] + discounts[:, None] * soft_value

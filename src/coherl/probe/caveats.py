@@ -8,7 +8,8 @@ from coherl.dimension import Spectrum
 from coherl.probe.matrix import Matrix
 
 RARE_STATES = 10  # a unit that fires on fewer states than this is rare
-SILENT_SHARE = 1e-3  # of a unit's peak: below it a smooth activation, which is never 0, does not count as firing
+# A share of a unit's peak: below it a smooth activation, which is never 0, does not count as firing.
+SILENT_SHARE = 1e-3
 _RARE_SHARE = 0.01  # of many states, a unit that fires on more than ten can still set the maximum
 _SAMPLE_ROWS = 256
 _SIGNIFICANT_BITS = {"float8_e5m2": 3, "float8_e4m3fn": 4, "bfloat16": 8, "float16": 11}
@@ -27,14 +28,16 @@ def rare_unit(
     norms = _unit_norms(spectrum)
     is_rare = firing <= min(max(RARE_STATES - 1, _RARE_SHARE * states), states / 10)
     units = np.flatnonzero(is_rare & (norms > cutoff))
-    if not len(units) or largest < 1.5 * leverage.mean():  # in a one-hot code every unit is rare, and none stands out
+    # In a one-hot code every unit is rare, and none stands out.
+    if not len(units) or largest < 1.5 * leverage.mean():
         return None
     top = np.sort(np.argsort(-leverage)[: matrix.units])
     top = top[leverage[top] >= 0.99 * largest]  # several states are often tied at 1
     rows = np.concatenate([block[:, units] for block in matrix.take(top).blocks()])
     # A state's leverage under one unit alone is a lower bound of its leverage under all.
     alone = np.square(rows / spectrum.values[0] / norms[units])
-    alone[alone > 1.01 * leverage[top, None]] = 0  # then the cut-off has discarded that unit's direction
+    # Where it exceeds the leverage, the cut-off has discarded that unit's direction.
+    alone[alone > 1.01 * leverage[top, None]] = 0
     culprits = np.count_nonzero(alone.max(axis=0) >= largest / 2)
     if not culprits:
         return None
@@ -52,8 +55,14 @@ def rounding(matrix: Matrix, spectrum: Spectrum, cutoff: float) -> str | None:
     """A warning if the features were rounded so coarsely that the noise lies above the rank cut-off."""
     if not spectrum.values[0]:
         return None
-    declared = min(matrix.types & _SIGNIFICANT_BITS.keys(), key=_SIGNIFICANT_BITS.__getitem__, default=None)
-    name, noise = (declared, _float_noise(declared, spectrum)) if declared else _noise_from_values(matrix, spectrum)
+    declared = min(
+        matrix.types & _SIGNIFICANT_BITS.keys(), key=_SIGNIFICANT_BITS.__getitem__, default=None
+    )
+    name, noise = (
+        (declared, _float_noise(declared, spectrum))
+        if declared
+        else _noise_from_values(matrix, spectrum)
+    )
     if noise <= cutoff:
         return None
     rank, sure = spectrum.rank(cutoff), spectrum.rank(noise)
@@ -64,7 +73,9 @@ def rounding(matrix: Matrix, spectrum: Spectrum, cutoff: float) -> str | None:
     if sure == rank:
         return f"{cause} Here all {rank} directions stand clear of it." if declared else None
     step = 10.0 ** math.floor(math.log10(noise))
-    higher = f", or raise the cut-off to {math.ceil(noise / step) * step:.1g}" if noise < 0.5 else ""
+    higher = (
+        f", or raise the cut-off to {math.ceil(noise / step) * step:.1g}" if noise < 0.5 else ""
+    )
     return (
         f"{cause} So {rank - sure} of the {rank} directions may be noise, which inflates rank and d_eff. "
         f"Compute and save the features in float32{higher}."
@@ -85,7 +96,9 @@ def _noise_from_values(matrix: Matrix, spectrum: Spectrum) -> tuple[str, float]:
         shifted = np.abs(sample) % 1 * 10**decimals
         if np.abs(shifted - np.rint(shifted)).max() < 1e-4 and shifted.max() > 0.5:
             # The norm of an [N, k] matrix of errors that are uniform within one step.
-            norm = 10.0**-decimals / math.sqrt(12) * (math.sqrt(len(matrix)) + math.sqrt(matrix.units))
+            norm = (
+                10.0**-decimals / math.sqrt(12) * (math.sqrt(len(matrix)) + math.sqrt(matrix.units))
+            )
             return f"{decimals} decimal places", 1.2 * norm / spectrum.values[0]
     return "", 0.0
 

@@ -12,15 +12,27 @@ DORMANT_TAU = 0.025
 # name in the summary: (definition with its threshold, source)
 DEFINITIONS = {
     "d_eff": ("N times the largest leverage", "Le Lan et al. 2022"),
-    "srank": (f"fewest singular values that hold {1 - SRANK_DELTA:.0%} of their sum", "Kumar et al. 2021"),
-    "feature_rank": (f"singular values of features / sqrt(N) above {FEATURE_RANK_EPSILON}", "Lyle et al. 2022"),
-    "effective_rank": ("exp of the entropy of the singular values' shares", "Roy and Vetterli 2007"),
+    "srank": (
+        f"fewest singular values that hold {1 - SRANK_DELTA:.0%} of their sum",
+        "Kumar et al. 2021",
+    ),
+    "feature_rank": (
+        f"singular values of features / sqrt(N) above {FEATURE_RANK_EPSILON}",
+        "Lyle et al. 2022",
+    ),
+    "effective_rank": (
+        "exp of the entropy of the singular values' shares",
+        "Roy and Vetterli 2007",
+    ),
     "dormant_fraction": (
         f"share of units with mean |activation| at most {DORMANT_TAU} of the layer's",
         "Sokar et al. 2023",
     ),
     "feature_norm": ("mean Euclidean norm of a state's features", ""),
-    "feature_dot": ("mean dot product of a state's features with its successor's", "Kumar et al. 2022, DR3"),
+    "feature_dot": (
+        "mean dot product of a state's features with its successor's",
+        "Kumar et al. 2022, DR3",
+    ),
 }
 
 
@@ -72,7 +84,10 @@ def feature_dot(blocks: Iterable[np.ndarray], next_blocks: Iterable[np.ndarray])
     >>> feature_dot([np.array([[1.0, 2.0], [0.0, 1.0]])], [np.array([[3.0, 1.0], [5.0, 1.0]])])
     3.0
     """
-    dots = [np.einsum("ij,ij->i", *pair, dtype=np.float64) for pair in zip(blocks, next_blocks, strict=True)]
+    dots = [
+        np.einsum("ij,ij->i", *pair, dtype=np.float64)
+        for pair in zip(blocks, next_blocks, strict=True)
+    ]
     return float(np.concatenate(dots).mean())
 
 
@@ -81,5 +96,7 @@ def explained(summary: dict[str, float | None]) -> dict[str, float | str | None]
     shown: dict[str, float | str | None] = dict(summary)
     for name, (definition, source) in DEFINITIONS.items():
         value = "-" if summary[name] is None else f"{summary[name]:.6g}"
-        shown[name] = f"{value:<11} {definition} ({source})" if source else f"{value:<11} {definition}"
+        shown[name] = (
+            f"{value:<11} {definition} ({source})" if source else f"{value:<11} {definition}"
+        )
     return shown

@@ -35,22 +35,39 @@ Shape = tuple[int, ...]
 
 
 def read(
-    path: Path, key: str | None = None, *, header_lines: int | None = None, skip_columns: Sequence[str] = ()
+    path: Path,
+    key: str | None = None,
+    *,
+    header_lines: int | None = None,
+    skip_columns: Sequence[str] = (),
 ) -> Matrix:
     """`key` names an array of a .npz or .safetensors file. The other options are for text: see `tables.batches`."""
     require(path.exists(), f"{path} does not exist.")
-    require(path.is_file(), f"{path} is not a plain file, and the probe reads its input twice. {_FORMATS}")
+    require(
+        path.is_file(),
+        f"{path} is not a plain file, and the probe reads its input twice. {_FORMATS}",
+    )
     with path.open("rb") as file:
         start = file.read(8)
     require(start, f"{path} is empty.")
-    is_npy = start.startswith(b"\x93NUMPY") or (path.suffix.lower() == ".npy" and not start.startswith(b"PK"))
+    is_npy = start.startswith(b"\x93NUMPY") or (
+        path.suffix.lower() == ".npy" and not start.startswith(b"PK")
+    )
     is_zip = start.startswith((b"PK\x03\x04", b"PK\x05\x06"))
     is_safetensors = not is_npy and not is_zip and looks_like_safetensors(path)
-    require(key is None or is_zip or is_safetensors, f"{path} holds one array, which has no name: leave out the key.")
+    require(
+        key is None or is_zip or is_safetensors,
+        f"{path} holds one array, which has no name: leave out the key.",
+    )
     if not (is_npy or is_zip or is_safetensors):
-        require(not start.startswith(b"\x80"), f"{path} is a pickle, which could run code. {_FORMATS}")
+        require(
+            not start.startswith(b"\x80"), f"{path} is a pickle, which could run code. {_FORMATS}"
+        )
         return matrix.of(tables.batches(path, header_lines, skip_columns))
-    require(header_lines is None and not skip_columns, f"--header_lines and --skip_columns are for CSV, not {path}.")
+    require(
+        header_lines is None and not skip_columns,
+        f"--header_lines and --skip_columns are for CSV, not {path}.",
+    )
     if is_zip:
         return matrix.of(_npz(path, key))
     if is_npy:
@@ -69,7 +86,9 @@ def _npy(path: Path, name: str) -> np.ndarray:
         with np.errstate(over="raise"):
             array = np.lib.format.open_memmap(path, mode="r")
     except _BAD_NPY as error:
-        raise UserError(f"{name} is not a whole .npy array of numbers ({error}). Save it with numpy.save.") from error
+        raise UserError(
+            f"{name} is not a whole .npy array of numbers ({error}). Save it with numpy.save."
+        ) from error
     require(
         array.dtype.kind != "V" or array.dtype.names,
         f"{name} holds numbers of a type that .npy cannot name, such as bfloat16. Convert them to float32 before "
@@ -82,15 +101,24 @@ def _npy(path: Path, name: str) -> np.ndarray:
 def _shape(member: IO[bytes]) -> Shape:
     """From the header alone, since `numpy.load` would inflate the whole array into memory."""
     npy = np.lib.format
-    read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+    read_header = (
+        npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+    )
     return read_header(member)[0]
 
 
 def _npz(path: Path, key: str | None) -> np.ndarray:
     try:
         with zipfile.ZipFile(path) as archive:
-            members = {info.filename[:-4]: info for info in archive.infolist() if info.filename.endswith(".npy")}
-            require(members, f"{path} holds no NumPy arrays: it may be a spreadsheet or from torch.save. {_FORMATS}")
+            members = {
+                info.filename[:-4]: info
+                for info in archive.infolist()
+                if info.filename.endswith(".npy")
+            }
+            require(
+                members,
+                f"{path} holds no NumPy arrays: it may be a spreadsheet or from torch.save. {_FORMATS}",
+            )
             require(
                 not {"format", "data", "shape"} <= members.keys(),
                 f"{path} holds a sparse matrix. Save it dense, or give it to coherl.probe in Python.",
@@ -100,16 +128,22 @@ def _npz(path: Path, key: str | None) -> np.ndarray:
                 with archive.open(info) as member:
                     shapes[name] = _shape(member)
             name = _choose(path, shapes, key)
-            require(members[name].file_size < shutil.disk_usage(tempfile.gettempdir()).free, matrix.no_room())
+            require(
+                members[name].file_size < shutil.disk_usage(tempfile.gettempdir()).free,
+                matrix.no_room(),
+            )
             # Unpacking it once checks its checksum, and makes it as quick to read as a .npy file.
             with archive.open(members[name]) as member, matrix.scratch_file() as file:
                 shutil.copyfileobj(member, file)
                 file.seek(0)
-                return _npy(Path(f"/dev/fd/{file.fileno()}"), f"{name!r} in {path}")  # it has no other name
+                # It has no other name.
+                return _npy(Path(f"/dev/fd/{file.fileno()}"), f"{name!r} in {path}")
     except UserError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, *_BAD_NPY) as error:
-        raise UserError(f"{path} is not a whole .npz file ({error}). Save or copy it again.") from error
+        raise UserError(
+            f"{path} is not a whole .npz file ({error}). Save or copy it again."
+        ) from error
 
 
 def _safetensors(path: Path, key: str | None) -> np.ndarray:
@@ -118,15 +152,22 @@ def _safetensors(path: Path, key: str | None) -> np.ndarray:
         with safetensors.safe_open(path, "numpy") as tensors:
             names = tensors.keys()
     except safetensors.SafetensorError as error:
-        raise UserError(f"{path} is not a whole .safetensors file ({error}). Save or copy it again.") from error
+        raise UserError(
+            f"{path} is not a whole .safetensors file ({error}). Save or copy it again."
+        ) from error
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         offset = file.tell()
     name = _choose(path, {name: tuple(header[name]["shape"]) for name in names}, key)
     kind, shape = header[name]["dtype"], tuple(header[name]["shape"])
-    require(kind in _SAFETENSORS_TYPES, f"{name!r} in {path} has the type {kind}. Convert it to float32.")
+    require(
+        kind in _SAFETENSORS_TYPES,
+        f"{name!r} in {path} has the type {kind}. Convert it to float32.",
+    )
     require(math.prod(shape), f"{name!r} in {path} is empty: its shape is {shape}.")
-    return np.memmap(path, _SAFETENSORS_TYPES[kind], "r", offset + header[name]["data_offsets"][0], shape)
+    return np.memmap(
+        path, _SAFETENSORS_TYPES[kind], "r", offset + header[name]["data_offsets"][0], shape
+    )
 
 
 def _choose(path: Path, shapes: dict[str, Shape], key: str | None) -> str:
@@ -140,7 +181,11 @@ def _choose(path: Path, shapes: dict[str, Shape], key: str | None) -> str:
         return key
     if len(shapes) == 1:
         return next(iter(shapes))
-    likely = [_USUAL_NAME] if _USUAL_NAME in shapes else [name for name, shape in shapes.items() if len(shape) == 2]
+    likely = (
+        [_USUAL_NAME]
+        if _USUAL_NAME in shapes
+        else [name for name, shape in shapes.items() if len(shape) == 2]
+    )
     require(len(likely) == 1, f"{path} holds {listed}. Name the features with --key.")
     progress.say(f"{path} holds {len(shapes)} arrays: using {likely[0]!r}. --key names another.")
     return likely[0]

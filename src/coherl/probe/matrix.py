@@ -28,7 +28,9 @@ class Matrix:
     chosen: np.ndarray | None = None  # [N] ascending rows of the stacked parts; None for all
 
     def __len__(self) -> int:
-        return sum(part.shape[0] for part in self.parts) if self.chosen is None else len(self.chosen)
+        return (
+            sum(part.shape[0] for part in self.parts) if self.chosen is None else len(self.chosen)
+        )
 
     @property
     def units(self) -> int:
@@ -49,7 +51,8 @@ class Matrix:
         for start in range(0, len(numbers), BLOCK_ROWS):
             wanted = numbers[start : start + BLOCK_ROWS]
             block, done = np.empty((len(wanted), self.units)), 0
-            while done < len(wanted):  # a short stretch at a time, however far apart the wanted rows lie
+            # A short stretch at a time, however far apart the wanted rows lie.
+            while done < len(wanted):
                 index = np.searchsorted(edges, wanted[done], side="right") - 1
                 stop = np.searchsorted(wanted, min(wanted[done] + BLOCK_ROWS, edges[index + 1]))
                 _copy_rows(self.parts[index], wanted[done:stop] - edges[index], block[done:stop])
@@ -66,7 +69,9 @@ def of(features: Any) -> Matrix:
         "numpy.load(path, mmap_mode='r').",
     )
     if isinstance(features, Mapping):
-        raise UserError(f"Features must be an array or batches, not a mapping. Pick one of {list(features)[:10]}.")
+        raise UserError(
+            f"Features must be an array or batches, not a mapping. Pick one of {list(features)[:10]}."
+        )
     is_list = isinstance(features, list | tuple)
     if is_list and features and len(getattr(features[0], "shape", ())) >= 2:
         batches = [part for part in _checked_batches(features) if part.shape[0]]
@@ -75,7 +80,10 @@ def of(features: Any) -> Matrix:
     if isinstance(features, Iterable) and not is_list and not hasattr(features, "shape"):
         return _spool(features)
     array = _checked(features, "Features")
-    require(array.shape[0], f"Features must be a non-empty [states, units] array, not of shape {tuple(array.shape)}.")
+    require(
+        array.shape[0],
+        f"Features must be a non-empty [states, units] array, not of shape {tuple(array.shape)}.",
+    )
     return Matrix((array,), frozenset([_type_name(array)]))
 
 
@@ -95,21 +103,29 @@ def no_room() -> str:
     return f"{tempfile.gettempdir()} has no room for a copy of the features. Set TMPDIR to a folder that has."
 
 
-_NO_ROWS = "The batches of features hold no rows. If they come from a generator, it may have been used up."
+_NO_ROWS = (
+    "The batches of features hold no rows. If they come from a generator, it may have been used up."
+)
 
 
 def _spool(stream: Iterable[Any]) -> Matrix:
     """Even a stream that can start again is read once: shuffling or dropout would change its second pass."""
-    runs: list[tuple[np.dtype, int, int]] = []  # the type, offset in bytes and rows of each stretch of one type
+    # The type, offset in bytes and rows of each stretch of one type.
+    runs: list[tuple[np.dtype, int, int]] = []
     types, rows = set(), 0
     with scratch_file() as file:
         for batch in _checked_batches(stream):
             if not batch.shape[0]:
                 continue
             array = _on_host(batch)
-            array = np.ascontiguousarray(array, np.float32 if np.can_cast(array.dtype, np.float32) else np.float64)
-            dimension.require_finite(array, range(rows, rows + len(array)))  # before the model runs any longer
-            dtype, offset, held = runs.pop() if runs and runs[-1][0] == array.dtype else (array.dtype, file.tell(), 0)
+            array = np.ascontiguousarray(
+                array, np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
+            )
+            # Checked before the model runs any longer.
+            dimension.require_finite(array, range(rows, rows + len(array)))
+            dtype, offset, held = (
+                runs.pop() if runs and runs[-1][0] == array.dtype else (array.dtype, file.tell(), 0)
+            )
             runs.append((dtype, offset, held + len(array)))
             file.write(array.data)
             types.add(_type_name(batch))
@@ -124,14 +140,19 @@ def _spool(stream: Iterable[Any]) -> Matrix:
 def _checked_batches(batches: Iterable[Any]) -> Iterator[AnyArray]:
     units = None
     for index, batch in enumerate(batches):
-        is_record = isinstance(batch, list | tuple) and batch and len(getattr(batch[0], "shape", ())) >= 2
+        is_record = (
+            isinstance(batch, list | tuple) and batch and len(getattr(batch[0], "shape", ())) >= 2
+        )
         require(
             not is_record and not isinstance(batch, Mapping),
             f"Batch {index} is a {type(batch).__name__} of arrays. Yield the [states, units] features alone.",
         )
         array = _checked(batch, f"Batch {index}")
         units = units or array.shape[1]
-        require(array.shape[1] == units, f"Batch {index} has {array.shape[1]} units, and those before it {units}.")
+        require(
+            array.shape[1] == units,
+            f"Batch {index} has {array.shape[1]} units, and those before it {units}.",
+        )
         yield array
 
 
@@ -144,24 +165,36 @@ def _checked(array: Any, name: str) -> AnyArray:
             is_list = isinstance(array, list | tuple)
             array = np.asarray([_on_host(row) for row in array] if is_list else array)
         except ValueError as error:
-            raise UserError(f"{name} must have rows of equal length, one for each state.") from error
+            raise UserError(
+                f"{name} must have rows of equal length, one for each state."
+            ) from error
     shape = tuple(array.shape)
     fix = " For a single unit, reshape it to [states, 1]." if len(shape) == 1 and shape[0] else ""
     if len(shape) > 2:
         fix = " Flatten or average the other axes."
     require(
-        len(shape) == 2 and shape[1], f"{name} must be a non-empty [states, units] array, not of shape {shape}.{fix}"
+        len(shape) == 2 and shape[1],
+        f"{name} must be a non-empty [states, units] array, not of shape {shape}.{fix}",
     )
     dtype = _on_host(array[:1]).dtype
-    require(dtype.kind == "f" or np.can_cast(dtype, np.float64), f"{name} must hold real numbers, not {dtype}.")
-    require(not np.ma.is_masked(array), f"{name} must have no masked values. Fill them, or leave their rows out.")
+    require(
+        dtype.kind == "f" or np.can_cast(dtype, np.float64),
+        f"{name} must hold real numbers, not {dtype}.",
+    )
+    require(
+        not np.ma.is_masked(array),
+        f"{name} must have no masked values. Fill them, or leave their rows out.",
+    )
     return array
 
 
 def _on_host(array: AnyArray) -> np.ndarray:
-    if hasattr(array, "detach"):  # PyTorch, which converts only outside the graph, on the CPU, and in NumPy's types
+    # PyTorch, which converts only outside the graph, on the CPU, and in NumPy's types.
+    if hasattr(array, "detach"):
         array = array.detach().cpu()
-        return (array.float() if _type_name(array).startswith(("bfloat", "float8")) else array).numpy()
+        return (
+            array.float() if _type_name(array).startswith(("bfloat", "float8")) else array
+        ).numpy()
     return np.asarray(array.toarray() if hasattr(array, "toarray") else array)
 
 
@@ -175,7 +208,11 @@ def _copy_rows(part: AnyArray, rows: np.ndarray, out: np.ndarray) -> None:
     picked = slice(None) if len(rows) == len(stretch) else rows - rows[0]
     mapping = _shared_mapping(stretch)
     # In column order, the stretch touches pages all over the file.
-    step = _STRIP_UNITS if mapping and abs(stretch.strides[1]) > abs(stretch.strides[0]) else out.shape[1]
+    step = (
+        _STRIP_UNITS
+        if mapping and abs(stretch.strides[1]) > abs(stretch.strides[0])
+        else out.shape[1]
+    )
     for start in range(0, out.shape[1], step):
         out[:, start : start + step] = stretch[picked, start : start + step]
         if mapping:

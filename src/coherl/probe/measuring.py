@@ -60,8 +60,13 @@ class Result:
         """Every scalar, the leverage quantiles and the thresholds, ready for JSON."""
         quantiles = np.quantile(self.leverage, list(QUANTILES.values())).tolist()
         scalars = {
-            **{entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self) if entry.repr},
-            "rare_unit_sets_max": int(self.rare_unit_sets_max),  # a number, so that it can be plotted
+            **{
+                entry.name: getattr(self, entry.name)
+                for entry in dataclasses.fields(self)
+                if entry.repr
+            },
+            # A number, so that it can be plotted.
+            "rare_unit_sets_max": int(self.rare_unit_sets_max),
             "states": self.states,
             "units": len(self.singular_values),
             "d_eff_fraction": self.d_eff / self.states,
@@ -70,7 +75,10 @@ class Result:
             "feature_rank_epsilon": diagnostics.FEATURE_RANK_EPSILON,
             "dormant_tau": diagnostics.DORMANT_TAU,
         }
-        return {name: None if value is None or not math.isfinite(value) else value for name, value in scalars.items()}
+        return {
+            name: None if value is None or not math.isfinite(value) else value
+            for name, value in scalars.items()
+        }
 
 
 def effective_dimension(
@@ -103,7 +111,9 @@ def effective_dimension(
     return result
 
 
-def measure(matrix: Matrix, cutoff: float, successors: Matrix | None = None, advance: Advance = int) -> Result:
+def measure(
+    matrix: Matrix, cutoff: float, successors: Matrix | None = None, advance: Advance = int
+) -> Result:
     """Reads `matrix` twice, and leaves it to the caller to show the warnings."""
     states, units = len(matrix), matrix.units
     require_cutoff(cutoff)
@@ -123,15 +133,24 @@ def measure(matrix: Matrix, cutoff: float, successors: Matrix | None = None, adv
             advance(len(block))
 
     spectrum = dimension.spectrum(first_pass())
-    rank, rank_absolute = spectrum.rank(cutoff), int(np.count_nonzero(spectrum.values >= ABSOLUTE_CUTOFF))
+    rank, rank_absolute = (
+        spectrum.rank(cutoff),
+        int(np.count_nonzero(spectrum.values >= ABSOLUTE_CUTOFF)),
+    )
     # The second pass works on features whose largest singular value is 1, so that no square can overflow.
     scale, live = float(spectrum.values[0]) or 1.0, np.flatnonzero(peaks)
-    normal = dimension.Spectrum(spectrum.normalized().values[: len(live)], spectrum.vectors[live, : len(live)])
+    normal = dimension.Spectrum(
+        spectrum.normalized().values[: len(live)], spectrum.vectors[live, : len(live)]
+    )
     ridge = normal.ridge(RIDGE * float(np.sum(normal.values**2)) / units)
     weights = np.stack([normal.leading(rank), normal.leading(rank_absolute), ridge], axis=1)
 
     leverages, norms, done = np.zeros((states, 3)), np.zeros(states), 0
-    nonzero, firing, activity = np.zeros(units, np.int64), np.zeros(units, np.int64), np.zeros(units)
+    nonzero, firing, activity = (
+        np.zeros(units, np.int64),
+        np.zeros(units, np.int64),
+        np.zeros(units),
+    )
     for block in matrix.blocks() if len(live) else ():
         here, done = slice(done, done + len(block)), done + len(block)
         rows = block if len(live) == units else block.take(live, axis=1)
@@ -183,7 +202,9 @@ def measure_sample(
         rows = np.random.default_rng(0).choice(len(matrix), states, replace=False)
         matrix, successors = matrix.take(rows), successors and successors.take(rows)
     with progress.track("Probing, in two passes", 2 * len(matrix), "rows") as advance:
-        return matrix, measure(matrix, dimension.RANK_CUTOFF if cutoff is None else cutoff, successors, advance)
+        return matrix, measure(
+            matrix, dimension.RANK_CUTOFF if cutoff is None else cutoff, successors, advance
+        )
 
 
 def require_cutoff(cutoff: float) -> None:
@@ -201,11 +222,15 @@ def require_enough_states(states: int, units: int) -> None:
 
 def require_paired(matrix: Matrix, successors: Matrix) -> None:
     shape, next_shape = (len(matrix), matrix.units), (len(successors), successors.units)
-    require(shape == next_shape, f"The next states' features have shape {next_shape}, and must have {shape}.")
+    require(
+        shape == next_shape,
+        f"The next states' features have shape {next_shape}, and must have {shape}.",
+    )
 
 
 def _require_memory(units: int) -> None:
-    needed = 8 * units * (8 * units + 4 * dimension.BLOCK_ROWS)  # the SVD's k x k arrays, and a few blocks
+    # The SVD's k x k arrays, and a few blocks.
+    needed = 8 * units * (8 * units + 4 * dimension.BLOCK_ROWS)
     require(
         needed < 1e9 or needed < memory.available_bytes(),
         f"Probing {units:,} units takes {memory.describe(needed)} of memory, which is more than is free. "

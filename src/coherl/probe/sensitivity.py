@@ -41,7 +41,11 @@ def draws(states: int, units: int) -> list[np.ndarray]:
     """
     order = np.random.default_rng(0).permutation(states)
     sizes = [size for halvings in range(1, _HALVINGS + 1) if (size := states >> halvings) >= units]
-    return [order[draw * size : (draw + 1) * size] for size in sizes for draw in range(min(_DRAWS, states // size))]
+    return [
+        order[draw * size : (draw + 1) * size]
+        for size in sizes
+        for draw in range(min(_DRAWS, states // size))
+    ]
 
 
 def d_eff_by_states(matrix: Matrix, result: Result, advance: Advance = int) -> list[Subset]:

@@ -19,7 +19,8 @@ from coherl.replay.rows import CUT, FIRST, LAST, Columns, Rows
 from coherl.replay.selection import Selection
 from coherl.support import files, progress, workshops
 
-_WORKER_SLOT_BITS = 21  # a worker's encoder then takes at most 0.16 GB; merging finds the repeats that it forgot
+# A worker's encoder then takes at most 0.16 GB; merging finds the repeats that it forgot.
+_WORKER_SLOT_BITS = 21
 
 
 def temporary_copy(source: Source, spans: list[Span]) -> store.Stored:
@@ -29,16 +30,21 @@ def temporary_copy(source: Source, spans: list[Span]) -> store.Stored:
             store.TemporaryWriter(source.spec, source.game) as writer,
             progress.track(f"Reading {source.path.name}", _total_rows(spans), "frames") as advance,
         ):
-            shard_rows = [_copy(source, span, cut, writer, advance) for span, cut in with_cuts(spans)]
+            shard_rows = [
+                _copy(source, span, cut, writer, advance) for span, cut in with_cuts(spans)
+            ]
             _commit(writer, source, spans, shard_rows)
             return writer.stored()
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            error.filename = f"TMPDIR={tempfile.gettempdir()}"  # or the message would not say which disk is full
+            # Otherwise the message would not say which disk is full.
+            error.filename = f"TMPDIR={tempfile.gettempdir()}"
         raise
 
 
-def convert(source: Source, selection: Selection, destination: Path, workers: int | None = None) -> None:
+def convert(
+    source: Source, selection: Selection, destination: Path, workers: int | None = None
+) -> None:
     """Copies several shards at a time, and keeps the shards that an interrupted call finished.
 
     Each shard becomes a dataset of its own beside `destination`. They are merged in order, so the result depends
@@ -46,9 +52,13 @@ def convert(source: Source, selection: Selection, destination: Path, workers: in
     """
     files.require_vacant(destination)
     spans = selection.spans(source)
-    stats = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in source.files]
+    stats = [
+        (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in source.files
+    ]
     stamp = {"stamp": hashlib.sha256(repr((stats, spans, source.spec)).encode()).hexdigest()}
-    workshop = workshops.workshop_for(destination, "shards", lambda folder: _may_work_in(folder, source))
+    workshop = workshops.workshop_for(
+        destination, "shards", lambda folder: _may_work_in(folder, source)
+    )
     was_unmarked = _is_unmarked_workshop(workshop)
     with workshops.new_folder(destination, workshop) as draft:
         if was_unmarked:
@@ -60,8 +70,11 @@ def convert(source: Source, selection: Selection, destination: Path, workers: in
 
         def make(part: Path, advance: progress.Advance) -> store.Stored | None:
             if part not in finished:
-                own = draft / part.name  # where locks are lacking, a second process must not write the same files
-                with store.Writer(own, source.spec, source.game, slot_bits=_WORKER_SLOT_BITS) as part_writer:
+                # Where locks are lacking, a second process must not write the same files.
+                own = draft / part.name
+                with store.Writer(
+                    own, source.spec, source.game, slot_bits=_WORKER_SLOT_BITS
+                ) as part_writer:
                     rows = _copy(source, *parts[part], part_writer, advance)
                     part_writer.commit(stamp)
                 if not rows:
@@ -70,7 +83,10 @@ def convert(source: Source, selection: Selection, destination: Path, workers: in
                 shutil.rmtree(part, ignore_errors=True)
                 own.rename(part)
             stored = store.read(part, verify_up_to_bytes=0)
-            require(stored.manifest["origin"] == stamp, f"Another process is writing {destination}. Stop it.")
+            require(
+                stored.manifest["origin"] == stamp,
+                f"Another process is writing {destination}. Stop it.",
+            )
             return stored
 
         rows_left = _total_rows(spans) - sum(parts[part][0].rows for part in finished)
@@ -80,12 +96,21 @@ def convert(source: Source, selection: Selection, destination: Path, workers: in
             threads.mapped(make, parts, advance, workers) as made,
         ):
             shard_rows = [writer.merge(part) if part else 0 for part in made]
-            _commit(writer, source, spans, shard_rows, selection=dataclasses.asdict(selection.of_original(source)))
+            _commit(
+                writer,
+                source,
+                spans,
+                shard_rows,
+                selection=dataclasses.asdict(selection.of_original(source)),
+            )
 
 
 def _total_rows(spans: list[Span]) -> int:
     rows = sum(span.rows for span in spans)
-    require(rows <= store.MAX_ROWS, f"A dataset is limited to {store.MAX_ROWS:,} rows, not {rows:,}. Lower --percent.")
+    require(
+        rows <= store.MAX_ROWS,
+        f"A dataset is limited to {store.MAX_ROWS:,} rows, not {rows:,}. Lower --percent.",
+    )
     return rows
 
 
@@ -97,7 +122,10 @@ def with_cuts(spans: list[Span]) -> list[tuple[Span, bool]]:
 
 def require_sound(source: Source, span: Span, columns: Columns) -> None:
     action, where = columns.action, f"{span.shard} of {source.path}"
-    require(np.isfinite(columns.reward).all(), f"A reward in {where} is NaN or infinite: the data is damaged.")
+    require(
+        np.isfinite(columns.reward).all(),
+        f"A reward in {where} is NaN or infinite: the data is damaged.",
+    )
     if len(action) and (action.min() < 0 or action.max() >= source.spec.num_actions):
         raise UserError(
             f"Actions in {where} run from {action.min()} to {action.max()}, but "
@@ -111,24 +139,35 @@ def mark_edges(flags: np.ndarray, cut: bool) -> None:
     flags[is_edge & (flags & LAST == 0)] |= CUT
 
 
-def _copy(source: Source, span: Span, cut: bool, writer: store.Writer, advance: progress.Advance) -> int:
+def _copy(
+    source: Source, span: Span, cut: bool, writer: store.Writer, advance: progress.Advance
+) -> int:
     """Appends a span, checked, and returns its number of rows."""
     rows_before = writer.rows
     held: Rows | None = None  # until the next chunk tells whether its last row is an edge
-    for chunk in itertools.chain((chunk for chunk in source.read(span) if len(chunk.frames)), [None]):
+    for chunk in itertools.chain(
+        (chunk for chunk in source.read(span) if len(chunk.frames)), [None]
+    ):
         if held is not None:
             require_sound(source, span, held.columns)
-            mark_edges(held.columns.flags, cut if chunk is None else bool(chunk.columns.flags[0] & FIRST))
+            mark_edges(
+                held.columns.flags, cut if chunk is None else bool(chunk.columns.flags[0] & FIRST)
+            )
             writer.append(held)
             advance(len(held.frames))
         held = chunk
     return writer.rows - rows_before
 
 
-def _commit(writer: store.Writer, source: Source, spans: list[Span], shard_rows: list[int], **notes: Any) -> None:
+def _commit(
+    writer: store.Writer, source: Source, spans: list[Span], shard_rows: list[int], **notes: Any
+) -> None:
     require(writer.rows, f"The selected part of {source.path} holds no frames. Raise --percent.")
     rows = [dataclasses.asdict(span) for span in spans]
-    writer.commit({"converted_from": source.format, "rom_md5": source.rom_md5, **notes, "rows": rows}, shard_rows)
+    writer.commit(
+        {"converted_from": source.format, "rom_md5": source.rom_md5, **notes, "rows": rows},
+        shard_rows,
+    )
 
 
 def _is_finished(part: Path, stamp: dict[str, str]) -> bool:
@@ -163,4 +202,6 @@ def _is_shard(folder: Path) -> bool:
     manifest = folder / store.MANIFEST
     if manifest.is_file() and b'"stamp"' not in manifest.read_bytes():  # a dataset in its own right
         return False
-    return all(file.suffix == ".bin" or file.name.startswith(store.MANIFEST) for file in folder.iterdir())
+    return all(
+        file.suffix == ".bin" or file.name.startswith(store.MANIFEST) for file in folder.iterdir()
+    )

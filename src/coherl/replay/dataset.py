@@ -35,26 +35,38 @@ class Dataset:
     spans: list[Span] = dataclasses.field(repr=False)
     frames: Frames = dataclasses.field(repr=False)
     columns: Columns = dataclasses.field(repr=False)
-    selection: Selection = dataclasses.field(default_factory=Selection, repr=False)  # of the original data
+    # The part taken of the original data.
+    selection: Selection = dataclasses.field(default_factory=Selection, repr=False)
 
     def __len__(self) -> int:
         return len(self.columns.flags)
 
     def transitions(
-        self, n_step: int = 1, gamma: float = 0.99, *, batch_size: int = 256, clip_rewards: bool = True
+        self,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        *,
+        batch_size: int = 256,
+        clip_rewards: bool = True,
     ) -> Iterator[Batch]:
         """Each valid transition once, in the order played, as NumPy batches of up to `batch_size`."""
         require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
         window = Window(self.spec.stack, n_step, gamma, clip_rewards)
         valid = self.transition_rows(window)
         for start in range(0, len(valid), batch_size):
-            yield rows.transitions(self.frames.get, self.columns, valid[start : start + batch_size], window)
+            yield rows.transitions(
+                self.frames.get, self.columns, valid[start : start + batch_size], window
+            )
 
     def transition_rows(self, window: Window) -> np.ndarray:
-        return self._rows_where(lambda block: rows.has_transition(self.columns.flags, block, window))
+        return self._rows_where(
+            lambda block: rows.has_transition(self.columns.flags, block, window)
+        )
 
     def state_rows(self) -> np.ndarray:
-        return self._rows_where(lambda block: rows.has_state(self.columns.flags, block, self.spec.stack))
+        return self._rows_where(
+            lambda block: rows.has_state(self.columns.flags, block, self.spec.stack)
+        )
 
     def states(self, state_rows: np.ndarray) -> np.ndarray:
         return rows.states(self.frames.get, self.columns.flags, state_rows, self.spec.stack)
@@ -94,7 +106,9 @@ class Dataset:
 
     def _rows_where(self, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         starts = range(0, len(self), _SCAN_ROWS)
-        blocks = (np.arange(start, min(start + _SCAN_ROWS, len(self)), dtype=np.int32) for start in starts)
+        blocks = (
+            np.arange(start, min(start + _SCAN_ROWS, len(self)), dtype=np.int32) for start in starts
+        )
         return np.concatenate([block[test(block)] for block in blocks])
 
 
@@ -106,7 +120,11 @@ def episode_returns(reward: np.ndarray, flags: np.ndarray) -> np.ndarray:
 
 
 def load(
-    path: str | os.PathLike[str], percent: float = 100, *, selection: Rule = "rows", selection_seed: int = 0
+    path: str | os.PathLike[str],
+    percent: float = 100,
+    *,
+    selection: Rule = "rows",
+    selection_seed: int = 0,
 ) -> Dataset:
     """Opens logged play in any known format.
 
@@ -116,13 +134,20 @@ def load(
         selection: what `percent` counts. See docs/data.md.
         selection_seed: for the selections that draw at random.
     """
-    return from_source(formats.open_source(path), percent, selection=selection, selection_seed=selection_seed)
+    return from_source(
+        formats.open_source(path), percent, selection=selection, selection_seed=selection_seed
+    )
 
 
-def from_source(source: Source, percent: float, *, selection: Rule = "rows", selection_seed: int = 0) -> Dataset:
+def from_source(
+    source: Source, percent: float, *, selection: Rule = "rows", selection_seed: int = 0
+) -> Dataset:
     chosen = Selection(percent, selection, selection_seed)
     spans = chosen.spans(source)
-    if isinstance(source, Native) and sum(span.rows for span in spans) == source.stored.manifest["rows"]:
+    if (
+        isinstance(source, Native)
+        and sum(span.rows for span in spans) == source.stored.manifest["rows"]
+    ):
         stored = source.stored
     else:
         stored = copying.temporary_copy(source, spans)

@@ -30,7 +30,9 @@ _STREAM_BYTES = 64 << 20  # of one run's batches in one transfer
 
 def _draw(key: Array, ticks: Array, count: int, batch_size: int) -> Array:
     """[ticks, B] numbers below `count`."""
-    return jax.vmap(lambda tick: jax.random.randint(jax.random.fold_in(key, tick), (batch_size,), 0, count))(ticks)
+    return jax.vmap(
+        lambda tick: jax.random.randint(jax.random.fold_in(key, tick), (batch_size,), 0, count)
+    )(ticks)
 
 
 class Resident(NamedTuple):
@@ -40,13 +42,17 @@ class Resident(NamedTuple):
     columns: Columns
     valid_rows: AnyArray
 
-    def batches(self, lane: AnyArray, key: Array, ticks: Array, window: Window, batch_size: int) -> Batches:
+    def batches(
+        self, lane: AnyArray, key: Array, ticks: Array, window: Window, batch_size: int
+    ) -> Batches:
         drawn = self.valid_rows[_draw(key, ticks, len(self.valid_rows), batch_size)]
         return lambda offset: self._transitions(drawn[offset], window)
 
     def _transitions(self, numbers: Array, window: Window) -> Batch:
         if self.frames.index is None or not compiling.for_cpu():
-            return rows.transitions(self.frames.get, self.columns, numbers, window, compiling.cpu_barrier)
+            return rows.transitions(
+                self.frames.get, self.columns, numbers, window, compiling.cpu_barrier
+            )
 
         # A CPU stacks whole tiles several times faster than lines of 12 pixels, and then orders each stack only once.
         def in_order(stacks: Array) -> Array:
@@ -60,7 +66,9 @@ class Streamed(NamedTuple):
 
     built: Batch  # each field [lanes, updates, B, ...]
 
-    def batches(self, lane: AnyArray, key: Array, ticks: Array, window: Window, batch_size: int) -> Batches:
+    def batches(
+        self, lane: AnyArray, key: Array, ticks: Array, window: Window, batch_size: int
+    ) -> Batches:
         return lambda offset: Batch(*(field[lane, offset] for field in self.built))
 
 
@@ -77,7 +85,12 @@ class Feed:
         placement: Placement = "auto",
         device_bytes: int | None = None,
     ) -> None:
-        self._dataset, self._window, self._batch_size, self.device = dataset, window, batch_size, device
+        self._dataset, self._window, self._batch_size, self.device = (
+            dataset,
+            window,
+            batch_size,
+            device,
+        )
         self._valid_rows = dataset.transition_rows(window)
         require(
             len(self._valid_rows),
@@ -85,7 +98,11 @@ class Feed:
             "transition. Raise --percent, or collect more steps.",
         )
         needed = dataset.nbytes + self._valid_rows.nbytes
-        budget = int(_DEVICE_SHARE * memory.available_on(device)) if device_bytes is None else device_bytes
+        budget = (
+            int(_DEVICE_SHARE * memory.available_on(device))
+            if device_bytes is None
+            else device_bytes
+        )
         require(
             placement != "device" or needed <= budget,
             f"The data needs {memory.describe(needed)} on the device, and its budget (Offline.device_bytes) is "
@@ -96,16 +113,22 @@ class Feed:
             batch_bytes = 2 * batch_size * window.stack * dataset.spec.frame_bytes
             dispatch_updates = min(dispatch_updates, max(_STREAM_BYTES // batch_bytes, 1))
         else:
-            self.resident = jax.device_put(Resident(dataset.frames, dataset.columns, self._valid_rows), device)
+            self.resident = jax.device_put(
+                Resident(dataset.frames, dataset.columns, self._valid_rows), device
+            )
         self.dispatch_updates = dispatch_updates
 
     def dispatches(self, ticks: range, keys: Array) -> Iterator[tuple[range, Resident | Streamed]]:
         """For the lanes that have these `keys`."""
-        parts = (ticks[start : start + self.dispatch_updates] for start in range(0, len(ticks), self.dispatch_updates))
+        parts = (
+            ticks[start : start + self.dispatch_updates]
+            for start in range(0, len(ticks), self.dispatch_updates)
+        )
         if self.resident is not None:
             yield from ((part, self.resident) for part in parts)
             return
-        with ThreadPoolExecutor(1) as pool:  # builds the next dispatch while the caller runs this one
+        # Builds the next dispatch while the caller runs this one.
+        with ThreadPoolExecutor(1) as pool:
             upcoming = pool.submit(self._stream, ticks.start, keys)
             for part in parts:
                 ready = upcoming.result()
@@ -115,8 +138,12 @@ class Feed:
 
     def _stream(self, first_tick: int, keys: Array) -> Streamed:
         ticks = np.arange(first_tick, first_tick + self.dispatch_updates, dtype=np.int32)
-        drawn = self._valid_rows[np.asarray(_draw_for_lanes(keys, ticks, len(self._valid_rows), self._batch_size))]
-        batch = rows.transitions(self._dataset.frames.get, self._dataset.columns, drawn.ravel(), self._window)
+        drawn = self._valid_rows[
+            np.asarray(_draw_for_lanes(keys, ticks, len(self._valid_rows), self._batch_size))
+        ]
+        batch = rows.transitions(
+            self._dataset.frames.get, self._dataset.columns, drawn.ravel(), self._window
+        )
         built = Batch(*(field.reshape(*drawn.shape, *field.shape[1:]) for field in batch))
         return jax.device_put(Streamed(built), self.device)
 

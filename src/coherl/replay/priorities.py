@@ -31,7 +31,9 @@ def put(old: Priorities, rows: Array, values: Array, where: AnyArray = True) -> 
     groups = rows // _FAN_OUT
     sums = leaves.reshape(-1, _FAN_OUT)[groups].sum(axis=1)
     largest = jnp.maximum(old.largest, jnp.where(where, values, 0).max())
-    return Priorities(leaves, old.sums.at[jnp.where(where, groups, len(old.sums))].set(sums, mode="drop"), largest)
+    return Priorities(
+        leaves, old.sums.at[jnp.where(where, groups, len(old.sums))].set(sums, mode="drop"), largest
+    )
 
 
 def sum_tree(held: Priorities) -> list[Array]:

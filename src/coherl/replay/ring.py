@@ -21,7 +21,8 @@ from coherl.replay.rows import CUT, FIRST, Columns, Window
 
 _MAX_DRAWS = 1000  # for each place in a batch
 
-Draw = Callable[[Array], tuple[Array, Array]]  # an attempt's number -> rows [B], and whether each has a transition
+# An attempt's number -> rows [B], and whether each has a transition.
+Draw = Callable[[Array], tuple[Array, Array]]
 
 
 class Ring(NamedTuple):
@@ -47,17 +48,24 @@ class Sample(NamedTuple):
     rows: Array  # [B]
     batch: Batch
     weights: Array  # [B] importance weights
-    is_whole: Array  # False if the ring holds next to no transition, and so the batch is not to be trusted
+    # False if the ring holds next to no transition, and so the batch is not to be trusted.
+    is_whole: Array
 
 
 def bytes_needed(capacity: int, spec: Spec) -> int:
     return capacity * (spec.frame_bytes + 13)  # the columns and the priorities
 
 
-def empty(capacity: int, spec: Spec, *, prioritized: bool, max_added_rows: int | None = None) -> Ring:
+def empty(
+    capacity: int, spec: Spec, *, prioritized: bool, max_added_rows: int | None = None
+) -> Ring:
     """A ring that will never be given more than `max_added_rows` takes memory for only so many frames."""
-    frames = jnp.zeros((min(capacity, max_added_rows or capacity), math.prod(spec.frame_shape)), spec.dtype)
-    columns = Columns(jnp.zeros(capacity, jnp.int32), jnp.zeros(capacity), jnp.full(capacity, CUT, jnp.uint8))
+    frames = jnp.zeros(
+        (min(capacity, max_added_rows or capacity), math.prod(spec.frame_shape)), spec.dtype
+    )
+    columns = Columns(
+        jnp.zeros(capacity, jnp.int32), jnp.zeros(capacity), jnp.full(capacity, CUT, jnp.uint8)
+    )
     ranking = priorities.blank(capacity) if prioritized else None
     return Ring(frames, columns, ranking, jnp.int32(0), jnp.int32(0))
 
@@ -76,7 +84,9 @@ def add(ring: Ring, turn: Turn, frame: Array, stack: int) -> Ring:
     numbers = (ring.cursor + offsets) % capacity
 
     def put(array: Array, where: Array, values: AnyArray) -> Array:
-        return array.at[jnp.where(where, numbers, len(array))].set(jnp.asarray(values).astype(array.dtype), mode="drop")
+        return array.at[jnp.where(where, numbers, len(array))].set(
+            jnp.asarray(values).astype(array.dtype), mode="drop"
+        )
 
     flags = jnp.where(is_closed, turn.flags, CUT | FIRST * (has_frame & turn.is_first))
     columns = Columns(
@@ -87,7 +97,10 @@ def add(ring: Ring, turn: Turn, frame: Array, stack: int) -> Ring:
     ranking = ring.priorities and priorities.put(
         ring.priorities, numbers, has_frame * ring.priorities.largest, is_opened
     )
-    cursor, held_rows = (ring.cursor + count) % capacity, jnp.minimum(ring.held_rows + count, capacity)
+    cursor, held_rows = (
+        (ring.cursor + count) % capacity,
+        jnp.minimum(ring.held_rows + count, capacity),
+    )
     return Ring(put(ring.frames, has_frame, frame.ravel()), columns, ranking, cursor, held_rows)
 
 
@@ -126,7 +139,9 @@ def _in_turn(draw: Draw, batch_size: int) -> tuple[Array, Array]:
         return attempt + 1, jnp.where(is_valid, drawn, fresh), is_valid | is_fresh_valid
 
     none_yet = jnp.int32(0), jnp.zeros(batch_size, jnp.int32), jnp.zeros(batch_size, bool)
-    return jax.lax.while_loop(lambda carry: (carry[0] < _MAX_DRAWS) & ~carry[2].all(), redraw, none_yet)[1:]
+    return jax.lax.while_loop(
+        lambda carry: (carry[0] < _MAX_DRAWS) & ~carry[2].all(), redraw, none_yet
+    )[1:]
 
 
 def _all_at_once(draw: Draw) -> tuple[Array, Array]:
@@ -136,6 +151,8 @@ def _all_at_once(draw: Draw) -> tuple[Array, Array]:
     return jnp.take_along_axis(drawn, first[None], axis=0)[0], is_valid.any(axis=0)
 
 
-def prioritize(ranking: Priorities, drawn: Array, td_losses: Array, where: AnyArray = True) -> Priorities:
+def prioritize(
+    ranking: Priorities, drawn: Array, td_losses: Array, where: AnyArray = True
+) -> Priorities:
     """Sets the priorities of the rows `drawn` [B] from their losses [B], if `where` holds."""
     return priorities.put(ranking, drawn, priorities.from_losses(td_losses), where)

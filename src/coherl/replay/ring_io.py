@@ -45,7 +45,12 @@ class RingView:
         with store.Writer(folder, self.spec, game=None) as writer:
             for numbers in _chunks(int(small.held_rows)):
                 part = np.unique(numbers)
-                writer.append(Rows(self._frames(numbers)[: len(part)], Columns(*(c[part] for c in small.columns))))
+                writer.append(
+                    Rows(
+                        self._frames(numbers)[: len(part)],
+                        Columns(*(c[part] for c in small.columns)),
+                    )
+                )
             writer.commit({"cursor": int(small.cursor)})
         if small.priorities is not None:
             files.write_arrays(folder / _PRIORITIES, small.priorities._asdict())
@@ -56,7 +61,9 @@ class RingView:
         return jax.device_get(lanes.take(self.rings._replace(frames=None), self.lane))
 
     def _frames(self, numbers: np.ndarray) -> np.ndarray:
-        return np.asarray(_read(self.rings.frames, self.lane, numbers)).reshape(-1, *self.spec.frame_shape)
+        return np.asarray(_read(self.rings.frames, self.lane, numbers)).reshape(
+            -1, *self.spec.frame_shape
+        )
 
 
 def restore(rings: Ring, lane: int, folder: Path) -> Ring:
@@ -66,8 +73,13 @@ def restore(rings: Ring, lane: int, folder: Path) -> Ring:
     for numbers in _chunks(held_rows):
         frames, columns = stored.rows(numbers[0], numbers[-1] + 1)
         places = numbers - numbers[0]
-        values = frames[places].reshape(len(places), -1), Columns(*(column[places] for column in columns))
-        frames, columns = jax.block_until_ready(_write((rings.frames, rings.columns), (lane, numbers), values))
+        values = (
+            frames[places].reshape(len(places), -1),
+            Columns(*(column[places] for column in columns)),
+        )
+        frames, columns = jax.block_until_ready(
+            _write((rings.frames, rings.columns), (lane, numbers), values)
+        )
         rings = rings._replace(frames=frames, columns=columns)
     ranking = rings.priorities and Priorities(**safetensors.numpy.load_file(folder / _PRIORITIES))
     rest = ranking, stored.manifest["origin"]["cursor"], held_rows
@@ -76,7 +88,10 @@ def restore(rings: Ring, lane: int, folder: Path) -> Ring:
 
 def _chunks(count: int) -> list[np.ndarray]:
     """Row numbers in chunks of one size, to compile once: the last repeats its final row."""
-    return [np.arange(start, start + CHUNK_ROWS).clip(max=count - 1) for start in range(0, count, CHUNK_ROWS)]
+    return [
+        np.arange(start, start + CHUNK_ROWS).clip(max=count - 1)
+        for start in range(0, count, CHUNK_ROWS)
+    ]
 
 
 @jax.jit

@@ -20,7 +20,8 @@ CUT = 4  # play went on unrecorded: a time limit, a shard's edge or the ring's c
 LAST = TERMINAL | CUT  # either way, the next row does not continue this one
 
 GetFrames = Callable[[AnyArray], AnyArray]  # row numbers [...] -> frames [..., *frame]
-Settle = Callable[[AnyArray], AnyArray]  # a last step for each batch of stacks, such as putting pixels in order
+# A last step for each batch of stacks, such as putting pixels in order.
+Settle = Callable[[AnyArray], AnyArray]
 
 
 class Columns(NamedTuple):
@@ -67,7 +68,10 @@ def has_state(flags: AnyArray, rows: AnyArray, stack: int) -> AnyArray:
 
 def has_transition(flags: AnyArray, rows: AnyArray, window: Window) -> AnyArray:
     """[B] whether each row has a state, and reaches a terminal or n steps on without meeting a cut."""
-    known, ended = has_state(flags, rows, window.stack), rows.__array_namespace__().zeros(len(rows), bool)
+    known, ended = (
+        has_state(flags, rows, window.stack),
+        rows.__array_namespace__().zeros(len(rows), bool),
+    )
     for ahead in range(window.n_step):
         flags_ahead = flags[(rows + ahead) % len(flags)]
         ended |= flags_ahead & TERMINAL > 0
@@ -80,21 +84,33 @@ def _as_they_are(stacks: AnyArray) -> AnyArray:
 
 
 def states(
-    get_frames: GetFrames, flags: AnyArray, rows: AnyArray, stack: int, settle: Settle = _as_they_are
+    get_frames: GetFrames,
+    flags: AnyArray,
+    rows: AnyArray,
+    stack: int,
+    settle: Settle = _as_they_are,
 ) -> AnyArray:
     """[B, *frame, stack] states of rows that have one."""
     return _stack(*_history(get_frames, flags, rows, stack), settle)
 
 
 def transitions(
-    get_frames: GetFrames, columns: Columns, rows: AnyArray, window: Window, settle: Settle = _as_they_are
+    get_frames: GetFrames,
+    columns: Columns,
+    rows: AnyArray,
+    window: Window,
+    settle: Settle = _as_they_are,
 ) -> Batch:
     """The transitions that start on `rows` [B], each of which must have one.
 
     `settle` gets [B, *frame, stack], or [B, *frame] where a word holds each pixel's stack.
     """
     xp, size = rows.__array_namespace__(), len(columns.flags)
-    reward, ended, steps = xp.zeros(rows.shape, xp.float32), xp.zeros(rows.shape, bool), xp.zeros_like(rows)
+    reward, ended, steps = (
+        xp.zeros(rows.shape, xp.float32),
+        xp.zeros(rows.shape, bool),
+        xp.zeros_like(rows),
+    )
     for ahead in range(window.n_step):
         row = (rows + ahead) % size
         gain = xp.clip(columns.reward[row], -1, 1) if window.clip_rewards else columns.reward[row]
@@ -106,7 +122,9 @@ def transitions(
         action=columns.action[rows],
         reward=reward,
         discount=xp.where(ended, 0, np.float32(window.gamma**window.n_step)),
-        next_state=_stack(*_history(get_frames, columns.flags, rows + steps, window.stack, ended), settle),
+        next_state=_stack(
+            *_history(get_frames, columns.flags, rows + steps, window.stack, ended), settle
+        ),
     )
 
 
@@ -135,4 +153,9 @@ def _stack(frames: list[AnyArray], masks: list[AnyArray], settle: Settle) -> Any
         kept = sum(mask * np.uint32(255 << 8 * age) for age, mask in enumerate(masks))
         return settle(word & kept)[..., None].view(xp.uint8)
     blank = xp.zeros((), frames[0].dtype)
-    return settle(xp.stack([xp.where(mask, frame, blank) for frame, mask in zip(frames, masks, strict=True)], axis=-1))
+    return settle(
+        xp.stack(
+            [xp.where(mask, frame, blank) for frame, mask in zip(frames, masks, strict=True)],
+            axis=-1,
+        )
+    )

@@ -31,7 +31,9 @@ class Selection:
 
     def __post_init__(self) -> None:
         rules = get_args(Rule)
-        require(0 < self.percent <= 100, f"percent must be above 0 and at most 100, not {self.percent}.")
+        require(
+            0 < self.percent <= 100, f"percent must be above 0 and at most 100, not {self.percent}."
+        )
         require(
             self.rule in rules,
             f"The selection must be one of {', '.join(rules)}, not {self.rule!r}.{suggest(str(self.rule), rules)}",
@@ -49,16 +51,29 @@ class Selection:
         if self.rule == "rows" or self.percent == 100:
             return source.select(self.percent)
         shards = source.select(100)
-        episodes, frames = zip(*(_episodes(source, shard) for shard in shards), strict=True) if shards else ((), ())
+        episodes, frames = (
+            zip(*(_episodes(source, shard) for shard in shards), strict=True)
+            if shards
+            else ((), ())
+        )
         rng = np.random.default_rng(self.seed)
         if self.rule == "episodes":
-            kept = [self._leading_episodes(source, *pair) for pair in zip(shards, episodes, strict=True)]
+            kept = [
+                self._leading_episodes(source, *pair) for pair in zip(shards, episodes, strict=True)
+            ]
         elif self.rule == "random_episodes":
             shuffled = ([pieces[i] for i in rng.permutation(len(pieces))] for pieces in episodes)
-            kept = [_up_to(pieces, leading(n, self.percent)) for pieces, n in zip(shuffled, frames, strict=True)]
+            kept = [
+                _up_to(pieces, leading(n, self.percent))
+                for pieces, n in zip(shuffled, frames, strict=True)
+            ]
         else:
             kept = _from_random_shards(list(episodes), leading(sum(frames), self.percent), rng)
-        return [_span(shard.shard, sorted(pieces)) for shard, pieces in zip(shards, kept, strict=True) if pieces]
+        return [
+            _span(shard.shard, sorted(pieces))
+            for shard, pieces in zip(shards, kept, strict=True)
+            if pieces
+        ]
 
     def of_original(self, source: Source) -> "Selection":
         """How much of the original data this is, given that `source` may be a part already."""
@@ -79,7 +94,9 @@ class Selection:
         assert isinstance(source, Native)
         converted = f"{source.path} was converted at {held}"
         if self.percent == 100 or self == held:
-            progress.say(f"{converted}. Using all of it, which is {held.percent:g}% of the original.")
+            progress.say(
+                f"{converted}. Using all of it, which is {held.percent:g}% of the original."
+            )
             return source.select(100)
         require(
             self.rule == held.rule == "rows" and self.percent < held.percent,
@@ -87,17 +104,23 @@ class Selection:
             "original again.",
         )
         share = 100 * Fraction(str(self.percent)) / Fraction(str(held.percent))
-        progress.say(f"{converted}. Using {float(share):g}% of it, which is {self.percent:g}% of the original.")
+        progress.say(
+            f"{converted}. Using {float(share):g}% of it, which is {self.percent:g}% of the original."
+        )
         return source.select(share)
 
 
 def already_applied(source: Source) -> Selection | None:
     """The selection with which `source` was converted, if that left something out."""
-    recorded: Any = source.stored.manifest["origin"].get("selection") if isinstance(source, Native) else None
+    recorded: Any = (
+        source.stored.manifest["origin"].get("selection") if isinstance(source, Native) else None
+    )
     try:
         held = Selection(**recorded) if recorded else Selection()
     except (TypeError, UserError) as error:
-        raise UserError(f"{source.files[0]} is damaged ({error}). Restore it from a copy.") from error
+        raise UserError(
+            f"{source.files[0]} is damaged ({error}). Restore it from a copy."
+        ) from error
     return held if held.percent < 100 else None
 
 
@@ -116,12 +139,20 @@ def _up_to(episodes: _Pieces, frames: int) -> _Pieces:
     [(40, 5), (0, 7)]
     """
     before = itertools.accumulate((length for _, length in episodes), initial=0)
-    return [(start, min(n, frames - used)) for (start, n), used in zip(episodes, before, strict=False) if used < frames]
+    return [
+        (start, min(n, frames - used))
+        for (start, n), used in zip(episodes, before, strict=False)
+        if used < frames
+    ]
 
 
-def _from_random_shards(episodes: list[_Pieces], frames: int, rng: np.random.Generator) -> list[_Pieces]:
+def _from_random_shards(
+    episodes: list[_Pieces], frames: int, rng: np.random.Generator
+) -> list[_Pieces]:
     kept: list[_Pieces] = [[] for _ in episodes]
-    while frames and (unspent := [n for n, pieces in enumerate(episodes) if len(kept[n]) < len(pieces)]):
+    while frames and (
+        unspent := [n for n, pieces in enumerate(episodes) if len(kept[n]) < len(pieces)]
+    ):
         shard = rng.choice(unspent)
         drawn = _up_to(episodes[shard][len(kept[shard]) :][:_EPISODES_PER_DRAW], frames)
         kept[shard] += drawn
@@ -130,5 +161,10 @@ def _from_random_shards(episodes: list[_Pieces], frames: int, rng: np.random.Gen
 
 
 def _span(shard: str, pieces: _Pieces) -> Span:
-    gaps = ((start + length, following) for (start, length), (following, _) in itertools.pairwise(pieces))
-    return Span(shard, pieces[0][0], sum(pieces[-1]), gaps=tuple(gap for gap in gaps if gap[0] < gap[1]))
+    gaps = (
+        (start + length, following)
+        for (start, length), (following, _) in itertools.pairwise(pieces)
+    )
+    return Span(
+        shard, pieces[0][0], sum(pieces[-1]), gaps=tuple(gap for gap in gaps if gap[0] < gap[1])
+    )

@@ -62,7 +62,9 @@ class Writer:
             self._write("frames", rows.frames.astype(self._spec.dtype, copy=False))
         else:
             for start in range(0, len(rows.frames), self._encoder.max_frames):
-                new_tiles, index = self._encoder.encode(rows.frames[start : start + self._encoder.max_frames])
+                new_tiles, index = self._encoder.encode(
+                    rows.frames[start : start + self._encoder.max_frames]
+                )
                 self._write("tiles", new_tiles)
                 self._write("index", index)
                 self._tiles += len(new_tiles)
@@ -74,9 +76,14 @@ class Writer:
         if self._encoder is None:
             self._write("frames", table)
         else:
-            numbers, step = np.empty(len(table), "<i4"), self._encoder.max_frames * tiles.TILES_PER_FRAME
+            numbers, step = (
+                np.empty(len(table), "<i4"),
+                self._encoder.max_frames * tiles.TILES_PER_FRAME,
+            )
             for start in range(0, len(table), step):
-                new_tiles, numbers[start : start + step] = self._encoder.number(table[start : start + step])
+                new_tiles, numbers[start : start + step] = self._encoder.number(
+                    table[start : start + step]
+                )
                 self._write("tiles", new_tiles)
                 self._tiles += len(new_tiles)
             for start in range(0, len(index), _MERGE_ROWS):
@@ -114,7 +121,9 @@ class Writer:
             files.write_json(self._folder / MANIFEST, resume)
         else:
             (self._folder / MANIFEST).unlink(missing_ok=True)
-        opened: dict[str, IO[bytes]] = {name: (self._folder / f"{name}.bin").open("ab") for name in layout}
+        opened: dict[str, IO[bytes]] = {
+            name: (self._folder / f"{name}.bin").open("ab") for name in layout
+        }
         for name, (dtype, shape) in layout.items():
             opened[name].truncate(dtype.itemsize * math.prod(shape))
         return opened
@@ -147,7 +156,9 @@ class TemporaryWriter(Writer):
     def stored(self) -> "Stored":
         """Maps what was committed. The maps outlive this writer."""
         layout = _layout(self._spec, self._manifest["rows"], self._manifest["tiles"])
-        arrays = {name: _map(self._files[name], dtype, shape) for name, (dtype, shape) in layout.items()}
+        arrays = {
+            name: _map(self._files[name], dtype, shape) for name, (dtype, shape) in layout.items()
+        }
         return _stored(self._manifest, self._spec, arrays)
 
     def _open(self, layout: "_Layout", resume: Manifest | None) -> dict[str, IO[bytes]]:
@@ -180,8 +191,12 @@ def read(folder: Path, verify_up_to_bytes: float = 4e9) -> Stored:
         checksums = {name: manifest["crc32"][name] for name in layout}
         sound = _makes_sense(manifest, spec, layout)
     except (KeyError, TypeError, ValueError, SyntaxError) as error:
-        raise UserError(f"{folder / MANIFEST} is damaged ({error!r}). Restore it from a copy.") from error
-    require(sound, f"{folder / MANIFEST} is damaged: its sizes make no sense. Restore it from a copy.")
+        raise UserError(
+            f"{folder / MANIFEST} is damaged ({error!r}). Restore it from a copy."
+        ) from error
+    require(
+        sound, f"{folder / MANIFEST} is damaged: its sizes make no sense. Restore it from a copy."
+    )
     require(manifest["rows"], f"{folder} holds no rows.")
     _require_sizes(folder, layout)
     arrays = {}
@@ -192,7 +207,8 @@ def read(folder: Path, verify_up_to_bytes: float = 4e9) -> Stored:
             array.nbytes > verify_up_to_bytes or files.crc32(path, array.nbytes) == checksums[name],
             f"{path} is damaged: its checksum is wrong. Copy or record the data again.",
         )
-    if "index" in arrays and arrays["index"].nbytes <= verify_up_to_bytes:  # a device would clamp them silently
+    # A device would clamp them silently.
+    if "index" in arrays and arrays["index"].nbytes <= verify_up_to_bytes:
         require(
             arrays["index"].view("<u4").max() < manifest["tiles"],
             f"{folder / 'index.bin'} is damaged: it names tiles that are not there. Copy or record the data again.",
@@ -210,7 +226,11 @@ def _map(file: Path | IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.
 
 
 def _stored(manifest: Manifest, spec: Spec, arrays: dict[str, np.ndarray]) -> Stored:
-    frames = tiles.Frames(arrays["tiles"], arrays["index"]) if "index" in arrays else tiles.Frames(arrays["frames"])
+    frames = (
+        tiles.Frames(arrays["tiles"], arrays["index"])
+        if "index" in arrays
+        else tiles.Frames(arrays["frames"])
+    )
     return Stored(manifest, spec, frames, Columns(*(arrays[name] for name in Columns._fields)))
 
 
@@ -248,4 +268,7 @@ def _require_sizes(folder: Path, layout: _Layout) -> None:
         path, needed = folder / f"{name}.bin", dtype.itemsize * math.prod(shape)
         require(path.is_file(), f"{path} is missing. Copy or record the data again.")
         size = path.stat().st_size
-        require(size >= needed, f"{path} is cut off: {size:,} of {needed:,} bytes. Copy or record it again.")
+        require(
+            size >= needed,
+            f"{path} is cut off: {size:,} of {needed:,} bytes. Copy or record it again.",
+        )

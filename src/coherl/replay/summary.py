@@ -49,7 +49,10 @@ def summarize(source: Source, selection: Selection, *, verify: bool = False) -> 
         "frames": frames,
         "episodes": int(np.count_nonzero(all_flags & FIRST)),
         "whole_episodes": len(returns),
-        **{f"{name}_return": float(of(returns)) if len(returns) else None for name, of in _STATISTICS.items()},
+        **{
+            f"{name}_return": float(of(returns)) if len(returns) else None
+            for name, of in _STATISTICS.items()
+        },
         "memory_bytes": frame_bytes + frames * _COLUMN_BYTES,
         "memory_is_estimate": is_estimate,
         "raw_bytes": frames * source.spec.frame_bytes,
@@ -71,7 +74,9 @@ def _frame_bytes(source: Source, spans: list[Span], frames: int, exact: bool) ->
     sampled, distinct = 0, 0  # frames so far, and their distinct tiles
     history = [(sampled, distinct)]
     with progress.track("Measuring memory", sum(span.rows for span in spans), "frames") as advance:
-        for chunk in (chunk.frames for span in spans for chunk in source.read(span) if len(chunk.frames)):
+        for chunk in (
+            chunk.frames for span in spans for chunk in source.read(span) if len(chunk.frames)
+        ):
             new_tiles, _ = encoder.encode(chunk)
             sampled += len(chunk)
             distinct += len(new_tiles)

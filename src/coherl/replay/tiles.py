@@ -49,12 +49,17 @@ def suits(spec: Spec) -> bool:
 def untiled(pixels: AnyArray) -> AnyArray:
     """[B, 84, 84, ...] from [B, 49, 144, ...]."""
     rest = pixels.shape[3:]
-    return pixels.reshape(-1, GRID, GRID, SIDE, SIDE, *rest).swapaxes(2, 3).reshape(-1, GRID * SIDE, GRID * SIDE, *rest)
+    return (
+        pixels.reshape(-1, GRID, GRID, SIDE, SIDE, *rest)
+        .swapaxes(2, 3)
+        .reshape(-1, GRID * SIDE, GRID * SIDE, *rest)
+    )
 
 
 def _regroup(pixels: AnyArray) -> AnyArray:
     """Swaps axes 2 and 3 of [B, 7, m, n, 12], which turns a frame's lines into tiles or back."""
-    if isinstance(pixels, np.ndarray):  # NumPy moves a 12-byte line as one item several times faster
+    # NumPy moves a 12-byte line as one item several times faster.
+    if isinstance(pixels, np.ndarray):
         return np.ascontiguousarray(pixels.view(f"V{SIDE}").swapaxes(2, 3)).view(np.uint8)
     return pixels.swapaxes(2, 3)
 
@@ -128,7 +133,9 @@ class Encoder:
             self._slots[claimed] = self._count + 1 + np.arange(len(claimed))
             self._count += len(claimed)
             positions[pending] = self._slots[slot[pending]] - 1
-            differing = np.flatnonzero(self._known.take(positions[pending], axis=0) != tiles) // _WORDS
+            differing = (
+                np.flatnonzero(self._known.take(positions[pending], axis=0) != tiles) // _WORDS
+            )
             unlike = np.zeros(len(pending), bool)
             unlike[differing] = True
             pending, tiles = pending[unlike], tiles[unlike]

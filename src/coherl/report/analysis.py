@@ -45,7 +45,8 @@ class Analysis:
     window: range  # the iterations whose mean is a run's final value
     scale: scores.Scale
     run_curves: dict[str, dict[Group, np.ndarray]]  # by metric, [runs, iterations]
-    finals: dict[str, dict[Group, np.ndarray]]  # by metric, a value per run; NaN if the run lacks it
+    # By metric, a value per run; NaN if the run lacks it.
+    finals: dict[str, dict[Group, np.ndarray]]
     curves: dict[str, dict[Group, Aggregate]]  # by metric, the IQM at each iteration
     final_iqms: dict[str, dict[Group, Aggregate]]
     thresholds: np.ndarray
@@ -67,8 +68,13 @@ def analyse(groups: list[Group], iteration: int | None = None, last: int = 1) ->
     games = sorted({run.game for group in groups for run in group.runs})
     window = _window(groups, iteration, last)
     scale = scores.choose(groups)
-    tables = {m: {g: scale.scores(g) if m == "score" else g.curves(m) for g in groups} for m in METRICS}
-    finals = {metric: {g: _final(table, window) for g, table in tables[metric].items()} for metric in METRICS}
+    tables = {
+        m: {g: scale.scores(g) if m == "score" else g.curves(m) for g in groups} for m in METRICS
+    }
+    finals = {
+        metric: {g: _final(table, window) for g, table in tables[metric].items()}
+        for metric in METRICS
+    }
     pooled = [metric for metric in METRICS if metric != "return" or len(games) == 1]
 
     scored = _comparable(finals["score"])
@@ -76,7 +82,9 @@ def analyse(groups: list[Group], iteration: int | None = None, last: int = 1) ->
     # A few games score dozens of times the human's, and would squeeze the rest into a corner.
     top = min(everyone.max(), max(np.quantile(everyone, 0.95), 2.0))
     margin = 0.05 * (top - min(everyone.min(), 0)) or 0.05
-    thresholds = np.linspace(max(min(everyone.min() - margin, 0), -1), max(top + margin, 0), _THRESHOLDS)
+    thresholds = np.linspace(
+        max(min(everyone.min() - margin, 0), -1), max(top + margin, 0), _THRESHOLDS
+    )
     correlations = {metric: _correlation(groups, finals, metric) for metric in CORRELATED}
     return Analysis(
         groups,
@@ -88,33 +96,61 @@ def analyse(groups: list[Group], iteration: int | None = None, last: int = 1) ->
         curves={metric: _iqms(tables[metric]) for metric in pooled},
         final_iqms={metric: _iqms(finals[metric]) for metric in pooled},
         thresholds=thresholds,
-        profiles={g: Aggregate(sorted(set(on)), stats.profile(x, on, thresholds)) for g, (x, on) in scored.items()},
+        profiles={
+            g: Aggregate(sorted(set(on)), stats.profile(x, on, thresholds))
+            for g, (x, on) in scored.items()
+        },
         improvements=_improvements(finals["return"]),
-        correlations={metric: correlation for metric, correlation in correlations.items() if len(correlation.games)},
+        correlations={
+            metric: correlation
+            for metric, correlation in correlations.items()
+            if len(correlation.games)
+        },
     )
 
 
 def _window(groups: list[Group], iteration: int | None, last: int) -> range:
     """All groups are compared after equally many iterations: the most that half the runs of each have done."""
-    lengths = [started for group in groups if (started := [run.iterations for run in group.runs if run.iterations])]
+    lengths = [
+        started
+        for group in groups
+        if (started := [run.iterations for run in group.runs if run.iterations])
+    ]
     require(lengths, "No run has finished an iteration yet. Run the report again once one has.")
     longest = max(map(max, lengths))
     stop = min(map(statistics.median_high, lengths)) if iteration is None else iteration + 1
-    require(stop <= longest, f"No run has reached --iteration {iteration}. The last is {longest - 1}.")
-    require(last <= stop, f"--last {last} is more than the {stop} iterations that are compared. Lower it.")
+    require(
+        stop <= longest, f"No run has reached --iteration {iteration}. The last is {longest - 1}."
+    )
+    require(
+        last <= stop,
+        f"--last {last} is more than the {stop} iterations that are compared. Lower it.",
+    )
     return range(stop - last, stop)
 
 
 def _final(table: np.ndarray, window: range) -> np.ndarray:
-    return table[:, window].mean(axis=1) if table.shape[1] >= window.stop else np.full(len(table), np.nan)
+    return (
+        table[:, window].mean(axis=1)
+        if table.shape[1] >= window.stop
+        else np.full(len(table), np.nan)
+    )
 
 
 def _comparable(tables: dict[Group, np.ndarray]) -> dict[Group, tuple[np.ndarray, np.ndarray]]:
     """Each group's rows and their games, on the games that all groups have; if there are none, on its own."""
-    present = {group: np.isfinite(table).reshape(len(table), -1).any(axis=1) for group, table in tables.items()}
-    games = {group: set(group.games[rows].tolist()) for group, rows in present.items() if rows.any()}
+    present = {
+        group: np.isfinite(table).reshape(len(table), -1).any(axis=1)
+        for group, table in tables.items()
+    }
+    games = {
+        group: set(group.games[rows].tolist()) for group, rows in present.items() if rows.any()
+    }
     shared = set.intersection(*games.values() or [set()])
-    kept = {group: present[group] & np.isin(group.games, list(shared or own)) for group, own in games.items()}
+    kept = {
+        group: present[group] & np.isin(group.games, list(shared or own))
+        for group, own in games.items()
+    }
     return {group: (tables[group][rows], group.games[rows]) for group, rows in kept.items()}
 
 
@@ -123,7 +159,9 @@ def _iqms(tables: dict[Group, np.ndarray]) -> dict[Group, Aggregate]:
     found = {}
     for group, (values, games) in _comparable(tables).items():
         parts = stats.iqm(values.reshape(len(values), -1), games)
-        found[group] = Aggregate(sorted(set(games)), Estimate(*(part.reshape(values.shape[1:]) for part in parts)))
+        found[group] = Aggregate(
+            sorted(set(games)), Estimate(*(part.reshape(values.shape[1:]) for part in parts))
+        )
     return found
 
 
@@ -132,21 +170,33 @@ def _improvements(returns: dict[Group, np.ndarray]) -> dict[tuple[Group, Group],
     groups = [group for group, values in returns.items() if np.isfinite(values).any()]
     pairs = [(x, y) for y, x in itertools.combinations(groups, 2)]
     if len(groups) > _ALL_PAIRS_UP_TO:
-        pairs = [(x, next((y for y in groups if y.is_baseline_of(x)), groups[0])) for x in groups[1:]]
+        pairs = [
+            (x, next((y for y in groups if y.is_baseline_of(x)), groups[0])) for x in groups[1:]
+        ]
     found = {}
     for x, y in pairs:
-        (ours, our_games), (theirs, their_games) = _comparable({x: returns[x], y: returns[y]}).values()
+        (ours, our_games), (theirs, their_games) = _comparable(
+            {x: returns[x], y: returns[y]}
+        ).values()
         if set(our_games) == set(their_games):
-            found[x, y] = Aggregate(sorted(set(our_games)), stats.improvement(ours, our_games, theirs, their_games))
+            found[x, y] = Aggregate(
+                sorted(set(our_games)), stats.improvement(ours, our_games, theirs, their_games)
+            )
     return found
 
 
-def _correlation(groups: list[Group], finals: dict[str, dict[Group, np.ndarray]], metric: str) -> Correlation:
-    dimensions, returns, scores = (np.concatenate(list(finals[name].values())) for name in (metric, "return", "score"))
+def _correlation(
+    groups: list[Group], finals: dict[str, dict[Group, np.ndarray]], metric: str
+) -> Correlation:
+    dimensions, returns, scores = (
+        np.concatenate(list(finals[name].values())) for name in (metric, "return", "score")
+    )
     games = np.concatenate([group.games for group in groups])
     indices = np.repeat(np.arange(len(groups)), [len(group.runs) for group in groups])
     both = np.isfinite(dimensions + returns)
-    dimensions, returns, scores, games, indices = (a[both] for a in (dimensions, returns, scores, games, indices))
+    dimensions, returns, scores, games, indices = (
+        a[both] for a in (dimensions, returns, scores, games, indices)
+    )
     # A saturated d_eff / N is 1 give or take rounding, which must tie and not be ranked.
     dimensions = dimensions.round(8)
     within, by_game = stats.correlation_within_games(dimensions, returns, games, indices)

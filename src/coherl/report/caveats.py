@@ -18,11 +18,18 @@ _SATURATED = 0.99
 
 def demonstration(analysis: Analysis) -> str | None:
     """The banner over a report of runs that are far shorter than the paper's."""
-    short = {group: run for group in analysis.groups if (run := _longest(group, analysis, DEMONSTRATION_SHARE))}
+    short = {
+        group: run
+        for group in analysis.groups
+        if (run := _longest(group, analysis, DEMONSTRATION_SHARE))
+    }
     if not short:
         return None
     who = "These runs" if len(short) == len(analysis.groups) else f"The runs of {_labels(short)}"
-    lengths = [_length(run, analysis) for run in sorted(short.values(), key=lambda run: _share(run, analysis))]
+    lengths = [
+        _length(run, analysis)
+        for run in sorted(short.values(), key=lambda run: _share(run, analysis))
+    ]
     length = f"at most {lengths[-1]}" if len(set(lengths)) > 1 else lengths[-1]
     return f"{who} are compared after {length}. A run this short is a demonstration, not a result."
 
@@ -54,7 +61,11 @@ def _labels(groups: Iterable[Group]) -> str:
 
 
 def _share(run: Run, analysis: Analysis) -> float:
-    return min(run.iterations, analysis.window.stop) * (run.iteration_length or 0) / PAPER_LENGTH[run.mode]
+    return (
+        min(run.iterations, analysis.window.stop)
+        * (run.iteration_length or 0)
+        / PAPER_LENGTH[run.mode]
+    )
 
 
 def _longest(group: Group, analysis: Analysis, below: float) -> Run | None:
@@ -70,7 +81,9 @@ def _length(run: Run, analysis: Analysis) -> str:
 
 def _with_several(keys: Iterable[tuple[str, ...]]) -> list[str]:
     """Of keys (game, ..., value), the games where keys that are otherwise equal have several values."""
-    return sorted({key[0] for key, count in Counter(key[:-1] for key in set(keys)).items() if count > 1})
+    return sorted(
+        {key[0] for key, count in Counter(key[:-1] for key in set(keys)).items() if count > 1}
+    )
 
 
 def _returns(analysis: Analysis) -> Iterator[str]:
@@ -90,7 +103,9 @@ def _returns(analysis: Analysis) -> Iterator[str]:
 
 def _lengths(analysis: Analysis) -> Iterator[str]:
     runs, stop = analysis.runs, analysis.window.stop
-    if unfinished := [f"{r.name} ({r.iterations} of {r.planned_iterations})" for r in runs if r.is_unfinished]:
+    if unfinished := [
+        f"{r.name} ({r.iterations} of {r.planned_iterations})" for r in runs if r.is_unfinished
+    ]:
         yield (
             f"{counted(len(unfinished), 'unfinished run')}, with iterations done: {listed(unfinished)}. Curves use "
             "each run as far as it goes, and a group's curve ends where one of its games has no run left."
@@ -109,8 +124,11 @@ def _lengths(analysis: Analysis) -> Iterator[str]:
     if len({run.mode for run in runs}) > 1:
         yield "Online and offline runs share the axis of iterations, which counts agent steps or updates."
     for mode, unit in UNITS.items():
-        lengths = [run.iteration_length for run in runs if run.mode == mode and run.iteration_length]
-        if lengths and max(lengths) > 1.15 * min(lengths):  # Dopamine's logs overshoot by up to an episode
+        lengths = [
+            run.iteration_length for run in runs if run.mode == mode and run.iteration_length
+        ]
+        # Dopamine's logs overshoot by up to an episode.
+        if lengths and max(lengths) > 1.15 * min(lengths):
             yield (
                 f"An iteration is {min(lengths):,} {unit} in some runs and {max(lengths):,} in others, so equal "
                 "iterations are not equal training."
@@ -119,13 +137,17 @@ def _lengths(analysis: Analysis) -> Iterator[str]:
 
 def _seeds(analysis: Analysis) -> Iterator[str]:
     def cells(least: int) -> Counter[tuple[Group, str]]:
-        return Counter((g, run.game) for g in analysis.groups for run in g.runs if run.iterations >= least)
+        return Counter(
+            (g, run.game) for g in analysis.groups for run in g.runs if run.iterations >= least
+        )
 
     started, final = cells(1), cells(analysis.window.stop)
     why = "An interval comes from redrawing the runs of each game, and one run shows no spread."
     if max(started.values()) == 1:
         yield f"There is a single seed, so there are no intervals. {why}"
-    elif single := [f"“{group.label}” on {game}" for (group, game), count in final.items() if count == 1]:
+    elif single := [
+        f"“{group.label}” on {game}" for (group, game), count in final.items() if count == 1
+    ]:
         yield f"There is a single seed for {listed(single, most=4)}, so some aggregates have no interval. {why}"
     if min(final.values(), default=0) != max(final.values(), default=0):
         yield (
@@ -138,7 +160,9 @@ def _seeds(analysis: Analysis) -> Iterator[str]:
     for group in analysis.groups:
         for run in group.runs:
             twins[group, run.game, run.seed, run.data].append(run.name)
-    if repeats := [" and ".join(names) for (_, _, seed, _), names in twins.items() if seed and len(names) > 1]:
+    if repeats := [
+        " and ".join(names) for (_, _, seed, _), names in twins.items() if seed and len(names) > 1
+    ]:
         yield (
             f"The same settings, data and seed were run more than once: {listed(repeats, '; ')}. They count as "
             "separate runs, which makes intervals too narrow."
@@ -158,7 +182,11 @@ def _games(analysis: Analysis) -> Iterator[str]:
             f"“{reference.label}” in that game. Intervals take that peak as fixed. normalization.csv lists the peaks."
         )
     if unscored := sorted(set(analysis.games) - scored - {UNKNOWN_GAME}):
-        cause = f"“{reference.label}” has no mean return above 0 in" if reference else "No human score is known for"
+        cause = (
+            f"“{reference.label}” has no mean return above 0 in"
+            if reference
+            else "No human score is known for"
+        )
         yield (
             f"{cause} {listed(unscored, most=10)}. Such games are left out of the normalized score and its profiles, "
             "and count everywhere else."
@@ -181,7 +209,11 @@ def _games(analysis: Analysis) -> Iterator[str]:
 
 def _data(analysis: Analysis) -> Iterator[str]:
     # A fingerprint also changes with the percentage, which does separate groups.
-    datasets = ((run.game, run.settings.get("Offline.percent", ""), run.data) for run in analysis.runs if run.data)
+    datasets = (
+        (run.game, run.settings.get("Offline.percent", ""), run.data)
+        for run in analysis.runs
+        if run.data
+    )
     if games := _with_several(datasets):
         yield (
             f"Runs on {listed(games)} were trained on different data, which does not separate groups. runs.csv has "
@@ -190,7 +222,9 @@ def _data(analysis: Analysis) -> Iterator[str]:
 
 
 def _histories(analysis: Analysis) -> Iterator[str]:
-    if changed := [f"{run.name} ({'; '.join(run.changes)})" for run in analysis.runs if run.changes]:
+    if changed := [
+        f"{run.name} ({'; '.join(run.changes)})" for run in analysis.runs if run.changes
+    ]:
         yield f"Code or evaluation changed in mid-run, so a curve may jump there: {listed(changed, '; ')}."
     if games := _with_several((run.game, run.spec) for run in analysis.runs if run.spec):
         yield (
@@ -201,7 +235,11 @@ def _histories(analysis: Analysis) -> Iterator[str]:
 
 def _probes(analysis: Analysis) -> Iterator[str]:
     probed = [run for run in analysis.runs if run.probe_states]
-    if lacking := [run.name for run in analysis.runs if run.iterations and not run.probe_states and not run.family]:
+    if lacking := [
+        run.name
+        for run in analysis.runs
+        if run.iterations and not run.probe_states and not run.family
+    ]:
         yield f"No probe was logged by {counted(len(lacking), 'run')}: {listed(lacking)}."
     if len(sizes := sorted({run.probe_states or 0 for run in probed})) > 1:
         yield (

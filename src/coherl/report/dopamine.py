@@ -28,19 +28,29 @@ def read_log(path: Path, name: str, top: Path) -> Run:
     """A log names neither game nor agent, so both come from its folders. `top` holds all the logs compared."""
     entries = pickles.load(path)
     try:
-        lines = {int(key.removeprefix("iteration_")): _returns(entry) for key, entry in entries.items()}
-        steps = [int(sum(map(float, entry.get("train_episode_lengths", ())))) for entry in entries.values()]
+        lines = {
+            int(key.removeprefix("iteration_")): _returns(entry) for key, entry in entries.items()
+        }
+        steps = [
+            int(sum(map(float, entry.get("train_episode_lengths", ()))))
+            for entry in entries.values()
+        ]
         curves = as_curves(lines, tuple(RETURNS))
         require(curves, "it holds no returns")
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
         raise UserError(f"{path} is not a Dopamine log ({error}).") from error
     folder = run_folder(path)
     game = games.named_in(folder, _GAME_LEVELS, among_words=True) or UNKNOWN_GAME
-    rest = _SEED.sub("", "/".join(games.split_off(part)[1] for part in folder.relative_to(top).parts))
+    rest = _SEED.sub(
+        "", "/".join(games.split_off(part)[1] for part in folder.relative_to(top).parts)
+    )
     family = "/".join(filter(None, (part.strip("_-") for part in rest.split("/"))))
-    family = family.encode(errors="replace").decode()  # matplotlib cannot draw a name that is not UTF-8
+    # matplotlib cannot draw a name that is not UTF-8.
+    family = family.encode(errors="replace").decode()
     # A phase overshoots its budget to end an episode, so the shortest is nearest to the budget.
-    return Run(name, game, curves, iteration_length=min(steps) or None, family=f"Dopamine {family}".strip())
+    return Run(
+        name, game, curves, iteration_length=min(steps) or None, family=f"Dopamine {family}".strip()
+    )
 
 
 def run_folder(log: Path) -> Path:
@@ -60,7 +70,10 @@ def published_game(path: Path) -> str | None:
 
 def read_published(path: Path, game: str) -> list[Run]:
     """The records carry no run label: an agent's k-th value at an iteration is taken as its k-th run's."""
-    require(path.stat().st_size <= MAX_JSON_BYTES, f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB.")
+    require(
+        path.stat().st_size <= MAX_JSON_BYTES,
+        f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB.",
+    )
     network = path.stem.partition("_")[2]
     lines: dict[tuple[str, int], dict[int, dict[str, Any]]] = collections.defaultdict(dict)
     seen: collections.Counter[tuple[str, int]] = collections.Counter()
@@ -81,7 +94,9 @@ def read_published(path: Path, game: str) -> list[Run]:
             for (agent, number), run in lines.items()
         ]
     except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise UserError(f"{path} is not a whole list of Iteration, Value and Agent records.") from error
+        raise UserError(
+            f"{path} is not a whole list of Iteration, Value and Agent records."
+        ) from error
 
 
 def _returns(entry: dict[str, list[Any]]) -> dict[str, float]:

@@ -23,8 +23,15 @@ TITLES = {
     "d_eff_ridge_fraction": "Ridge d_eff / N", "rare_units": "Rare units", "leverage_p50": "Leverage, median",
     "leverage_p90": "Leverage, 90th percentile", "leverage_p99": "Leverage, 99th percentile",
 }  # fmt: skip
-NAMES = {"d_eff_fraction": "d_eff / N", "d_eff_ridge_fraction": "ridge d_eff / N", "rank": "rank"}  # in mid-sentence
-_DIAGNOSTICS = ("leverage_p50", "leverage_p90", "leverage_p99", "d_eff_ridge_fraction", "rare_units")
+# As written in mid-sentence.
+NAMES = {"d_eff_fraction": "d_eff / N", "d_eff_ridge_fraction": "ridge d_eff / N", "rank": "rank"}
+_DIAGNOSTICS = (
+    "leverage_p50",
+    "leverage_p90",
+    "leverage_p99",
+    "d_eff_ridge_fraction",
+    "rare_units",
+)
 _MARKED_POINTS = 12  # shorter curves show their points, since one point makes no line
 
 
@@ -40,7 +47,11 @@ def overview(analysis: Analysis) -> Figure | None:
 
 
 def final(analysis: Analysis) -> Figure | None:
-    shown = [metric for metric in (analysis.performance, "d_eff_fraction", "rank") if analysis.final_iqms[metric]]
+    shown = [
+        metric
+        for metric in (analysis.performance, "d_eff_fraction", "rank")
+        if analysis.final_iqms[metric]
+    ]
     if len(analysis.groups) == 1 or not shown:
         return None
     names = [textwrap.fill(group.label, 50) for group in analysis.groups]
@@ -56,7 +67,8 @@ def final(analysis: Analysis) -> Figure | None:
         panel.set_yticks(range(len(names)), names if column == 0 else [""] * len(names))
         panel.locator_params(axis="x", nbins=4)
         panel.xaxis.set_major_formatter(canvas.tick)
-        if metric != analysis.performance:  # from zero, or else rounding would pass for a difference
+        # From zero, or else rounding would pass for a difference.
+        if metric != analysis.performance:
             panel.set_xlim(0, 1.06 * panel.dataLim.x1 or 1)
     return figure
 
@@ -66,7 +78,11 @@ def diagnostics(analysis: Analysis) -> Figure | None:
 
 
 def by_game(analysis: Analysis, metric: str) -> Figure | None:
-    tables = {group: table for group in analysis.groups if np.isfinite(table := group.curves(metric)).any()}
+    tables = {
+        group: table
+        for group in analysis.groups
+        if np.isfinite(table := group.curves(metric)).any()
+    }
     if len(analysis.games) == 1 or not tables:
         return None
     figure, axes = _game_panels(analysis.games, _legend(analysis, tables), "Iteration")
@@ -75,7 +91,12 @@ def by_game(analysis: Analysis, metric: str) -> Figure | None:
         for game, panel in zip(analysis.games, axes, strict=True):
             if game in games:
                 _single_runs(panel, group, table[games == game], pen)
-                _line(panel, np.ma.masked_invalid(table[games == game]).mean(axis=0).filled(np.nan), pen, 1.2)
+                _line(
+                    panel,
+                    np.ma.masked_invalid(table[games == game]).mean(axis=0).filled(np.nan),
+                    pen,
+                    1.2,
+                )
     for panel in axes:
         _from_zero(panel, metric)
     return figure
@@ -87,32 +108,54 @@ def alpha(analysis: Analysis) -> Figure | None:
     if not shown:
         return None
     sweeps = _sweeps(analysis.groups)
-    figure, axes = canvas.panels([title(analysis, metric) for metric in shown], _sweep_legend(sweeps), "alpha")
+    figure, axes = canvas.panels(
+        [title(analysis, metric) for metric in shown], _sweep_legend(sweeps), "alpha"
+    )
     for metric, panel in zip(shown, axes, strict=True):
-        _against_alpha(panel, sweeps, {group: iqm.estimate for group, iqm in analysis.final_iqms[metric].items()})
+        _against_alpha(
+            panel,
+            sweeps,
+            {group: iqm.estimate for group, iqm in analysis.final_iqms[metric].items()},
+        )
         _from_zero(panel, metric)
     return figure
 
 
 def alpha_by_game(analysis: Analysis) -> Figure | None:
-    finals = {group: values for group, values in analysis.finals["return"].items() if np.isfinite(values).any()}
+    finals = {
+        group: values
+        for group, values in analysis.finals["return"].items()
+        if np.isfinite(values).any()
+    }
     if len(analysis.games) == 1 or not _sweeps(finals):
         return None
     sweeps = _sweeps(analysis.groups)
     figure, axes = _game_panels(analysis.games, _sweep_legend(sweeps), "alpha")
     for game, panel in zip(analysis.games, axes, strict=True):
-        runs = {group: values[(group.games == game) & np.isfinite(values)] for group, values in finals.items()}
-        spans = {g: Estimate(values.mean(), values.min(), values.max()) for g, values in runs.items() if len(values)}
+        runs = {
+            group: values[(group.games == game) & np.isfinite(values)]
+            for group, values in finals.items()
+        }
+        spans = {
+            g: Estimate(values.mean(), values.min(), values.max())
+            for g, values in runs.items()
+            if len(values)
+        }
         _against_alpha(panel, sweeps, spans)
     return figure
 
 
 def profiles(analysis: Analysis) -> Figure | None:
-    if len(analysis.runs) == len(analysis.groups) or not analysis.profiles:  # one run's profile is a bare step
+    # One run's profile is a bare step.
+    if len(analysis.runs) == len(analysis.groups) or not analysis.profiles:
         return None
     legend = _legend(analysis, analysis.profiles)
     figure, (panel,) = canvas.panels(
-        ["Share of runs that score above τ"], legend, f"{title(analysis, 'score')} τ", columns=1, row_inches=3.2
+        ["Share of runs that score above τ"],
+        legend,
+        f"{title(analysis, 'score')} τ",
+        columns=1,
+        row_inches=3.2,
     )
     for group, profile in analysis.profiles.items():
         _band(panel, analysis.thresholds, profile.estimate, _pen(analysis, group))
@@ -126,11 +169,15 @@ def improvement(analysis: Analysis) -> Figure | None:
         return None
     pairs = analysis.improvements
     between = "\n" if max(len(x.label + y.label) for x, y in pairs) > 50 else "  "
-    names = [f"{textwrap.fill(x.label, 70)}{between}over  {textwrap.fill(y.label, 70)}" for x, y in pairs]
+    names = [
+        f"{textwrap.fill(x.label, 70)}{between}over  {textwrap.fill(y.label, 70)}" for x, y in pairs
+    ]
     height = 0.8 + len(pairs) * (0.12 + 0.15 * max(name.count("\n") + 1 for name in names))
     figure = Figure((canvas.WIDTH_INCHES, height))
     left = 0.03 + 0.0064 * max(len(line) for name in names for line in name.splitlines())
-    panel = figure.add_axes((left, 0.45 / height, 0.98 - left, 1 - 0.55 / height), xlim=(-0.02, 1.02))
+    panel = figure.add_axes(
+        (left, 0.45 / height, 0.98 - left, 1 - 0.55 / height), xlim=(-0.02, 1.02)
+    )
     for row, ((x, _), chance) in enumerate(pairs.items()):
         _interval(panel, row, chance.estimate, _pen(analysis, x))
     panel.axvline(0.5, **canvas.GUIDE)
@@ -150,15 +197,22 @@ def correlation(analysis: Analysis, metric: str) -> Figure | None:
     dots = functools.partial(Axes.scatter, c=colours, s=size, alpha=0.7, linewidths=0)
     if len(found.by_game) == 1:
         heading = f"{title(analysis, 'return')}: {_rho(found.within_games.value)}"
-        figure, (panel,) = canvas.panels([heading], legend, TITLES[metric], columns=1, row_inches=3.2)
+        figure, (panel,) = canvas.panels(
+            [heading], legend, TITLES[metric], columns=1, row_inches=3.2
+        )
         dots(panel, found.dimensions, found.returns)
         panel.ticklabel_format(axis="x", useOffset=False)
         return figure
 
-    headings = [f"Return's percentile in its game: {_rho(found.within_games.value)}", "Number of games"]
+    headings = [
+        f"Return's percentile in its game: {_rho(found.within_games.value)}",
+        "Number of games",
+    ]
     if np.isfinite(found.scores).any():
         headings.append(f"Score, all games pooled: {_rho(found.pooled)}")
-    figure, (within, spread, *pooled) = canvas.panels(headings, legend, TITLES[metric], row_inches=3.2)
+    figure, (within, spread, *pooled) = canvas.panels(
+        headings, legend, TITLES[metric], row_inches=3.2
+    )
     _ranks_within_games(within, found, dots)
     within.set_xlabel(f"Percentile of {NAMES[metric]} in its game")
     rhos = [rho.value for rho in found.by_game.values() if np.isfinite(rho.value)]
@@ -184,7 +238,10 @@ ALL: dict[str, Callable[[Analysis], Figure | None]] = {
     "profiles": profiles,
     "improvement": improvement,
     **{f"correlation_{name}": functools.partial(correlation, metric=name) for name in CORRELATED},
-    **{f"games_{name}": functools.partial(by_game, metric=name) for name in ("return", "d_eff_fraction", "rank")},
+    **{
+        f"games_{name}": functools.partial(by_game, metric=name)
+        for name in ("return", "d_eff_fraction", "rank")
+    },
 }
 
 
@@ -196,8 +253,11 @@ def _ranks_within_games(panel: Axes, found: Correlation, dots: Callable[..., obj
     ranks, rng = np.empty((2, len(found.games))), np.random.default_rng(0)
     for game in found.by_game:
         rows = found.games == game
-        spread = rng.uniform(0.1, 0.9, (2, rows.sum()))  # within a rank's own width, or games would hide each other
-        ranks[:, rows] = (rankdata([found.dimensions[rows], found.returns[rows]], axis=1) - spread) / rows.sum()
+        # Within a rank's own width, or games would hide each other.
+        spread = rng.uniform(0.1, 0.9, (2, rows.sum()))
+        ranks[:, rows] = (
+            rankdata([found.dimensions[rows], found.returns[rows]], axis=1) - spread
+        ) / rows.sum()
     dots(panel, *100 * ranks)
     panel.set(xlim=(0, 100), ylim=(0, 100))
 
@@ -218,7 +278,9 @@ def _over_training(analysis: Analysis, metrics: Sequence[str]) -> Figure | None:
     return figure
 
 
-def _game_panels(games: list[str], legend: dict[str, Pen], x_label: str) -> tuple[Figure, list[Axes]]:
+def _game_panels(
+    games: list[str], legend: dict[str, Pen], x_label: str
+) -> tuple[Figure, list[Axes]]:
     if len(games) <= 6:
         return canvas.panels(games, legend, x_label)
     return canvas.panels(games, legend, x_label, columns=5, row_inches=1.7)
@@ -229,7 +291,9 @@ def _pen(analysis: Analysis, group: Group) -> Pen:
 
 
 def _legend(analysis: Analysis, groups: Iterable[Group]) -> dict[str, Pen]:
-    return {group.label: _pen(analysis, group) for group in sorted(groups, key=analysis.groups.index)}
+    return {
+        group.label: _pen(analysis, group) for group in sorted(groups, key=analysis.groups.index)
+    }
 
 
 def _line(panel: Axes, values: np.ndarray, pen: Pen, width: float = 1.6) -> None:
@@ -239,7 +303,9 @@ def _line(panel: Axes, values: np.ndarray, pen: Pen, width: float = 1.6) -> None
 
 def _interval(panel: Axes, row: int, estimate: Estimate, pen: Pen) -> None:
     value, low, high = estimate
-    panel.plot([low, high], [row, row], color=pen["color"], alpha=0.45, linewidth=6, solid_capstyle="butt")
+    panel.plot(
+        [low, high], [row, row], color=pen["color"], alpha=0.45, linewidth=6, solid_capstyle="butt"
+    )
     panel.plot(value, row, "o", color=pen["color"], markersize=5)
 
 
@@ -257,7 +323,9 @@ def _single_runs(panel: Axes, group: Group, table: np.ndarray, pen: Pen) -> None
     # Published curves have no run labels, so a line through them might join different runs.
     if len(table) > 1 and not group.runs[0].published_as:
         points = [np.column_stack([np.arange(len(row)), row])[np.isfinite(row)] for row in table]
-        panel.add_collection(LineCollection(points, colors=pen["color"], alpha=0.25, linewidths=0.6))
+        panel.add_collection(
+            LineCollection(points, colors=pen["color"], alpha=0.25, linewidths=0.6)
+        )
 
 
 def _sweeps(groups: Collection[Group]) -> dict[str, list[Group]]:
@@ -265,7 +333,9 @@ def _sweeps(groups: Collection[Group]) -> dict[str, list[Group]]:
     series: dict[str, list[Group]] = {}
     for group in groups:
         if group.alpha:
-            series.setdefault(group.series, [other for other in groups if other.is_baseline_of(group)]).append(group)
+            series.setdefault(
+                group.series, [other for other in groups if other.is_baseline_of(group)]
+            ).append(group)
     return {name: members for name, members in series.items() if len(members) > 1}
 
 
@@ -273,7 +343,9 @@ def _sweep_legend(sweeps: dict[str, list[Group]]) -> dict[str, Pen]:
     return {name: canvas.pen(index) for index, name in enumerate(sweeps)}
 
 
-def _against_alpha(panel: Axes, sweeps: dict[str, list[Group]], estimates: dict[Group, Estimate]) -> None:
+def _against_alpha(
+    panel: Axes, sweeps: dict[str, list[Group]], estimates: dict[Group, Estimate]
+) -> None:
     """Alphas are evenly spaced: they usually run over decades, and include 0."""
     alphas = sorted({group.alpha or 0.0 for members in sweeps.values() for group in members})
     for members, pen in zip(sweeps.values(), _sweep_legend(sweeps).values(), strict=True):

@@ -20,7 +20,9 @@ class Found:
     left_out_games: list[str]
 
 
-def find(paths: list[Path], only_games: list[str] | None = None, baselines: list[str] | None = None) -> Found:
+def find(
+    paths: list[Path], only_games: list[str] | None = None, baselines: list[str] | None = None
+) -> Found:
     """Reads every run at or under `paths`. One that is damaged is named, and does not stop the rest."""
     for path in paths:
         require(path.exists(), f"{path} does not exist. Name folders that hold runs.")
@@ -45,12 +47,19 @@ def find(paths: list[Path], only_games: list[str] | None = None, baselines: list
         top = Path(os.path.commonpath(bases or [Path()]))
         for files, base in zip(logs, bases, strict=True):
             # A job that was killed while writing leaves its newest log cut off, and the one before it whole.
-            runs += next(filter(None, (attempt(dopamine.read_log, file, names[base], top) for file in files)), [])
+            runs += next(
+                filter(
+                    None, (attempt(dopamine.read_log, file, names[base], top) for file in files)
+                ),
+                [],
+            )
             advance(1)
 
     wanted = {games.find(name) or name for name in only_games or ()}
     if len(wanted) == 1:
-        runs = [dataclasses.replace(r, game=min(wanted)) if r.game == UNKNOWN_GAME else r for r in runs]
+        runs = [
+            dataclasses.replace(r, game=min(wanted)) if r.game == UNKNOWN_GAME else r for r in runs
+        ]
     played = {r.game for r in runs}
     known = played | set(published.values())
     for game in sorted(wanted):
@@ -58,7 +67,9 @@ def find(paths: list[Path], only_games: list[str] | None = None, baselines: list
     shown = wanted or played - {UNKNOWN_GAME} or known
     runs = [r for r in runs if not wanted or r.game in wanted]
     curves = [(path, game) for path, game in published.items() if game in shown]
-    runs += _chosen([r for file in curves for r in attempt(dopamine.read_published, *file)], baselines)
+    runs += _chosen(
+        [r for file in curves for r in attempt(dopamine.read_published, *file)], baselines
+    )
     require(
         runs,
         unreadable[0]
@@ -82,10 +93,13 @@ def _chosen(published: list[Run], agents: list[str] | None) -> list[Run]:
     return [r for r in published if r.published_as.lower() in map(str.lower, agents)]
 
 
-def _search(paths: list[Path], unreadable: list[str]) -> tuple[list[RunFolder], list[list[Path]], dict[Path, str]]:
+def _search(
+    paths: list[Path], unreadable: list[str]
+) -> tuple[list[RunFolder], list[list[Path]], dict[Path, str]]:
     """Our run folders, the logs of each Dopamine run, and the files of published curves with their games."""
     folders = []
-    logs: dict[Path, list[Path]] = {}  # by folder: logs named one by one, as by `logs/*`, are still one run
+    # By folder: logs named one by one, as by `logs/*`, are still one run.
+    logs: dict[Path, list[Path]] = {}
     published: dict[Path, str] = {}
     seen: set[Path] = set()
     for path in paths:
@@ -96,22 +110,34 @@ def _search(paths: list[Path], unreadable: list[str]) -> tuple[list[RunFolder], 
             if folder.metrics_path in files:
                 unreadable.append(f"{folder.path} has a metrics.jsonl but no run.json.")
             elif folder.job_path in files:
-                unreadable.append(f"{folder.path} is a sweep's run that is still waiting, or failed to start.")
+                unreadable.append(
+                    f"{folder.path} is a sweep's run that is still waiting, or failed to start."
+                )
             if found := dopamine.logs_among(files):
                 logs.setdefault(folder.path.resolve(), []).extend(found)
-            published |= {file.resolve(): game for file in files if (game := dopamine.published_game(file))}
+            published |= {
+                file.resolve(): game for file in files if (game := dopamine.published_game(file))
+            }
     return folders, [dopamine.logs_among(files) for files in logs.values()], published
 
 
-def _walk(path: Path, seen: set[Path], unreadable: list[str]) -> Iterator[tuple[RunFolder, list[Path]]]:
+def _walk(
+    path: Path, seen: set[Path], unreadable: list[str]
+) -> Iterator[tuple[RunFolder, list[Path]]]:
     """Each folder once, with its files. Follows links, and does not look inside a run."""
     if path.is_file():
         folder = RunFolder(path.parent)
         yield from _walk(path.parent, seen, unreadable) if folder.is_run() else [(folder, [path])]
         return
-    for name, children, files in os.walk(path, onerror=lambda error: unreadable.append(f"{error}."), followlinks=True):
+    for name, children, files in os.walk(
+        path, onerror=lambda error: unreadable.append(f"{error}."), followlinks=True
+    ):
         folder, real = RunFolder(Path(name)), Path(name).resolve()
-        children[:] = [] if real in seen or folder.is_run() else sorted(c for c in children if not c.startswith("."))
+        children[:] = (
+            []
+            if real in seen or folder.is_run()
+            else sorted(c for c in children if not c.startswith("."))
+        )
         if real not in seen:
             seen.add(real)
             yield folder, [folder.path / file for file in sorted(files)]

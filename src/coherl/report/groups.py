@@ -14,7 +14,12 @@ from coherl.runs import sameness
 Settings = dict[str, str]
 
 _ADAM = {"Agent.optimizer": "@Adam()", "Adam.learning_rate": "6.25e-05", "Adam.eps": "0.00015"}
-_DQN = {"Agent.head": "@Scalar()", "Agent.initializer": "'glorot'", "Agent.n_step": "1", "Online.prioritized": "False"}
+_DQN = {
+    "Agent.head": "@Scalar()",
+    "Agent.initializer": "'glorot'",
+    "Agent.n_step": "1",
+    "Online.prioritized": "False",
+}
 _IQN = _ADAM | {
     "Agent.head": "@Quantile()", "Agent.initializer": "'fan_in'", "Agent.n_step": "3", "Online.prioritized": "False",
     "Adam.learning_rate": "5e-05", "Adam.eps": "0.0003125", "Quantile.munchausen": "None",
@@ -62,7 +67,9 @@ class Group:
 
     def is_baseline_of(self, other: "Group") -> bool:
         """Whether this is `other` without its penalty."""
-        is_alike = (self.settings | {ALPHA: other.settings.get(ALPHA)}).items() <= other.settings.items()
+        is_alike = (
+            self.settings | {ALPHA: other.settings.get(ALPHA)}
+        ).items() <= other.settings.items()
         return self.alpha == 0 and bool(other.alpha) and self.returns == other.returns and is_alike
 
     def curves(self, metric: str) -> np.ndarray:
@@ -79,7 +86,9 @@ def form(runs: list[Run], returns: Literal["eval", "train"] | None = None) -> li
     members: dict[tuple[tuple[str, str], ...] | str, list[Run]] = {}
     for run in runs:
         members.setdefault(run.family or tuple(sorted(_effective(run).items())), []).append(run)
-    ours = sorted((key for key in members if isinstance(key, tuple)), key=lambda key: _order(dict(key)))
+    ours = sorted(
+        (key for key in members if isinstance(key, tuple)), key=lambda key: _order(dict(key))
+    )
     theirs = sorted(key for key in members if isinstance(key, str))
     settings = [dict(key) for key in ours]
     names = _names(settings, beside_dopamine=bool(theirs))
@@ -88,23 +97,34 @@ def form(runs: list[Run], returns: Literal["eval", "train"] | None = None) -> li
 
     groups = [
         Group(label + mark, members[key], kind, own, float(own[ALPHA]), series + mark)
-        for key, own, (label, series), kind, mark in zip(ours, settings, names, kinds, marks, strict=False)
+        for key, own, (label, series), kind, mark in zip(
+            ours, settings, names, kinds, marks, strict=False
+        )
     ]
     others = zip(theirs, kinds[len(ours) :], marks[len(ours) :], strict=True)
-    return groups + [Group(family + mark, members[family], kind, {}) for family, kind, mark in others]
+    return groups + [
+        Group(family + mark, members[family], kind, {}) for family, kind, mark in others
+    ]
 
 
 def preset(settings: Settings) -> tuple[str | None, Settings]:
     """The nearest preset with the same head, and the settings that depart from it."""
     structure = ("Agent.head", "Quantile.munchausen")
     departures = {
-        agent: {name: settings[name] for name, value in bound.items() if settings.get(name, value) != value}
+        agent: {
+            name: settings[name]
+            for name, value in bound.items()
+            if settings.get(name, value) != value
+        }
         for agent, bound in PRESETS.items()
         if all(settings.get(name) == bound.get(name) for name in structure)
     }
     if not departures:
         return None, {}
-    agent = min(departures, key=lambda agent: ("Agent.optimizer" in departures[agent], len(departures[agent])))
+    agent = min(
+        departures,
+        key=lambda agent: ("Agent.optimizer" in departures[agent], len(departures[agent])),
+    )
     return agent, departures[agent]
 
 
@@ -114,26 +134,43 @@ def _effective(run: Run) -> Settings:
 
 def _order(settings: Settings) -> tuple[object, ...]:
     def natural(text: str) -> tuple[float, str]:
-        return (float(text), "") if re.fullmatch(r"-?\d+(\.\d+)?(e[-+]?\d+)?", text) else (np.inf, text)
+        return (
+            (float(text), "")
+            if re.fullmatch(r"-?\d+(\.\d+)?(e[-+]?\d+)?", text)
+            else (np.inf, text)
+        )
 
     agent = [*PRESETS, None].index(preset(settings)[0])
     regularizer = settings.get(_REGULARIZER, "")
-    penalty = (regularizer not in ("", "@LogSumExp()"), regularizer, natural(settings[ALPHA]))  # none, the paper's, ...
-    return agent, settings[_MODE], penalty, [(name, natural(text)) for name, text in settings.items()]
+    # None, the paper's, ...
+    penalty = (regularizer not in ("", "@LogSumExp()"), regularizer, natural(settings[ALPHA]))
+    return (
+        agent,
+        settings[_MODE],
+        penalty,
+        [(name, natural(text)) for name, text in settings.items()],
+    )
 
 
 def _names(groups: list[Settings], *, beside_dopamine: bool) -> list[tuple[str, str]]:
     """Each group's label, and the same without alpha."""
     presets = [preset(settings) for settings in groups]
     agents = [agent for agent, _ in presets]
-    varied = {name for own in groups for name in own if len({other.get(name, own[name]) for other in groups}) > 1}
+    varied = {
+        name
+        for own in groups
+        for name in own
+        if len({other.get(name, own[name]) for other in groups}) > 1
+    }
     if beside_dopamine and any(settings[_MODE] == "offline" for settings in groups):
         varied.add(_MODE)
     # What the agent's name already tells need not be spelled out.
     told = {agent: set(PRESETS.get(agent or "", ())) for agent in agents}
     for agent, departures in presets:
         told[agent] -= departures.keys()
-    last_parts = Counter(name.rpartition(".")[2] for name in varied - set.intersection(*told.values() or [set()]))
+    last_parts = Counter(
+        name.rpartition(".")[2] for name in varied - set.intersection(*told.values() or [set()])
+    )
 
     def words(name: str, text: str) -> str:
         if name == _REGULARIZER:
@@ -142,10 +179,16 @@ def _names(groups: list[Settings], *, beside_dopamine: bool) -> list[tuple[str, 
             return "no penalty"
         short = name.rpartition(".")[2]
         is_clear = last_parts[short] == 1 and (short != "epsilon" or name.startswith("Online."))
-        return text if name == _MODE else f"{short.replace('_', ' ') if is_clear else name} = {_in_words(text)}"
+        return (
+            text
+            if name == _MODE
+            else f"{short.replace('_', ' ') if is_clear else name} = {_in_words(text)}"
+        )
 
     # The scale goes without saying for a regularizer that has the default in every group.
-    scaled = {settings.get(_REGULARIZER) for settings in groups if settings.get(_SCALE, "1.0") != "1.0"}
+    scaled = {
+        settings.get(_REGULARIZER) for settings in groups if settings.get(_SCALE, "1.0") != "1.0"
+    }
     names = []
     for settings, (agent, departures) in zip(groups, presets, strict=True):
         unsaid = told[agent] | (set() if settings.get(_REGULARIZER) in scaled else {_SCALE})
@@ -160,7 +203,10 @@ def _names(groups: list[Settings], *, beside_dopamine: bool) -> list[tuple[str, 
         names.append((", ".join(label), ", ".join(series)))
     # A setting that a user's own part gained between runs can leave two groups with one name.
     repeats = Counter(label for label, _ in names)
-    return [(f"{label} #{n}" if repeats[label] > 1 else label, series) for n, (label, series) in enumerate(names, 1)]
+    return [
+        (f"{label} #{n}" if repeats[label] > 1 else label, series)
+        for n, (label, series) in enumerate(names, 1)
+    ]
 
 
 def _in_words(text: str) -> str:
@@ -182,6 +228,9 @@ def _kinds(groups: list[list[Run]], returns: str | None) -> list[str]:
     everyone = [run for runs in groups for run in runs]
     if returns:
         kind = f"{returns}_return"
-        require(any(kind in run.curves for run in everyone), f"No run has logged any {RETURNS[kind]}. Drop --returns.")
+        require(
+            any(kind in run.curves for run in everyone),
+            f"No run has logged any {RETURNS[kind]}. Drop --returns.",
+        )
         return [kind] * len(groups)
     return [shared(everyone) or shared(runs) or "eval_return" for runs in groups]

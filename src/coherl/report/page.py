@@ -16,7 +16,13 @@ from coherl.report.caveats import counted, listed
 from coherl.report.groups import Group
 
 
-def render(analysis: Analysis, notes: list[str], images: dict[str, bytes], folder: str, files: Iterable[str]) -> str:
+def render(
+    analysis: Analysis,
+    notes: list[str],
+    images: dict[str, bytes],
+    folder: str,
+    files: Iterable[str],
+) -> str:
     """`images` are PNGs by the name of their figure; `files` lie in `folder`, beside the page."""
     captions = _captions(analysis)
 
@@ -46,36 +52,57 @@ def render(analysis: Analysis, notes: list[str], images: dict[str, bytes], folde
         "Runs and settings": [*_settings(analysis), _runs(analysis)],
     }
     warnings = _warnings(caveats.demonstration(analysis), notes)
-    return markup.page(_title(analysis), _summary(analysis), warnings, sections, _footer(analysis, folder, files))
+    return markup.page(
+        _title(analysis), _summary(analysis), warnings, sections, _footer(analysis, folder, files)
+    )
 
 
 def _title(analysis: Analysis) -> str:
     ours = [group for group in analysis.groups if group.settings]
     agents = dict.fromkeys(groups.preset(group.settings)[0] or "custom agent" for group in ours)
     modes = " and ".join(sorted({group.runs[0].mode for group in ours})).capitalize()
-    games = listed(analysis.games) if len(analysis.games) <= 3 else counted(len(analysis.games), "game")
+    games = (
+        listed(analysis.games) if len(analysis.games) <= 3 else counted(len(analysis.games), "game")
+    )
     return f"{modes} {listed(agents)} on {games}" if ours else f"Dopamine on {games}"
 
 
 def _summary(analysis: Analysis) -> str:
     sizes = sorted({f"{run.probe_states:,}" for run in analysis.runs if run.probe_states})
-    probed = f" The probe measures the last hidden layer on N = {' or '.join(sizes)} states." if sizes else ""
-    return f"{counted(len(analysis.runs), 'run')} in {counted(len(analysis.groups), 'group')}.{probed}"
+    probed = (
+        f" The probe measures the last hidden layer on N = {' or '.join(sizes)} states."
+        if sizes
+        else ""
+    )
+    return (
+        f"{counted(len(analysis.runs), 'run')} in {counted(len(analysis.groups), 'group')}.{probed}"
+    )
 
 
 def _warnings(banner: str | None, notes: list[str]) -> Iterator[Html]:
     if banner:
         yield markup.banner(banner)
     if notes:
-        yield tag("aside", tag("b", "Read with care"), tag("ul", (tag("li", note) for note in notes)), class_="caveats")
+        yield tag(
+            "aside",
+            tag("b", "Read with care"),
+            tag("ul", (tag("li", note) for note in notes)),
+            class_="caveats",
+        )
 
 
 def _captions(analysis: Analysis) -> dict[str, str]:
     is_single = len(analysis.runs) == len(analysis.groups)
-    iqm = "the interquartile mean (IQM) over " + ("runs" if len(analysis.games) == 1 else "games and runs")
+    iqm = "the interquartile mean (IQM) over " + (
+        "runs" if len(analysis.games) == 1 else "games and runs"
+    )
     lines = f"Lines are {iqm}, and bands are 95% stratified bootstrap intervals where there are several seeds."
     if len(analysis.games) == 1:
-        lines = "Each line is one run." if is_single else f"{lines} Single runs are in a lighter colour."
+        lines = (
+            "Each line is one run."
+            if is_single
+            else f"{lines} Single runs are in a lighter colour."
+        )
     returns = figures.title(analysis, "return").lower()
     score = f" The score is the {returns}, scaled so that random play has 0 and the human tester 1."
     if reference := analysis.scale.reference:
@@ -92,7 +119,8 @@ def _captions(analysis: Analysis) -> dict[str, str]:
         overview += dimension
     return {
         "overview": overview,
-        "final": "Final values" + ("." if is_single else f": {iqm}, with 95% intervals where there are several seeds."),
+        "final": "Final values"
+        + ("." if is_single else f": {iqm}, with 95% intervals where there are several seeds."),
         "diagnostics": "A maximum is fragile: one unit that fires on one state takes d_eff / N to 1. The quantiles "
         "show the leverage of ordinary states, the ridge value discounts faint directions, and a rare unit fires on "
         f"fewer than ten states. {lines}",
@@ -109,7 +137,11 @@ def _captions(analysis: Analysis) -> dict[str, str]:
 
 def _final_values(analysis: Analysis) -> Iterator[Html]:
     first, last = analysis.window[0], analysis.window[-1]
-    when = f"At iteration {last}" if first == last else f"Each run's mean over iterations {first} to {last}"
+    when = (
+        f"At iteration {last}"
+        if first == last
+        else f"Each run's mean over iterations {first} to {last}"
+    )
     has_seeds = len(analysis.runs) > len(analysis.groups)
     pooled = ": the IQM, with its 95% interval where there is one" if has_seeds else ""
     yield tag("p", f"{when}{pooled}.")
@@ -119,9 +151,13 @@ def _final_values(analysis: Analysis) -> Iterator[Html]:
     for group in analysis.groups:
         seeds = Counter(run.game for run in group.runs if run.iterations > last).values() or [0]
         span = f"{min(seeds)} to {max(seeds)}" if max(seeds) > min(seeds) else f"{min(seeds)}"
-        values = [_interval(iqms[group].estimate) if group in iqms else "none" for iqms in shown.values()]
+        values = [
+            _interval(iqms[group].estimate) if group in iqms else "none" for iqms in shown.values()
+        ]
         rows.append([_name(analysis, group), span, *values])
-    headings = (figures.title(analysis, metric).removeprefix("Effective dimension, ") for metric in shown)
+    headings = (
+        figures.title(analysis, metric).removeprefix("Effective dimension, ") for metric in shown
+    )
     yield table(["Group", "Seeds", *headings], rows)
 
 
@@ -130,7 +166,8 @@ def _claim(analysis: Analysis, metric: str) -> Iterator[Html]:
     name = figures.NAMES[metric]
     if metric == "d_eff_fraction":
         yield tag(
-            "p", "The paper finds that higher scores go with a lower effective dimension: a negative correlation."
+            "p",
+            "The paper finds that higher scores go with a lower effective dimension: a negative correlation.",
         )
     elif len(found.games) < stats.MIN_CORRELATED_RUNS:
         return
@@ -151,14 +188,20 @@ def _claim(analysis: Analysis, metric: str) -> Iterator[Html]:
         else:
             side = "agrees with the paper" if high < 0 else "goes against the paper"
         verdict = f"Its 95% interval, {low:.2f} to {high:.2f}, {side}."
-    scope = f", taken within each game and averaged over {counted(games, 'game')}," if len(found.by_game) > 1 else ""
+    scope = (
+        f", taken within each game and averaged over {counted(games, 'game')},"
+        if len(found.by_game) > 1
+        else ""
+    )
     text = [
         f"Spearman's rank correlation of final return with {name}{scope} is ",
         tag("b", f"{rho:.2f}"),
         f". {verdict}",
     ]
     if undefined:
-        text.append(f" It is undefined in {listed(undefined)}, with too few runs or none that differ.")
+        text.append(
+            f" It is undefined in {listed(undefined)}, with too few runs or none that differ."
+        )
     if len(found.by_game) > 1 and np.isfinite(found.pooled):
         text.append(
             f" With all games pooled it is {found.pooled:.2f}, but that figure is confounded by game: games differ in "
@@ -168,15 +211,24 @@ def _claim(analysis: Analysis, metric: str) -> Iterator[Html]:
 
 
 def _correlations(analysis: Analysis) -> Iterator[Html]:
-    shown = {name: found for name, found in analysis.correlations.items() if np.isfinite(found.within_games.value)}
+    shown = {
+        name: found
+        for name, found in analysis.correlations.items()
+        if np.isfinite(found.within_games.value)
+    }
     if not shown or len(analysis.games) == 1:
         return
 
     def row(name: str, estimates: Iterable[stats.Estimate | None]) -> list[str]:
-        return [name, *(_interval(rho) if rho and np.isfinite(rho.value) else "none" for rho in estimates)]
+        return [
+            name,
+            *(_interval(rho) if rho and np.isfinite(rho.value) else "none" for rho in estimates),
+        ]
 
     rows = [row("Mean over games", (found.within_games for found in shown.values()))]
-    rows += [row(game, (found.by_game.get(game) for found in shown.values())) for game in analysis.games]
+    rows += [
+        row(game, (found.by_game.get(game) for found in shown.values())) for game in analysis.games
+    ]
     header = ["Game", *(f"With {figures.NAMES[metric]}" for metric in shown)]
     summary = "Spearman's correlation of final return, with 95% intervals"
     yield details(summary, table(header, rows), is_open=len(rows) <= 12)
@@ -198,9 +250,18 @@ def _settings(analysis: Analysis) -> Iterator[Html]:
             for name, text in group.settings.items()
             if name not in shared and name not in groups.PRESETS.get(agent or "", ())
         }
-        rows.append([_name(analysis, group), agent or "none", _bindings(departures) or "none", _bindings(own)])
+        rows.append(
+            [
+                _name(analysis, group),
+                agent or "none",
+                _bindings(departures) or "none",
+                _bindings(own),
+            ]
+        )
     if rows:
-        by_group = table(["Group", "Nearest preset", "Departures from it", "Other settings of its own"], rows)
+        by_group = table(
+            ["Group", "Nearest preset", "Departures from it", "Other settings of its own"], rows
+        )
         yield details("Settings by group", by_group)
         yield details("Settings that all groups share", table(["Setting", "Value"], shared.items()))
 
@@ -221,13 +282,29 @@ def _runs(analysis: Analysis) -> Html:
         for group in analysis.groups
         for row, run in enumerate(group.runs)
     ]  # fmt: skip
-    header = ["Run", "Group", "Game", "Seed", "Iterations", "Status", "Return", "Score", "d_eff / N", "Rank"]
+    header = [
+        "Run",
+        "Group",
+        "Game",
+        "Seed",
+        "Iterations",
+        "Status",
+        "Return",
+        "Score",
+        "d_eff / N",
+        "Rank",
+    ]
     return details(f"All {counted(len(rows), 'run')}", table(header, rows), is_open=len(rows) <= 12)
 
 
 def _footer(analysis: Analysis, folder: str, files: Iterable[str]) -> Iterator[Html]:
     has_published = any(run.published_as for run in analysis.runs)
-    links = [part for name in files if name.endswith(".csv") for part in (", ", _link(folder, name, name))][1:]
+    links = [
+        part
+        for name in files
+        if name.endswith(".csv")
+        for part in (", ", _link(folder, name, name))
+    ][1:]
     yield tag("p", f"The numbers are in {folder}, beside this page: ", links, ".")
     yield tag(
         "p",

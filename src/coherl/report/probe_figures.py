@@ -13,7 +13,9 @@ _GREY = "#666666"
 _BINS = 60
 
 
-def draw(result: Result, by_rank: np.ndarray, subsets: list[Subset]) -> dict[str, tuple[Figure, str]]:
+def draw(
+    result: Result, by_rank: np.ndarray, subsets: list[Subset]
+) -> dict[str, tuple[Figure, str]]:
     """Figures and their captions by name, for features that are not all zero."""
     first, (histogram, spectrum) = _pair("Leverage histogram", "Spectrum")
     _histogram(histogram, result)
@@ -42,7 +44,10 @@ def draw(result: Result, by_rank: np.ndarray, subsets: list[Subset]) -> dict[str
 
 def _pair(*titles: str) -> tuple[Figure, list[Axes]]:
     figure = Figure((canvas.WIDTH_INCHES, 3.7))
-    panels = [figure.add_axes((0.065 + 0.5 * i, 0.23, 0.42, 0.69), title=title) for i, title in enumerate(titles)]
+    panels = [
+        figure.add_axes((0.065 + 0.5 * i, 0.23, 0.42, 0.69), title=title)
+        for i, title in enumerate(titles)
+    ]
     return figure, panels
 
 
@@ -56,7 +61,9 @@ def _histogram(panel: Axes, result: Result) -> None:
     counts, _ = np.histogram(np.maximum(result.leverage, low), edges)
     panel.bar(edges[:-1], counts, np.diff(edges), align="edge", color=_BLUE, linewidth=0)
     panel.axvline(result.rank / result.states, color=_GREY, linestyle=":", label="mean, rank / N")
-    panel.axvline(np.quantile(result.leverage, 0.99), color=_GREEN, linestyle="--", label="99th percentile")
+    panel.axvline(
+        np.quantile(result.leverage, 0.99), color=_GREEN, linestyle="--", label="99th percentile"
+    )
     panel.axvline(high, color=_RED, linewidth=1, label="largest, d_eff / N")
     panel.set(xlabel="Leverage", ylabel="States", ylim=(0.5, max(2 * counts.max(), 10)))
     canvas.logarithmic(panel, "xy")
@@ -66,11 +73,18 @@ def _spectrum(panel: Axes, result: Result) -> None:
     shares = result.singular_values / result.singular_values[0]
     floor = min(sensitivity.LOWEST_CUTOFF, result.cutoff)
     shown = shares[shares > floor]
-    panel.plot(np.arange(1, len(shown) + 1), shown, color=_BLUE, marker="." if len(shown) < 100 else "")
+    panel.plot(
+        np.arange(1, len(shown) + 1), shown, color=_BLUE, marker="." if len(shown) < 100 else ""
+    )
     panel.axhline(result.cutoff, color=_RED, linewidth=1, label=f"cut-off: rank {result.rank}")
     absolute = measuring.ABSOLUTE_CUTOFF / result.singular_values[0]
     if floor <= absolute <= 1:
-        panel.axhline(absolute, color=_GREY, linestyle=":", label=f"authors' cut-off: rank {result.rank_absolute}")
+        panel.axhline(
+            absolute,
+            color=_GREY,
+            linestyle=":",
+            label=f"authors' cut-off: rank {result.rank_absolute}",
+        )
     panel.axvline(result.srank, color=_GREEN, linestyle="--", label=f"srank {result.srank}")
     panel.set(xlabel="Direction", ylabel="Singular value / largest", xlim=(0, len(shares) + 1))
     panel.locator_params("x", integer=True)
@@ -81,7 +95,10 @@ def _against_cutoff(panel: Axes, result: Result, by_rank: np.ndarray) -> None:
     # The rank is r for cut-offs from the (r + 1)-th singular value up to the r-th.
     shares = result.singular_values[: len(by_rank)] / result.singular_values[0]
     edges = np.append(shares, min(sensitivity.LOWEST_CUTOFF, result.cutoff))
-    for values, colour, label in ((by_rank, _BLUE, "d_eff"), (np.arange(len(by_rank)) + 1, _GREEN, "rank")):
+    for values, colour, label in (
+        (by_rank, _BLUE, "d_eff"),
+        (np.arange(len(by_rank)) + 1, _GREEN, "rank"),
+    ):
         panel.step(edges, np.append(values, values[-1]), where="post", color=colour, label=label)
     panel.axhline(result.states, color=_GREY, linestyle=":", label="N")
     panel.axvline(result.cutoff, color=_RED, linewidth=1, label="cut-off in use")
@@ -92,9 +109,13 @@ def _against_cutoff(panel: Axes, result: Result, by_rank: np.ndarray) -> None:
 def _against_states(panel: Axes, subsets: list[Subset]) -> None:
     states, *curves = np.array([subset for subset in subsets if subset.rank]).T
     sizes = np.unique(states)
-    for values, colour, label in zip(curves, (_BLUE, _RED, _GREEN), Subset._fields[1:], strict=True):
+    for values, colour, label in zip(
+        curves, (_BLUE, _RED, _GREEN), Subset._fields[1:], strict=True
+    ):
         panel.plot(states, values, ".", color=colour)
-        panel.plot(sizes, [np.median(values[states == size]) for size in sizes], color=colour, label=label)
+        panel.plot(
+            sizes, [np.median(values[states == size]) for size in sizes], color=colour, label=label
+        )
     panel.plot(sizes, sizes, color=_GREY, linestyle=":", label="N")
     panel.set(xlabel="States, N")
     canvas.logarithmic(panel, "xy")

@@ -45,11 +45,15 @@ def write(out: Path, name: str, features: Matrix, result: Result, states: States
     title = f"Effective dimension of {name}"
     sections = {
         "Where the number comes from": list(_figures(features, result)) if result.rank else [],
-        "States with the highest leverage": list(_states(features, result, states)) if result.rank else [],
+        "States with the highest leverage": list(_states(features, result, states))
+        if result.rank
+        else [],
         "All values": [_values(result)],
     }
     footer = [tag("p", f"Made by coherl {__version__}. States and units count from 0.")]
-    page = markup.page(title, _headline(result), map(markup.banner, result.warnings), sections, footer)
+    page = markup.page(
+        title, _headline(result), map(markup.banner, result.warnings), sections, footer
+    )
     out.parent.mkdir(parents=True, exist_ok=True)
     files.write_atomic(out, page.encode(errors="replace"))  # a file's name need not be UTF-8
 
@@ -65,12 +69,16 @@ def _headline(result: Result) -> str:
 
 
 def _figures(features: Matrix, result: Result) -> Iterator[Html]:
-    with progress.track("Explaining", sensitivity.rows_read(len(features), features.units), "rows") as advance:
+    with progress.track(
+        "Explaining", sensitivity.rows_read(len(features), features.units), "rows"
+    ) as advance:
         by_rank = sensitivity.d_eff_by_rank(features, result, advance)
         subsets = sensitivity.d_eff_by_states(features, result, advance)
     with canvas.style():
         for name, (figure, caption) in probe_figures.draw(result, by_rank, subsets).items():
-            yield tag("figure", image(canvas.png(figure), caption), tag("figcaption", caption), id=name)
+            yield tag(
+                "figure", image(canvas.png(figure), caption), tag("figcaption", caption), id=name
+            )
 
 
 def _states(features: Matrix, result: Result, states: States | None) -> Iterator[Html]:
@@ -78,19 +86,30 @@ def _states(features: Matrix, result: Result, states: States | None) -> Iterator
     top, typical = order[:_TOP_STATES], order[len(order) // 2 :][:_TYPICAL_STATES]
     if states is None:
         numbers, mean = features.row_numbers(), result.rank / result.states
-        rows = ([str(numbers[i]), number(result.leverage[i]), number(result.leverage[i] / mean)] for i in top)
+        rows = (
+            [str(numbers[i]), number(result.leverage[i]), number(result.leverage[i] / mean)]
+            for i in top
+        )
         yield table(["row", "leverage", "times the mean"], rows)
         return
 
     is_stack = states.decode(states.rows[:1]).shape[-1] > 1
 
     def gallery(chosen: np.ndarray) -> Html:
-        labels = (f"Leverage {number(result.leverage[i])}: state {i}, row {states.rows[i]} of the data" for i in chosen)
+        labels = (
+            f"Leverage {number(result.leverage[i])}: state {i}, row {states.rows[i]} of the data"
+            for i in chosen
+        )
         shown = map(_state, states.decode(states.rows[chosen]))
-        cards = (tag("figure", state, tag("figcaption", label)) for state, label in zip(shown, labels, strict=True))
+        cards = (
+            tag("figure", state, tag("figcaption", label))
+            for state, label in zip(shown, labels, strict=True)
+        )
         return tag("div", cards, class_="states", style=f"--width: {300 if is_stack else 160}px")
 
-    order_of_frames = " Frames run from oldest to newest. Blank ones come before the start of an episode."
+    order_of_frames = (
+        " Frames run from oldest to newest. Blank ones come before the start of an episode."
+    )
     yield tag("p", "The other states say least about these.", order_of_frames if is_stack else "")
     yield gallery(top)
     yield tag("h3", "For comparison, states of median leverage")
@@ -109,12 +128,15 @@ def _state(state: np.ndarray) -> Html:
     light = (frames.astype(float) - low) / (255 if is_picture else float(frames.max()) - low or 1)
     if frames.ndim == 3 or frames.shape[-1] == 1:
         light = light.reshape(*frames.shape[:3], 1).repeat(3, axis=-1)
-    elif not (is_picture and frames.shape[-1] == 3):  # a channel for each kind of object, as in MinAtar
+    # A channel for each kind of object, as in MinAtar.
+    elif not (is_picture and frames.shape[-1] == 3):
         colours = np.resize([to_rgb(colour) for colour in canvas.COLOURS], (frames.shape[-1], 3))
         light = np.minimum(light @ colours, 1)
     spaced = np.pad(light, [(0, 0), (0, 0), (0, 1), (0, 0)], constant_values=1)
     png = io.BytesIO()
-    Image.fromarray(np.rint(255 * np.hstack(list(spaced))[:, :-1]).astype(np.uint8)).save(png, "png")
+    Image.fromarray(np.rint(255 * np.hstack(list(spaced))[:, :-1]).astype(np.uint8)).save(
+        png, "png"
+    )
     return image(png.getvalue(), "The state's frames")
 
 

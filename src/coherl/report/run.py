@@ -65,7 +65,11 @@ def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dic
     for curve, metric in zip(table, metrics, strict=True):
         curve[list(lines)] = np.array([line.get(metric) for line in lines.values()], float)
     table[np.isinf(table)] = np.nan
-    return {metric: curve for metric, curve in zip(metrics, table, strict=True) if np.isfinite(curve).any()}
+    return {
+        metric: curve
+        for metric, curve in zip(metrics, table, strict=True)
+        if np.isfinite(curve).any()
+    }
 
 
 def read(folder: RunFolder, name: str) -> Run:
@@ -73,11 +77,20 @@ def read(folder: RunFolder, name: str) -> Run:
     try:
         settings = {str(setting): str(text) for setting, text in record["settings"].items()}
         # The curve of "iteration" tells how far a run without returns or probes has come.
-        logged = ("iteration", *RETURNS, *_PER_STATE, *(name for name in PROBED if not name.endswith("_fraction")))
+        logged = (
+            "iteration",
+            *RETURNS,
+            *_PER_STATE,
+            *(name for name in PROBED if not name.endswith("_fraction")),
+        )
         curves = as_curves({line["iteration"]: line for line in lines}, logged)
         # Fewer states than were asked for are probed if the data has no more.
-        states = max((line.get("states") or 0 for line in lines), default=0) or int(settings["Probe.states"])
-        curves |= {f"{name}_fraction": curves.pop(name) / states for name in _PER_STATE if name in curves}
+        states = max((line.get("states") or 0 for line in lines), default=0) or int(
+            settings["Probe.states"]
+        )
+        curves |= {
+            f"{name}_fraction": curves.pop(name) / states for name in _PER_STATE if name in curves
+        }
         require(0 <= float(settings["Run.alpha"]) <= 1, "alpha is outside [0, 1]")
         is_offline = record["mode"] == "offline"
         return Run(
@@ -85,7 +98,9 @@ def read(folder: RunFolder, name: str) -> Run:
             str(record["game"]),
             curves,
             mode="offline" if is_offline else "online",
-            iteration_length=int(settings["Offline.iteration_updates" if is_offline else "Online.iteration_steps"]),
+            iteration_length=int(
+                settings["Offline.iteration_updates" if is_offline else "Online.iteration_steps"]
+            ),
             planned_iterations=int(settings["Run.iterations"]),
             settings=settings,
             data=(record.get("dataset") or {}).get("fingerprint"),
@@ -96,4 +111,6 @@ def read(folder: RunFolder, name: str) -> Run:
         )
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise UserError(f"{folder.path} has a damaged run.json or metrics.jsonl ({reason}).") from error
+        raise UserError(
+            f"{folder.path} has a damaged run.json or metrics.jsonl ({reason})."
+        ) from error

@@ -16,7 +16,9 @@ class Scale:
 
     def scores(self, group: Group) -> np.ndarray:
         """[runs, iterations]; NaN for a game without anchors."""
-        zero, one = np.array([self.anchors.get(run.game, (np.nan, np.nan)) for run in group.runs]).T[:, :, None]
+        zero, one = np.array(
+            [self.anchors.get(run.game, (np.nan, np.nan)) for run in group.runs]
+        ).T[:, :, None]
         return (group.curves("return") - zero) / (one - zero)
 
 
@@ -41,5 +43,12 @@ def _human(game: str) -> tuple[float, float] | None:
 def _peaks(group: Group) -> dict[str, float]:
     """The top of each game's mean curve, where that is above 0. Its end may have collapsed, and be no unit."""
     returns, played = np.ma.masked_invalid(group.curves("return")), group.games
-    means = {game: returns[played == game].mean(axis=0).compressed() for game in np.unique(played).tolist()}
-    return {game: float(mean.max()) for game, mean in means.items() if game != UNKNOWN_GAME and (mean > 0).any()}
+    means = {
+        game: returns[played == game].mean(axis=0).compressed()
+        for game in np.unique(played).tolist()
+    }
+    return {
+        game: float(mean.max())
+        for game, mean in means.items()
+        if game != UNKNOWN_GAME and (mean > 0).any()
+    }

@@ -38,10 +38,13 @@ def iqm(values: np.ndarray, games: np.ndarray) -> Estimate:
         if len(set(strata[pattern])) <= strata.max():
             continue
         weights, redrawn = _weights(strata[pattern])
-        redrawn = redrawn.astype(np.float32)  # twice as fast, and far finer than the bootstrap's own noise
+        # Twice as fast, and far finer than the bootstrap's own noise.
+        redrawn = redrawn.astype(np.float32)
         columns = (pattern == known.T).all(axis=1)
         samples = values[pattern][:, columns].T
-        result[:, columns] = _estimate(*(np.array([_middle_mean(x, w) for x in samples]) for w in (weights, redrawn)))
+        result[:, columns] = _estimate(
+            *(np.array([_middle_mean(x, w) for x in samples]) for w in (weights, redrawn))
+        )
     return Estimate(*result)
 
 
@@ -62,7 +65,9 @@ def improvement(x: np.ndarray, x_games: np.ndarray, y: np.ndarray, y_games: np.n
     (x_weights, x_redrawn), (y_weights, y_redrawn) = _weights(x_games), _weights(y_games, stream=1)
     if not y_redrawn.size or not x_redrawn.size:
         x_redrawn, y_redrawn = x_redrawn[:, :0], y_redrawn[:, :0]
-    return _estimate((x_weights * (wins @ y_weights)).sum(axis=0), (x_redrawn * (wins @ y_redrawn)).sum(axis=0))
+    return _estimate(
+        (x_weights * (wins @ y_weights)).sum(axis=0), (x_redrawn * (wins @ y_redrawn)).sum(axis=0)
+    )
 
 
 def spearman(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -89,7 +94,10 @@ def correlation_within_games(
     by_game, redrawn = {}, []
     for game in np.unique(games).tolist():
         rho, replicates = spearman(x[games == game], y[games == game])[None], np.empty(0)
-        cells = [np.flatnonzero((games == game) & (groups == group)) for group in np.unique(groups[games == game])]
+        cells = [
+            np.flatnonzero((games == game) & (groups == group))
+            for group in np.unique(groups[games == game])
+        ]
         if np.isfinite(rho[0]):
             if min(map(len, cells)) > 1:
                 rows = np.concatenate([rng.choice(cell, (len(cell), RESAMPLES)) for cell in cells])
@@ -126,7 +134,11 @@ def _weights(games: np.ndarray, stream: int = 0) -> tuple[np.ndarray, np.ndarray
 @functools.lru_cache(1024)
 def _times_drawn(runs: int, stratum: int, stream: int) -> np.ndarray:
     """How often each resample draws each of a game's runs, [runs, B]. Seeded: the same runs give the same report."""
-    return np.random.default_rng([stratum, stream]).multinomial(runs, np.full(runs, 1 / runs), RESAMPLES).T.copy()
+    return (
+        np.random.default_rng([stratum, stream])
+        .multinomial(runs, np.full(runs, 1 / runs), RESAMPLES)
+        .T.copy()
+    )
 
 
 def _middle_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:

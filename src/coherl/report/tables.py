@@ -82,11 +82,30 @@ def _iqm(analysis: Analysis) -> Iterator[Row]:
 
 
 def _final(analysis: Analysis) -> Iterator[Row]:
-    yield "group", "alpha", "returns", "metric", "games", "first_iteration", "last_iteration", "iqm", *_BOUNDS
+    yield (
+        "group",
+        "alpha",
+        "returns",
+        "metric",
+        "games",
+        "first_iteration",
+        "last_iteration",
+        "iqm",
+        *_BOUNDS,
+    )
     first, last = analysis.window[0], analysis.window[-1]
     for metric, finals in analysis.final_iqms.items():
         for group, final in finals.items():
-            yield group.label, group.alpha, _kind(group), metric, len(final.games), first, last, *final.estimate
+            yield (
+                group.label,
+                group.alpha,
+                _kind(group),
+                metric,
+                len(final.games),
+                first,
+                last,
+                *final.estimate,
+            )
 
 
 def _profiles(analysis: Analysis) -> Iterator[Row]:

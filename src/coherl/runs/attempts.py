@@ -19,7 +19,9 @@ _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "scipy", "ale-py", "gymn
 Attempt = dict[str, Any]
 
 
-def begin(first_iteration: int, device: dict[str, Any], modules: list[str], changes: dict[str, str]) -> Attempt:
+def begin(
+    first_iteration: int, device: dict[str, Any], modules: list[str], changes: dict[str, str]
+) -> Attempt:
     """`modules` are the user's that the settings name, and `changes` the settings that differ from the last start's."""
     versions = {package: importlib.metadata.version(package) for package in _PACKAGES}
     files = dict(_sources(modules))
@@ -28,8 +30,12 @@ def begin(first_iteration: int, device: dict[str, Any], modules: list[str], chan
         "first_iteration": first_iteration,
         "versions": {"coherl": __version__, "python": platform.python_version(), **versions},
         "device": device,
-        "module_sha256": {name: hashlib.sha256(file.read_bytes()).hexdigest() for name, file in files.items()},
-        "module_folders": {name: str(_home(name, files[name])) for name in modules if name in files},
+        "module_sha256": {
+            name: hashlib.sha256(file.read_bytes()).hexdigest() for name, file in files.items()
+        },
+        "module_folders": {
+            name: str(_home(name, files[name])) for name in modules if name in files
+        },
         "changed_settings": changes,
     }
 
@@ -68,24 +74,35 @@ def _edited_modules(before: Attempt, now: Attempt) -> list[str]:
 
 
 def _changed_evaluation(attempt: Attempt) -> dict[str, str]:
-    return {name: how for name, how in attempt.get("changed_settings", {}).items() if name in sameness.EVALUATION}
+    return {
+        name: how
+        for name, how in attempt.get("changed_settings", {}).items()
+        if name in sameness.EVALUATION
+    }
 
 
 def _sources(modules: list[str]) -> Iterator[tuple[str, Path]]:
     """The files of these modules' packages, and of whatever was imported from beside them."""
-    loaded = {name: Path(path) for name, module in list(sys.modules.items()) if (path := _file_of(module))}
+    loaded = {
+        name: Path(path) for name, module in list(sys.modules.items()) if (path := _file_of(module))
+    }
     packages = {name.partition(".")[0] for name in modules} & loaded.keys()
     homes = {name: _home(name, file) for name, file in loaded.items() if "." not in name}
     installed = {Path(sysconfig.get_path(kind)) for kind in ("purelib", "platlib", "stdlib")}
     own_homes = {homes[package] for package in packages} - installed
-    packages |= {name for name, home in homes.items() if home in own_homes} - {"__main__", "__mp_main__", "coherl"}
+    packages |= {name for name, home in homes.items() if home in own_homes} - {
+        "__main__",
+        "__mp_main__",
+        "coherl",
+    }
     for name, file in sorted(loaded.items()):
         if (name.partition(".")[0] in packages or name in modules) and file.is_file():
             yield name, file
 
 
 def _file_of(module: object) -> str | None:
-    return getattr(module, "__dict__", {}).get("__file__")  # not by attribute, which would wake a lazy module
+    # Not by attribute, which would wake a lazy module.
+    return getattr(module, "__dict__", {}).get("__file__")
 
 
 def _home(module: str, file: Path) -> Path:

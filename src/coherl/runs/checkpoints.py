@@ -38,10 +38,13 @@ class Checkpoint:
         stored = safetensors.numpy.load_file(self.path / _ARRAYS)
         for name, leaf in _by_name(like).items():
             require(
-                name in stored and (stored[name].shape, stored[name].dtype) == (leaf.shape, leaf.dtype),
+                name in stored
+                and (stored[name].shape, stored[name].dtype) == (leaf.shape, leaf.dtype),
                 f"{self.path} does not fit the run's network at {name}. Were its settings, or your own code, edited?",
             )
-        return jax.tree.unflatten(jax.tree.structure(like), [jax.numpy.array(stored[n]) for n in _by_name(like)])
+        return jax.tree.unflatten(
+            jax.tree.structure(like), [jax.numpy.array(stored[n]) for n in _by_name(like)]
+        )
 
 
 def begin(root: Path, iteration: int) -> Path:
@@ -58,13 +61,17 @@ def finish(draft: Path, arrays: dict[str, Any], notes: dict[str, Any]) -> None:
     files.write_arrays(draft / _ARRAYS, _by_name(arrays))
     (draft / _NOTES).write_text(json.dumps(notes))
     written = sorted(file for file in draft.rglob("*") if file.is_file())
-    _write_manifest(draft, {file.relative_to(draft).as_posix(): files.crc32(file) for file in written})
+    _write_manifest(
+        draft, {file.relative_to(draft).as_posix(): files.crc32(file) for file in written}
+    )
     files.rename_when_on_disk(draft, draft.with_suffix(""))
 
 
 def kept(root: Path) -> list[Path]:
     """The checkpoints under `root`, oldest first."""
-    return sorted((path for path in root.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name))
+    return sorted(
+        (path for path in root.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name)
+    )
 
 
 def read(path: Path, run_id: str | None, *, arrays_only: bool = False) -> Checkpoint:
@@ -73,13 +80,20 @@ def read(path: Path, run_id: str | None, *, arrays_only: bool = False) -> Checkp
     try:
         checksums = manifest["crc32"]
         for name in {_NOTES, _ARRAYS, *(() if arrays_only else checksums)}:
-            require(files.crc32(path / name) == checksums[name], f"{path / name} is damaged: its checksum is wrong.")
+            require(
+                files.crc32(path / name) == checksums[name],
+                f"{path / name} is damaged: its checksum is wrong.",
+            )
     except (OSError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error!r}).") from error
     notes = json.loads((path / _NOTES).read_bytes())
     if notes.get("run_id") != run_id:
-        raise OtherRunError(f"{path} belongs to another run than the run.json beside it. Move one of them away.")
-    return Checkpoint(path, notes, has_replay=any(name.startswith(f"{REPLAY}/") for name in checksums))
+        raise OtherRunError(
+            f"{path} belongs to another run than the run.json beside it. Move one of them away."
+        )
+    return Checkpoint(
+        path, notes, has_replay=any(name.startswith(f"{REPLAY}/") for name in checksums)
+    )
 
 
 def newest(root: Path, run_id: str | None, *, arrays_only: bool = False) -> Checkpoint | None:
@@ -92,7 +106,10 @@ def newest(root: Path, run_id: str | None, *, arrays_only: bool = False) -> Chec
             raise
         except UserError as error:
             progress.say(f"Warning: {error} Falling back to the checkpoint before it.")
-    require(not paths, f"Every checkpoint in {root} is damaged. Restore one from a copy, or start a new run.")
+    require(
+        not paths,
+        f"Every checkpoint in {root} is damaged. Restore one from a copy, or start a new run.",
+    )
     return None
 
 
@@ -116,7 +133,10 @@ def drop_replays(root: Path) -> None:
         if (path / REPLAY).exists():
             checksums = files.read_versioned(path / _MANIFEST, FORMAT_VERSION)["crc32"]
             # The manifest goes first, so that a crash in between leaves the checkpoint sound.
-            _write_manifest(path, {name: crc for name, crc in checksums.items() if not name.startswith(f"{REPLAY}/")})
+            _write_manifest(
+                path,
+                {name: crc for name, crc in checksums.items() if not name.startswith(f"{REPLAY}/")},
+            )
             shutil.rmtree(path / REPLAY)
 
 

@@ -43,7 +43,9 @@ class Claim:
 
     def has_lock(self) -> bool:
         try:
-            return os.path.samestat(os.fstat(self._lock.fileno()), os.stat(self.folder.path / _LOCK))
+            return os.path.samestat(
+                os.fstat(self._lock.fileno()), os.stat(self.folder.path / _LOCK)
+            )
         except OSError:
             return False
 
@@ -56,7 +58,9 @@ def claim(folder: RunFolder) -> Iterator[Claim]:
     created = [each for each in (path, *path.parents) if not each.exists()]
     path.mkdir(parents=True, exist_ok=True)
     with (path / _LOCK).open("a") as lock:
-        require(files.try_lock(lock), f"Another process is training in {path}. Wait for it or stop it.")
+        require(
+            files.try_lock(lock), f"Another process is training in {path}. Wait for it or stop it."
+        )
         claimed = Claim(folder, lock)
         try:
             written = (folder.checkpoints, folder.metrics_path, folder.config_path)

@@ -60,7 +60,10 @@ class RunFolder:
 
     def record(self) -> dict[str, Any]:
         """The content of run.json, with any settings that were added since it was written."""
-        require(self.is_run(), f"{self.path} is not a run: it has no run.json. Name the --base_dir of a run.")
+        require(
+            self.is_run(),
+            f"{self.path} is not a run: it has no run.json. Name the --base_dir of a run.",
+        )
         record = files.read_versioned(self.record_path, FORMAT_VERSION)
         require(
             sameness.is_sound(record.get("settings")),
@@ -71,8 +74,15 @@ class RunFolder:
     def whole_record(self) -> dict[str, Any]:
         """As `record`, with all that resuming or scoring the run needs."""
         record = self.record()
-        damaged = [name for name, kind in _RECORD_TYPES.items() if not isinstance(record.get(name, ...), kind)]
-        require(not damaged, f"{self.record_path} is damaged (at {', '.join(damaged)}). Restore it from a copy.")
+        damaged = [
+            name
+            for name, kind in _RECORD_TYPES.items()
+            if not isinstance(record.get(name, ...), kind)
+        ]
+        require(
+            not damaged,
+            f"{self.record_path} is damaged (at {', '.join(damaged)}). Restore it from a copy.",
+        )
         return record
 
     def metrics(self) -> list[Metrics]:
@@ -88,9 +98,13 @@ class RunFolder:
                 if not isinstance(line, dict) or type(line.get("iteration")) is not int:
                     raise ValueError(f"line {number} names no iteration")
                 if by_iteration.setdefault(line["iteration"], line) != line:
-                    raise ValueError(f"line {number} gives iteration {line['iteration']} again, with other values")
+                    raise ValueError(
+                        f"line {number} gives iteration {line['iteration']} again, with other values"
+                    )
         except ValueError as error:
-            raise UserError(f"{self.metrics_path} is damaged ({error}). Resuming the run rewrites it.") from error
+            raise UserError(
+                f"{self.metrics_path} is damaged ({error}). Resuming the run rewrites it."
+            ) from error
         return list(by_iteration.values())
 
     def recent_metrics(self, count: int) -> tuple[int, list[Metrics]]:
@@ -102,7 +116,9 @@ class RunFolder:
                 return len(texts), [json.loads(text) for text in texts[-count:]]
         lines = self.metrics()
         is_whole = [line["iteration"] for line in lines] == list(range(len(lines)))
-        require(is_whole, f"{self.metrics_path} lacks some iterations. Resuming the run rewrites it.")
+        require(
+            is_whole, f"{self.metrics_path} lacks some iterations. Resuming the run rewrites it."
+        )
         return len(lines), lines[-count:]
 
     def write_start(self, config_text: str, record: dict[str, Any]) -> None:
@@ -111,5 +127,7 @@ class RunFolder:
 
     def write_metrics(self, history: list[Metrics]) -> None:
         """Writes the metrics and curves of the whole history, so that no crash can tear, lose or repeat a line."""
-        files.write_atomic(self.metrics_path, "".join(json.dumps(line, allow_nan=False) + "\n" for line in history))
+        files.write_atomic(
+            self.metrics_path, "".join(json.dumps(line, allow_nan=False) + "\n" for line in history)
+        )
         curves.write(self.path / "events.out.tfevents.coherl", history)

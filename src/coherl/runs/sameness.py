@@ -15,7 +15,12 @@ ADDED: Bindings = {
 }
 
 DATA_PATHS = ("Offline.data", "Probe.data")
-EVALUATION = ("Evaluation.steps", "Evaluation.episodes", "Evaluation.epsilon", "Evaluation.max_envs")
+EVALUATION = (
+    "Evaluation.steps",
+    "Evaluation.episodes",
+    "Evaluation.epsilon",
+    "Evaluation.max_envs",
+)
 
 # These do not change what is learned. The data and the ROM may move, since their checksums are compared.
 FREE = frozenset({
@@ -69,8 +74,11 @@ def missing(recorded: Bindings) -> Bindings:
     if ADDED.keys() <= recorded.keys():
         return {}
     parts = {_part(name) for name in recorded}
-    parts |= {text[1:-2] for text in recorded.values() if text.startswith("@")}  # a part may have had no settings
-    return {name: text for name, text in ADDED.items() if name not in recorded and _part(name) in parts}
+    # A part may have had no settings.
+    parts |= {text[1:-2] for text in recorded.values() if text.startswith("@")}
+    return {
+        name: text for name, text in ADDED.items() if name not in recorded and _part(name) in parts
+    }
 
 
 def completed(recorded: Bindings) -> Bindings:
@@ -107,7 +115,11 @@ def of_group(bindings: Bindings, *, is_offline: bool) -> Bindings:
     if float(bindings["Run.alpha"]) == 0:  # the penalty is off, whatever its form
         ignored |= {"Agent.regularizer", "Agent.penalty_scale"}
         unused_parts.add(bindings.get("Agent.regularizer", "None").strip("@()"))
-    return {name: text for name, text in bindings.items() if name not in ignored and _part(name) not in unused_parts}
+    return {
+        name: text
+        for name, text in bindings.items()
+        if name not in ignored and _part(name) not in unused_parts
+    }
 
 
 def _part(name: str) -> str:

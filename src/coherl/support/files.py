@@ -52,7 +52,9 @@ def staged_file(path: Path) -> Iterator[Path]:
 
 def _remove_abandoned(path: Path) -> None:
     """Removes what processes were staging for `path` when they were killed."""
-    staged = re.compile(re.escape(path.name) + r"\.coherl-(\d{1,7})-[0-9a-f]{8}" + re.escape(PARTIAL))
+    staged = re.compile(
+        re.escape(path.name) + r"\.coherl-(\d{1,7})-[0-9a-f]{8}" + re.escape(PARTIAL)
+    )
     with contextlib.suppress(OSError):  # it may be another user's, or just removed
         for name in os.listdir(path.parent):
             match = staged.fullmatch(name)
@@ -127,7 +129,11 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     import numpy as np
     import safetensors.numpy
 
-    path.write_bytes(safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()}))
+    path.write_bytes(
+        safetensors.numpy.save(
+            {name: np.asarray(array, order="C") for name, array in arrays.items()}
+        )
+    )
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -144,7 +150,9 @@ def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
         is_newer = content["format_version"] > newest_version
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from error
+        raise UserError(
+            f"{path} is missing or damaged ({error}). Restore it from a copy."
+        ) from error
     if is_newer:
         raise NewerFormatError(
             f"{path} has format version {content['format_version']}, and this release reads up to "

@@ -25,13 +25,19 @@ def available_bytes() -> int:
 def available_on(device: Any) -> int:
     """Free bytes on a JAX device."""
     stats = device.memory_stats() or {}  # a CPU reports none
-    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else available_bytes()
+    return (
+        stats["bytes_limit"] - stats["bytes_in_use"]
+        if "bytes_limit" in stats
+        else available_bytes()
+    )
 
 
 def has_run_out(error: BaseException) -> bool:
     """Whether an error says that the host or a device is out of memory. JAX has no class for that."""
     is_from_jax = type(error) is ValueError or isinstance(error, RuntimeError)
-    return isinstance(error, MemoryError) or (is_from_jax and bool(_OUT_OF_MEMORY.search(str(error))))
+    return isinstance(error, MemoryError) or (
+        is_from_jax and bool(_OUT_OF_MEMORY.search(str(error)))
+    )
 
 
 def describe(size_bytes: int) -> str:

@@ -15,7 +15,9 @@ QUIET_SECONDS = 2.0  # work that ends sooner shows nothing
 
 Advance = Callable[[int], object]
 
-_cancelled: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("cancelled", default=None)
+_cancelled: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar(
+    "cancelled", default=None
+)
 
 
 def say(message: str) -> None:
@@ -50,7 +52,9 @@ def track(label: str, total: int, unit: str) -> Iterator[Advance]:
 @contextlib.contextmanager
 def _shown(label: str, total: int, unit: str) -> Iterator[Advance]:
     if sys.stderr.isatty():
-        with tqdm(desc=label, total=total, unit=f" {unit}", leave=False, delay=0.5, dynamic_ncols=True) as bar:
+        with tqdm(
+            desc=label, total=total, unit=f" {unit}", leave=False, delay=0.5, dynamic_ncols=True
+        ) as bar:
             yield bar.update
         return
 
@@ -62,10 +66,12 @@ def _shown(label: str, total: int, unit: str) -> Iterator[Advance]:
         done += amount
         now = time.monotonic()
         if now >= next_line and done > last_line[0]:
-            rate = (done - last_line[0]) / (now - last_line[1])  # of late, since a warm-up is far faster
+            # The recent rate, since a warm-up is far faster.
+            rate = (done - last_line[0]) / (now - last_line[1])
             left = tqdm.format_interval(max(total - done, 0) / rate)
             estimate = f", {rate:{',.1f' if rate >= 1 else '.2g'}}/s, {left} left"
-            is_only_set_up = last_line[0] == 0 and done < total / 10_000  # which would promise weeks
+            # Its rate would promise weeks.
+            is_only_set_up = last_line[0] == 0 and done < total / 10_000
             say(f"{label}: {done:,}/{total:,} {unit}{'' if is_only_set_up else estimate}")
             last_line, next_line = (done, now), now + LINE_PERIOD_SECONDS
 

@@ -19,17 +19,25 @@ from coherl.errors import UserError, require, suggest
 from coherl.support import progress
 
 MAX_LINE_CHARACTERS = 10_000_000
-_ENCODINGS = ["utf_8", "utf_16", "latin_1"]  # only labels hold letters that other code pages would spell differently
+# Only labels hold letters that other code pages would spell differently.
+_ENCODINGS = ["utf_8", "utf_16", "latin_1"]
 _DELIMITERS = "\t;|, "  # a tie goes to the first: "1,5;2,5" is two numbers
 _SAMPLE_ROWS = 200  # the layout is settled on these, and every later row must follow it
 _BATCH_CELLS = 1 << 16
-_COMMENT = re.compile(r"\s*(```|#(?!N/A|[A-Z/0]+[!?]))")  # but not a spreadsheet's error, such as #DIV/0!
+# A comment, but not a spreadsheet's error, such as #DIV/0!.
+_COMMENT = re.compile(r"\s*(```|#(?!N/A|[A-Z/0]+[!?]))")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _WORD = re.compile(r"(?i)(?!(n/?a|null|none)$)[./]*[^\W\d]")  # or a path, but not a missing number
 _INDEX_NAME = re.compile(r"(?i)|unnamed: \d+|index|idx|id|row")
-_TOTAL = re.compile(r"(?i)(?:grand |sub|row |column )?(total[es]?|sum|summe|somme|gesamt\w*)(?:[: ].*)?")
-_STATISTIC = re.compile(r"(?i)(mean|average|avg|median|std|stdev|sd|variance|min|max|count|all|mittelwert|moyenne):?")
-_SPELLINGS = str.maketrans({",": ".", "\N{FULLWIDTH FULL STOP}": ".", "\N{MINUS SIGN}": "-", '"': None})
+_TOTAL = re.compile(
+    r"(?i)(?:grand |sub|row |column )?(total[es]?|sum|summe|somme|gesamt\w*)(?:[: ].*)?"
+)
+_STATISTIC = re.compile(
+    r"(?i)(mean|average|avg|median|std|stdev|sd|variance|min|max|count|all|mittelwert|moyenne):?"
+)
+_SPELLINGS = str.maketrans(
+    {",": ".", "\N{FULLWIDTH FULL STOP}": ".", "\N{MINUS SIGN}": "-", '"': None}
+)
 
 
 class Shape(NamedTuple):
@@ -56,7 +64,10 @@ def read(path: Path, shape: Shape) -> np.ndarray:
 
 
 def batches(
-    path: Path, header_lines: int | None = None, skip_columns: Sequence[str] = (), shape: Shape | None = None
+    path: Path,
+    header_lines: int | None = None,
+    skip_columns: Sequence[str] = (),
+    shape: Shape | None = None,
 ) -> Iterator[np.ndarray]:
     """The table as float64 batches [B, k]. Without `shape`, memory does not grow with the number of rows.
 
@@ -96,7 +107,9 @@ def open_text(path: Path) -> Iterator[IO[str]]:
             start = raw.read(1 << 16) + raw.readline(MAX_LINE_CHARACTERS)
         start += bytes(len(start) % 2)  # a whole last character, also in UTF-16
         # Numbers are no language, so what decodes must decide, and not how likely the letters look.
-        found = charset_normalizer.from_bytes(start, steps=1, chunk_size=1, threshold=np.inf, cp_isolation=_ENCODINGS)
+        found = charset_normalizer.from_bytes(
+            start, steps=1, chunk_size=1, threshold=np.inf, cp_isolation=_ENCODINGS
+        )
         best = found.best()
         if best is None:
             raise UserError(f"{path} is not text. Save it as CSV or .npy.")
@@ -119,7 +132,10 @@ def _lines(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
 
 def _split(text: str, delimiter: str) -> list[str]:
     content = " ".join(text.split()) if delimiter == " " else text
-    cells = [cell.strip() for cell in next(csv.reader([content], delimiter=delimiter, skipinitialspace=True))]
+    cells = [
+        cell.strip()
+        for cell in next(csv.reader([content], delimiter=delimiter, skipinitialspace=True))
+    ]
     while cells and not cells[-1]:
         cells.pop()
     return cells
@@ -130,7 +146,9 @@ def _number(cell: str) -> float | None:
     >>> [_number(cell) for cell in ("0,25", "1/4", "25%", "2.5e-1", "True", "a quarter")]
     [0.25, 0.25, 0.25, 0.25, 1.0, None]
     """
-    text = cell.replace(",", ".") if cell.isascii() and '"' not in cell else cell.translate(_SPELLINGS)
+    text = (
+        cell.replace(",", ".") if cell.isascii() and '"' not in cell else cell.translate(_SPELLINGS)
+    )
     try:
         if "/" in text:
             numerator, denominator = text.split("/")
@@ -141,7 +159,9 @@ def _number(cell: str) -> float | None:
 
 
 def _counts_up(cells: list[str]) -> bool:
-    return any(all(cell == str(number) for number, cell in enumerate(cells, start)) for start in (0, 1))
+    return any(
+        all(cell == str(number) for number, cell in enumerate(cells, start)) for start in (0, 1)
+    )
 
 
 def _delimiter(lines: list[str], shape: Shape | None) -> str:
@@ -150,7 +170,11 @@ def _delimiter(lines: list[str], shape: Shape | None) -> str:
 
     def numeric_share(delimiter: str) -> float:
         try:
-            rows = [_split(text, delimiter) for text in tail if delimiter in re.sub('".*?"', "x", text.strip())]
+            rows = [
+                _split(text, delimiter)
+                for text in tail
+                if delimiter in re.sub('".*?"', "x", text.strip())
+            ]
         except csv.Error:  # under the wrong delimiter, a long line is one cell that is too long
             return 0.0
         is_number = [_number(cell) is not None for cells in rows for cell in cells if cell]
@@ -164,7 +188,9 @@ def _has_decimal_commas(lines: list[str], shape: Shape) -> bool:
     """Whether lines such as `0,5` are a column of numbers."""
     numbers = [text for text in lines if re.match(r"\s*[-+\d]", text)]
     has_row_names = _counts_up([text.partition(",")[0].strip() for text in numbers])
-    could_be = len(lines) > 1 and all(", " not in text and _number(text.split()[-1]) is not None for text in numbers)
+    could_be = len(lines) > 1 and all(
+        ", " not in text and _number(text.split()[-1]) is not None for text in numbers
+    )
     return could_be and ("," not in lines[-1] or (shape.is_vector and not has_row_names))
 
 
@@ -178,7 +204,9 @@ def _rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[_Row]:
         elif has_numbers:  # pandas writes a row of NaN so
             empty_rows, first_empty = empty_rows + 1, first_empty or line
     if empty_rows:
-        progress.say(f"Warning: left out rows of empty cells: {empty_rows:,}, the first on line {first_empty}.")
+        progress.say(
+            f"Warning: left out rows of empty cells: {empty_rows:,}, the first on line {first_empty}."
+        )
 
 
 def _summary_word(row: _Row) -> str | None:
@@ -200,13 +228,17 @@ def _without_summaries(rows: Iterable[_Row], path: Path) -> Iterator[_Row]:
             held[word] = row
             continue
         for name, kept in held.items():
-            progress.say(f"Warning: line {kept.line} of {path} is labelled {name!r}. If it is no state, remove it.")
+            progress.say(
+                f"Warning: line {kept.line} of {path} is labelled {name!r}. If it is no state, remove it."
+            )
             yield kept
         state_names.update(held)
         held.clear()
         yield row
     for name, row in held.items():
-        progress.say(f"Warning: left out line {row.line} of {path}, labelled {name!r}. If it is a state, rename it.")
+        progress.say(
+            f"Warning: left out line {row.line} of {path}, labelled {name!r}. If it is a state, rename it."
+        )
 
 
 def _states_only(rows: list[_Row], shape: Shape, path: Path) -> list[_Row]:
@@ -215,7 +247,9 @@ def _states_only(rows: list[_Row], shape: Shape, path: Path) -> list[_Row]:
     if not word:
         return rows
     is_needed = sum(bool(row.numbers()) for row in rows) <= (shape.rows or len(rows[-1].numbers()))
-    return rows if is_needed and not _TOTAL.fullmatch(word) else list(_without_summaries(rows, path))
+    return (
+        rows if is_needed and not _TOTAL.fullmatch(word) else list(_without_summaries(rows, path))
+    )
 
 
 def _first_numbers(sample: list[_Row], shape: Shape | None, path: Path) -> int:
@@ -232,7 +266,11 @@ def _first_numbers(sample: list[_Row], shape: Shape | None, path: Path) -> int:
             return index
         # Columns called 0, 1, 2, ..., as pandas calls them, could be a state's numbers too.
         if shape:
-            names = [cell for cell in row.cells[row.cells.index(found[0]) :] if not _TOTAL.fullmatch(cell)]
+            names = [
+                cell
+                for cell in row.cells[row.cells.index(found[0]) :]
+                if not _TOTAL.fullmatch(cell)
+            ]
             if len(sample) - index != (shape.rows or len(names)) + 1:
                 return index
             if found == row.cells:
@@ -253,17 +291,31 @@ def _first_numbers(sample: list[_Row], shape: Shape | None, path: Path) -> int:
 
 
 def _parser(
-    path: Path, header: list[str], body: list[_Row], skip_columns: Sequence[str], shape: Shape | None
+    path: Path,
+    header: list[str],
+    body: list[_Row],
+    skip_columns: Sequence[str],
+    shape: Shape | None,
 ) -> "_Parser":
     """Settles which columns hold the numbers, and says which do not."""
     sample = body[:_SAMPLE_ROWS]
-    cells = [[row.cell(column) for row in sample] for column in range(max(len(row.cells) for row in sample))]
-    known = [column for column, values in enumerate(cells) if 2 * sum(map(bool, values)) >= len(values)]
+    cells = [
+        [row.cell(column) for row in sample]
+        for column in range(max(len(row.cells) for row in sample))
+    ]
+    known = [
+        column for column, values in enumerate(cells) if 2 * sum(map(bool, values)) >= len(values)
+    ]
     require(known, f"The rows of {path} do not line up as a table.")
     first, width = known[0], known[-1] + 1
     counts_rows = len(body) > 1 and _counts_up([row.cell(first) for row in body])
     is_square = shape is not None and shape.rows is None
-    if len(header) == width - 1 > first and header[first] and counts_rows and (shape or len(body) > 2):
+    if (
+        len(header) == width - 1 > first
+        and header[first]
+        and counts_rows
+        and (shape or len(body) > 2)
+    ):
         header = ["", *header]  # R's write.table has no name above its row names
     names = header if len(header) >= width else []
 
@@ -271,7 +323,9 @@ def _parser(
     reasons = {column: "empty" for column, name in enumerate(names) if name and column not in known}
     for column in known[:-1]:  # saving what pandas has read adds a second index
         if column not in chosen:
-            if not (names and _INDEX_NAME.fullmatch(names[column])) or (is_square and len(known) == len(body)):
+            if not (names and _INDEX_NAME.fullmatch(names[column])) or (
+                is_square and len(known) == len(body)
+            ):
                 break
             reasons[column] = "an index"
     for column in known:
@@ -296,21 +350,30 @@ def _parser(
             f"The columns of {path} name the states in another order than its rows. Put both in one order.",
         )
     if reasons or not shape:
-        without = "".join(f", without column {column + 1} ({reasons[column]})" for column in sorted(reasons))
-        progress.say(f"Reading {len(columns):,} columns from line {body[0].line} of {path} on{without}.")
+        without = "".join(
+            f", without column {column + 1} ({reasons[column]})" for column in sorted(reasons)
+        )
+        progress.say(
+            f"Reading {len(columns):,} columns from line {body[0].line} of {path} on{without}."
+        )
     parser = _Parser(path, columns, set(known) | chosen, has_flags=shape is None)
     if counts_rows and len(body) > 2 and len(columns) > 1 and first in columns:
         progress.say(f"Warning: column {first + 1} counts the rows. {parser.how_to_skip(first)}")
     for column in columns if names and len(columns) > 1 and not is_square else ():
         if _TOTAL.fullmatch(names[column]) or _STATISTIC.fullmatch(names[column]):
-            progress.say(f"Warning: column {column + 1} of {path} is {names[column]!r}. {parser.how_to_skip(column)}")
+            progress.say(
+                f"Warning: column {column + 1} of {path} is {names[column]!r}. {parser.how_to_skip(column)}"
+            )
     return parser
 
 
 def _column(path: Path, choice: str, names: list[str], width: int) -> int:
     if choice.isdecimal():  # a position, even where the header names the columns by numbers
         width = max(width, len(names))
-        require(1 <= int(choice) <= width, f"{path} has no column {choice}: they count from 1 to {width}.")
+        require(
+            1 <= int(choice) <= width,
+            f"{path} has no column {choice}: they count from 1 to {width}.",
+        )
         return int(choice) - 1
     require(choice in names, f"{path} has no column named {choice!r}.{suggest(choice, names)}")
     return names.index(choice)
@@ -337,7 +400,9 @@ class _Parser:
 
     def parse(self, row: _Row) -> np.ndarray:
         line, cells = row
-        if len(cells) <= self.columns[-1] or any(cells[column] for column in set(range(len(cells))) - self.known):
+        if len(cells) <= self.columns[-1] or any(
+            cells[column] for column in set(range(len(cells))) - self.known
+        ):
             other_fix = ", or see --header_lines" if self.has_flags else ""
             raise UserError(
                 f"Line {line} of {self.path} does not line up with the table: it fills {sum(map(bool, cells))} "
@@ -352,7 +417,11 @@ class _Parser:
             raise self._bad_cell(row, self.columns[np.isfinite(values).argmin()])
         self._check_marks(line, chosen)
         with np.errstate(over="ignore"):
-            self.rows, self.sum_above_last, self.last = self.rows + 1, self.sum_above_last + self.last, values
+            self.rows, self.sum_above_last, self.last = (
+                self.rows + 1,
+                self.sum_above_last + self.last,
+                values,
+            )
         return values
 
     def _bad_cell(self, row: _Row, column: int) -> UserError:
@@ -368,7 +437,9 @@ class _Parser:
             self.point_line = self.point_line or line
         if "," in joined:
             self.comma_line = self.comma_line or line
-            self.may_be_thousands &= all(_THOUSANDS.fullmatch(cell) for cell in cells if "," in cell)
+            self.may_be_thousands &= all(
+                _THOUSANDS.fullmatch(cell) for cell in cells if "," in cell
+            )
         if self.point_line and self.comma_line:
             raise UserError(
                 f"{self.path} has a decimal comma on line {self.comma_line} and a point on line {self.point_line}. "
@@ -379,9 +450,18 @@ class _Parser:
         if self.comma_line and self.may_be_thousands:
             doubt = f"The commas from line {self.comma_line} of {self.path} on could mark decimals or thousands."
             # Spreadsheets write semicolons where the comma is decimal. The theory has always read it as decimal.
-            require(delimiter == ";" or not self.has_flags, f"{doubt} Save the numbers with a decimal point.")
+            require(
+                delimiter == ";" or not self.has_flags,
+                f"{doubt} Save the numbers with a decimal point.",
+            )
             progress.say(f"Warning: {doubt} Reading them as decimals.")
-        if self.has_flags and self.rows > 3 and np.any(self.last):  # an expected shape would show a row too many
-            for name, summary in (("sum", self.sum_above_last), ("mean", self.sum_above_last / (self.rows - 1))):
+        # An expected shape would show a row too many.
+        if self.has_flags and self.rows > 3 and np.any(self.last):
+            for name, summary in (
+                ("sum", self.sum_above_last),
+                ("mean", self.sum_above_last / (self.rows - 1)),
+            ):
                 if np.abs(self.last - summary).max() <= 1e-3 * np.abs(self.last).max():
-                    progress.say(f"Warning: the last row of {self.path} is the {name} of the others. Is it a state?")
+                    progress.say(
+                        f"Warning: the last row of {self.path} is the {name} of the others. Is it a state?"
+                    )

@@ -95,5 +95,7 @@ def _publish(draft: Path, path: Path) -> None:
         draft.rename(path)
     except OSError as error:  # most likely, something else has filled it meanwhile
         kept = draft.rename(path.with_name(f"{path.name}.{secrets.token_hex(4)}"))
-        raise UserError(f"Cannot make {path} ({error.strerror}). The result is whole, in {kept}.") from error
+        raise UserError(
+            f"Cannot make {path} ({error.strerror}). The result is whole, in {kept}."
+        ) from error
     files.sync(path.parent)

@@ -49,7 +49,11 @@ class Cells:
 
     def __init__(self, grid: Grid, *, allow_no_data: bool = False) -> None:
         self.grid, self._shared = grid, grid.shared
-        data = [s.value for s in grid.shared if isinstance(s, Binding) and f"{s.selector}.{s.parameter}" == DATA]
+        data = [
+            s.value
+            for s in grid.shared
+            if isinstance(s, Binding) and f"{s.selector}.{s.parameter}" == DATA
+        ]
         self.lacks_data = allow_no_data and data[-1:] == [REQUIRED] and DATA not in grid.swept
         if self.lacks_data:
             self._shared = [*grid.shared, Binding("Offline", "data", None, FLAGS)]
@@ -59,7 +63,9 @@ class Cells:
         self._typed = notices.typed(grid.shared)
         points = list(grid.points())
         self._build(points[0])  # imports the user's modules, which may register games
-        swept_games = [axis.value for axis in grid.axes.get(GAME, ()) if isinstance(axis.value, str)]
+        swept_games = [
+            axis.value for axis in grid.axes.get(GAME, ()) if isinstance(axis.value, str)
+        ]
         self.datasets = Datasets([envs.resolve(game) for game in swept_games])
         self._sweeps_sticky = len(set(map(games.sticky_of_id, swept_games))) > 1
 
@@ -76,11 +82,17 @@ class Cells:
         for notice in self._notices(every_cell):
             progress.say(notice)
         if repeats := len(points) - len(self.cells):
-            progress.say(f"{repeats:,} of the grid's {len(points):,} cells repeat the settings of another: left out.")
+            progress.say(
+                f"{repeats:,} of the grid's {len(points):,} cells repeat the settings of another: left out."
+            )
 
     @property
     def imports(self) -> list[Import]:
-        return [statement for statement in self._shared if isinstance(statement, Import) and is_users(statement)]
+        return [
+            statement
+            for statement in self._shared
+            if isinstance(statement, Import) and is_users(statement)
+        ]
 
     def identity(self, bindings: Bindings) -> frozenset[tuple[str, str]]:
         """What makes a run this run: the settings that resuming holds it to, those swept, and being offline."""
@@ -96,7 +108,9 @@ class Cells:
 
     def _cell(self, point: Point) -> Cell:
         built = self._build(point)
-        checked = inputs.check(self._with_data(built.settings), self.datasets.open, torso_for=built.default_torso)
+        checked = inputs.check(
+            self._with_data(built.settings), self.datasets.open, torso_for=built.default_torso
+        )
         settings, agent = checked.settings, _agent(point)
         if self.lacks_data:
             settings = dataclasses.replace(settings, offline=built.settings.offline)
@@ -124,9 +138,13 @@ class Cells:
             bindings=bindings,
             spec=checked.spec,
             is_offline=is_offline,
-            replay_bytes=0 if settings.is_offline else ring.bytes_needed(settings.online.replay_frames, checked.spec),
+            replay_bytes=0
+            if settings.is_offline
+            else ring.bytes_needed(settings.online.replay_frames, checked.spec),
             reached_axes=frozenset(reached_axes),
-            idle=notices.reasons(in_force, [*self._typed, *further.values()], is_offline=is_offline),
+            idle=notices.reasons(
+                in_force, [*self._typed, *further.values()], is_offline=is_offline
+            ),
             remarks=(*notices.of_game_id(built), *notices.of_subclasses(built), *checked.notices),
         )
 
@@ -138,7 +156,11 @@ class Cells:
         preset = config.read(agent)
         for key in _WHAT_MAKES_AN_AGENT:
             ours, theirs = (
-                [s for s in statements if isinstance(s, Binding) and (s.selector, s.parameter) == key]
+                [
+                    s
+                    for s in statements
+                    if isinstance(s, Binding) and (s.selector, s.parameter) == key
+                ]
                 for statements in (preset, self._shared)
             )
             if ours and theirs and not self._is_a_kind_of(theirs[-1], ours[-1]):

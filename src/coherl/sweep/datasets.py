@@ -23,16 +23,27 @@ class Datasets:
         """The folder in `root` that is named after `game`, or else `root` itself if it is a dataset."""
         folder = Path(root).expanduser()
         if not folder.is_dir():
-            require(len(self._games) < 2, f"The data folder {folder} does not exist. It needs a dataset for each game.")
+            require(
+                len(self._games) < 2,
+                f"The data folder {folder} does not exist. It needs a dataset for each game.",
+            )
             return root  # for the readers to take or refuse
         if game and (found := _named_after(game, folder)):
-            require(len(found) == 1, f"{' and '.join(map(str, found))} are both named after {game}. Keep one there.")
+            require(
+                len(found) == 1,
+                f"{' and '.join(map(str, found))} are both named after {game}. Keep one there.",
+            )
             return str(found[0])
         try:
             self.open(root)
         except UserError as error:
-            if not any(path.is_dir() and games.find(path.name) for path in folder.iterdir()) and len(self._games) < 2:
-                raise UserError(f"{folder} has no folder named after {game or 'a game'}. {error}") from error
+            if (
+                not any(path.is_dir() and games.find(path.name) for path in folder.iterdir())
+                and len(self._games) < 2
+            ):
+                raise UserError(
+                    f"{folder} has no folder named after {game or 'a game'}. {error}"
+                ) from error
             require(game, f"Say which of the games in {folder} to run, with sweep.games or --game.")
         else:
             if len(self._games) < 2:
@@ -48,7 +59,9 @@ def _named_after(game: str, root: Path) -> list[Path]:
     nested = root / game  # as for MinAtar/Breakout-v1
     if "/" in game and nested.is_dir():
         return [nested]
-    return sorted(path for path in root.iterdir() if _spelling(path.name) == _spelling(game) and path.is_dir())
+    return sorted(
+        path for path in root.iterdir() if _spelling(path.name) == _spelling(game) and path.is_dir()
+    )
 
 
 def _spelling(name: str) -> str:
@@ -57,4 +70,6 @@ def _spelling(name: str) -> str:
     ['MsPacman', 'Asterix', 'cartpolev1']
     """
     # tensorflow-datasets keeps RL Unplugged in <Game>_run_<1 to 5>.
-    return games.find(name.removesuffix("_run_1")) or re.sub(r"\W|_", "", name.rpartition(":")[2].lower())
+    return games.find(name.removesuffix("_run_1")) or re.sub(
+        r"\W|_", "", name.rpartition(":")[2].lower()
+    )

@@ -18,7 +18,12 @@ from coherl.support import progress
 MAX_RUNS = 20_000
 AGENT, GAME, ALPHA, SEED = "sweep.agents", "Environment.game", "Run.alpha", "Run.seed"
 _ARMS = "sweep.arms"
-_NAMED_AXES = {"sweep.agents": AGENT, "sweep.games": GAME, "sweep.alphas": ALPHA, "sweep.seeds": SEED}
+_NAMED_AXES = {
+    "sweep.agents": AGENT,
+    "sweep.games": GAME,
+    "sweep.alphas": ALPHA,
+    "sweep.seeds": SEED,
+}
 
 Point = dict[str, Binding]  # one value of each axis, by the name of its setting
 
@@ -28,13 +33,18 @@ class Grid:
     axes: dict[str, list[Binding]]  # by the name of their setting, or of their macro
     shared: list[Statement]
     slurm: list[Binding]
-    arms: list[Point]  # each applies on top of every point of the axes; a single empty one if none are given
+    # Each applies on top of every point of the axes; a single empty one if none are given.
+    arms: list[Point]
     pack_runs: int = 1  # the most that train in one process
 
     @property
     def swept(self) -> dict[str, Binding]:
         """One of the bindings of each setting that an axis or an arm sets."""
-        return {name: binding for point in (*self.arms, next(self.points())) for name, binding in point.items()}
+        return {
+            name: binding
+            for point in (*self.arms, next(self.points()))
+            for name, binding in point.items()
+        }
 
     @property
     def further_axes(self) -> list[str]:
@@ -57,12 +67,17 @@ def read(
     """As `config.read`, but each run gets its agent's preset later."""
     given = syntax.read(files, bindings)
     given += [Binding.of(name, value, syntax.FLAGS) for name, value in (values or {}).items()]
-    swept = [s for s in given if isinstance(s, Binding) and (s.selector, s.parameter) == ("sweep", "agents")]
+    swept = [
+        s
+        for s in given
+        if isinstance(s, Binding) and (s.selector, s.parameter) == ("sweep", "agents")
+    ]
     agents = [agent]
     if swept and agent is None:
         agents = [each.value for each in _axis(swept[-1], macros.definitions(given))]
     readings = []
-    for preset in map(config.read, agents):  # what one of Dopamine's names means depends on the agent
+    # What one of Dopamine's names means depends on the agent.
+    for preset in map(config.read, agents):
         statements, notices = translation.translate(preset, given)
         readings.append(statements[len(preset) :])
     require(
@@ -76,7 +91,11 @@ def read(
 
 def _split(statements: list[Statement], agent: str | None) -> Grid:
     """As everywhere in gin, the later statement wins: a plain binding after an axis narrows it to one value."""
-    modules = {statement.bound_to for statement in statements if isinstance(statement, Import) and is_users(statement)}
+    modules = {
+        statement.bound_to
+        for statement in statements
+        if isinstance(statement, Import) and is_users(statement)
+    }
     defined = macros.definitions(statements)
     axes: dict[str, list[Binding]] = {}
     shared: list[Statement] = []
@@ -111,7 +130,9 @@ def _split(statements: list[Statement], agent: str | None) -> Grid:
             taken.append(statement)
         elif (name := _name(statement, modules)) in axes and statement.value != macros.REQUIRED:
             if len(axes[name]) > 1 and statement.where != syntax.FLAGS:
-                progress.say(f"In {statement.where}: {name} comes after its axis, and narrows it to one value.")
+                progress.say(
+                    f"In {statement.where}: {name} comes after its axis, and narrows it to one value."
+                )
             axes[name] = [_expanded(statement, defined)]
             taken.append(statement)
         else:
@@ -119,16 +140,23 @@ def _split(statements: list[Statement], agent: str | None) -> Grid:
     if agent is not None:
         axes[AGENT] = [Binding("sweep", "agents", agent, syntax.FLAGS)]
 
-    needed = macros.used_by([s.value for s in shared if isinstance(s, Binding) and s.parameter], defined)
+    needed = macros.used_by(
+        [s.value for s in shared if isinstance(s, Binding) and s.parameter], defined
+    )
     for name, (first, *_) in axes.items():
         if not first.parameter and name not in needed:
-            hint = suggest(f"{name}s", (axis.removeprefix("sweep.") for axis in (*_NAMED_AXES, _ARMS)))
+            hint = suggest(
+                f"{name}s", (axis.removeprefix("sweep.") for axis in (*_NAMED_AXES, _ARMS))
+            )
             raise UserError(
                 f"In {first.where}: sweep.{name} is not an axis.{hint}\nThere are {', '.join(_NAMED_AXES)}, and "
                 "any setting by its full name, such as sweep.Adam.learning_rate."
             )
     runs = len(arms) * math.prod(map(len, axes.values()))
-    require(runs <= MAX_RUNS, f"The grid has {runs:,} runs, and a sweep is limited to {MAX_RUNS:,}. Shorten an axis.")
+    require(
+        runs <= MAX_RUNS,
+        f"The grid has {runs:,} runs, and a sweep is limited to {MAX_RUNS:,}. Shorten an axis.",
+    )
     # Left in, a macro that served only an axis would be refused as unused.
     spent = macros.used_by([binding.value for binding in taken], defined) - needed
     shared = [s for s in shared if isinstance(s, Import) or s.parameter or s.selector not in spent]
@@ -148,8 +176,13 @@ def _axis(statement: Binding, defined: macros.Definitions) -> list[Binding]:
         f"In {where}: {written} must be a list with at least one value, such as {example}.",
     )
     if written == AGENT:
-        require(all(isinstance(value, str) for value in values), f"In {where}: {AGENT} takes quoted names.")
-    selector, _, parameter = _NAMED_AXES.get(written, written.removeprefix("sweep.")).rpartition(".")
+        require(
+            all(isinstance(value, str) for value in values),
+            f"In {where}: {AGENT} takes quoted names.",
+        )
+    selector, _, parameter = _NAMED_AXES.get(written, written.removeprefix("sweep.")).rpartition(
+        "."
+    )
     if not selector:  # a macro
         selector, parameter = parameter, ""
     return [Binding(selector, parameter, value, where) for value in values]
@@ -160,7 +193,10 @@ def _arms(statement: Binding, defined: macros.Definitions, modules: set[str]) ->
     require(
         isinstance(arms, tuple)
         and arms
-        and all(isinstance(arm, dict) and all(isinstance(name, str) and "." in name for name in arm) for arm in arms),
+        and all(
+            isinstance(arm, dict) and all(isinstance(name, str) and "." in name for name in arm)
+            for arm in arms
+        ),
         f"In {where}: {_ARMS} must be a list of dicts from settings to values, such as "
         "[{'Run.alpha': 0}, {'Run.alpha': 0.1, 'Agent.regularizer': @Leverage()}].",
     )
@@ -169,7 +205,8 @@ def _arms(statement: Binding, defined: macros.Definitions, modules: set[str]) ->
     for name in (name for point in points for name in point):
         is_axis = name == GAME or name.startswith("sweep.")
         require(
-            not is_axis, f"In {where}: an arm cannot set {name}. Use an axis, such as sweep.games, beside the arms."
+            not is_axis,
+            f"In {where}: an arm cannot set {name}. Use an axis, such as sweep.games, beside the arms.",
         )
     return points
 

@@ -23,7 +23,8 @@ class Order:
     config: str  # gin text
     imports: list[list[str]]  # each of the user's modules, and a folder to look for it in
     settings: sameness.Bindings
-    data_stamps: dict[str, str] = dataclasses.field(default_factory=dict)  # by path, as the sweep last checked it
+    # By path, as the sweep last checked it.
+    data_stamps: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +61,9 @@ class Job:
         if order is None or not sameness.is_sound(order.settings):
             return None
         added = sameness.missing(order.settings)
-        return dataclasses.replace(order, config=order.config + sameness.as_gin(added), settings=order.settings | added)
+        return dataclasses.replace(
+            order, config=order.config + sameness.as_gin(added), settings=order.settings | added
+        )
 
     def write_order(self, order: Order) -> None:
         self.path.mkdir(exist_ok=True)
@@ -93,7 +96,10 @@ class Job:
             return Progress()
         if not done:
             return Progress()
-        kind = next((kind for kind in ("eval", "train") if recent[-1].get(f"{kind}_return") is not None), None)
+        kind = next(
+            (kind for kind in ("eval", "train") if recent[-1].get(f"{kind}_return") is not None),
+            None,
+        )
         return Progress(done, recent[-1].get(f"{kind}_return"), kind, _iteration_seconds(recent))
 
     def claim(self) -> IO[bytes] | None:
@@ -114,7 +120,9 @@ class Job:
         """None for a file that is missing or damaged: the next launch writes it again."""
         try:
             content = files.read_versioned(self.path / name, FORMAT_VERSION)
-            return kind(**{f.name: content[f.name] for f in dataclasses.fields(kind) if f.name in content})
+            return kind(
+                **{f.name: content[f.name] for f in dataclasses.fields(kind) if f.name in content}
+            )
         except files.NewerFormatError:
             raise
         except (UserError, TypeError):
@@ -128,13 +136,22 @@ def _iteration_seconds(recent: list[Metrics]) -> float | None:
     """A low median, so that a wait in the queue does not count. A first iteration tells only its training."""
     times = [line["unix_time"] for line in recent if isinstance(line.get("unix_time"), float)]
     if len(times) > 1:
-        return statistics.median_low(later - earlier for earlier, later in itertools.pairwise(times))
-    work, rate = recent[-1].get("steps") or recent[-1].get("updates"), recent[-1].get("steps_per_second")
+        return statistics.median_low(
+            later - earlier for earlier, later in itertools.pairwise(times)
+        )
+    work, rate = (
+        recent[-1].get("steps") or recent[-1].get("updates"),
+        recent[-1].get("steps_per_second"),
+    )
     return work / rate if work and rate else None
 
 
 def under(base_dir: Path) -> list[Job]:
-    return [Job(path) for path in sorted(base_dir.iterdir()) if path.is_dir()] if base_dir.is_dir() else []
+    return (
+        [Job(path) for path in sorted(base_dir.iterdir()) if path.is_dir()]
+        if base_dir.is_dir()
+        else []
+    )
 
 
 def lock_within(file: IO[bytes], seconds: float) -> bool:

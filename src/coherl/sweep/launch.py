@@ -21,7 +21,9 @@ def dry_run(grid: Grid, base_dir: Path) -> tuple[list[Status], costs.Disk]:
     """Checks all that a real sweep would, and writes nothing."""
     cells = _check(grid, base_dir, allow_no_data=True)
     if cells.lacks_data:
-        progress.say("No data was checked. To run this sweep, add --data with a dataset for each game.")
+        progress.say(
+            "No data was checked. To run this sweep, add --data with a dataset for each game."
+        )
     return plan.place(cells, base_dir), costs.disk(cells.cells)
 
 
@@ -30,12 +32,17 @@ def on_this_machine(grid: Grid, base_dir: Path, workers: int | None) -> list[Sta
     with plan.locked(base_dir):
         statuses, due = _prepare(cells, base_dir)
     if due:
-        replay_bytes = max(map(len, due)) * max(cell.replay_bytes for cell in cells.cells)  # of the largest pack
+        # Those of the largest pack.
+        replay_bytes = max(map(len, due)) * max(cell.replay_bytes for cell in cells.cells)
         pool = local.slots(workers, len(due), replay_bytes)
         runs = sum(map(len, due))
         packed = f" in {status.counted(len(due), 'pack')}" if runs > len(due) else ""
-        progress.say(f"Running {runs:,}{packed}, {len(pool)} at a time. Each writes train.log in its folder.")
-        if not any(devices.POOL_VARIABLE in slot for slot in pool) and (warning := devices.idle_gpu_warning()):
+        progress.say(
+            f"Running {runs:,}{packed}, {len(pool)} at a time. Each writes train.log in its folder."
+        )
+        if not any(devices.POOL_VARIABLE in slot for slot in pool) and (
+            warning := devices.idle_gpu_warning()
+        ):
             progress.say(warning)
         local.run(due, pool)
     return status.again(statuses)
@@ -61,7 +68,8 @@ class Backlog:
             current = status.again(statuses)
             self._forget_taken(current)
             allowed = len(self.packs)
-            if self.workers:  # Slurm applies this to each array, and these arrays are many and small
+            # Slurm applies this to each array, and these arrays are many and small.
+            if self.workers:
                 under_way = {each.entry.job_id for each in current if each.entry and each.is_active}
                 allowed = max(0, self.workers - len(under_way))
             if due := self.packs[:allowed]:
@@ -100,7 +108,10 @@ def on_slurm(grid: Grid, base_dir: Path, workers: int | None) -> tuple[list[Stat
 
 def _check(grid: Grid, base_dir: Path, *, allow_no_data: bool = False) -> Cells:
     require(not base_dir.is_file(), f"--base_dir {base_dir} is a file. Name a folder.")
-    require(not RunFolder(base_dir).is_run(), f"{base_dir} holds a single run. Give the sweep a folder of its own.")
+    require(
+        not RunFolder(base_dir).is_run(),
+        f"{base_dir} holds a single run. Give the sweep a folder of its own.",
+    )
     Slurm.of(grid.slurm)
     return Cells(grid, allow_no_data=allow_no_data)
 

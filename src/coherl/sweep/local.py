@@ -41,14 +41,19 @@ def slots(workers: int | None, packs: int, replay_bytes: int) -> list[Slot]:
     if workers is None:
         places = 1 if _may_use("libtpu") else cores  # one process takes all of a host's TPUs
         on_host = 0 if gpus else replay_bytes
-        workers = max(1, min(len(gpus) or places, memory.available_bytes() // (_PROCESS_BYTES + on_host)))
+        workers = max(
+            1, min(len(gpus) or places, memory.available_bytes() // (_PROCESS_BYTES + on_host))
+        )
     workers = min(workers, packs)
-    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // workers)))}  # of the probe
+    # The threads of the probe.
+    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // workers)))}
     if not gpus:
         return [threads] * workers
     dealt = [gpus[number % len(gpus)] for number in range(workers)]
     return [
-        threads | jax_defaults.card_share(dealt.count(gpu)) | {"CUDA_VISIBLE_DEVICES": gpu, POOL_VARIABLE: "1"}
+        threads
+        | jax_defaults.card_share(dealt.count(gpu))
+        | {"CUDA_VISIBLE_DEVICES": gpu, POOL_VARIABLE: "1"}
         for gpu in dealt
     ]
 
@@ -64,7 +69,9 @@ def _gpus() -> list[str]:
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None and shutil.which("nvidia-smi"):
         done = subprocess.run(
-            ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True
+            ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"],
+            capture_output=True,
+            text=True,
         )
         listed = done.stdout if done.returncode == 0 else None
     return [gpu for gpu in (listed or "").replace(",", " ").split() if gpu != "-1"]
@@ -74,7 +81,10 @@ def run(due: Sequence[Sequence[Status]], pool: Sequence[Slot]) -> None:
     """Runs each pack to its end. If this is interrupted, no process outlives it."""
     waiting, free = collections.deque(due), list(pool)
     running: list[_Running] = []
-    iterations, next_look = sum(status.iterations - status.iterations_done for pack in due for status in pack), 0.0
+    iterations, next_look = (
+        sum(status.iterations - status.iterations_done for pack in due for status in pack),
+        0.0,
+    )
     try:
         with progress.track("Sweep", iterations, "iterations") as advance:
             while waiting or running:
@@ -115,7 +125,14 @@ def _start(pack: Sequence[Status], slot: Slot) -> _Running | None:
             return None
         process = subprocess.Popen(
             # Without -P, a stray file in the working directory would be imported in place of a library.
-            [sys.executable, "-P", "-u", "-m", "coherl.sweep.worker", *(str(status.job.path) for status in taken)],
+            [
+                sys.executable,
+                "-P",
+                "-u",
+                "-m",
+                "coherl.sweep.worker",
+                *(str(status.job.path) for status in taken),
+            ],
             stdin=subprocess.PIPE,
             stdout=logs[0],
             stderr=logs[0],
@@ -123,12 +140,17 @@ def _start(pack: Sequence[Status], slot: Slot) -> _Running | None:
             env=os.environ | slot,
         )
     for status in taken:
-        progress.say(f"{'Resumed' if status.iterations_done else 'Started'}  {status.job.path.name}")
+        progress.say(
+            f"{'Resumed' if status.iterations_done else 'Started'}  {status.job.path.name}"
+        )
     return _Running(attempts, slot, process, sum(status.iterations_done for status in taken))
 
 
 def _new_iterations(pack: _Running) -> int:
-    before, pack.iterations_done = pack.iterations_done, sum(job.progress().iterations for job in pack.attempts)
+    before, pack.iterations_done = (
+        pack.iterations_done,
+        sum(job.progress().iterations for job in pack.attempts),
+    )
     return pack.iterations_done - before
 
 
@@ -149,7 +171,9 @@ def _finish(pack: _Running) -> None:
 def _how_it_ended(code: int) -> str:
     if code == -signal.SIGKILL:
         return f"its process got signal {-code}, perhaps for lack of memory"
-    return f"its process ended with status {code}" if code > 0 else f"its process got signal {-code}"
+    return (
+        f"its process ended with status {code}" if code > 0 else f"its process got signal {-code}"
+    )
 
 
 def _stop(processes: list[subprocess.Popen[bytes]]) -> None:

@@ -21,9 +21,15 @@ def name(settings: Settings, agent: str | None, further: dict[str, Any]) -> str:
     """
     game = _UNSAFE.sub("-", str(settings.environment.game).rpartition(":")[2])
     values = {"alpha": settings.run.alpha, "seed": settings.run.seed, **further}
-    parts = [agent or _agent(settings.agent), game, *(f"{key}={_label(value)}" for key, value in values.items())]
+    parts = [
+        agent or _agent(settings.agent),
+        game,
+        *(f"{key}={_label(value)}" for key, value in values.items()),
+    ]
     whole = "_".join(parts)
-    return whole if len(whole.encode()) <= _MAX_NAME_CHARACTERS else f"{whole[:150]}-{_digest(whole)}"
+    return (
+        whole if len(whole.encode()) <= _MAX_NAME_CHARACTERS else f"{whole[:150]}-{_digest(whole)}"
+    )
 
 
 def _agent(agent: agents.Agent) -> str:
@@ -42,7 +48,9 @@ def _label(value: Any) -> str:
     ['1000000', '64,32', 'my.Penalty', 'it-s-HOME-0c9ab1', 'it-s-HOME-c3d87f']
     """
     if isinstance(value, tuple):
-        text = ",".join(f"({_label(item)})" if isinstance(item, tuple) else _label(item) for item in value)
+        text = ",".join(
+            f"({_label(item)})" if isinstance(item, tuple) else _label(item) for item in value
+        )
     elif isinstance(value, Reference):
         text = value.name
     else:

@@ -19,7 +19,8 @@ from coherl.sweep.jobs import Job, Order
 from coherl.sweep.status import Status
 
 _LOCK_SECONDS = 600
-_RECORDED = {"Offline.data": "dataset", "Probe.data": "probe_dataset"}  # where run.json describes each
+# Where run.json describes each.
+_RECORDED = {"Offline.data": "dataset", "Probe.data": "probe_dataset"}
 _REPLACED = "is {}, which now holds other data than the run read"
 
 
@@ -38,7 +39,10 @@ def locked(base_dir: Path) -> Iterator[None]:
     """Two commands take turns to plan and submit, or both would find the same runs due."""
     base_dir.mkdir(parents=True, exist_ok=True)
     with (base_dir / ".sweep.lock").open("ab") as lock:
-        require(jobs.lock_within(lock, _LOCK_SECONDS), f"Another sweep is starting in {base_dir}. Wait for it.")
+        require(
+            jobs.lock_within(lock, _LOCK_SECONDS),
+            f"Another sweep is starting in {base_dir}. Wait for it.",
+        )
         yield
 
 
@@ -62,15 +66,24 @@ def place(cells: Cells, base_dir: Path) -> list[Status]:
         path = found.job.path
         require(not path.is_file(), f"{path} is a file, and a run needs that name. Move it away.")
         if (before := earlier.get(path.name)) and (before.has_work or found.is_active):
-            if changes := _changes(cells, before.settings, cell.bindings) or same_data.changes(before, cell):
+            if changes := _changes(cells, before.settings, cell.bindings) or same_data.changes(
+                before, cell
+            ):
                 conflicts[path] = changes
-            rescored += any(before.settings.get(name) != cell.bindings[name] for name in sameness.EVALUATION)
-    for name in sorted(earlier.keys() - set(names)):  # a narrowed grid's runs would still be pooled with these
+            rescored += any(
+                before.settings.get(name) != cell.bindings[name] for name in sameness.EVALUATION
+            )
+    # A narrowed grid's runs would still be pooled with these.
+    for name in sorted(earlier.keys() - set(names)):
         if earlier[name].has_work and (changes := same_data.changes_in_place(earlier[name])):
             conflicts[base_dir / name] = changes
     if conflicts:
         path, changes = next(iter(conflicts.items()))
-        others = f" So do {len(conflicts) - 1:,} more of the sweep's folders." if len(conflicts) > 1 else ""
+        others = (
+            f" So do {len(conflicts) - 1:,} more of the sweep's folders."
+            if len(conflicts) > 1
+            else ""
+        )
         raise UserError(
             f"{path} holds a run with other settings: {sameness.in_words(changes)}.{others}\n"
             "Choose a new --base_dir, or make the setting an axis with both values to keep both."
@@ -114,7 +127,11 @@ def _names(cells: Cells, earlier: dict[str, _Earlier]) -> list[str]:
     def recognize(cell: Cell) -> str | None:
         def likeness(name: str) -> tuple[int, bool, bool]:
             before = earlier[name]
-            return len(before.settings.items() & cell.bindings.items()), before.has_work, name == cell.name
+            return (
+                len(before.settings.items() & cell.bindings.items()),
+                before.has_work,
+                name == cell.name,
+            )
 
         return max(by_identity.get(cells.identity(cell.bindings), ()), key=likeness, default=None)
 
@@ -124,7 +141,9 @@ def _names(cells: Cells, earlier: dict[str, _Earlier]) -> list[str]:
     for cell, name in zip(cells.cells, recognized, strict=True):
         if name is None:
             name = cell.name
-            changes = _changes(cells, earlier[name].settings, cell.bindings) if name in earlier else {}
+            changes = (
+                _changes(cells, earlier[name].settings, cell.bindings) if name in earlier else {}
+            )
             if name.casefold() in taken or changes.keys() & set(cells.grid.further_axes):
                 name = cell.full_name
             require(
@@ -143,7 +162,10 @@ def _changes(cells: Cells, before: Bindings, now: Bindings) -> dict[str, str]:
 def _data_paths(cell: Cell) -> dict[str, str | None]:
     """Of the datasets that a run reads, by their settings' names."""
     settings = cell.config.settings
-    return {"Offline.data": settings.offline.data, "Probe.data": settings.probe.data if settings.probe.states else None}
+    return {
+        "Offline.data": settings.offline.data,
+        "Probe.data": settings.probe.data if settings.probe.states else None,
+    }
 
 
 class _SameData:
@@ -154,7 +176,9 @@ class _SameData:
 
     def __init__(self, cells: Cells) -> None:
         self._cells = cells
-        self._paths_in_use = {path for cell in cells.cells for path in _data_paths(cell).values() if path}
+        self._paths_in_use = {
+            path for cell in cells.cells for path in _data_paths(cell).values() if path
+        }
         self._fingerprint = functools.cache(self._read_fingerprint)
 
     def changes(self, before: _Earlier, cell: Cell) -> dict[str, str]:
@@ -175,11 +199,15 @@ class _SameData:
 
     def changes_in_place(self, before: _Earlier) -> dict[str, str]:
         """For a run outside the grid, whose data the grid reads too."""
-        paths = {name: (before.record.get(key) or {}).get("path") for name, key in _RECORDED.items()}
+        paths = {
+            name: (before.record.get(key) or {}).get("path") for name, key in _RECORDED.items()
+        }
         return {
             name: _REPLACED.format(repr(path))
             for name, path in paths.items()
-            if path in self._paths_in_use and before.settings[name] != "None" and not self._holds(path, before, name)
+            if path in self._paths_in_use
+            and before.settings[name] != "None"
+            and not self._holds(path, before, name)
         }
 
     def _holds(self, path: str, before: _Earlier, name: str) -> bool:
@@ -189,10 +217,15 @@ class _SameData:
         accepted = (saved.get("stamp"), before.order and before.order.data_stamps.get(path))
         if self._cells.datasets.stamp(path) in accepted:
             return True
-        rule, seed = before.settings["Offline.selection"].strip("'"), int(before.settings["Offline.selection_seed"])
+        rule, seed = (
+            before.settings["Offline.selection"].strip("'"),
+            int(before.settings["Offline.selection_seed"]),
+        )
         if name == "Probe.data":
             rule, seed = "rows", 0
         return self._fingerprint(path, saved["percent"], rule, seed) == saved["fingerprint"]
 
     def _read_fingerprint(self, path: str, percent: float, rule: Any, seed: int) -> str:
-        return from_source(self._cells.datasets.open(path), percent, selection=rule, selection_seed=seed).fingerprint
+        return from_source(
+            self._cells.datasets.open(path), percent, selection=rule, selection_seed=seed
+        ).fingerprint

@@ -9,7 +9,18 @@ from coherl.errors import require, suggest
 from coherl.gin_text.syntax import Binding
 
 # The options of sbatch that tracking and requeueing depend on.
-_OURS = ("array", "error", "job-name", "no-requeue", "nodes", "ntasks", "ntasks-per-node", "output", "signal", "time")
+_OURS = (
+    "array",
+    "error",
+    "job-name",
+    "no-requeue",
+    "nodes",
+    "ntasks",
+    "ntasks-per-node",
+    "output",
+    "signal",
+    "time",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +39,15 @@ class Slurm:
         values, defaults = {}, vars(cls())
         for binding in bindings:
             name, value, where = binding.parameter, binding.value, binding.where
-            require(name in defaults, f"In {where}: there is no setting Slurm.{name}.{suggest(name, defaults)}")
+            require(
+                name in defaults,
+                f"In {where}: there is no setting Slurm.{name}.{suggest(name, defaults)}",
+            )
             is_sound, expected = _check(name, value)
-            require(is_sound or value is defaults[name], f"In {where}: Slurm.{name} must be {expected}, not {value!r}.")
+            require(
+                is_sound or value is defaults[name],
+                f"In {where}: Slurm.{name} must be {expected}, not {value!r}.",
+            )
             values[name] = value
         return cls(**values)
 
@@ -42,11 +59,18 @@ def _check(name: str, value: Any) -> tuple[bool, str]:
         return type(value) in (int, float) and 0.001 <= value < 1e6, "a positive number"
     if name == "options":
         is_sound = isinstance(value, tuple) and all(map(_is_option, value))
-        return is_sound, f"a list such as ['--account=lab', '--exclusive'], with none of --{', --'.join(_OURS)}"
+        return (
+            is_sound,
+            f"a list such as ['--account=lab', '--exclusive'], with none of --{', --'.join(_OURS)}",
+        )
     minimum = 0 if name == "gpus" else 1
     return type(value) is int and value >= minimum, f"a whole number of at least {minimum}"
 
 
 def _is_option(option: Any) -> bool:
-    match = isinstance(option, str) and option.isprintable() and re.fullmatch(r"--([a-z][a-z-]*)(=.+)?", option)
+    match = (
+        isinstance(option, str)
+        and option.isprintable()
+        and re.fullmatch(r"--([a-z][a-z-]*)(=.+)?", option)
+    )
     return bool(match and match[1] not in _OURS)

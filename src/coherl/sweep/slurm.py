@@ -41,14 +41,23 @@ class _NoRoomError(Exception):
 
 def require_usable(base_dir: Path) -> None:
     missing = [tool for tool in ("sbatch", "srun", "squeue", "scontrol") if not shutil.which(tool)]
-    require(not missing, f"Cannot find {', '.join(missing)}. Run this on the cluster, or use --executor local.")
+    require(
+        not missing,
+        f"Cannot find {', '.join(missing)}. Run this on the cluster, or use --executor local.",
+    )
     pattern = re.search(r"%[jtAa]|\\|[\x00-\x1f]", str(base_dir))
     if pattern:
-        raise UserError(f"Slurm cannot keep logs under a path with {pattern[0]!r}. Rename --base_dir.")
+        raise UserError(
+            f"Slurm cannot keep logs under a path with {pattern[0]!r}. Rename --base_dir."
+        )
 
 
 def submit(
-    due: Sequence[Sequence[Status]], settings: "Slurm", workers: int | None, *, expect_room: bool = True
+    due: Sequence[Sequence[Status]],
+    settings: "Slurm",
+    workers: int | None,
+    *,
+    expect_room: bool = True,
 ) -> tuple[int, str]:
     """Submits as many packs as the queue takes, from the first on. Each is one job.
 
@@ -62,7 +71,8 @@ def submit(
     array_limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", config)
     max_size = max(1, min([_MAX_ARRAY, *map(int, array_limits)]))
     size = max_size if expect_room else 1
-    room, limit = min(len(due), _room_in_cluster(config)), "MaxJobCount"  # at most so many more jobs fit
+    # At most `room` more jobs fit.
+    room, limit = min(len(due), _room_in_cluster(config)), "MaxJobCount"
     submitted, was_refused = 0, False
     while room > 0:
         part = due[submitted : submitted + min(size, room)]
@@ -72,13 +82,20 @@ def submit(
             room, limit, was_refused = len(part) - 1, str(error), True
         except FailedJobError as error:
             left = counted(sum(map(len, due[submitted:])), "run")
-            rest = f"The same command submits the other {left}." if submitted else "Nothing was queued."
-            raise UserError(f"Slurm refused the jobs: {' '.join(str(error).split())}\n{rest}") from error
+            rest = (
+                f"The same command submits the other {left}."
+                if submitted
+                else "Nothing was queued."
+            )
+            raise UserError(
+                f"Slurm refused the jobs: {' '.join(str(error).split())}\n{rest}"
+            ) from error
         else:
             progress.say(f"Submitted {counted(sum(map(len, part)), 'run')} as Slurm job {job_id}.")
             submitted += len(part)
             room -= len(part)
-            if was_refused and workers:  # it holds for each array, so many small ones would defeat it
+            # It holds for each array, so many small ones would defeat it.
+            if was_refused and workers:
                 room = min(room, workers - submitted)
         size = (room + 1) // 2 if was_refused else min(2 * size, max_size)
     return submitted, limit
@@ -89,7 +106,8 @@ def _room_in_cluster(config: str) -> int:
     max_jobs = re.search(r"MaxJobCount\s*= (\d+)", config)
     if not max_jobs:
         return sys.maxsize
-    return int(max_jobs[1]) - squeue.count_all() - 1  # Slurm refuses the job that would reach the limit
+    # Slurm refuses the job that would reach the limit.
+    return int(max_jobs[1]) - squeue.count_all() - 1
 
 
 def _submit_array(due: Sequence[Sequence[Status]], settings: "Slurm", workers: int | None) -> str:
@@ -101,12 +119,14 @@ def _submit_array(due: Sequence[Sequence[Status]], settings: "Slurm", workers: i
             status.job.write_attempt(Attempt(time.time(), name, index))
     tasks = [_Task([status.job for status in pack], settings.time_minutes * 60) for pack in due]
     try:
-        with _outside_any_job(), contextlib.redirect_stderr(io.StringIO()):  # submitit prints what it then raises
+        # submitit prints what it then raises.
+        with _outside_any_job(), contextlib.redirect_stderr(io.StringIO()):
             return executor.submit_array(tasks)[0].job_id.partition("_")[0]
     except FailedJobError as error:
         no_room, no_answer = _NO_ROOM.search(str(error)), _NO_ANSWER.search(str(error))
         is_clear_refusal = no_room and not no_answer
-        if is_clear_refusal or not squeue.entries([name]):  # sbatch may time out although Slurm took the jobs
+        # sbatch may time out although Slurm took the jobs.
+        if is_clear_refusal or not squeue.entries([name]):
             for status in itertools.chain(*due):
                 status.job.write_attempt(status.attempt)
             shutil.rmtree(executor.folder, ignore_errors=True)
@@ -117,9 +137,14 @@ def _submit_array(due: Sequence[Sequence[Status]], settings: "Slurm", workers: i
         raise
 
 
-def _executor(base_dir: Path, name: str, jobs: int, settings: "Slurm", workers: int | None) -> submitit.SlurmExecutor:
-    python = f"{shlex.quote(sys.executable)} -P"  # without -P, a job imports modules from the working directory
-    executor = submitit.SlurmExecutor(squeue.folder(base_dir) / name, max_num_timeout=sys.maxsize, python=python)
+def _executor(
+    base_dir: Path, name: str, jobs: int, settings: "Slurm", workers: int | None
+) -> submitit.SlurmExecutor:
+    # Without -P, a job imports modules from the working directory.
+    python = f"{shlex.quote(sys.executable)} -P"
+    executor = submitit.SlurmExecutor(
+        squeue.folder(base_dir) / name, max_num_timeout=sys.maxsize, python=python
+    )
     # submitit makes no array of a single job. To Slurm, %a is the index and %% a percent sign.
     index = "%a" if jobs > 1 else 0
     log = str(squeue.log_path(Path(str(base_dir).replace("%", "%%")), name, index))

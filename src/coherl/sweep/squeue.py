@@ -79,18 +79,31 @@ def entries(names: Collection[str]) -> dict[tuple[str, int], Entry]:
 
 def count_all() -> int:
     """Everybody's jobs, ended ones included, as far as this user may see them."""
-    return len(ask("squeue", "--all", "--array", "--noheader", "--states=all", "--format=%i").splitlines())
+    return len(
+        ask("squeue", "--all", "--array", "--noheader", "--states=all", "--format=%i").splitlines()
+    )
 
 
 def ask(*command: str) -> str:
     # A user's defaults for squeue, such as SQUEUE_PARTITION, would hide jobs.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")
+    }
     try:
         return subprocess.run(
-            command, capture_output=True, text=True, env=environment, timeout=_TIMEOUT_SECONDS, check=True
+            command,
+            capture_output=True,
+            text=True,
+            env=environment,
+            timeout=_TIMEOUT_SECONDS,
+            check=True,
         ).stdout
     except subprocess.SubprocessError as error:
-        said = error.stderr.strip() if isinstance(error, subprocess.CalledProcessError) else "no answer"
+        said = (
+            error.stderr.strip()
+            if isinstance(error, subprocess.CalledProcessError)
+            else "no answer"
+        )
         raise NoAnswerError(f"{command[0]} failed ({said})") from error
 
 

@@ -55,13 +55,29 @@ class Status:
         return self.job.log_path
 
     def as_json(self) -> dict[str, Any]:
-        shown = ("state", "iterations_done", "iterations", "latest_return", "return_kind", "seconds_left", "note")
-        return {"name": self.job.path.name, **{name: getattr(self, name) for name in shown}, "log": str(self.log_path)}
+        shown = (
+            "state",
+            "iterations_done",
+            "iterations",
+            "latest_return",
+            "return_kind",
+            "seconds_left",
+            "note",
+        )
+        return {
+            "name": self.job.path.name,
+            **{name: getattr(self, name) for name in shown},
+            "log": str(self.log_path),
+        }
 
 
 def of_folder(base_dir: Path) -> list[Status]:
     """Every run that any sweep has planned in `base_dir`."""
-    wanted = {job: int(order.settings["Run.iterations"]) for job in jobs.under(base_dir) if (order := job.order())}
+    wanted = {
+        job: int(order.settings["Run.iterations"])
+        for job in jobs.under(base_dir)
+        if (order := job.order())
+    }
     require(wanted, f"{base_dir} holds no sweep. Name the --base_dir of one that has been started.")
     return sorted(look(wanted), key=lambda status: _natural_order(status.job.path.name))
 
@@ -70,7 +86,9 @@ def look(iterations: dict[Job, int]) -> list[Status]:
     """The status of runs that are to have so many iterations."""
     attempts = {job: job.attempt() for job in iterations}
     # Before the folders are read, or a job that finishes in between would seem to have ended early.
-    queue = squeue.entries({a.slurm_name for a in attempts.values() if a and a.slurm_name and not a.is_complete})
+    queue = squeue.entries(
+        {a.slurm_name for a in attempts.values() if a and a.slurm_name and not a.is_complete}
+    )
     return [_status(job, iterations[job], attempt, queue) for job, attempt in attempts.items()]
 
 
@@ -78,9 +96,15 @@ def again(statuses: Sequence[Status]) -> list[Status]:
     return look({status.job: status.iterations for status in statuses})
 
 
-def _status(job: Job, iterations: int, attempt: Attempt | None, queue: dict[tuple[str, int], squeue.Entry]) -> Status:
+def _status(
+    job: Job, iterations: int, attempt: Attempt | None, queue: dict[tuple[str, int], squeue.Entry]
+) -> Status:
     is_claimed, done = job.is_claimed(), job.progress()
-    entry = queue.get((attempt.slurm_name, attempt.slurm_index)) if attempt and attempt.slurm_name else None
+    entry = (
+        queue.get((attempt.slurm_name, attempt.slurm_index))
+        if attempt and attempt.slurm_name
+        else None
+    )
     state: State
     if done.iterations >= iterations:
         state, note = "finished", ""
@@ -93,7 +117,10 @@ def _status(job: Job, iterations: int, attempt: Attempt | None, queue: dict[tupl
     elif attempt and attempt.failure:
         state, note = "failed", attempt.failure
     elif attempt and attempt.slurm_name and not attempt.is_complete:
-        state, note = "failed", f"its Slurm job ended early ({entry.state if entry else 'cancelled or killed'})"
+        state, note = (
+            "failed",
+            f"its Slurm job ended early ({entry.state if entry else 'cancelled or killed'})",
+        )
         if not squeue.is_installed():
             state, note = "stopped", "or still in Slurm's queue, which this machine cannot see"
     elif attempt or done.iterations:
@@ -117,10 +144,15 @@ def _status(job: Job, iterations: int, attempt: Attempt | None, queue: dict[tupl
 def table(statuses: Sequence[Status]) -> Iterator[str]:
     rows = [("run", "state", "iterations", "latest return", "time left", "")]
     for status in statuses:
-        latest = "-" if status.latest_return is None else f"{status.latest_return:,.2f} ({status.return_kind})"
+        latest = (
+            "-"
+            if status.latest_return is None
+            else f"{status.latest_return:,.2f} ({status.return_kind})"
+        )
         done = f"{status.iterations_done}/{status.iterations}"
         left = duration(status.seconds_left) if status.seconds_left else "-"
-        note = "" if status.state == "failed" else status.note  # failures are listed below the table
+        # Failures are listed below the table.
+        note = "" if status.state == "failed" else status.note
         rows.append((status.job.path.name, status.state, done, latest, left, note))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     alignments = "<<>>><"
@@ -165,4 +197,7 @@ def duration(seconds: float) -> str:
 
 def _natural_order(name: str) -> list[Any]:
     """Seed 2 before seed 10."""
-    return [float(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", name))]
+    return [
+        float(part) if place % 2 else part
+        for place, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", name))
+    ]

@@ -28,7 +28,9 @@ def train(jobs: Sequence[Job]) -> int:
     started = f"Started on {socket.gethostname()} at {time.strftime('%Y-%m-%d %H:%M:%S')}."
     print(started, file=sys.stderr)
     for job in jobs[1:]:
-        job.add_to_log(f"{started} It is packed with other runs, and their output is in {jobs[0].log_path}.")
+        job.add_to_log(
+            f"{started} It is packed with other runs, and their output is in {jobs[0].log_path}."
+        )
     attempts = {job: job.attempt() for job in jobs}
     jax_defaults.apply()
     os.environ.update(jax_defaults.card_share())
@@ -38,7 +40,9 @@ def train(jobs: Sequence[Job]) -> int:
             _note_outcome(job, failures.get(job))
     if not failures:
         return 0
-    return 2 if any(isinstance(failure, UserError | OSError) for failure in failures.values()) else 1
+    return (
+        2 if any(isinstance(failure, UserError | OSError) for failure in failures.values()) else 1
+    )
 
 
 def _note_outcome(job: Job, failure: Exception | None) -> None:
@@ -68,7 +72,11 @@ def _train(jobs: Sequence[Job]) -> dict[Job, Exception]:
         outcomes = launch.train_together([(config, job.path) for job, config in configs.items()])
     except Exception as error:
         outcomes = [error] * len(configs)
-    return failures | {job: each for job, each in zip(configs, outcomes, strict=True) if isinstance(each, Exception)}
+    return failures | {
+        job: each
+        for job, each in zip(configs, outcomes, strict=True)
+        if isinstance(each, Exception)
+    }
 
 
 def _config(job: Job) -> "Config":
@@ -86,7 +94,9 @@ def _config(job: Job) -> "Config":
             stamp(formats.open_source(path)) == checked,
             f"The files in {path} have changed since the sweep checked them. Run the sweep again.",
         )
-    imports = [syntax.Import(module, module, Path(folder), "the sweep") for module, folder in order.imports]
+    imports = [
+        syntax.Import(module, module, Path(folder), "the sweep") for module, folder in order.imports
+    ]
     return config.build([*imports, *syntax.read_binding(order.config)])
 
 
@@ -104,6 +114,7 @@ if __name__ == "__main__":
             threading.Thread(target=_end_with_the_pool, daemon=True).start()
             sys.exit(train([Job(Path(path)) for path in sys.argv[1:]]))
     except signals.Stopped as stop:
-        for number in (signal.SIGINT, signal.SIGTERM):  # Ctrl-C arrives twice, from the terminal and from the pool
+        # Ctrl-C arrives twice, from the terminal and from the pool.
+        for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         sys.exit(128 + stop.signal_number)

@@ -23,7 +23,8 @@ class Basis:
     """
 
     vectors: np.ndarray  # [S, K], orthonormal
-    tied: np.ndarray  # [K] whether k cuts through equal singular values, so that the span is a matter of choice
+    # [K] whether k cuts through equal singular values, so that the span is a matter of choice.
+    tied: np.ndarray
     singular_values: np.ndarray | None = None  # [K], for the bases that come from an SVD
 
     @property
@@ -89,7 +90,10 @@ def features(matrix: Any, *, cutoff: float = dimension.RANK_CUTOFF) -> Basis:
     [1.0, 3.0]
     """
     array = matrix if sparse.issparse(matrix) else checks.real_array(matrix, "features")
-    require(array.ndim == 2 and min(array.shape), f"Features must be a [states, k] matrix, not of shape {array.shape}.")
+    require(
+        array.ndim == 2 and min(array.shape),
+        f"Features must be a [states, k] matrix, not of shape {array.shape}.",
+    )
     require(0 < cutoff < 1, f"The rank cut-off must lie between 0 and 1, not {cutoff}.")
     checks.require_states(array.shape[0])
     checks.feature_count(array.shape[1], array.shape[0])
@@ -114,17 +118,22 @@ def from_svd(vectors: np.ndarray, values: np.ndarray, tied: np.ndarray, k: int) 
     """
     k = min(k, len(values))
     chosen = np.empty((len(vectors), k))
-    tolerance = 0.01 / np.sqrt(len(vectors))  # a unit vector has an entry 100 times as large, so none is missed
+    # A unit vector has an entry 100 times as large, so none is missed.
+    tolerance = 0.01 / np.sqrt(len(vectors))
     start = 0
     for stop in [*(np.flatnonzero(~tied[:-1]) + 1), len(values)]:
         if start < k:
             subspace, wanted = vectors[:, start:stop], min(stop, k) - start
-            chosen[:, start : start + wanted] = subspace @ orthonormalize(subspace.T, tolerance, wanted)[0]
+            chosen[:, start : start + wanted] = (
+                subspace @ orthonormalize(subspace.T, tolerance, wanted)[0]
+            )
         start = stop
     return Basis(chosen, tied[:k], values[:k])
 
 
-def orthonormalize(columns: np.ndarray, tolerance: float, limit: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+def orthonormalize(
+    columns: np.ndarray, tolerance: float, limit: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Gram-Schmidt on [N, K] from the left, skipping each column within `tolerance` of the span so far.
 
     Returns:

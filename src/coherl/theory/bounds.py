@@ -21,7 +21,8 @@ class Bound:
     noise: np.ndarray  # 48 sigma^2 (2k + 3c) / n
     worst_state: np.ndarray  # (64 / 3) c^2 d max(e^2) / n^2
     min_samples: np.ndarray  # the sample condition, 8 d log(6k / delta), rounded up
-    condition_holds: np.ndarray  # whether n meets it; where it does not, the theorem promises nothing
+    # Whether n meets it; where it does not, the theorem promises nothing.
+    condition_holds: np.ndarray
 
     @property
     def estimation(self) -> np.ndarray:
@@ -56,7 +57,9 @@ class Heuristic:
         return int(self.total.argmin()) + 1
 
 
-def theorem1(representation: Any, values: Any, n: int, *, sigma: float, delta: float = DELTA) -> Bound:
+def theorem1(
+    representation: Any, values: Any, n: int, *, sigma: float, delta: float = DELTA
+) -> Bound:
     """The excess risk that least squares on n uniform samples stays under, with probability 1 - delta.
 
     Args:
@@ -67,7 +70,9 @@ def theorem1(representation: Any, values: Any, n: int, *, sigma: float, delta: f
     return theorem2(representation, values, n, sampling=None, sigma=sigma, delta=delta)
 
 
-def theorem2(representation: Any, values: Any, n: int, *, sampling: Any, sigma: float, delta: float = DELTA) -> Bound:
+def theorem2(
+    representation: Any, values: Any, n: int, *, sampling: Any, sigma: float, delta: float = DELTA
+) -> Bound:
     """Theorem 1 for states that are drawn from, and errors that are weighed by, the distribution `sampling` [S].
 
     The sample condition is the one that the proof uses: the printed one lacks the division by S min nu.
@@ -99,7 +104,13 @@ def heuristic(representation: Any, values: Any, n: int) -> Heuristic:
 
 
 def samples_needed(
-    representation: Any, values: Any, error: float, *, sigma: float, delta: float = DELTA, sampling: Any = None
+    representation: Any,
+    values: Any,
+    error: float,
+    *,
+    sigma: float,
+    delta: float = DELTA,
+    sampling: Any = None,
 ) -> np.ndarray:
     """[K] the least n at which the theorem applies and promises an excess risk of at most `error`.
 

@@ -32,10 +32,12 @@ class Chain:
 
     transitions: sparse.csr_array  # [S, S]; row s is the distribution of the state after s
     gamma: float = GAMMA
-    rewards: np.ndarray | None = dataclasses.field(default=None, repr=False)  # [S] expected reward on leaving s
+    # [S] expected reward on leaving s.
+    rewards: np.ndarray | None = dataclasses.field(default=None, repr=False)
     # Set where the reward depends on the action or the next state, which widens the returns of rollouts.
     random_rewards: Outcomes | None = dataclasses.field(default=None, repr=False)
-    layout: np.ndarray | None = dataclasses.field(default=None, repr=False)  # a grid's floor, [rows, columns] bool
+    # A grid's floor, [rows, columns] bool.
+    layout: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         require(0 <= self.gamma < 1, f"gamma must lie in [0, 1), not {self.gamma}.")
@@ -48,11 +50,15 @@ class Chain:
         """This chain with a reward vector [S], or one of appendix C.1's: `one_hot`, `all_ones` or `gaussian`."""
         if isinstance(rewards, str):
             rewards = _named_rewards(rewards, self.states, seed)
-        return dataclasses.replace(self, rewards=checks.per_state(rewards, self.states, "rewards"), random_rewards=None)
+        return dataclasses.replace(
+            self, rewards=checks.per_state(rewards, self.states, "rewards"), random_rewards=None
+        )
 
     def required_rewards(self) -> np.ndarray:
         if self.rewards is None:
-            raise UserError("This chain has no rewards. Give it some, for example with chain.with_rewards('gaussian').")
+            raise UserError(
+                "This chain has no rewards. Give it some, for example with chain.with_rewards('gaussian')."
+            )
         return self.rewards
 
     @functools.cached_property
@@ -64,7 +70,10 @@ class Chain:
     def outcomes(self) -> Outcomes:
         matrix = self.transitions
         return self.random_rewards or Outcomes(
-            matrix.indptr, matrix.data, matrix.indices, np.repeat(self.required_rewards(), np.diff(matrix.indptr))
+            matrix.indptr,
+            matrix.data,
+            matrix.indices,
+            np.repeat(self.required_rewards(), np.diff(matrix.indptr)),
         )
 
     @property
@@ -79,7 +88,11 @@ def from_matrix(transitions: Any, *, rewards: Any = None, gamma: float = GAMMA) 
     >>> from_matrix([[0, 1], [0, 1]], rewards=[0, 1], gamma=0.5).values.tolist()
     [1.0, 2.0]
     """
-    matrix = transitions if sparse.issparse(transitions) else checks.real_array(transitions, "transition matrix")
+    matrix = (
+        transitions
+        if sparse.issparse(transitions)
+        else checks.real_array(transitions, "transition matrix")
+    )
     require(
         matrix.ndim == 2 and matrix.shape[0] == matrix.shape[1],
         f"The transition matrix must be square, with a row and a column for each state, not of shape {matrix.shape}.",
@@ -91,7 +104,10 @@ def from_matrix(transitions: Any, *, rewards: Any = None, gamma: float = GAMMA) 
 
 def stochastic_rows(matrix: Any, what: str) -> sparse.csr_array:
     """A sparse copy of a matrix whose rows are distributions, with their rounding divided out."""
-    require(np.can_cast(matrix.dtype, np.float64), f"The {what} must be real numbers, not {matrix.dtype}.")
+    require(
+        np.can_cast(matrix.dtype, np.float64),
+        f"The {what} must be real numbers, not {matrix.dtype}.",
+    )
     rows = _sparse_copy(matrix, what)
 
     def name(row: int) -> str:
@@ -112,7 +128,11 @@ def stochastic_rows(matrix: Any, what: str) -> sparse.csr_array:
         if np.abs(rows.sum(axis=0) - 1).max() <= checks.SUM_TOLERANCE:
             fix = "Its columns do: transpose it."
         else:
-            fix = "Divide each row by its sum." if sums[row] else "For a terminal state, put a 1 on the diagonal."
+            fix = (
+                "Divide each row by its sum."
+                if sums[row]
+                else "For a terminal state, put a 1 on the diagonal."
+            )
         raise UserError(f"{name(row)} sums to {sums[row]:.9g}, not 1. {fix}")
     rows.data /= np.repeat(sums, np.diff(rows.indptr))
     return rows
@@ -134,7 +154,10 @@ def _sparse_copy(matrix: Any, what: str) -> sparse.csr_array:
 
 
 def _named_rewards(kind: str, states: int, seed: Any) -> np.ndarray:
-    require(kind in REWARDS, f"Unknown rewards {kind!r}. Choose from {', '.join(REWARDS)}.{suggest(kind, REWARDS)}")
+    require(
+        kind in REWARDS,
+        f"Unknown rewards {kind!r}. Choose from {', '.join(REWARDS)}.{suggest(kind, REWARDS)}",
+    )
     if kind == "gaussian":
         draws = np.random.default_rng(seed).standard_normal(states)
         return draws / np.abs(draws).max()

@@ -20,7 +20,9 @@ def real_array(values: Any, what: str) -> np.ndarray:
         array = np.asarray(values)
     except ValueError as error:
         raise UserError(f"The rows of the {what} differ in length.") from error
-    require(np.can_cast(array.dtype, np.float64), f"The {what} must be real numbers, not {array.dtype}.")
+    require(
+        np.can_cast(array.dtype, np.float64), f"The {what} must be real numbers, not {array.dtype}."
+    )
     return array
 
 
@@ -42,28 +44,43 @@ def distribution(sampling: Any, states: int) -> np.ndarray:
     if sampling is None:
         return np.full(states, 1 / states)
     nu = per_state(sampling, states, "sampling probabilities")
-    require(nu.min() > 0, f"Every state needs a sampling probability above 0, but state {nu.argmin()} has {nu.min()}.")
-    require(abs(nu.sum() - 1) <= SUM_TOLERANCE, f"The sampling probabilities sum to {nu.sum():.9g}, not 1.")
+    require(
+        nu.min() > 0,
+        f"Every state needs a sampling probability above 0, but state {nu.argmin()} has {nu.min()}.",
+    )
+    require(
+        abs(nu.sum() - 1) <= SUM_TOLERANCE,
+        f"The sampling probabilities sum to {nu.sum():.9g}, not 1.",
+    )
     return nu / nu.sum()
 
 
 def require_states(states: int) -> None:
     require_count(states, "The number of states")
-    require(states <= MAX_STATES, f"The chain has {states:,} states, and the limit is {MAX_STATES:,}.")
+    require(
+        states <= MAX_STATES, f"The chain has {states:,} states, and the limit is {MAX_STATES:,}."
+    )
 
 
 def require_dense(states: int, what: str) -> None:
-    require(states <= MAX_DENSE_STATES, f"{what} has a limit of {MAX_DENSE_STATES:,} states, not {states:,}.")
+    require(
+        states <= MAX_DENSE_STATES,
+        f"{what} has a limit of {MAX_DENSE_STATES:,} states, not {states:,}.",
+    )
 
 
 def require_count(count: Any, name: str) -> None:
     require(
-        isinstance(count, int | np.integer) and count >= 1, f"{name} must be a whole number of at least 1, not {count}."
+        isinstance(count, int | np.integer) and count >= 1,
+        f"{name} must be a whole number of at least 1, not {count}.",
     )
 
 
 def require_sigma(sigma: float) -> None:
-    require(0 <= sigma <= MAX_SIZE, f"The noise level sigma must be finite, from 0 to {MAX_SIZE:g}, not {sigma}.")
+    require(
+        0 <= sigma <= MAX_SIZE,
+        f"The noise level sigma must be finite, from 0 to {MAX_SIZE:g}, not {sigma}.",
+    )
 
 
 def require_delta(delta: float) -> None:
@@ -78,7 +95,10 @@ def feature_count(k: int | None, states: int) -> int:
     """`k`, or S for None, once it is known to be within the limits."""
     k = states if k is None else k
     require_count(k, "k")
-    require(k <= states, f"k is {k:,}, but there are only {states:,} states. Choose k of at most {states:,}.")
+    require(
+        k <= states,
+        f"k is {k:,}, but there are only {states:,} states. Choose k of at most {states:,}.",
+    )
     require(
         k <= most_features(states),
         f"{k:,} features of {states:,} states pass the limit of {MAX_FEATURE_ENTRIES:,} entries. "

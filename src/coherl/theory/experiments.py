@@ -41,17 +41,26 @@ class Protocol:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        require(1 <= self.runs <= MAX_RUNS, f"The number of runs must be from 1 to {MAX_RUNS:,}, not {self.runs:,}.")
+        require(
+            1 <= self.runs <= MAX_RUNS,
+            f"The number of runs must be from 1 to {MAX_RUNS:,}, not {self.runs:,}.",
+        )
         checks.require_sigma(self.sigma)
         checks.require_delta(self.delta)
 
     def rewarded(self, chain: Chain, rewards: str | None, run: int) -> Chain:
         """The chain with its own rewards, for None, or with this run's draw of a named kind."""
-        return chain if rewards is None else chain.with_rewards(rewards, seed=(self.seed, _REWARD, run))
+        return (
+            chain
+            if rewards is None
+            else chain.with_rewards(rewards, seed=(self.seed, _REWARD, run))
+        )
 
     def sample(self, chain: Chain, n: int, run: int, sampling: Any = None) -> montecarlo.Sample:
         seed = (self.seed, _SAMPLE, run)
-        return montecarlo.sample(chain, n, labels=self.labels, sigma=self.sigma, sampling=sampling, seed=seed)
+        return montecarlo.sample(
+            chain, n, labels=self.labels, sigma=self.sigma, sampling=sampling, seed=seed
+        )
 
     def noise_level(self, chain: Chain) -> float:
         return self.sigma if self.labels == "gaussian" else chain.return_sigma
@@ -62,12 +71,18 @@ def graphs(chains: Mapping[str, Chain], n: int, protocol: Protocol) -> tuple[Tab
     spectra, risks = [], []
     for chain in chains.values():
         checks.feature_count(None, chain.states)
-        montecarlo.require_affordable(chain, n, protocol.labels, len(chains) * len(REWARDS) * protocol.runs)
+        montecarlo.require_affordable(
+            chain, n, protocol.labels, len(chains) * len(REWARDS) * protocol.runs
+        )
     with progress.track("graphs", len(chains) * len(REWARDS) * protocol.runs, "runs") as advance:
         for name, chain in chains.items():
             full = spectral.successor(chain)
             spectra += _rows(
-                graph=name, k=full.k, singular_value=full.singular_values, d_eff=full.d_eff, tied=full.tied
+                graph=name,
+                k=full.k,
+                singular_value=full.singular_values,
+                d_eff=full.d_eff,
+                tied=full.tied,
             )
             basis = full.top(min(max(n // 2, 1), chain.states))
             for rewards in REWARDS:
@@ -75,9 +90,14 @@ def graphs(chains: Mapping[str, Chain], n: int, protocol: Protocol) -> tuple[Tab
                 for run in range(protocol.runs):
                     task = protocol.rewarded(chain, rewards, run)
                     risk = montecarlo.excess_risk(basis, task.values, protocol.sample(task, n, run))
-                    runs.append(_risk_columns(risk) | {"heuristic": bounds.heuristic(basis, task.values, n).total})
+                    runs.append(
+                        _risk_columns(risk)
+                        | {"heuristic": bounds.heuristic(basis, task.values, n).total}
+                    )
                     advance(1)
-                risks += _rows(graph=name, rewards=rewards, k=basis.k, tied=basis.tied, **_medians(runs))
+                risks += _rows(
+                    graph=name, rewards=rewards, k=basis.k, tied=basis.tied, **_medians(runs)
+                )
     return spectra, risks
 
 
@@ -101,7 +121,10 @@ def compare(
     montecarlo.require_affordable(chain, n, protocol.labels, protocol.runs)
     checks.feature_count(k, chain.states)
     checks.distribution(sampling, chain.states)
-    require(error is None or 0 < error < np.inf, f"The target error must be finite and above 0, not {error}.")
+    require(
+        error is None or 0 < error < np.inf,
+        f"The target error must be finite and above 0, not {error}.",
+    )
     if "bisimulation" in representations:
         metric.require_tractable(chain)
     if "tabular" in representations:
@@ -117,7 +140,9 @@ def compare(
                 is_stale = name == "random" or (name in _REDRAWN and rewards == "gaussian")
                 if given is None and (name not in current or is_stale):
                     current[name] = REPRESENTATIONS[name](task, k, (protocol.seed, _FEATURES, run))
-                runs[name].append(_measure(current[name], task, data, sigma, protocol.delta, sampling, error))
+                runs[name].append(
+                    _measure(current[name], task, data, sigma, protocol.delta, sampling, error)
+                )
                 advance(1)
 
     table = []
@@ -132,7 +157,13 @@ def compare(
 
 
 def _measure(
-    basis: Basis, task: Chain, data: montecarlo.Sample, sigma: float, delta: float, sampling: Any, error: float | None
+    basis: Basis,
+    task: Chain,
+    data: montecarlo.Sample,
+    sigma: float,
+    delta: float,
+    sampling: Any,
+    error: float | None,
 ) -> dict[str, np.ndarray]:
     n, values = len(data.states), task.values
     bound = bounds.theorem2(basis, values, n, sampling=sampling, sigma=sigma, delta=delta)
@@ -161,7 +192,9 @@ def check_bound(
         task = protocol.rewarded(chain, rewards, 0)
         full = spectral.successor(task, max(ks))
         for basis in map(full.top, ks):
-            least = bounds.theorem1(basis, task.values, 1, sigma=0, delta=protocol.delta).min_samples[-1]
+            least = bounds.theorem1(
+                basis, task.values, 1, sigma=0, delta=protocol.delta
+            ).min_samples[-1]
             plan += [(name, task, basis, multiple * int(least)) for multiple in MULTIPLES]
     for _, task, _, n in plan:
         montecarlo.require_affordable(task, n, protocol.labels, protocol.runs * len(plan))
@@ -169,23 +202,36 @@ def check_bound(
     cases, trials = [], []
     with progress.track("bound", len(plan) * protocol.runs, "trials") as advance:
         for index, (name, task, basis, n) in enumerate(plan):
-            bound = bounds.theorem1(basis, task.values, n, sigma=protocol.noise_level(task), delta=protocol.delta)
+            bound = bounds.theorem1(
+                basis, task.values, n, sigma=protocol.noise_level(task), delta=protocol.delta
+            )
             best = montecarlo.Projection.of(basis, task.values, None)
             estimation = np.empty(protocol.runs)
             for trial in range(protocol.runs):
-                estimation[trial] = best.risk(protocol.sample(task, n, index * protocol.runs + trial)).estimation[-1]
+                estimation[trial] = best.risk(
+                    protocol.sample(task, n, index * protocol.runs + trial)
+                ).estimation[-1]
                 advance(1)
             case = {"chain": name, "k": len(basis.k), "n": n}
-            cases.append(case | {"tied": basis.tied[-1], "d_eff": basis.d_eff[-1]} | _verdict(bound, estimation, task))
+            cases.append(
+                case
+                | {"tied": basis.tied[-1], "d_eff": basis.d_eff[-1]}
+                | _verdict(bound, estimation, task)
+            )
             excess = bound.approximation[-1] + estimation
-            trials += _rows(**case, trial=np.arange(protocol.runs), excess_risk=excess, estimation=estimation)
-    return [{key: np.asarray(value).item() for key, value in case.items()} for case in cases], trials
+            trials += _rows(
+                **case, trial=np.arange(protocol.runs), excess_risk=excess, estimation=estimation
+            )
+    return [
+        {key: np.asarray(value).item() for key, value in case.items()} for case in cases
+    ], trials
 
 
 def _verdict(bound: bounds.Bound, estimation: np.ndarray, task: Chain) -> dict[str, Any]:
     """How the estimation errors [trials] at the bound's last k compare with it."""
     approximation, allowed = bound.approximation[-1], bound.estimation[-1]
-    rounding = 1e-20 * np.square(task.values).max()  # without noise or misfit the bound is 0, and the error rounding
+    # Without noise or misfit the bound is 0, and the error rounding.
+    rounding = 1e-20 * np.square(task.values).max()
     return {
         "approximation": approximation,
         **{name: column[-1] for name, column in _bound_columns(bound).items()},

@@ -18,7 +18,9 @@ from coherl.theory.experiments import Table
 from coherl.theory.summaries import groups
 
 _FLOOR = 1e-8  # of a log axis: below it lies only the rounding of an exact fit
-_TIES = "Dots mark the k whose features are unique. Between them, k cuts through tied singular values."
+_TIES = (
+    "Dots mark the k whose features are unique. Between them, k cuts through tied singular values."
+)
 _LABELS = {
     "k": "Number of features k",
     "singular_value": "Singular value",
@@ -106,15 +108,25 @@ def bound_check(cases: Table, caption: str) -> bytes:
     for axes, (x, y) in zip(figure.subplots(1, 2), panels, strict=True):
         shown = [max(case[column], _FLOOR) for case in cases for column in (x, y)]
         ends = (min(shown) / 3, max(shown) * 3)
-        axes.set(xlabel=_LABELS[x], ylabel=_LABELS[y], xlim=ends, ylim=ends, xscale="log", yscale="log")
+        axes.set(
+            xlabel=_LABELS[x], ylabel=_LABELS[y], xlim=ends, ylim=ends, xscale="log", yscale="log"
+        )
         axes.fill_between(ends, ends, ends[1], color="#EEEEEE")
         axes.plot(ends, ends, color="black", linewidth=1)
         axes.text(0.04, 0.93, "The bound fails here", transform=axes.transAxes)
         for name, colour, columns in _groups(cases, "chain"):
             bound, median = np.maximum(columns[x], _FLOOR), np.maximum(columns[y], _FLOOR)
             axes.plot(bound, median, "o", color=colour, markersize=4, label=name)
-            axes.vlines(bound, median, median + columns["estimation_max"] - columns["estimation"], color=colour)
-    return _png(figure, f"{caption}\nA dot is the median of one chain, k and n. Its line reaches the worst trial.")
+            axes.vlines(
+                bound,
+                median,
+                median + columns["estimation_max"] - columns["estimation"],
+                color=colour,
+            )
+    return _png(
+        figure,
+        f"{caption}\nA dot is the median of one chain, k and n. Its line reaches the worst trial.",
+    )
 
 
 def _groups(table: Table, key: str) -> Iterator[tuple[str, str, Columns]]:
@@ -123,7 +135,9 @@ def _groups(table: Table, key: str) -> Iterator[tuple[str, str, Columns]]:
         yield name, colour, {column: np.array([row[column] for row in rows]) for column in rows[0]}
 
 
-def _curve(axes: Axes, columns: Columns, x: str, y: str, colour: str, label: str | None = None) -> None:
+def _curve(
+    axes: Axes, columns: Columns, x: str, y: str, colour: str, label: str | None = None
+) -> None:
     xs, ys = np.maximum(columns[x], _FLOOR), np.maximum(columns[y], _FLOOR)
     dotted = columns["condition_holds"] if y == "bound" else ~columns["tied"]
     axes.plot(xs, ys, color=colour, linewidth=1, label=label)
@@ -137,9 +151,17 @@ def _curve(axes: Axes, columns: Columns, x: str, y: str, colour: str, label: str
 def _png(figure: Figure, caption: str) -> bytes:
     colours: dict[str, Any] = {}
     for axes in figure.axes:
-        canvas.logarithmic(axes, "".join(name for name in "xy" if getattr(axes, f"get_{name}scale")() == "log"))
-        colours |= {str(line.get_label()): line.get_color() for line in axes.lines if str(line.get_label())[0] != "_"}
-    handles = [Line2D([], [], color=colour, linewidth=3, label=name) for name, colour in colours.items()]
+        canvas.logarithmic(
+            axes, "".join(name for name in "xy" if getattr(axes, f"get_{name}scale")() == "log")
+        )
+        colours |= {
+            str(line.get_label()): line.get_color()
+            for line in axes.lines
+            if str(line.get_label())[0] != "_"
+        }
+    handles = [
+        Line2D([], [], color=colour, linewidth=3, label=name) for name, colour in colours.items()
+    ]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
     figure.suptitle(caption)
     return canvas.png(figure)

@@ -45,7 +45,10 @@ class Request:
 
 
 def all_graphs(request: Request) -> dict[str, Chain]:
-    return {name: worlds.graph(name, request.states or worlds.STATES, gamma=request.gamma) for name in worlds.GRAPHS}
+    return {
+        name: worlds.graph(name, request.states or worlds.STATES, gamma=request.gamma)
+        for name in worlds.GRAPHS
+    }
 
 
 def chain_of(request: Request) -> Chain:
@@ -59,9 +62,14 @@ def chain_of(request: Request) -> Chain:
         f"{name} is not a file, a toy-text id such as FrozenLake-v1, or one of {', '.join(names)}."
         + suggest(name, names),
     )
-    require(not states or name in worlds.GRAPHS, f"--states goes with a named graph, not with {name}.")
+    require(
+        not states or name in worlds.GRAPHS, f"--states goes with a named graph, not with {name}."
+    )
     require(not policy or is_env, f"--policy goes with a toy-text environment, not with {name}.")
-    require(not request.bump or not (is_env or name in worlds.GRAPHS), f"--bump goes with a grid, not with {name}.")
+    require(
+        not request.bump or not (is_env or name in worlds.GRAPHS),
+        f"--bump goes with a grid, not with {name}.",
+    )
     if is_file:
         return worlds.load(name, gamma=request.gamma, bump=request.bump)
     if name == "four-rooms":
@@ -103,7 +111,8 @@ def representations(request: Request, chain: Chain) -> dict[str, Basis | None]:
         )
         label = label_of(name)
         require(
-            label not in (*chosen, *REPRESENTATIONS), f"Two representations would be called {label}. Rename a file."
+            label not in (*chosen, *REPRESENTATIONS),
+            f"Two representations would be called {label}. Rename a file.",
         )
         basis = bases.features(matrix.reshape(chain.states, 1) if matrix.ndim == 1 else matrix)
         chosen[label] = basis.top(request.k or len(basis.k))
@@ -121,7 +130,8 @@ def label_of(path: str) -> str:
 
 def _require_file(name: str, names: tuple[str, ...]) -> None:
     require(
-        Path(name).expanduser().is_file(), f"{name} is not a file, or one of {', '.join(names)}.{suggest(name, names)}"
+        Path(name).expanduser().is_file(),
+        f"{name} is not a file, or one of {', '.join(names)}.{suggest(name, names)}",
     )
 
 

@@ -28,22 +28,39 @@ class _Outcome(NamedTuple):
 def run(settings: dict[str, Any], out: Path) -> dict[str, Any]:
     """Does the job that `settings`, the flags by name, describe. Writes nothing until all is made."""
     nearest = next(folder for folder in (out, *out.resolve().parents) if folder.exists())
-    require(nearest.is_dir() and os.access(nearest, os.W_OK), f"Cannot write into {nearest}. Choose another --out.")
-    given = {name: value for name, value in settings.items() if value is not None and name != "command"}
+    require(
+        nearest.is_dir() and os.access(nearest, os.W_OK),
+        f"Cannot write into {nearest}. Choose another --out.",
+    )
+    given = {
+        name: value for name, value in settings.items() if value is not None and name != "command"
+    }
     if given["action"] == "bound":
         given["ks"] = given.pop("k", ())
     request = Request(**given)
-    require(request.sigma is None or request.labels == "gaussian", "--sigma goes with --labels gaussian.")
+    require(
+        request.sigma is None or request.labels == "gaussian",
+        "--sigma goes with --labels gaussian.",
+    )
     sigma = montecarlo.SIGMA if request.sigma is None else request.sigma
     protocol = Protocol(request.runs, request.labels, sigma, request.delta, request.seed)
     if 0 < 1 - request.gamma < 1e-12:
         lost = -math.log10(1 - request.gamma)
-        progress.say(f"Warning: with gamma so near 1, the values lose about {lost:.0f} of their 16 digits.")
+        progress.say(
+            f"Warning: with gamma so near 1, the values lose about {lost:.0f} of their 16 digits."
+        )
 
-    job = {"graphs": _graphs, "bound": _bound, "four-rooms": _compare, "analyze": _compare}[request.action]
+    job = {"graphs": _graphs, "bound": _bound, "four-rooms": _compare, "analyze": _compare}[
+        request.action
+    ]
     contents, summary, k = job(request, protocol)
     used = settings | {"k": k} if k else settings
-    record = {"format_version": FORMAT_VERSION, "coherl": __version__, "settings": used, "summary": summary}
+    record = {
+        "format_version": FORMAT_VERSION,
+        "coherl": __version__,
+        "settings": used,
+        "summary": summary,
+    }
     contents[f"{request.stem}.json"] = json.dumps(record, indent=1) + "\n"
     out.mkdir(parents=True, exist_ok=True)
     for name, content in contents.items():
@@ -53,7 +70,11 @@ def run(settings: dict[str, Any], out: Path) -> dict[str, Any]:
 
 
 def _caption(request: Request, protocol: Protocol, *facts: str) -> str:
-    labels = "rollouts" if protocol.labels == "rollouts" else f"labels with Gaussian noise of {protocol.sigma:g}"
+    labels = (
+        "rollouts"
+        if protocol.labels == "rollouts"
+        else f"labels with Gaussian noise of {protocol.sigma:g}"
+    )
     return ", ".join([*facts, f"gamma = {request.gamma:g}", labels])
 
 
@@ -61,7 +82,11 @@ def _graphs(request: Request, protocol: Protocol) -> _Outcome:
     chains = inputs.all_graphs(request)
     spectra, risks = experiments.graphs(chains, request.samples, protocol)
     caption = _caption(
-        request, protocol, f"S = {chains['star'].states}", f"n = {request.samples}", f"{request.runs} runs"
+        request,
+        protocol,
+        f"S = {chains['star'].states}",
+        f"n = {request.samples}",
+        f"{request.runs} runs",
     )
     contents: Files = {
         "spectra.csv": figures.as_csv(spectra),
@@ -81,15 +106,31 @@ def _compare(request: Request, protocol: Protocol) -> _Outcome:
         chain, representations, request.samples, k, protocol,
         rewards=rewards, sampling=sampling, error=request.error,
     )  # fmt: skip
-    facts = f"S = {chain.states:,}", f"{rewards or 'given'} rewards", f"n = {request.samples:,}", f"{request.runs} runs"
-    image = figures.comparison(table, chain.layout, _caption(request, protocol, Path(request.chain).name, *facts))
+    facts = (
+        f"S = {chain.states:,}",
+        f"{rewards or 'given'} rewards",
+        f"n = {request.samples:,}",
+        f"{request.runs} runs",
+    )
+    image = figures.comparison(
+        table, chain.layout, _caption(request, protocol, Path(request.chain).name, *facts)
+    )
     picture = "figure3.png" if request.action == "four-rooms" else "analysis.png"
-    return _Outcome({f"{request.stem}.csv": figures.as_csv(table), picture: image}, summaries.advice(table), k)
+    return _Outcome(
+        {f"{request.stem}.csv": figures.as_csv(table), picture: image}, summaries.advice(table), k
+    )
 
 
 def _bound(request: Request, protocol: Protocol) -> _Outcome:
-    require(request.chain or not (request.policy or request.bump), "--policy and --bump go with --chain.")
-    chains = {inputs.label_of(request.chain): inputs.chain_of(request)} if request.chain else inputs.all_graphs(request)
+    require(
+        request.chain or not (request.policy or request.bump),
+        "--policy and --bump go with --chain.",
+    )
+    chains = (
+        {inputs.label_of(request.chain): inputs.chain_of(request)}
+        if request.chain
+        else inputs.all_graphs(request)
+    )
     rewards = None
     for name in chains:
         chains[name], rewards = inputs.rewarded(chains[name], request.rewards)
@@ -101,6 +142,8 @@ def _bound(request: Request, protocol: Protocol) -> _Outcome:
     contents: Files = {
         "bound.csv": figures.as_csv(cases),
         "bound_trials.csv": figures.as_csv(trials),
-        "bound.png": figures.bound_check(cases, _caption(request, protocol, verdict, f"S = {states:,}")),
+        "bound.png": figures.bound_check(
+            cases, _caption(request, protocol, verdict, f"S = {states:,}")
+        ),
     }
     return _Outcome(contents, summary, ks)

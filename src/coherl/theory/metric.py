@@ -25,7 +25,8 @@ _MAX_ROUNDS = 100
 def bisimulation(chain: Chain, k: int | None = None) -> bases.Basis:
     """The top k left singular vectors of the metric's matrix; fewer if bisimilar states lower its rank."""
     k = checks.feature_count(k, chain.states)
-    spectrum = dimension.spectrum([bisimulation_metric(chain)])  # symmetric, so right vectors are left ones too
+    # Symmetric, so right vectors are left ones too.
+    spectrum = dimension.spectrum([bisimulation_metric(chain)])
     rank = spectrum.rank(_RESOLUTION)
     require(rank, "The bisimulation basis is empty, since every state has the same reward.")
     values = spectrum.values[:rank]
@@ -56,7 +57,8 @@ def bisimulation_metric(chain: Chain) -> np.ndarray:
     pair_index[left, right] = pair_index[right, left] = np.arange(len(left))
     next_pair = pair_index[transport.source, transport.target]
 
-    current = np.abs(chain.values[left] - chain.values[right])  # a lower bound, and a good first guess
+    # A lower bound, and a good first guess.
+    current = np.abs(chain.values[left] - chain.values[right])
     for _ in range(_MAX_ROUNDS):
         distances[left, right] = distances[right, left] = current
         costs = distances[transport.source, transport.target]
@@ -65,7 +67,9 @@ def bisimulation_metric(chain: Chain) -> np.ndarray:
         if np.abs(improved - current).max() <= _RESIDUAL * current.max():
             return distances
         apart = (next_pair >= 0) & (mass > 0)  # walks that have met stay together, at no cost
-        coupled = sparse.csr_array((mass[apart], (transport.pair[apart], next_pair[apart])), shape=(len(left),) * 2)
+        coupled = sparse.csr_array(
+            (mass[apart], (transport.pair[apart], next_pair[apart])), shape=(len(left),) * 2
+        )
         current = discounted_sum(coupled, gaps, chain.gamma)
     raise RuntimeError(f"The bisimulation metric did not converge in {_MAX_ROUNDS} rounds.")
 
@@ -80,7 +84,8 @@ class Transport:
     pair: np.ndarray  # [routes] ascending
     source: np.ndarray  # [routes] states
     target: np.ndarray  # [routes] states
-    batches: list[tuple[slice, sparse.csc_array, np.ndarray]]  # routes, and the equations on their marginals
+    # Routes, and the equations on their marginals.
+    batches: list[tuple[slice, sparse.csc_array, np.ndarray]]
 
     @classmethod
     def between(cls, rows: sparse.csr_array, left: np.ndarray, right: np.ndarray) -> "Transport":
@@ -98,9 +103,12 @@ class Transport:
         for routes in map(slice, edges[:-1], edges[1:]):
             equations = np.stack([sent[routes], supply.nnz + received[routes]], axis=1).ravel()
             used, numbers = np.unique(equations, return_inverse=True)
-            matrix = sparse.csc_array((np.ones(len(numbers)), numbers, np.arange(0, len(numbers) + 1, 2)))
+            matrix = sparse.csc_array(
+                (np.ones(len(numbers)), numbers, np.arange(0, len(numbers) + 1, 2))
+            )
             marginals = np.append(
-                supply.data[used[used < supply.nnz]], demand.data[used[used >= supply.nnz] - supply.nnz]
+                supply.data[used[used < supply.nnz]],
+                demand.data[used[used >= supply.nnz] - supply.nnz],
             )
             batches.append((routes, matrix, marginals))
         return cls(pair, supply.indices[sent], demand.indices[received], batches)
@@ -109,9 +117,15 @@ class Transport:
         """[routes] the masses of the cheapest couplings, for the costs [routes] of a unit of mass."""
         mass = np.empty(len(costs))
         scaled = costs * (100 / (costs.max() or 1.0))  # the solver's tolerance is absolute
-        options = {"presolve": False, "dual_feasibility_tolerance": 1e-10, "primal_feasibility_tolerance": 1e-10}
+        options = {
+            "presolve": False,
+            "dual_feasibility_tolerance": 1e-10,
+            "primal_feasibility_tolerance": 1e-10,
+        }
         for routes, matrix, marginals in self.batches:
-            result = optimize.linprog(scaled[routes], A_eq=matrix, b_eq=marginals, method="highs-ds", options=options)
+            result = optimize.linprog(
+                scaled[routes], A_eq=matrix, b_eq=marginals, method="highs-ds", options=options
+            )
             if not result.success:
                 raise RuntimeError(f"A transport problem failed: {result.message}")
             mass[routes] = result.x

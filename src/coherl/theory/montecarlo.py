@@ -15,7 +15,8 @@ SIGMA = 0.1  # the noise in the code behind the paper's figures
 MAX_SAMPLES = 10_000_000
 MAX_ROLLOUT_STEPS = 10_000_000_000
 _TAIL = 1e-3  # the discount at which a rollout ends
-_DEPENDENT = 1e-10  # a feature that adds less than this on the sampled states is not determined by them
+# A feature that adds less than this on the sampled states is not determined by them.
+_DEPENDENT = 1e-10
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,11 @@ class Projection:
         values = checks.per_state(values, basis.states, "values")
         nu = checks.distribution(sampling, basis.states)
         root = np.sqrt(nu)[:, None]
-        vectors = (basis.vectors if sampling is None else linalg.qr(root * basis.vectors, mode="economic")[0]) / root
+        vectors = (
+            basis.vectors
+            if sampling is None
+            else linalg.qr(root * basis.vectors, mode="economic")[0]
+        ) / root
         weights = (nu * values) @ vectors
         errors = np.square(values[:, None] - np.cumsum(vectors * weights, axis=1))
         return cls(nu, vectors, weights, nu @ errors, errors.max(axis=0))
@@ -63,7 +68,9 @@ class Projection:
         root = np.sqrt(counts[seen] / len(data.states))
         means = np.bincount(data.states, data.returns)[seen] / counts[seen]
         fitted = _nested_least_squares(root[:, None] * self.vectors[seen], root * means)
-        return Risk(self.approximation, np.square(np.triu(fitted - self.weights[:, None])).sum(axis=0))
+        return Risk(
+            self.approximation, np.square(np.triu(fitted - self.weights[:, None])).sum(axis=0)
+        )
 
 
 def excess_risk(representation: Any, values: Any, data: Sample, *, sampling: Any = None) -> Risk:
@@ -92,9 +99,12 @@ def _nested_least_squares(design: np.ndarray, targets: np.ndarray) -> np.ndarray
     """[K, K] whose column k - 1 is the least-norm solution on the first k columns of `design` [N, K]."""
     span, kept = bases.orthonormalize(design, _DEPENDENT)
     triangle = span.T @ design  # upper triangular in the kept columns
-    reached = np.arange(span.shape[1])[:, None] < np.cumsum(kept)  # [R, K] the directions within each k
+    # [R, K] the directions within each k.
+    reached = np.arange(span.shape[1])[:, None] < np.cumsum(kept)
     solutions = np.zeros((len(kept), len(kept)))
-    solutions[kept] = linalg.solve_triangular(triangle[:, kept], reached * (targets @ span)[:, None])
+    solutions[kept] = linalg.solve_triangular(
+        triangle[:, kept], reached * (targets @ span)[:, None]
+    )
     if kept.all():
         return solutions
     # Each dependent column adds one direction that the sample cannot see. They nest as the spans do.
@@ -106,7 +116,13 @@ def _nested_least_squares(design: np.ndarray, targets: np.ndarray) -> np.ndarray
 
 
 def sample(
-    chain: Chain, n: int, *, labels: str = "rollouts", sigma: float = SIGMA, sampling: Any = None, seed: Any = 0
+    chain: Chain,
+    n: int,
+    *,
+    labels: str = "rollouts",
+    sigma: float = SIGMA,
+    sampling: Any = None,
+    seed: Any = 0,
 ) -> Sample:
     """Draws n states with replacement, and a label for each.
 
@@ -118,7 +134,9 @@ def sample(
     require_affordable(chain, n, labels)
     checks.require_sigma(sigma)
     rng = np.random.default_rng(seed)
-    states = rng.choice(chain.states, n, p=None if sampling is None else checks.distribution(sampling, chain.states))
+    states = rng.choice(
+        chain.states, n, p=None if sampling is None else checks.distribution(sampling, chain.states)
+    )
     if labels == "gaussian":
         return Sample(states, chain.values[states] + sigma * rng.standard_normal(n))
     return Sample(states, _rollouts(chain, states, rng))
@@ -128,7 +146,8 @@ def require_affordable(chain: Chain, n: int, labels: str, repeats: int = 1) -> N
     require(labels in LABELS, f"Unknown labels {labels!r}. Choose from {', '.join(LABELS)}.")
     checks.require_count(n, "n")
     require(n <= MAX_SAMPLES, f"A sample of {n:,} states passes the limit of {MAX_SAMPLES:,}.")
-    steps = repeats * max(n, 300) * horizon(chain.gamma, _TAIL)  # fewer walks side by side are no quicker
+    # Fewer walks side by side are no quicker.
+    steps = repeats * max(n, 300) * horizon(chain.gamma, _TAIL)
     require(
         labels != "rollouts" or steps <= MAX_ROLLOUT_STEPS,
         f"The rollouts would cost {steps:.1e} steps, and the limit is {MAX_ROLLOUT_STEPS:.0e}. "

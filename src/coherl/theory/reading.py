@@ -23,7 +23,8 @@ def read_array(path: Path, states: int | None = None, *, vector: bool = False) -
         if path.suffix.lower() == ".npy":
             return np.lib.format.open_memmap(path, mode="r")
         matrix = sparse.load_npz(path)
-        if hasattr(matrix, "check_format"):  # indices out of range would crash SciPy's compiled code
+        # Indices out of range would crash SciPy's compiled code.
+        if hasattr(matrix, "check_format"):
             matrix.check_format(full_check=True)
         return matrix
     except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile) as error:
@@ -46,4 +47,6 @@ def read_text(path: Path) -> str:
 
 
 def _require_file(path: Path) -> None:
-    require(path.is_file(), f"{path} is not a file." if path.exists() else f"{path} does not exist.")
+    require(
+        path.is_file(), f"{path} is not a file." if path.exists() else f"{path} does not exist."
+    )

@@ -16,11 +16,13 @@ from coherl.errors import UserError
 from coherl.theory import bases, checks
 from coherl.theory.chains import Chain, suits_dense
 
-TIE = 1e-11  # singular values of A that are closer than this count as equal; rounding moves them by about 1e-14
+# Singular values of A that are closer than this count as equal; rounding moves them by about 1e-14.
+TIE = 1e-11
 _RESIDUAL = 1e-13  # of the largest eigenvalue of A'A
 _SPARE = 32  # vectors beyond k: they speed convergence, and show where a tie ends
 _DEGREE = 30
-_MAX_GAIN = 1e7  # of one direction over another in a round, so that rounding does not wipe out the weaker
+# The gain of one direction over another in a round, so that rounding does not wipe out the weaker.
+_MAX_GAIN = 1e7
 _TRIAL_ROUNDS = 4  # before the speed of products alone is judged
 _PRODUCT_ROUNDS = 60  # the most that they may need
 _MAX_ROUNDS = 300
@@ -69,7 +71,9 @@ def bottom_singular_vectors(system: sparse.csr_array, k: int) -> tuple[np.ndarra
         last = min(k + int(_ties(values)[k - 1 :].argmin()), width) - 1
         wanted = min(last + 2, width)
         head = block[:, :wanted]
-        residual = np.linalg.norm(transposed @ (system @ head) - head * values[:wanted] ** 2, axis=0).max()
+        residual = np.linalg.norm(
+            transposed @ (system @ head) - head * values[:wanted] ** 2, axis=0
+        ).max()
         if residual <= _RESIDUAL * ceiling:
             return values[:wanted], head
 
@@ -79,10 +83,14 @@ def bottom_singular_vectors(system: sparse.csr_array, k: int) -> tuple[np.ndarra
             if np.log(residual / (_RESIDUAL * ceiling)) > gain * (_PRODUCT_ROUNDS - rounds):
                 solve = _inverse_gram(system)
         if solve is None:
-            block = _filter(lambda x: ceiling * x - transposed @ (system @ x), block, levels, wanted, ceiling)
+            block = _filter(
+                lambda x: ceiling * x - transposed @ (system @ x), block, levels, wanted, ceiling
+            )
         else:
             block = _filter(solve, block, values**-2, wanted, values[0] ** -2)
-    raise UserError(f"The top {k} singular vectors did not converge. Try a larger k, or a gamma further from 1.")
+    raise UserError(
+        f"The top {k} singular vectors did not converge. Try a larger k, or a gamma further from 1."
+    )
 
 
 def _is_narrow(system: sparse.csr_array) -> bool:
@@ -104,11 +112,15 @@ def _squared_norm_bound(system: sparse.csr_array) -> float:
 
 def _inverse_gram(system: sparse.csr_array) -> Operator:
     # A is diagonally dominant, so it needs no pivoting, and an ordering for symmetric patterns keeps its fill low.
-    factors = splu(system.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
+    factors = splu(
+        system.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}
+    )
     return lambda block: factors.solve(factors.solve(block, "T"))
 
 
-def _filter(operator: Operator, block: np.ndarray, levels: np.ndarray, wanted: int, top: float) -> np.ndarray:
+def _filter(
+    operator: Operator, block: np.ndarray, levels: np.ndarray, wanted: int, top: float
+) -> np.ndarray:
     """Applies a polynomial of a positive operator that is small below the block's eigenvalues, and steep above.
 
     Args:

@@ -18,7 +18,10 @@ def groups(table: Table, key: str) -> dict[str, Table]:
 
 def best_of_graphs(risks: Table) -> dict[str, dict[str, Any]]:
     """For each graph under Gaussian rewards, the k that does best, and the one that the heuristic favours."""
-    return {name: _best(rows) for name, rows in groups(groups(risks, "rewards")["gaussian"], "graph").items()}
+    return {
+        name: _best(rows)
+        for name, rows in groups(groups(risks, "rewards")["gaussian"], "graph").items()
+    }
 
 
 def advice(table: Table) -> dict[str, dict[str, Any]]:

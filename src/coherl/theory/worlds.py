@@ -41,7 +41,10 @@ def graph(name: str, states: int = STATES, *, gamma: float = GAMMA) -> Chain:
     >>> graph("chain", 3).transitions.toarray().tolist()
     [[0.0, 1.0, 0.0], [0.5, 0.0, 0.5], [0.0, 1.0, 0.0]]
     """
-    require(name in GRAPHS, f"Unknown graph {name!r}. Choose from {', '.join(GRAPHS)}.{suggest(name, GRAPHS)}")
+    require(
+        name in GRAPHS,
+        f"Unknown graph {name!r}. Choose from {', '.join(GRAPHS)}.{suggest(name, GRAPHS)}",
+    )
     checks.require_states(states)
     require(states >= 2, "A graph needs at least 2 states.")
     if name == "disconnected":
@@ -51,12 +54,17 @@ def graph(name: str, states: int = STATES, *, gamma: float = GAMMA) -> Chain:
         edges = sparse.csr_array(1 - np.eye(states))
     elif name == "star":
         corners = np.ones((states - 1, 1))
-        edges = sparse.block_array([[None, sparse.coo_array(corners)], [sparse.coo_array(corners.T), None]])
+        edges = sparse.block_array(
+            [[None, sparse.coo_array(corners)], [sparse.coo_array(corners.T), None]]
+        )
     elif name in ("chain", "torus1d"):
         edges = _line(states, wrap=name == "torus1d")
     else:
         side = math.isqrt(states)
-        require(side**2 == states, f"{name} needs a square number of states, such as {(side + 1) ** 2}, not {states}.")
+        require(
+            side**2 == states,
+            f"{name} needs a square number of states, such as {(side + 1) ** 2}, not {states}.",
+        )
         line = _line(side, wrap=name == "torus2d")
         edges = sparse.kronsum(line, line)
     return _walk(edges, gamma)
@@ -89,7 +97,9 @@ def grid(drawing: str, *, gamma: float = GAMMA, bump: bool = False) -> Chain:
     floor = ~np.isin(cells, list(WALLS))
     require(floor.any(), "The grid has no floor. Draw it with `.`, and the walls with `#`.")
     checks.require_states(int(floor.sum()))
-    lattice = sparse.kronsum(_line(floor.shape[1], wrap=False), _line(floor.shape[0], wrap=False), format="csr")
+    lattice = sparse.kronsum(
+        _line(floor.shape[1], wrap=False), _line(floor.shape[0], wrap=False), format="csr"
+    )
     edges = sparse.csr_array(lattice)[floor.ravel()][:, floor.ravel()]
     neighbours = edges.sum(axis=1)
     stays = 4 - neighbours if bump else (neighbours == 0).astype(np.float64)
@@ -101,7 +111,10 @@ def grid(drawing: str, *, gamma: float = GAMMA, bump: bool = False) -> Chain:
 def _cells(drawing: str) -> np.ndarray:
     """[rows, columns] characters."""
     limit = 10 * checks.MAX_STATES
-    require(len(drawing) <= limit, f"The grid has {len(drawing):,} characters, and the limit is {limit:,}.")
+    require(
+        len(drawing) <= limit,
+        f"The grid has {len(drawing):,} characters, and the limit is {limit:,}.",
+    )
     rows: list[str] = []
     for number, line in enumerate(drawing.splitlines(), 1):
         row = "".join(line.split()) if "." in drawing else line.strip()
@@ -140,17 +153,28 @@ def toy_text(env: Any, policy: Any = None, *, gamma: float = GAMMA) -> Chain:
     choices = _policy(policy, end, len(table[0]))
 
     def is_final(state: int) -> bool:
-        return all(to == state and not reward for moves in table[state].values() for _, to, reward, _ in moves)
+        return all(
+            to == state and not reward
+            for moves in table[state].values()
+            for _, to, reward, _ in moves
+        )
 
     steps = [
-        (state, choices[state, action] * probability, end if ended and not is_final(to) else to, reward)
+        (
+            state,
+            choices[state, action] * probability,
+            end if ended and not is_final(to) else to,
+            reward,
+        )
         for state in range(end)
         for action, moves in table[state].items()
         for probability, to, reward, ended in moves
     ]
     if any(to == end for _, _, to, _ in steps):
         steps.append((end, 1.0, end, 0.0))
-    source, probability, target, reward = map(np.array, zip(*(step for step in steps if step[1] > 0), strict=True))
+    source, probability, target, reward = map(
+        np.array, zip(*(step for step in steps if step[1] > 0), strict=True)
+    )
     states = steps[-1][0] + 1
     chain = from_matrix(
         sparse.coo_array((probability, (source, target)), shape=(states, states)),
@@ -158,14 +182,17 @@ def toy_text(env: Any, policy: Any = None, *, gamma: float = GAMMA) -> Chain:
         gamma=gamma,
     )
     first = np.searchsorted(source, np.arange(states + 1))
-    return dataclasses.replace(chain, random_rewards=Outcomes(first, probability, target, reward.astype(np.float64)))
+    return dataclasses.replace(
+        chain, random_rewards=Outcomes(first, probability, target, reward.astype(np.float64))
+    )
 
 
 def make_env(name: str) -> Any:
     import gymnasium
 
     try:
-        with warnings.catch_warnings(action="ignore"):  # the error repeats the warning about an old version
+        # The error repeats the warning about an old version.
+        with warnings.catch_warnings(action="ignore"):
             return gymnasium.make(name)
     except (gymnasium.error.Error, ImportError) as error:
         raise UserError(f"Gymnasium cannot make {name}: {error}") from error
@@ -199,7 +226,10 @@ def _policy(policy: Any, states: int, actions: int) -> np.ndarray:
     chosen = checks.per_state(array, states, "policy's actions")
     known = np.isin(chosen, np.arange(actions))
     state = known.argmin()
-    require(known.all(), f"The policy takes action {chosen[state]:g} in state {state}. Actions are 0 to {actions - 1}.")
+    require(
+        known.all(),
+        f"The policy takes action {chosen[state]:g} in state {state}. Actions are 0 to {actions - 1}.",
+    )
     return np.eye(actions)[chosen.astype(int)]
 
 

@@ -32,7 +32,10 @@ def make(name: str, seed: int = 0, **options: int) -> Problem:
     Args:
         options: those of `states`, `actions`, `dimension`, `horizon`, `hypotheses` and `continuous` that it has.
     """
-    require(name in MODELS, f"There is no model {name!r}.{suggest(name, MODELS)} The models: {', '.join(MODELS)}.")
+    require(
+        name in MODELS,
+        f"There is no model {name!r}.{suggest(name, MODELS)} The models: {', '.join(MODELS)}.",
+    )
     known = _BUILDERS[name].__kwdefaults__ or {}
     for option, value in options.items():
         require(option in known, f"{name} has no `{option}` to set. It has: {', '.join(known)}.")
@@ -46,5 +49,6 @@ def make(name: str, seed: int = 0, **options: int) -> Problem:
         "The continuous class has no number of hypotheses. Leave out `hypotheses` or `continuous`.",
     )
     rng, chooser = np.random.default_rng([seed, 1]), np.random.default_rng([seed, 2])
-    sizes = {option: int(value) for option, value in options.items()}  # NumPy's integers overflow in the limits
+    # NumPy's integers overflow in the limits.
+    sizes = {option: int(value) for option, value in options.items()}
     return _BUILDERS[name](rng, lambda count: int(chooser.integers(count)), **sizes)

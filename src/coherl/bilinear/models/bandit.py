@@ -22,7 +22,9 @@ class UnitBall(HypothesisClass):
     def __init__(self, features: np.ndarray, noise: float) -> None:
         self.features, self.horizon, self.noise = features, 1, noise  # features: [A, d]
 
-    def q(self, hypotheses: np.ndarray, h: int, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def q(
+        self, hypotheses: np.ndarray, h: int, states: np.ndarray, actions: np.ndarray
+    ) -> np.ndarray:
         return hypotheses @ self.features[actions].T
 
     def v(self, hypotheses: np.ndarray, h: int, states: np.ndarray) -> np.ndarray:
@@ -56,7 +58,8 @@ class Ellipsoid:
 
     def optimistic(self) -> tuple[Weights, float]:
         """The largest <w, phi> over an ellipsoid is <centre, phi> + its radius times |phi| in the inverse metric."""
-        whitened = linalg.solve_triangular(self._factor[:-1, :-1], self.features.T, trans="T")  # [d, A]
+        # [d, A]
+        whitened = linalg.solve_triangular(self._factor[:-1, :-1], self.features.T, trans="T")
         widths, reach = np.linalg.norm(whitened, axis=0), np.sqrt(self._slack(self._centre))
         bounds = self.features @ self._centre + reach * widths
         arm = bounds.argmax()
@@ -66,13 +69,17 @@ class Ellipsoid:
     def updated(self, f: Weights, batches: list[Batch]) -> "Ellipsoid":
         (batch,) = batches
         x = np.bincount(batch.action, batch.weight, len(self.features)) @ self.features
-        return replace(self, x=np.vstack([self.x, x]), y=np.append(self.y, batch.reward @ batch.weight))
+        return replace(
+            self, x=np.vstack([self.x, x]), y=np.append(self.y, batch.reward @ batch.weight)
+        )
 
     @cached_property
     def _factor(self) -> np.ndarray:
         """[d+1, d+1] triangle of the ridge regression's QR. The Gram matrix would be singular for a tiny R."""
         prior = np.diag(np.append(np.ones(self.x.shape[1]), 0.0))
-        (triangle,) = linalg.qr(np.vstack([np.column_stack([self.x, self.y]) / self.radius, prior]), mode="r")
+        (triangle,) = linalg.qr(
+            np.vstack([np.column_stack([self.x, self.y]) / self.radius, prior]), mode="r"
+        )
         return triangle[: len(prior)]
 
     @cached_property
@@ -101,17 +108,25 @@ def linear_bandit(
     features = _directions(rng, actions, dimension)
     weights = _directions(rng, hypotheses, dimension) * rng.uniform(0.5, 1, (hypotheses, 1))
     one = np.ones(1)
-    learner = UnitBall(features, REWARD_NOISE) if continuous else LinearClass(features[None], weights[:, None], one)
+    learner = (
+        UnitBall(features, REWARD_NOISE)
+        if continuous
+        else LinearClass(features[None], weights[:, None], one)
+    )
 
     index = pick(hypotheses)
-    world = TabularMDP(np.ones((1, actions, 1)), one[None], (features @ weights[index])[None], one, 1, REWARD_NOISE)
+    world = TabularMDP(
+        np.ones((1, actions, 1)), one[None], (features @ weights[index])[None], one, 1, REWARD_NOISE
+    )
 
     def w(g: Hypothesis) -> np.ndarray:
         return np.array([g if continuous else weights[g]])
 
     form = Form(w, phi=lambda f: features[learner.policy(f, 0, np.zeros(1, int))])
     truth = tuple(weights[index].tolist()) if continuous else index
-    return Problem(learner, world, truth, dimension, form, iterations=6 * dimension, batch_size=2000)
+    return Problem(
+        learner, world, truth, dimension, form, iterations=6 * dimension, batch_size=2000
+    )
 
 
 def _directions(rng: np.random.Generator, count: int, dimension: int) -> np.ndarray:

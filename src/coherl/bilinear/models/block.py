@@ -53,7 +53,9 @@ class BlockClass(DiscreteClass):
         greedy = which[:, None], np.arange(q.shape[1]), q.argmax(axis=2)
         errors = greedy_values(q) * flow[greedy].sum(axis=2) - reward[greedy]  # [G, d]
         if batch.h + 1 < self.horizon:
-            errors -= np.einsum("gzy,gy->gz", flow[greedy], greedy_values(self.tables[table, batch.h + 1]))
+            errors -= np.einsum(
+                "gzy,gy->gz", flow[greedy], greedy_values(self.tables[table, batch.h + 1])
+            )
         return self.actions * errors.sum(axis=1)
 
     def _tally(self, hidden: np.ndarray, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
@@ -80,15 +82,25 @@ def block_mdp(
     hypotheses: int = 1000,
 ) -> Problem:
     """Each decoder is a random partition of the observations, and each hidden Q table is Q* of a random MDP."""
-    require(states >= dimension, f"block-mdp needs at least as many states as hidden states, {dimension}.")
+    require(
+        states >= dimension,
+        f"block-mdp needs at least as many states as hidden states, {dimension}.",
+    )
     limits.require_searchable(hypotheses, horizon * states * actions)
     count = -(-hypotheses // DECODERS)
-    limits.require_fits("The hidden MDPs", models=count, dimension=dimension, actions=actions, next_states=dimension)
+    limits.require_fits(
+        "The hidden MDPs", models=count, dimension=dimension, actions=actions, next_states=dimension
+    )
     limits.require_fits("The dynamics", states=states, actions=actions, dimension=dimension)
     limits.require_fits("A policy's occupancy", horizon=horizon, states=states, actions=actions)
     transitions = peaked(rng, count, dimension, actions, dimension)
     rewards = delayed_rewards(rng, count, dimension, actions)
-    tables = plan(lambda values: rewards + np.einsum("mzay,my->mza", transitions, values), count, dimension, horizon)
+    tables = plan(
+        lambda values: rewards + np.einsum("mzay,my->mza", transitions, values),
+        count,
+        dimension,
+        horizon,
+    )
     decoders = rng.permuted(np.tile(np.arange(states) % dimension, (DECODERS, 1)), axis=1)
     learner = BlockClass(decoders, tables, hypotheses)
 
@@ -96,19 +108,34 @@ def block_mdp(
     model, hidden = truth // DECODERS, decoders[truth % DECODERS]
     emission = members(hidden, dimension)
     world = TabularMDP(
-        transitions[model, hidden], emission, rewards[model, hidden], uniform(states), horizon, REWARD_NOISE
+        transitions[model, hidden],
+        emission,
+        rewards[model, hidden],
+        uniform(states),
+        horizon,
+        REWARD_NOISE,
     )
 
     def w(g: int) -> np.ndarray:
         q = tables[g // DECODERS][:, decoders[g % DECODERS]]  # [H, S, A]
-        errors = np.take_along_axis(q - world.backup(next_values(q)), q.argmax(axis=2)[..., None], axis=2)
+        errors = np.take_along_axis(
+            q - world.backup(next_values(q)), q.argmax(axis=2)[..., None], axis=2
+        )
         return errors[..., 0] @ emission.T
 
     def phi(f: int) -> np.ndarray:
         return world.occupancy(partial(learner.policy, f)).sum(axis=2) @ (emission > 0).T
 
     iterations = max(20, 3 * dimension)
-    return Problem(learner, world, truth, dimension, Form(w, phi), iterations, batch_size=10_000 * (horizon + 1))
+    return Problem(
+        learner,
+        world,
+        truth,
+        dimension,
+        Form(w, phi),
+        iterations,
+        batch_size=10_000 * (horizon + 1),
+    )
 
 
 def _uniform_action(actions: int, h: int, states: np.ndarray) -> np.ndarray:

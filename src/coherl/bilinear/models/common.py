@@ -32,7 +32,9 @@ def members(labels: np.ndarray, groups: int) -> np.ndarray:
     return is_member / is_member.sum(axis=1, keepdims=True)
 
 
-def plan(backup: Callable[[np.ndarray], np.ndarray], count: int, states: int, horizon: int) -> np.ndarray:
+def plan(
+    backup: Callable[[np.ndarray], np.ndarray], count: int, states: int, horizon: int
+) -> np.ndarray:
     """[F, H, S, A] optimal Q tables of F models, whose `backup` takes values [F, S] to r + E V, [F, S, A]."""
     tables = [backup(np.zeros((count, states)))]
     while len(tables) < horizon:

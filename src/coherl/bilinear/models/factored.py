@@ -32,7 +32,9 @@ class FactoredClass(TabularClass):
         parts = list(limits.chunks(np.arange(count), rewards.size * 2**n))
 
         def backup(values: np.ndarray) -> np.ndarray:
-            return rewards + np.concatenate([[*self._averaged(part, values[part])][-1][..., 0] for part in parts])
+            return rewards + np.concatenate(
+                [[*self._averaged(part, values[part])][-1][..., 0] for part in parts]
+            )
 
         super().__init__(plan(backup, count, 2**n, horizon), uniform(2**n))
         # Bit i's term has mean 0 given the earlier bits, and deviates by at most half the most that it can add to V.
@@ -48,8 +50,11 @@ class FactoredClass(TabularClass):
         """The mean D_i at each table entry, [n * 4 * A], and the mean of sum_i s'_i D_i."""
         n, values = self.bits.shape[1], next_values(self.tables[f])[batch.h]
         by_entry, observed = np.empty((n, 4 * self.actions)), 0.0
-        for i, averaged in zip(reversed(range(n)), self._averaged(np.array([f]), values[None]), strict=False):
-            gains = averaged[0, ..., 1::2] - averaged[0, ..., ::2]  # [S, A, settings of the earlier bits]
+        for i, averaged in zip(
+            reversed(range(n)), self._averaged(np.array([f]), values[None]), strict=False
+        ):
+            # [S, A, settings of the earlier bits]
+            gains = averaged[0, ..., 1::2] - averaged[0, ..., ::2]
             weighted = batch.weight * gains[batch.state, batch.action, batch.next_state >> (n - i)]
             entry = self.parents[batch.state, i] * self.actions + batch.action
             by_entry[i] = np.bincount(entry, weighted, 4 * self.actions)
@@ -73,14 +78,27 @@ class FactoredClass(TabularClass):
 
 
 def factored_mdp(
-    rng: np.random.Generator, pick: Pick, *, states: int = 64, actions: int = 3, horizon: int = 4, hypotheses: int = 729
+    rng: np.random.Generator,
+    pick: Pick,
+    *,
+    states: int = 64,
+    actions: int = 3,
+    horizon: int = 4,
+    hypotheses: int = 729,
 ) -> Problem:
     """Each bit has a few random candidate tables, and a hypothesis takes one for each bit. Bits that are on pay."""
     n = states.bit_length() - 1
-    require(states == 2**n and n >= 2, f"factored-mdp needs 4, 8, 16 or another power of 2 of states, not {states}.")
+    require(
+        states == 2**n and n >= 2,
+        f"factored-mdp needs 4, 8, 16 or another power of 2 of states, not {states}.",
+    )
     limits.require_searchable(hypotheses)
-    limits.require_fits("The Q tables", hypotheses=hypotheses, horizon=horizon, states=states, actions=actions)
-    limits.require_fits("The models", hypotheses=hypotheses, states=states, actions=actions, next_states=states)
+    limits.require_fits(
+        "The Q tables", hypotheses=hypotheses, horizon=horizon, states=states, actions=actions
+    )
+    limits.require_fits(
+        "The models", hypotheses=hypotheses, states=states, actions=actions, next_states=states
+    )
     choices = next(k for k in range(1, hypotheses + 1) if k**n >= hypotheses)
     candidates = rng.beta(0.5, 0.5, (n, choices, 4, actions))
     taken = np.unravel_index(rng.choice(choices**n, hypotheses, replace=False), (choices,) * n)

@@ -7,7 +7,14 @@ import numpy as np
 
 from coherl.bilinear import limits
 from coherl.bilinear.finite import DiscreteClass, greedy_values
-from coherl.bilinear.models.common import REWARD_NOISE, Pick, delayed_rewards, members, peaked, uniform
+from coherl.bilinear.models.common import (
+    REWARD_NOISE,
+    Pick,
+    delayed_rewards,
+    members,
+    peaked,
+    uniform,
+)
 from coherl.bilinear.problem import Form, Problem
 from coherl.bilinear.worlds import TabularMDP
 from coherl.errors import require
@@ -41,9 +48,13 @@ class _Candidates:
     destinations: np.ndarray  # [F, d, K]
 
     @staticmethod
-    def draw(rng: np.random.Generator, count: int, states: int, actions: int, d: int) -> "_Candidates":
+    def draw(
+        rng: np.random.Generator, count: int, states: int, actions: int, d: int
+    ) -> "_Candidates":
         regions = max(d // 2, 1)
-        limits.require_fits("The candidate dynamics", hypotheses=count, dimension=d, regions=regions)
+        limits.require_fits(
+            "The candidate dynamics", hypotheses=count, dimension=d, regions=regions
+        )
         # What does not depend on the number of states is drawn first, so a seed is the same task at every size.
         rank, home = np.divmod(np.arange(d), regions)
         rewards = delayed_rewards(rng, count, regions, rank[-1] + 1)[:, home, rank]
@@ -52,7 +63,9 @@ class _Candidates:
         region = np.arange(states) % regions
         order = rng.permuted(np.tile(np.arange(actions), (states, 1)), axis=1)
         main = region[:, None] + regions * (order % np.bincount(home)[region, None])  # [S, A]
-        features = (1 - OWN_SHARE) * (main[..., None] == np.arange(d)) + OWN_SHARE * peaked(rng, states, actions, d)
+        features = (1 - OWN_SHARE) * (main[..., None] == np.arange(d)) + OWN_SHARE * peaked(
+            rng, states, actions, d
+        )
         return _Candidates(features, members(region, regions), rewards, destinations)
 
     def backup(self, models: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -77,7 +90,9 @@ class _Candidates:
             return learner.weights[g] - self.backup(np.full(horizon, truth), following)
 
         def phi(f: int) -> np.ndarray:
-            return np.tensordot(world.occupancy(partial(learner.policy, f)), learner.features, axes=2)
+            return np.tensordot(
+                world.occupancy(partial(learner.policy, f)), learner.features, axes=2
+            )
 
         return Problem(learner, world, truth, d, Form(w, phi), iterations=max(20, 3 * d))
 
@@ -93,13 +108,19 @@ def linear_mdp(
     hypotheses: int = 1000,
 ) -> Problem:
     """P(s' | s, a) = <phi(s, a), mu(s')> and r = <phi, theta>. Hypotheses are Q* for random mu and theta."""
-    require(states >= dimension, f"linear-mdp needs at least as many states as its dimension, {dimension}.")
+    require(
+        states >= dimension,
+        f"linear-mdp needs at least as many states as its dimension, {dimension}.",
+    )
     _require_small(hypotheses, horizon, states, actions, dimension)
     models = _Candidates.draw(rng, hypotheses, states, actions, dimension)
     learner = LinearClass(models.features, models.optimal_weights(horizon), uniform(states))
 
     truth = pick(hypotheses)
-    emission, rewards = models.destinations[truth] @ models.regions, models.features @ models.rewards[truth]
+    emission, rewards = (
+        models.destinations[truth] @ models.regions,
+        models.features @ models.rewards[truth],
+    )
     world = TabularMDP(models.features, emission, rewards, uniform(states), horizon, REWARD_NOISE)
     return models.problem(learner, world, truth)
 
@@ -141,7 +162,9 @@ def linear_bellman_complete(
 
     truth = pick(hypotheses)
     emission = np.kron(models.destinations[truth] @ models.regions, stay)
-    world = TabularMDP(mixing, emission, features @ models.rewards[truth], uniform(states), horizon, REWARD_NOISE)
+    world = TabularMDP(
+        mixing, emission, features @ models.rewards[truth], uniform(states), horizon, REWARD_NOISE
+    )
     return models.problem(learner, world, truth)
 
 
@@ -149,7 +172,11 @@ def _action_values(weights: np.ndarray, features: np.ndarray) -> np.ndarray:
     """[G, n, A] from weights [G, d] and features [n, A, d]."""
     states, actions, d = features.shape
     # Actions lead in memory, where the maximum over them is quick.
-    return (features.swapaxes(0, 1).reshape(-1, d) @ weights.T).reshape(actions, states, len(weights)).T
+    return (
+        (features.swapaxes(0, 1).reshape(-1, d) @ weights.T)
+        .reshape(actions, states, len(weights))
+        .T
+    )
 
 
 def _require_small(hypotheses: int, horizon: int, states: int, actions: int, rank: int) -> None:

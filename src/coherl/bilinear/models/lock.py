@@ -14,7 +14,8 @@ from coherl.bilinear.models.common import Pick, next_values
 from coherl.bilinear.problem import Form, Problem
 from coherl.bilinear.worlds import TabularMDP
 
-BEST_VALUE = 0.6  # even the right combination jams the rest of the time, so one episode proves nothing
+# Even the right combination jams the rest of the time, so one episode proves nothing.
+BEST_VALUE = 0.6
 
 
 class CombinationClass(DiscreteClass):
@@ -22,9 +23,12 @@ class CombinationClass(DiscreteClass):
 
     def __init__(self, actions: int, horizon: int) -> None:
         self.place_values = actions ** np.arange(horizon)
-        self.chance = BEST_VALUE ** (1 / max(horizon - 1, 1))  # that a right digit moves the lock on
+        # The chance that a right digit moves the lock on.
+        self.chance = BEST_VALUE ** (1 / max(horizon - 1, 1))
         self.values = self.chance ** np.arange(horizon)[::-1]
-        super().__init__(actions**horizon, horizon, actions, np.eye(horizon + 1)[0], reward_noise=0.0)
+        super().__init__(
+            actions**horizon, horizon, actions, np.eye(horizon + 1)[0], reward_noise=0.0
+        )
 
     def action_values(self, hypotheses: np.ndarray, h: int, states: np.ndarray) -> np.ndarray:
         digits = hypotheses // self.place_values[h] % self.actions
@@ -32,22 +36,35 @@ class CombinationClass(DiscreteClass):
         return is_right * (self.values[h] * (states == h))[:, None]
 
 
-def combination_lock(rng: np.random.Generator, pick: Pick, *, actions: int = 2, horizon: int = 10) -> Problem:
+def combination_lock(
+    rng: np.random.Generator, pick: Pick, *, actions: int = 2, horizon: int = 10
+) -> Problem:
     limits.require_searchable(actions**horizon, horizon * (horizon + 1) * actions)
     learner = CombinationClass(actions, horizon)
 
     truth = pick(actions**horizon)
-    digits, steps, states = truth // learner.place_values % actions, np.arange(horizon), np.arange(horizon + 1)
-    transitions, rewards = np.zeros((horizon + 1, actions, horizon + 1)), np.zeros((horizon + 1, actions))
+    digits, steps, states = (
+        truth // learner.place_values % actions,
+        np.arange(horizon),
+        np.arange(horizon + 1),
+    )
+    transitions, rewards = (
+        np.zeros((horizon + 1, actions, horizon + 1)),
+        np.zeros((horizon + 1, actions)),
+    )
     transitions[steps[:-1], digits[:-1], steps[1:]] = learner.chance
     transitions[:, :, horizon] = 1 - transitions.sum(axis=2)
     rewards[horizon - 1, digits[-1]] = 1
     world = TabularMDP(transitions, np.eye(horizon + 1), rewards, np.eye(horizon + 1)[0], horizon)
 
     def w(g: int) -> np.ndarray:
-        q = np.concatenate([learner.action_values(np.array([g]), h, states) for h in range(horizon)])
+        q = np.concatenate(
+            [learner.action_values(np.array([g]), h, states) for h in range(horizon)]
+        )
         return (q - world.backup(next_values(q)))[steps, steps]
 
     form = Form(w, lambda f: world.occupancy(partial(learner.policy, f))[steps, steps])
     iterations = horizon * (actions - 1) + 1  # each iteration rules out a digit
-    return Problem(learner, world, truth, actions, form, iterations, batch_size=20 * (iterations + 10))
+    return Problem(
+        learner, world, truth, actions, form, iterations, batch_size=20 * (iterations + 10)
+    )

@@ -40,10 +40,14 @@ class _Solution:
         m, p = np.zeros((*models, horizon, size, size)), np.zeros((*models, horizon + 1, n, n))
         gains, offsets = np.zeros((*models, horizon, size - n, n)), np.zeros((*models, horizon + 1))
         for h in reversed(range(horizon)):
-            m[..., h, :, :] = now = np.diag(_costs(n, size)) + dynamics.mT @ p[..., h + 1, :, :] @ dynamics
+            m[..., h, :, :] = now = (
+                np.diag(_costs(n, size)) + dynamics.mT @ p[..., h + 1, :, :] @ dynamics
+            )
             gains[..., h, :, :] = gain = -np.linalg.solve(now[..., n:, n:], now[..., n:, :n])
             p[..., h, :, :] = now[..., :n, :n] + now[..., :n, n:] @ gain
-            offsets[..., h] = offsets[..., h + 1] + PROCESS_NOISE**2 * np.linalg.trace(p[..., h + 1, :, :])
+            offsets[..., h] = offsets[..., h + 1] + PROCESS_NOISE**2 * np.linalg.trace(
+                p[..., h + 1, :, :]
+            )
         return _Solution(m, p, gains, offsets)
 
     def start_values(self) -> np.ndarray:
@@ -55,9 +59,13 @@ class QuadraticClass(FiniteClass):
 
     def __init__(self, dynamics: np.ndarray, horizon: int) -> None:
         self.solution = _Solution.of(dynamics, horizon)
-        super().__init__(self.solution.start_values(), horizon, _largest_deviation(dynamics, self.solution))
+        super().__init__(
+            self.solution.start_values(), horizon, _largest_deviation(dynamics, self.solution)
+        )
 
-    def q(self, hypotheses: np.ndarray, h: int, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def q(
+        self, hypotheses: np.ndarray, h: int, states: np.ndarray, actions: np.ndarray
+    ) -> np.ndarray:
         z, m = np.hstack([states, actions]), self.solution.m[hypotheses, h]
         return -(z @ m * z).sum(axis=2) - self.solution.offsets[hypotheses, h, None]
 
@@ -73,10 +81,14 @@ class QuadraticClass(FiniteClass):
 
         def cost(matrices: np.ndarray, h: int, x: np.ndarray) -> np.ndarray:
             moment = x.T * batch.weight @ x
-            return np.tensordot(matrices[hypotheses, h], moment) + self.solution.offsets[hypotheses, h]
+            return (
+                np.tensordot(matrices[hypotheses, h], moment) + self.solution.offsets[hypotheses, h]
+            )
 
         now = cost(self.solution.m, batch.h, np.hstack([batch.state, batch.action]))
-        return cost(self.solution.p, batch.h + 1, batch.next_state) - now - batch.reward @ batch.weight
+        return (
+            cost(self.solution.p, batch.h + 1, batch.next_state) - now - batch.reward @ batch.weight
+        )
 
     def entries_per_hypothesis(self, batch: Batch) -> int:
         return self.solution.m[0, 0].size
@@ -95,7 +107,9 @@ class Regulator(World):
         ) -> tuple[np.ndarray, np.ndarray]:
             return self._outcome(np.hstack([states, actions]), rng.standard_normal(states.shape))
 
-        return Environment(lambda count, rng: rng.standard_normal((count, len(self.dynamics))), step)
+        return Environment(
+            lambda count, rng: rng.standard_normal((count, len(self.dynamics))), step
+        )
 
     def moments(self, policy: Policy, action_variance: float = 0.0) -> np.ndarray:
         """[H, n + k, n + k] E zz' at each step, where the policy's actions have added noise of that variance."""
@@ -115,11 +129,18 @@ class Regulator(World):
 
     def random_policy_value(self) -> float:
         n, size = self.dynamics.shape
-        return self._total_reward(self.moments(lambda h, states: np.zeros((len(states), size - n)), 1.0))
+        return self._total_reward(
+            self.moments(lambda h, states: np.zeros((len(states), size - n)), 1.0)
+        )
 
-    def exact_batch(self, policy: Policy, h: int, estimation_policy: RandomPolicy | None = None) -> Batch:
+    def exact_batch(
+        self, policy: Policy, h: int, estimation_policy: RandomPolicy | None = None
+    ) -> Batch:
         """4n points with the mean and covariance of (x, noise), over which any quadratic averages exactly."""
-        require(estimation_policy is None, "The regulator's actions are continuous: use the greedy policy.")
+        require(
+            estimation_policy is None,
+            "The regulator's actions are continuous: use the greedy policy.",
+        )
         n = len(self.dynamics)
         root = linalg.block_diag(linalg.cholesky(self.moments(policy)[h, :n, :n]), np.eye(n))
         states, noise = np.hsplit(np.sqrt(2 * n) * np.vstack([root, -root]), 2)
@@ -141,7 +162,9 @@ class Regulator(World):
         }
 
     def _outcome(self, z: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return -np.square(z) @ _costs(*self.dynamics.shape), z @ self.dynamics.T + PROCESS_NOISE * noise
+        return -np.square(z) @ _costs(
+            *self.dynamics.shape
+        ), z @ self.dynamics.T + PROCESS_NOISE * noise
 
     def _gains(self, policy: Policy) -> np.ndarray:
         return np.stack([policy(h, np.eye(len(self.dynamics))).T for h in range(self.horizon)])
@@ -151,17 +174,30 @@ class Regulator(World):
 
 
 def lqr(
-    rng: np.random.Generator, pick: Pick, *, states: int = 3, actions: int = 2, horizon: int = 4, hypotheses: int = 2000
+    rng: np.random.Generator,
+    pick: Pick,
+    *,
+    states: int = 3,
+    actions: int = 2,
+    horizon: int = 4,
+    hypotheses: int = 2000,
 ) -> Problem:
     """`states` and `actions` count coordinates. Each A is orthogonal, times 0.9 to 1.1, and each B is Gaussian."""
     size = states + actions
-    require(size <= MAX_VARIABLES, f"lqr takes at most {MAX_VARIABLES} coordinates of states and actions together.")
+    require(
+        size <= MAX_VARIABLES,
+        f"lqr takes at most {MAX_VARIABLES} coordinates of states and actions together.",
+    )
     require(horizon <= MAX_HORIZON, f"lqr takes a horizon of at most {MAX_HORIZON}, not {horizon}.")
     limits.require_searchable(hypotheses)
-    limits.require_fits("The Q-functions", hypotheses=hypotheses, horizon=horizon, matrix_entries=size**2)
+    limits.require_fits(
+        "The Q-functions", hypotheses=hypotheses, horizon=horizon, matrix_entries=size**2
+    )
     left, _, right = np.linalg.svd(rng.normal(size=(hypotheses, states, states)))
     a = left @ right * rng.uniform(0.9, 1.1, (hypotheses, 1, 1))
-    dynamics = np.concatenate([a, rng.normal(0, 0.5 / np.sqrt(states), (hypotheses, states, actions))], axis=2)
+    dynamics = np.concatenate(
+        [a, rng.normal(0, 0.5 / np.sqrt(states), (hypotheses, states, actions))], axis=2
+    )
     learner = QuadraticClass(dynamics, horizon)
 
     truth = pick(hypotheses)
@@ -169,7 +205,10 @@ def lqr(
     rows, columns = np.triu_indices(size)
 
     def w(g: int) -> np.ndarray:
-        backup = np.diag(_costs(states, size)) + world.dynamics.T @ learner.solution.p[g, 1:] @ world.dynamics
+        backup = (
+            np.diag(_costs(states, size))
+            + world.dynamics.T @ learner.solution.p[g, 1:] @ world.dynamics
+        )
         return (backup - learner.solution.m[g])[:, rows, columns] * np.where(rows == columns, 1, 2)
 
     form = Form(w, lambda f: world.moments(partial(learner.policy, f))[:, rows, columns])
@@ -192,6 +231,8 @@ def _largest_deviation(dynamics: np.ndarray, solution: _Solution) -> float:
         for h, gain in enumerate(np.roll(solution.gains, shift, axis=0).swapaxes(0, 1)):
             loop, p = dynamics[..., :n] + dynamics[..., n:] @ gain, solution.p[:, h + 1]
             drift = loop @ state @ loop.mT
-            variance = PROCESS_NOISE**2 * np.linalg.trace(p @ p @ (4 * drift + 2 * PROCESS_NOISE**2 * identity))
+            variance = PROCESS_NOISE**2 * np.linalg.trace(
+                p @ p @ (4 * drift + 2 * PROCESS_NOISE**2 * identity)
+            )
             largest, state = max(largest, variance.max()), drift + PROCESS_NOISE**2 * identity
     return float(np.sqrt(largest))

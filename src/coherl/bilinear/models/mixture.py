@@ -10,14 +10,25 @@ import numpy as np
 from coherl.bilinear import limits
 from coherl.bilinear.finite import TabularClass, totals
 from coherl.bilinear.interface import Batch
-from coherl.bilinear.models.common import REWARD_NOISE, Pick, delayed_rewards, next_values, peaked, plan, uniform
+from coherl.bilinear.models.common import (
+    REWARD_NOISE,
+    Pick,
+    delayed_rewards,
+    next_values,
+    peaked,
+    plan,
+    uniform,
+)
 from coherl.bilinear.problem import Form, Problem
 from coherl.bilinear.worlds import TabularMDP
 
 
 class MixtureClass(TabularClass):
-    def __init__(self, transitions: np.ndarray, rewards: np.ndarray, weights: np.ndarray, horizon: int) -> None:
-        self.transitions, self.rewards, self.weights = transitions, rewards, weights  # [d, S, A, S], [d, S, A], [F, d]
+    def __init__(
+        self, transitions: np.ndarray, rewards: np.ndarray, weights: np.ndarray, horizon: int
+    ) -> None:
+        # [d, S, A, S], [d, S, A], [F, d]
+        self.transitions, self.rewards, self.weights = transitions, rewards, weights
         states = rewards.shape[1]
 
         def backup(values: np.ndarray) -> np.ndarray:
@@ -52,8 +63,12 @@ def linear_mixture(
 ) -> Problem:
     """The known MDPs are random, and so are the hypotheses, on the simplex."""
     limits.require_searchable(hypotheses)
-    limits.require_fits("The Q tables", hypotheses=hypotheses, horizon=horizon, states=states, actions=actions)
-    limits.require_fits("The known MDPs", dimension=dimension, states=states, actions=actions, next_states=states)
+    limits.require_fits(
+        "The Q tables", hypotheses=hypotheses, horizon=horizon, states=states, actions=actions
+    )
+    limits.require_fits(
+        "The known MDPs", dimension=dimension, states=states, actions=actions, next_states=states
+    )
     limits.require_fits("The weights", hypotheses=hypotheses, dimension=dimension)
     weights = rng.dirichlet(np.full(dimension, 0.5), hypotheses)
     transitions = peaked(rng, dimension, states, actions, states)
@@ -62,11 +77,19 @@ def linear_mixture(
 
     truth = pick(hypotheses)
     mixed = partial(np.tensordot, weights[truth], axes=1)
-    world = TabularMDP(mixed(transitions), np.eye(states), mixed(rewards), uniform(states), horizon, REWARD_NOISE)
+    world = TabularMDP(
+        mixed(transitions), np.eye(states), mixed(rewards), uniform(states), horizon, REWARD_NOISE
+    )
 
     def phi(f: int) -> np.ndarray:
-        steps = zip(next_values(learner.tables[f]), world.occupancy(partial(learner.policy, f)), strict=True)
-        return np.stack([learner.forecasts(values) @ occupancy.ravel() for values, occupancy in steps])
+        steps = zip(
+            next_values(learner.tables[f]), world.occupancy(partial(learner.policy, f)), strict=True
+        )
+        return np.stack(
+            [learner.forecasts(values) @ occupancy.ravel() for values, occupancy in steps]
+        )
 
     form = Form(lambda g: np.tile(weights[g], (horizon, 1)), phi)
-    return Problem(learner, world, truth, dimension, form, iterations=max(20, 3 * dimension), batch_size=50_000)
+    return Problem(
+        learner, world, truth, dimension, form, iterations=max(20, 3 * dimension), batch_size=50_000
+    )

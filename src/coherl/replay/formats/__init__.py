@@ -24,11 +24,17 @@ _EXPECTED = (
 
 def open_source(path: str | os.PathLike[str]) -> Source:
     """Finds the dataset in or below a folder and recognizes its format. `tfds:NAME` names one instead."""
-    folder = tfds.prepare(str(path)) if str(path).startswith(tfds.PREFIX) else Path(path).expanduser()
+    folder = (
+        tfds.prepare(str(path)) if str(path).startswith(tfds.PREFIX) else Path(path).expanduser()
+    )
     if _names_a_run(folder) and (run := rl_unplugged.recognize(folder.parent, folder.name)):
         return run
     if not folder.is_dir():
-        hint = f"To fetch a dataset by name, write {tfds.PREFIX}{path}." if str(path).startswith("rlu_atari") else ""
+        hint = (
+            f"To fetch a dataset by name, write {tfds.PREFIX}{path}."
+            if str(path).startswith("rlu_atari")
+            else ""
+        )
         problem = "is a file" if folder.exists() else "does not exist"
         raise UserError(f"The data folder {folder} {problem}.\n{hint or _EXPECTED}")
     folder = _descend(folder)
@@ -49,7 +55,11 @@ def exists(path: str | os.PathLike[str]) -> bool:
 
 def _names_a_run(path: Path) -> bool:
     """RL Unplugged's raw runs share a folder, so Pong/run_2 stands for the files Pong/run_2-*."""
-    return not path.exists() and bool(rl_unplugged.RUN_NAME.fullmatch(path.name)) and path.parent.is_dir()
+    return (
+        not path.exists()
+        and bool(rl_unplugged.RUN_NAME.fullmatch(path.name))
+        and path.parent.is_dir()
+    )
 
 
 def _holds(folder: Path, depth: int = 0) -> bool:
@@ -65,7 +75,9 @@ def _descend(folder: Path, depth: int = _SEARCH_DEPTH) -> Path:
     found = {child.name: child for child in streams.subfolders(folder) if _holds(child, depth - 1)}
     if not found:
         return folder
-    runs = {name: match for name in found if (match := re.fullmatch(r"(|(?:.*_)?run_?)([0-9]+)", name))}
+    runs = {
+        name: match for name in found if (match := re.fullmatch(r"(|(?:.*_)?run_?)([0-9]+)", name))
+    }
     versions = [name for name in found if re.fullmatch(r"[0-9]+\.[0-9]+\.[0-9]+", name)]
     if "replay_logs" in found:
         chosen = "replay_logs"
@@ -75,7 +87,12 @@ def _descend(folder: Path, depth: int = _SEARCH_DEPTH) -> Path:
         chosen = max(versions, key=lambda name: [int(part) for part in name.split(".")])
     else:
         chosen = next(iter(found))
-        require(len(found) == 1, f"{folder} holds several datasets: {listed(list(found))}. Name one of them.")
+        require(
+            len(found) == 1,
+            f"{folder} holds several datasets: {listed(list(found))}. Name one of them.",
+        )
     if len(found) > 1:
-        progress.say(f"{folder} holds {listed(list(found))}. Using {found[chosen]}; for another, name its folder.")
+        progress.say(
+            f"{folder} holds {listed(list(found))}. Using {found[chosen]}; for another, name its folder."
+        )
     return _descend(found[chosen], depth - 1)

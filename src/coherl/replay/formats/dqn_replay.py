@@ -12,7 +12,13 @@ import numpy as np
 from coherl import games
 from coherl.errors import require
 from coherl.replay.formats import npy, streams, threads
-from coherl.replay.formats.snapshot import ARRAYS, EPISODE_ENDS, PADDING_ROWS, Snapshot, open_snapshot
+from coherl.replay.formats.snapshot import (
+    ARRAYS,
+    EPISODE_ENDS,
+    PADDING_ROWS,
+    Snapshot,
+    open_snapshot,
+)
 from coherl.replay.formats.source import Published, Span, leading, listed
 from coherl.replay.formats.streams import FIX
 from coherl.replay.rows import FIRST, Columns, Rows
@@ -52,18 +58,26 @@ class DqnReplay(Published):
             return self.found
         *_, (_, before), (name, last) = self.found.items()
         cursor = last.cursor_after(before) if last.oldest == before.add_count + 1 else None
-        return self.found if cursor is None else self.found | {name: dataclasses.replace(last, add_count=cursor)}
+        return (
+            self.found
+            if cursor is None
+            else self.found | {name: dataclasses.replace(last, add_count=cursor)}
+        )
 
     def select(self, percent: float) -> list[Span]:
         """Spans count rows from the buffer's start: row r is at r mod capacity in the shard's arrays."""
         spans = []
-        for before, (name, shard) in zip([None, *self.shards.values()], self.shards.items(), strict=False):
+        for before, (name, shard) in zip(
+            [None, *self.shards.values()], self.shards.items(), strict=False
+        ):
             start = _first_new_row(shard, before) if before else shard.oldest
             joined = percent == 100 and start > shard.oldest
             if percent < 100 and (start + 1) % shard.capacity == 0:
                 start += 1  # the array's last row is not worth inflating the whole file for
             if start < shard.add_count:
-                spans.append(Span(name, start, start + leading(shard.add_count - start, percent), joined))
+                spans.append(
+                    Span(name, start, start + leading(shard.add_count - start, percent), joined)
+                )
         return spans
 
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
@@ -88,7 +102,10 @@ class DqnReplay(Published):
 
         arrays = [array for shard in self.found.values() for array in shard.arrays.values()]
         total = sum(array.dtype.itemsize * int(np.prod(array.shape)) for array in arrays)
-        with progress.track("Verifying", total, "bytes") as advance, threads.mapped(inflate, arrays, advance) as done:
+        with (
+            progress.track("Verifying", total, "bytes") as advance,
+            threads.mapped(inflate, arrays, advance) as done,
+        ):
             list(done)
 
 
@@ -96,7 +113,10 @@ def _first_new_row(shard: Snapshot, before: Snapshot) -> int:
     """Rows that two snapshots of one buffer share are kept once."""
     if shard.add_count < before.add_count:
         # DQN-Replay's closing shard stores its cursor as add_count. It is new unless no row was added.
-        is_copy = shard.add_count == before.add_count % before.capacity and shard.agrees_with(before).all()
+        is_copy = (
+            shard.add_count == before.add_count % before.capacity
+            and shard.agrees_with(before).all()
+        )
         return shard.add_count if is_copy else shard.oldest
     shared = np.arange(shard.oldest, max(before.add_count, shard.oldest)) % shard.capacity
     # With less overlap than this, the later snapshot cannot tell its padding.
@@ -107,14 +127,20 @@ def _first_new_row(shard: Snapshot, before: Snapshot) -> int:
 def holds(folder: Path) -> bool:
     names = [file.name for file in folder.iterdir()]
     patterns = (_FILE_NAME, _NAME_THAT_A_SHELL_ATE)
-    return any(pattern.fullmatch(name) for pattern in patterns for name in names) or bool(_d4rl_paths(folder))
+    return any(pattern.fullmatch(name) for pattern in patterns for name in names) or bool(
+        _d4rl_paths(folder)
+    )
 
 
 def recognize(folder: Path) -> DqnReplay | None:
     paths = _checkpoint_paths(folder)
     counted = bool(paths)
     paths = paths or _d4rl_paths(folder)
-    eaten = [file.name for file in sorted(folder.iterdir()) if _NAME_THAT_A_SHELL_ATE.fullmatch(file.name)]
+    eaten = [
+        file.name
+        for file in sorted(folder.iterdir())
+        if _NAME_THAT_A_SHELL_ATE.fullmatch(file.name)
+    ]
     require(
         not eaten or any("observation" in arrays for arrays in paths.values()),
         f"{folder} holds {listed(eaten)}: a shell expanded $store$ in the files' names, and they overwrote each other."
@@ -128,10 +154,15 @@ def recognize(folder: Path) -> DqnReplay | None:
             following == number + 1 or (not counted and set(numbers) <= _D4RL_SHARDS),
             f"{folder} lacks shard {listed(range(number + 1, following))}. {FIX}",
         )
-    shards = {f"shard {n}": open_snapshot(f"Shard {n} in {folder}", paths[n], None if counted else n) for n in numbers}
+    shards = {
+        f"shard {n}": open_snapshot(f"Shard {n} in {folder}", paths[n], None if counted else n)
+        for n in numbers
+    }
     first = shards[f"shard {numbers[0]}"]
     _name_absent_shards(folder, numbers, counted, first.capacity)
-    return DqnReplay(folder, shards, counted, games.opened_by(_opening(first)) or games.named_in(folder))
+    return DqnReplay(
+        folder, shards, counted, games.opened_by(_opening(first)) or games.named_in(folder)
+    )
 
 
 def _checkpoint_paths(folder: Path) -> _Paths:
@@ -145,7 +176,9 @@ def _checkpoint_paths(folder: Path) -> _Paths:
 def _d4rl_paths(folder: Path) -> _Paths:
     """A folder to a shard, named by its number. `folder` may itself be one."""
     paths: _Paths = {}
-    shards = [child for child in streams.subfolders(folder) if child.name.isdecimal()] or [folder.absolute()]
+    shards = [child for child in streams.subfolders(folder) if child.name.isdecimal()] or [
+        folder.absolute()
+    ]
     for shard in shards:
         for file in sorted(shard.iterdir()):
             if match := _D4RL_FILE_NAME.fullmatch(file.name):
@@ -167,7 +200,9 @@ def _name_absent_shards(folder: Path, numbers: list[int], counted: bool, capacit
             f"Using shard {listed(numbers)}."
         )
     if not counted and numbers[-1] == _PUBLIC_SHARDS and _PUBLIC_SHARDS - 1 not in numbers:
-        progress.say("Warning: shard 50 ends with older rows, which cannot be told from its own without shard 49.")
+        progress.say(
+            "Warning: shard 50 ends with older rows, which cannot be told from its own without shard 49."
+        )
 
 
 def _opening(shard: Snapshot) -> Iterator[np.ndarray]:

@@ -39,8 +39,12 @@ class _Keys(NamedTuple):
     reward: str
 
 
-_RAW = _Keys("rl-unplugged", "checkpoint_idx", "episode_idx", "observations", "actions", "unclipped_rewards")
-_PREPARED = _Keys("tfds", "checkpoint_id", "episode_id", "steps/observation", "steps/action", "steps/reward")
+_RAW = _Keys(
+    "rl-unplugged", "checkpoint_idx", "episode_idx", "observations", "actions", "unclipped_rewards"
+)
+_PREPARED = _Keys(
+    "tfds", "checkpoint_id", "episode_id", "steps/observation", "steps/action", "steps/reward"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +60,12 @@ class Episode:
     terminal: bool
 
     def columns(self, steps: np.ndarray) -> Columns:
-        flags = FIRST * (steps == 0) + (TERMINAL if self.terminal else CUT) * (steps == len(self.action) - 1)
-        return Columns(self.action[steps].astype(np.int32), self.reward[steps], flags.astype(np.uint8))
+        flags = FIRST * (steps == 0) + (TERMINAL if self.terminal else CUT) * (
+            steps == len(self.action) - 1
+        )
+        return Columns(
+            self.action[steps].astype(np.int32), self.reward[steps], flags.astype(np.uint8)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +86,10 @@ class Episodes(Published):
         if self._index[0].checkpoint is None:
             return leading_spans(equal_blocks(int(self._edges[-1])), percent)
         checkpoints = itertools.groupby(self._index, lambda episode: episode.checkpoint)
-        rows = {f"checkpoint {n}": sum(len(episode.action) for episode in group) for n, group in checkpoints}
+        rows = {
+            f"checkpoint {n}": sum(len(episode.action) for episode in group)
+            for n, group in checkpoints
+        }
         return leading_spans(rows, percent)
 
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
@@ -94,9 +105,13 @@ class Episodes(Published):
                     features = example.Example(record)
                     pngs = features.strings(_keys(features, path).observation)
                     if len(pngs) != len(episode.action):
-                        raise ValueError(f"an episode has {len(episode.action):,} actions but {len(pngs):,} frames")
+                        raise ValueError(
+                            f"an episode has {len(episode.action):,} actions but {len(pngs):,} frames"
+                        )
                     for chunk in np.split(steps, range(CHUNK_ROWS, len(steps), CHUNK_ROWS)):
-                        yield Rows(example.frames([pngs[step] for step in chunk]), episode.columns(chunk))
+                        yield Rows(
+                            example.frames([pngs[step] for step in chunk]), episode.columns(chunk)
+                        )
 
     def verify(self) -> None:
         """Listing the episodes reads every file to its end."""
@@ -105,7 +120,9 @@ class Episodes(Published):
     def _steps(self, span: Span) -> Iterator[tuple[Episode, np.ndarray]]:
         """The episodes that a span touches, and which steps of each."""
         numbers = span.numbers()
-        owners, firsts = np.unique(np.searchsorted(self._edges, numbers, "right") - 1, return_index=True)
+        owners, firsts = np.unique(
+            np.searchsorted(self._edges, numbers, "right") - 1, return_index=True
+        )
         for owner, rows in zip(owners, np.split(numbers, firsts[1:]), strict=True):
             yield self._index[owner], rows - self._edges[owner]
 
@@ -132,7 +149,9 @@ class Episodes(Published):
                 "Keep one copy of one run in a folder.",
             )
             if other.checkpoint not in (one.checkpoint, one.checkpoint + 1):
-                progress.say(f"Warning: {self.path} skips from checkpoint {one.checkpoint} to {other.checkpoint}.")
+                progress.say(
+                    f"Warning: {self.path} skips from checkpoint {one.checkpoint} to {other.checkpoint}."
+                )
         return index
 
     def _list_file(self, path: Path, advance: progress.Advance) -> list[Episode]:
@@ -149,7 +168,9 @@ class Episodes(Published):
         return episodes
 
 
-def open_episodes(folder: Path, counts: dict[Path, int | None], game: str | None = None) -> Episodes:
+def open_episodes(
+    folder: Path, counts: dict[Path, int | None], game: str | None = None
+) -> Episodes:
     """Looks at the first record, which tells the format and often the game."""
     path = next((path for path, count in counts.items() if count != 0), None)
     if path is None:
@@ -161,7 +182,9 @@ def open_episodes(folder: Path, counts: dict[Path, int | None], game: str | None
         features = example.Example(first[1])
         keys = _keys(features, path)
         opening = example.frames(features.strings(keys.observation)[:1])
-    return Episodes(folder, counts, keys.format, games.opened_by(opening) or game or games.named_in(folder))
+    return Episodes(
+        folder, counts, keys.format, games.opened_by(opening) or game or games.named_in(folder)
+    )
 
 
 def starts_with_play(path: Path) -> bool:
@@ -169,7 +192,9 @@ def starts_with_play(path: Path) -> bool:
     with contextlib.suppress(ValueError):
         for _, record in records.scan(path) if records.looks_like(path) else ():
             features = example.Example(record)
-            return any(key in features for key in (_RAW.observation, _PREPARED.observation, "o_tp1"))
+            return any(
+                key in features for key in (_RAW.observation, _PREPARED.observation, "o_tp1")
+            )
     return False
 
 
@@ -179,14 +204,24 @@ def parse(record: bytes, path: Path, position: int) -> Episode:
         keys = _keys(features, path)
         action, reward = features.integers(keys.action), features.floats(keys.reward)
         # TFDS shifts the discounts of an ended episode, so only its own flag can be trusted.
-        ended = features.floats("discounts") == 0 if keys is _RAW else features.integers("steps/is_terminal") != 0
+        ended = (
+            features.floats("discounts") == 0
+            if keys is _RAW
+            else features.integers("steps/is_terminal") != 0
+        )
         if not len(action) == len(reward) == len(ended) > 0:
-            raise ValueError(f"an episode's lists have {listed([len(action), len(reward), len(ended)])} steps")
+            raise ValueError(
+                f"an episode's lists have {listed([len(action), len(reward), len(ended)])} steps"
+            )
         if action.min() < 0 or action.max() >= FULL_ACTION_SET:
             raise ValueError(f"its actions run from {action.min()} to {action.max()}")
-        checkpoint = features.integers(keys.checkpoint).item() if keys.checkpoint in features else None
+        checkpoint = (
+            features.integers(keys.checkpoint).item() if keys.checkpoint in features else None
+        )
         number = features.integers(keys.episode).item()
-    return Episode(path, position, checkpoint, number, action.astype(np.uint8), reward, bool(ended[-1]))
+    return Episode(
+        path, position, checkpoint, number, action.astype(np.uint8), reward, bool(ended[-1])
+    )
 
 
 def _keys(features: example.Example, path: Path) -> _Keys:
@@ -196,7 +231,10 @@ def _keys(features: example.Example, path: Path) -> _Keys:
         "Get its episodes instead: the folder atari_episodes_ordered, or tfds:rlu_atari_checkpoints_ordered.",
     )
     keys = _RAW if _RAW.observation in features else _PREPARED
-    require(keys.observation in features, f"{path} holds records, but not RL Unplugged's Atari episodes.")
+    require(
+        keys.observation in features,
+        f"{path} holds records, but not RL Unplugged's Atari episodes.",
+    )
     return keys
 
 

@@ -31,7 +31,9 @@ message_type { name: "Strings" field { name: "value" number: 1 label: LABEL_REPE
 message_type { name: "Floats" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_FLOAT } }
 message_type { name: "Integers" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_INT64 } }
 """
-_MESSAGES = message_factory.GetMessages([text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())])
+_MESSAGES = message_factory.GetMessages(
+    [text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())]
+)
 
 
 class Example:

@@ -41,10 +41,16 @@ class Native:
         if self.game or not games.find(game):
             return self
         spec = replace(self.spec, num_actions=games.spec(game).num_actions)
-        return replace(self, stored=replace(self.stored, manifest=self.stored.manifest | {"game": game}, spec=spec))
+        return replace(
+            self,
+            stored=replace(self.stored, manifest=self.stored.manifest | {"game": game}, spec=spec),
+        )
 
     def select(self, percent: float | Fraction) -> list[Span]:
-        shards = {f"shard {number}": rows for number, rows in enumerate(self.stored.manifest["shard_rows"] or [])}
+        shards = {
+            f"shard {number}": rows
+            for number, rows in enumerate(self.stored.manifest["shard_rows"] or [])
+        }
         return leading_spans(shards or equal_blocks(self.stored.manifest["rows"]), percent)
 
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:

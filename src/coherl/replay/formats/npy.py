@@ -68,12 +68,25 @@ def open_array(path: Path) -> ArrayFile:
 def _from_header(path: Path, content: bytes) -> ArrayFile:
     header = io.BytesIO(content)  # NumPy would read as long a header as the file claims to have
     try:
-        with warnings.catch_warnings(action="ignore"):  # about headers that Python 2 wrote, as DQN-Replay's may be
-            shape, fortran_order, dtype = _HEADER_READERS[np.lib.format.read_magic(header)[0]](header)
-    except (ValueError, LookupError, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError) as error:
+        # NumPy warns about headers that Python 2 wrote, as DQN-Replay's may be.
+        with warnings.catch_warnings(action="ignore"):
+            shape, fortran_order, dtype = _HEADER_READERS[np.lib.format.read_magic(header)[0]](
+                header
+            )
+    except (
+        ValueError,
+        LookupError,
+        SyntaxError,
+        TypeError,
+        RecursionError,
+        MemoryError,
+        tokenize.TokenError,
+    ) as error:
         raise UserError(f"{path} is cut off or is not a NumPy array. {FIX}") from error
     require(
-        dtype.kind in "buif" and min(shape, default=1) > 0 and not (fortran_order and len(shape) > 1),
+        dtype.kind in "buif"
+        and min(shape, default=1) > 0
+        and not (fortran_order and len(shape) > 1),
         f"{path} holds {dtype} of shape {shape}, where plain numbers in row order belong.",
     )
     require(

@@ -21,7 +21,9 @@ _HEADER = struct.Struct("<QI")  # the length, and its checksum
 def looks_like(path: Path) -> bool:
     with contextlib.suppress(UserError, OSError), streams.opened(path) as file:
         header = streams.read_exactly(file, _HEADER.size)
-        return header.startswith(_ARRAY_RECORD_MAGIC) or _HEADER.unpack(header)[1] == _checksum(header[:8])
+        return header.startswith(_ARRAY_RECORD_MAGIC) or _HEADER.unpack(header)[1] == _checksum(
+            header[:8]
+        )
     return False
 
 
@@ -29,7 +31,9 @@ def scan(path: Path) -> Generator[tuple[int, bytes], None, None]:
     """Every record, checked, with the position at which `fetch` finds it again."""
     if _is_array_record(path):
         with _array_reader(path) as reader:
-            yield from ((position, reader.read([position])[0]) for position in range(reader.num_records()))
+            yield from (
+                (position, reader.read([position])[0]) for position in range(reader.num_records())
+            )
         return
     with streams.opened(path) as file:
         position = 0
@@ -87,11 +91,16 @@ def _array_reader(path: Path) -> Iterator[Any]:
     try:
         from array_record.python.array_record_module import ArrayRecordReader
     except ImportError as error:
-        raise UserError(f"{path} is an array_record file. Install the extra: pip install '.[tfds]'.") from error
+        raise UserError(
+            f"{path} is an array_record file. Install the extra: pip install '.[tfds]'."
+        ) from error
     try:
-        reader = ArrayRecordReader(str(path.absolute()), "readahead_buffer_size:0,max_parallelism:0")
+        reader = ArrayRecordReader(
+            str(path.absolute()), "readahead_buffer_size:0,max_parallelism:0"
+        )
         try:
-            require(reader.ok(), f"{path} is cut off or damaged. {FIX}")  # it opens all the same, as if empty
+            # It opens all the same, as if empty.
+            require(reader.ok(), f"{path} is cut off or damaged. {FIX}")
             yield reader
         finally:
             with contextlib.suppress(RuntimeError):  # repeats the error that reading raised

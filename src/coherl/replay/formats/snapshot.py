@@ -56,22 +56,31 @@ class Snapshot:
         flags = flag(False, terminal != 0, cut)
         order = np.arange(self.oldest, self.add_count) % self.capacity
         # The row at the cursor still tells whether an episode ended on it.
-        ended = np.append(self.oldest > 0 and flags[self.add_count % self.capacity], flags[order]) & LAST > 0
+        ended = (
+            np.append(self.oldest > 0 and flags[self.add_count % self.capacity], flags[order])
+            & LAST
+            > 0
+        )
         padding = np.zeros(len(ended), bool)
         for lag in range(1, PADDING_ROWS + 1):
             padding[lag:] |= ended[:-lag]
         padding = padding[1:]
-        if self.oldest % self.capacity == 0:  # the very first shard opens with padding; a closing one, in mid-episode
+        # The very first shard opens with padding; a closing one, in mid-episode.
+        if self.oldest % self.capacity == 0:
             padding[:PADDING_ROWS] |= not any(chunk.any() for chunk in self.frames(0, PADDING_ROWS))
         first = np.zeros(len(order), bool)
         first[1:] = padding[:-1] & ~padding[1:]
-        return Columns(action[order], reward[order], flags[order] | flag(first, False, False)), padding
+        return Columns(
+            action[order], reward[order], flags[order] | flag(first, False, False)
+        ), padding
 
     def agrees_with(self, other: "Snapshot") -> np.ndarray:
         """[capacity] where the two hold the same action, reward and terminal."""
         if other.capacity != self.capacity:
             return np.zeros(self.capacity, bool)
-        return np.all([self.arrays[name].whole() == other.arrays[name].whole() for name in ARRAYS[1:]], axis=0)
+        return np.all(
+            [self.arrays[name].whole() == other.arrays[name].whole() for name in ARRAYS[1:]], axis=0
+        )
 
     def cursor_after(self, before: "Snapshot") -> int | None:
         """The row from which this snapshot only repeats the lap `before`, if it does."""
@@ -102,7 +111,9 @@ def open_snapshot(where: str, paths: dict[str, list[Path]], lap: int | None = No
     arrays = {name: _open_any(paths[name]) for name in needed}
     frames = arrays["observation"]
     require(
-        frames.shape[1:] == (84, 84) and frames.dtype == np.uint8 and frames.shape[0] > PADDING_ROWS,
+        frames.shape[1:] == (84, 84)
+        and frames.dtype == np.uint8
+        and frames.shape[0] > PADDING_ROWS,
         f"{where} holds {frames.dtype} observations of shape {frames.shape}, not 84 x 84 uint8 frames.",
     )
     for name in ARRAYS[1:]:
@@ -111,11 +122,17 @@ def open_snapshot(where: str, paths: dict[str, list[Path]], lap: int | None = No
             f"{where} has {frames.shape[0]:,} frames, but {arrays[name].path.name} has shape {arrays[name].shape}. "
             f"{FIX}",
         )
-    require(arrays["action"].dtype.kind in "iu", f"{arrays['action'].path} holds actions that are not whole numbers.")
+    require(
+        arrays["action"].dtype.kind in "iu",
+        f"{arrays['action'].path} holds actions that are not whole numbers.",
+    )
     if lap is not None:
         return Snapshot(arrays, (lap + 1) * frames.shape[0] - 1)
     counter = arrays.pop("add_count")
-    require(counter.shape == () and counter.dtype.kind in "iu", f"{counter.path} is not one whole number.")
+    require(
+        counter.shape == () and counter.dtype.kind in "iu",
+        f"{counter.path} is not one whole number.",
+    )
     add_count = int(counter.whole()[0])
     require(0 <= add_count < 2**62, f"{counter.path} is damaged: it counts {add_count} rows.")
     return Snapshot(arrays, add_count, paths[EPISODE_ENDS][-1] if EPISODE_ENDS in paths else None)
@@ -138,7 +155,9 @@ def read_episode_ends(path: Path, capacity: int) -> list[int]:
     problem = f"{path} is damaged, or is not a set of row numbers in at most {_MAX_PICKLE_BYTES:,} bytes. {FIX}"
     try:
         with warnings.catch_warnings(action="ignore"):  # about escapes in text that is not ours
-            values: list[tuple[str, Any]] = [(code.name, value) for code, value, _ in pickletools.genops(content)]
+            values: list[tuple[str, Any]] = [
+                (code.name, value) for code, value, _ in pickletools.genops(content)
+            ]
     except ValueError as error:
         raise UserError(problem) from error
     # A NumPy integer is pickled as its bytes, and brings plain integers along that only describe its type.

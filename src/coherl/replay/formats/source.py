@@ -28,7 +28,8 @@ class Span:
     start: int
     stop: int
     joined: bool = False  # play runs on unbroken from the span before, so the two share no edge
-    gaps: tuple[tuple[int, int], ...] = ()  # (start, stop) of rows left out, ascending; an episode starts after each
+    # (start, stop) of rows left out, ascending; an episode starts after each.
+    gaps: tuple[tuple[int, int], ...] = ()
 
     @property
     def pieces(self) -> list[tuple[int, int]]:
@@ -119,7 +120,10 @@ def leading(rows: int, percent: float | Fraction) -> int:
 
 def equal_blocks(rows: int) -> dict[str, int]:
     """The names and lengths of the shards of data that has none of its own."""
-    return {f"block {block}": rows * (block + 1) // BLOCKS - rows * block // BLOCKS for block in range(BLOCKS)}
+    return {
+        f"block {block}": rows * (block + 1) // BLOCKS - rows * block // BLOCKS
+        for block in range(BLOCKS)
+    }
 
 
 def leading_spans(shard_rows: dict[str, int], percent: float | Fraction) -> list[Span]:

@@ -20,33 +20,45 @@ def prepare(name: str) -> Path:
     """The folder of a dataset such as `EXAMPLE`, under TFDS_DATA_DIR. Fetches it unless it is there."""
     match = _NAME.fullmatch(name.removeprefix(PREFIX))
     if not match:
-        raise UserError(f"{name} is not one of RL Unplugged's Atari datasets. Name one such as {EXAMPLE}.")
+        raise UserError(
+            f"{name} is not one of RL Unplugged's Atari datasets. Name one such as {EXAMPLE}."
+        )
     game = games.find(match[2])
     require(game, f"{match[2]} is not an Atari game.{suggest(match[2], games.names())}")
     try:
         tfds = importlib.import_module("tensorflow_datasets")
-        importlib.import_module("tensorflow_datasets.rl_unplugged")  # it does not register these builders by itself
+        # It does not register these builders by itself.
+        importlib.import_module("tensorflow_datasets.rl_unplugged")
     except ImportError as error:
-        raise UserError(f"{name} needs tensorflow-datasets. Install the extra: pip install '.[tfds]'.") from error
+        raise UserError(
+            f"{name} needs tensorflow-datasets. Install the extra: pip install '.[tfds]'."
+        ) from error
     try:
         with contextlib.redirect_stdout(sys.stderr):
             standard_name = f"{match[1]}/{game}_run_{match[3]}{match[4] or ''}"
             builder = tfds.builder(standard_name, data_dir=os.environ.get("TFDS_DATA_DIR"))
             if not builder.is_prepared():
                 is_ordered = match[1].endswith("_ordered")
-                _require_fetchers(name, ["tensorflow"] if is_ordered else ["tensorflow", "apache_beam"])
-                progress.say(f"Fetching {name} into {builder.data_dir}. A run takes tens of gigabytes.")
+                _require_fetchers(
+                    name, ["tensorflow"] if is_ordered else ["tensorflow", "apache_beam"]
+                )
+                progress.say(
+                    f"Fetching {name} into {builder.data_dir}. A run takes tens of gigabytes."
+                )
                 builder.download_and_prepare()
     except UserError:
         raise
-    except Exception as error:  # TensorFlow's errors of the network and the disk have no narrower common class
+    # TensorFlow's errors of the network and the disk have no narrower common class.
+    except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
         raise UserError(f"tensorflow-datasets could not prepare {name}: {reason}") from error
     return Path(builder.data_dir)
 
 
 def _require_fetchers(name: str, modules: list[str]) -> None:
-    missing = [module.replace("_", "-") for module in modules if not importlib.util.find_spec(module)]
+    missing = [
+        module.replace("_", "-") for module in modules if not importlib.util.find_spec(module)
+    ]
     require(
         not missing,
         f"{name} is not on this machine yet. To fetch it, tensorflow-datasets needs: pip install {' '.join(missing)}\n"
