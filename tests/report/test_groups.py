@@ -2,7 +2,7 @@ import pytest
 
 from coherl import config
 from coherl.report import groups
-from coherl.report.run import Run
+from coherl.report.run import LoggedRun
 
 NAMES = dict(zip(config.AGENTS, groups.PRESETS, strict=True))
 OFFLINE = "Offline.data = 'here'"
@@ -14,7 +14,7 @@ def labels(*configurations):
     for agent, *bindings in configurations:
         loaded = config.load(agent, (), bindings)
         mode = "offline" if loaded.settings.is_offline else "online"
-        runs.append(Run("run", "Pong", {}, mode, settings=loaded.bindings()))
+        runs.append(LoggedRun("run", "Pong", {}, mode, settings=loaded.bindings()))
     return [group.label for group in groups.form(runs)]
 
 
@@ -99,6 +99,7 @@ def test_arms_are_named_by_their_regularizer():
 def test_groups_never_share_a_name():
     settings = config.load("iqn").bindings()
     runs = [
-        Run("run", "Pong", {}, settings=own) for own in (settings, settings | {"Agent.newer": "1"})
+        LoggedRun("run", "Pong", {}, settings=own)
+        for own in (settings, settings | {"Agent.newer": "1"})
     ]
     assert len({group.label for group in groups.form(runs)}) == 2

@@ -9,7 +9,7 @@ import numpy as np
 from coherl.errors import require
 from coherl.report import scores, stats
 from coherl.report.groups import Group
-from coherl.report.run import PROBED, Run
+from coherl.report.run import PROBED, LoggedRun
 from coherl.report.stats import Estimate
 
 METRICS = ("return", "score", *PROBED)
@@ -55,7 +55,7 @@ class Analysis:
     correlations: dict[str, Correlation]
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[LoggedRun]:
         return [run for group in self.groups for run in group.runs]
 
     @property

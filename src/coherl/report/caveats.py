@@ -8,7 +8,7 @@ import numpy as np
 from coherl.report.analysis import Analysis
 from coherl.report.finding import Found
 from coherl.report.groups import Group
-from coherl.report.run import RETURNS, UNKNOWN_GAME, Run
+from coherl.report.run import RETURNS, UNKNOWN_GAME, LoggedRun
 
 PAPER_LENGTH = {"offline": 200 * 62_500, "online": 200 * 250_000}
 UNITS = {"offline": "updates", "online": "agent steps"}
@@ -60,7 +60,7 @@ def _labels(groups: Iterable[Group]) -> str:
     return listed((f"“{group.label}”" for group in groups), most=2)
 
 
-def _share(run: Run, analysis: Analysis) -> float:
+def _share(run: LoggedRun, analysis: Analysis) -> float:
     return (
         min(run.iterations, analysis.window.stop)
         * (run.iteration_length or 0)
@@ -68,12 +68,12 @@ def _share(run: Run, analysis: Analysis) -> float:
     )
 
 
-def _longest(group: Group, analysis: Analysis, below: float) -> Run | None:
+def _longest(group: Group, analysis: Analysis, below: float) -> LoggedRun | None:
     run = max(group.runs, key=lambda run: _share(run, analysis))
     return run if 0 < _share(run, analysis) < below else None
 
 
-def _length(run: Run, analysis: Analysis) -> str:
+def _length(run: LoggedRun, analysis: Analysis) -> str:
     share, whole = _share(run, analysis), PAPER_LENGTH[run.mode]
     percent = np.format_float_positional(100 * share, precision=2, fractional=False, trim="-")
     return f"{round(share * whole):,} {UNITS[run.mode]}, {percent}% of the paper's {whole:,}"

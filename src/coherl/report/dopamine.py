@@ -10,7 +10,7 @@ from typing import Any
 from coherl import games
 from coherl.dopamine import pickles
 from coherl.errors import UserError, require
-from coherl.report.run import RETURNS, UNKNOWN_GAME, Run, as_curves
+from coherl.report.run import RETURNS, UNKNOWN_GAME, LoggedRun, as_curves
 
 MAX_JSON_BYTES = 256 * 2**20
 _LOG = re.compile(r"log_(\d+)")
@@ -24,7 +24,7 @@ def logs_among(paths: list[Path]) -> list[Path]:
     return [numbered[number] for number in sorted(numbered, reverse=True)]
 
 
-def read_log(path: Path, name: str, top: Path) -> Run:
+def read_log(path: Path, name: str, top: Path) -> LoggedRun:
     """A log names neither game nor agent, so both come from its folders. `top` holds all the logs compared."""
     entries = pickles.load(path)
     try:
@@ -48,7 +48,7 @@ def read_log(path: Path, name: str, top: Path) -> Run:
     # matplotlib cannot draw a name that is not UTF-8.
     family = family.encode(errors="replace").decode()
     # A phase overshoots its budget to end an episode, so the shortest is nearest to the budget.
-    return Run(
+    return LoggedRun(
         name, game, curves, iteration_length=min(steps) or None, family=f"Dopamine {family}".strip()
     )
 
@@ -68,7 +68,7 @@ def published_game(path: Path) -> str | None:
     return games.find(path.stem.partition("_")[0]) if path.suffixes == [".json"] else None
 
 
-def read_published(path: Path, game: str) -> list[Run]:
+def read_published(path: Path, game: str) -> list[LoggedRun]:
     """The records carry no run label: an agent's k-th value at an iteration is taken as its k-th run's."""
     require(
         path.stat().st_size <= MAX_JSON_BYTES,
@@ -83,7 +83,7 @@ def read_published(path: Path, game: str) -> list[Run]:
             seen[agent, iteration] += 1
             lines[agent, seen[agent, iteration]][iteration] = {"train_return": record["Value"]}
         return [
-            Run(
+            LoggedRun(
                 f"{path.name}: {agent} #{number}",
                 game,
                 as_curves(run, ("train_return",)),

@@ -8,14 +8,14 @@ from pathlib import Path
 from coherl import games
 from coherl.errors import UserError, require, suggest
 from coherl.report import dopamine, run
-from coherl.report.run import UNKNOWN_GAME, Run
+from coherl.report.run import UNKNOWN_GAME, LoggedRun
 from coherl.runs.folder import RunFolder
 from coherl.support import progress
 
 
 @dataclasses.dataclass(frozen=True)
 class Found:
-    runs: list[Run]
+    runs: list[LoggedRun]
     unreadable: list[str]  # a sentence for each file that could not be used
     left_out_games: list[str]
 
@@ -28,7 +28,9 @@ def find(
         require(path.exists(), f"{path} does not exist. Name folders that hold runs.")
     unreadable: list[str] = []
 
-    def attempt(reader: Callable[..., Run | list[Run]], *arguments: object) -> list[Run]:
+    def attempt(
+        reader: Callable[..., LoggedRun | list[LoggedRun]], *arguments: object
+    ) -> list[LoggedRun]:
         try:
             result = reader(*arguments)
         except (UserError, OSError) as error:
@@ -39,7 +41,7 @@ def find(
     folders, logs, published = _search(paths, unreadable)
     bases = [dopamine.run_folder(newest) for newest, *_ in logs]
     names = _names([folder.path for folder in folders] + bases)
-    runs: list[Run] = []
+    runs: list[LoggedRun] = []
     with progress.track("Reading", len(folders) + len(logs), "runs") as advance:
         for folder in folders:
             runs += attempt(run.read, folder, names[folder.path])
@@ -80,7 +82,7 @@ def find(
     return Found(runs, unreadable, sorted(known - shown - {r.game for r in runs}))
 
 
-def _chosen(published: list[Run], agents: list[str] | None) -> list[Run]:
+def _chosen(published: list[LoggedRun], agents: list[str] | None) -> list[LoggedRun]:
     if agents is None:
         return published
     available = sorted({r.published_as for r in published})

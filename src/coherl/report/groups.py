@@ -8,10 +8,9 @@ from typing import Literal
 import numpy as np
 
 from coherl.errors import require
-from coherl.report.run import RETURNS, Run
+from coherl.report.run import RETURNS, LoggedRun
 from coherl.runs import sameness
-
-Settings = dict[str, str]
+from coherl.runs.sameness import Bindings
 
 _ADAM = {"Agent.optimizer": "@Adam()", "Adam.learning_rate": "6.25e-05", "Adam.eps": "0.00015"}
 _DQN = {
@@ -27,7 +26,7 @@ _IQN = _ADAM | {
     "Quantile.cosines": "64", "Quantile.kappa": "1.0",
 }  # fmt: skip
 # What the preset gin files bind. Loading those would import JAX, so a test holds this table to them.
-PRESETS: dict[str, Settings] = {
+PRESETS: dict[str, Bindings] = {
     "DQN": _DQN | {
         "Scalar.loss": "'huber'", "Agent.optimizer": "@RMSProp()", "RMSProp.learning_rate": "0.00025",
         "RMSProp.eps": "1e-05", "RMSProp.decay": "0.95", "RMSProp.centered": "True",
@@ -51,9 +50,9 @@ ALPHA, _MODE, _REGULARIZER, _SCALE = "Run.alpha", "mode", "Agent.regularizer", "
 @dataclass(frozen=True, eq=False)
 class Group:
     label: str
-    runs: list[Run]
+    runs: list[LoggedRun]
     returns: str  # the logged metric that is its return: a key of RETURNS
-    settings: Settings  # those that bear on results; none for Dopamine's runs
+    settings: Bindings  # those that bear on results; none for Dopamine's runs
     alpha: float | None = None
     series: str = ""  # the label without alpha, shared by the groups of one sweep over alpha
 
@@ -81,9 +80,9 @@ class Group:
         return table
 
 
-def form(runs: list[Run], returns: Literal["eval", "train"] | None = None) -> list[Group]:
+def form(runs: list[LoggedRun], returns: Literal["eval", "train"] | None = None) -> list[Group]:
     """Our groups in the order of their settings, then Dopamine's."""
-    members: dict[tuple[tuple[str, str], ...] | str, list[Run]] = {}
+    members: dict[tuple[tuple[str, str], ...] | str, list[LoggedRun]] = {}
     for run in runs:
         members.setdefault(run.family or tuple(sorted(_effective(run).items())), []).append(run)
     ours = sorted(
@@ -107,7 +106,7 @@ def form(runs: list[Run], returns: Literal["eval", "train"] | None = None) -> li
     ]
 
 
-def preset(settings: Settings) -> tuple[str | None, Settings]:
+def preset(settings: Bindings) -> tuple[str | None, Bindings]:
     """The nearest preset with the same head, and the settings that depart from it."""
     structure = ("Agent.head", "Quantile.munchausen")
     departures = {
@@ -128,11 +127,11 @@ def preset(settings: Settings) -> tuple[str | None, Settings]:
     return agent, departures[agent]
 
 
-def _effective(run: Run) -> Settings:
+def _effective(run: LoggedRun) -> Bindings:
     return {_MODE: run.mode} | sameness.of_group(run.settings, is_offline=run.mode == "offline")
 
 
-def _order(settings: Settings) -> tuple[object, ...]:
+def _order(settings: Bindings) -> tuple[object, ...]:
     def natural(text: str) -> tuple[float, str]:
         return (
             (float(text), "")
@@ -152,7 +151,7 @@ def _order(settings: Settings) -> tuple[object, ...]:
     )
 
 
-def _names(groups: list[Settings], *, beside_dopamine: bool) -> list[tuple[str, str]]:
+def _names(groups: list[Bindings], *, beside_dopamine: bool) -> list[tuple[str, str]]:
     """Each group's label, and the same without alpha."""
     presets = [preset(settings) for settings in groups]
     agents = [agent for agent, _ in presets]
@@ -218,10 +217,10 @@ def _in_words(text: str) -> str:
     return match[match.lastindex or 0] if match else text
 
 
-def _kinds(groups: list[list[Run]], returns: str | None) -> list[str]:
+def _kinds(groups: list[list[LoggedRun]], returns: str | None) -> list[str]:
     """One kind of return for all groups if there is one that all have, and else each group's own."""
 
-    def shared(runs: list[Run]) -> str | None:
+    def shared(runs: list[LoggedRun]) -> str | None:
         scored = [run for run in runs if RETURNS.keys() & run.curves.keys()]
         return next((kind for kind in RETURNS if all(kind in run.curves for run in scored)), None)
 

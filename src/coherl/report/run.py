@@ -26,7 +26,7 @@ _PER_STATE = ("d_eff", "d_eff_ridge")  # shown as fractions of the number of sta
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class LoggedRun:
     name: str
     game: str
     curves: dict[str, np.ndarray]  # by metric, a value per iteration; NaN where there is none
@@ -72,7 +72,7 @@ def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dic
     }
 
 
-def read(folder: RunFolder, name: str) -> Run:
+def read(folder: RunFolder, name: str) -> LoggedRun:
     record, lines = folder.record(), folder.metrics()
     try:
         settings = {str(setting): str(text) for setting, text in record["settings"].items()}
@@ -93,7 +93,7 @@ def read(folder: RunFolder, name: str) -> Run:
         }
         require(0 <= float(settings["Run.alpha"]) <= 1, "alpha is outside [0, 1]")
         is_offline = record["mode"] == "offline"
-        return Run(
+        return LoggedRun(
             name,
             str(record["game"]),
             curves,

@@ -9,7 +9,7 @@ import numpy as np
 
 from coherl.report.analysis import METRICS, Analysis
 from coherl.report.groups import Group
-from coherl.report.run import Run
+from coherl.report.run import LoggedRun
 
 Row = tuple[object, ...]
 _BOUNDS = ("low", "high")
@@ -21,7 +21,7 @@ def all_of(analysis: Analysis) -> dict[str, str]:
     return {f"{table.__name__.lstrip('_')}.csv": _text(table(analysis)) for table in tables}
 
 
-def status(run: Run) -> str:
+def status(run: LoggedRun) -> str:
     if run.is_unfinished:
         return "unfinished"
     return "finished" if run.planned_iterations else ""

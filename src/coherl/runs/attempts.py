@@ -16,12 +16,12 @@ from coherl.runs import sameness
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "scipy", "ale-py", "gymnasium")
 
-Attempt = dict[str, Any]
+Start = dict[str, Any]  # one entry of "attempts" in run.json
 
 
 def begin(
     first_iteration: int, device: dict[str, Any], modules: list[str], changes: dict[str, str]
-) -> Attempt:
+) -> Start:
     """`modules` are the user's that the settings name, and `changes` the settings that differ from the last start's."""
     versions = {package: importlib.metadata.version(package) for package in _PACKAGES}
     files = dict(_sources(modules))
@@ -40,14 +40,14 @@ def begin(
     }
 
 
-def of(record: dict[str, Any]) -> list[Attempt]:
+def of(record: dict[str, Any]) -> list[Start]:
     """Oldest first. The first release kept only the versions and the device of the last."""
     if "attempts" in record:
         return record["attempts"]
     return [{"versions": record.get("versions", {}), "device": record.get("device", {})}]
 
 
-def notices(before: Attempt, now: Attempt) -> Iterator[str]:
+def notices(before: Start, now: Start) -> Iterator[str]:
     """What makes the iterations from `now` on unlike those before."""
     if versions := sameness.differences(before["versions"], now["versions"]):
         yield f"package versions have changed ({sameness.in_words(versions)})"
@@ -68,15 +68,15 @@ def changes_in_mid_run(record: dict[str, Any]) -> Iterator[str]:
             yield f"{', '.join(scoring)} changed at iteration {now['first_iteration']}"
 
 
-def _edited_modules(before: Attempt, now: Attempt) -> list[str]:
+def _edited_modules(before: Start, now: Start) -> list[str]:
     old, new = before.get("module_sha256", {}), now.get("module_sha256", {})
     return sorted(name for name in old.keys() & new.keys() if old[name] != new[name])
 
 
-def _changed_evaluation(attempt: Attempt) -> dict[str, str]:
+def _changed_evaluation(start: Start) -> dict[str, str]:
     return {
         name: how
-        for name, how in attempt.get("changed_settings", {}).items()
+        for name, how in start.get("changed_settings", {}).items()
         if name in sameness.EVALUATION
     }
 
