@@ -24,7 +24,7 @@ OFFLINE_FRAMES = 2_500_000  # 5% of a replay log
 ROW = "{:<34}{:>9}{:>12}{:>7}{:>14}{:>12}"
 
 
-def cases() -> Iterator[tuple[str, steps.Step]]:
+def cases() -> Iterator[tuple[str, steps.CompiledStep]]:
     for name, precision, num_lanes in (
         ("offline IQN", "float32", 1),
         ("offline IQN, bfloat16", "bfloat16", 1),
@@ -51,7 +51,7 @@ def h100() -> jax.sharding.Sharding:
     return jax.sharding.SingleDeviceSharding(card.devices[0])
 
 
-def compile_for(card: jax.sharding.Sharding, step: steps.Step) -> jax.stages.Compiled:
+def compile_for(card: jax.sharding.Sharding, step: steps.CompiledStep) -> jax.stages.Compiled:
     arrays = jax.tree.map(
         lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=card), step.arrays
     )

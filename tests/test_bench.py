@@ -55,7 +55,7 @@ def test_the_audit_counts_launches_and_finds_waits_and_copies():
 
     def audit(function, donate=()):
         program = compiling.Compiled(function, donate_argnums=donate)
-        step = steps.Step(
+        step = steps.CompiledStep(
             program, (), (np.zeros((1000, 8), np.float32), np.int32(3)), replay_rows=1000
         )
         kernels = hlo.kernels(program.jitted.lower(*step.arrays).compile().as_text())

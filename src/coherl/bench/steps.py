@@ -18,7 +18,7 @@ from coherl.replay.rows import Columns
 _TILES_PER_FRAME = 4  # distinct ones, about as in Seaquest
 
 
-class Step(NamedTuple):
+class CompiledStep(NamedTuple):
     program: compiling.Compiled
     static: tuple[Any, ...]
     arrays: tuple[Any, ...]  # the other arguments, as trees of shapes
@@ -32,7 +32,7 @@ class Step(NamedTuple):
 
 def offline_step(
     settings: Settings, spec: Spec, num_lanes: int, num_frames: int, platform: str
-) -> Step:
+) -> CompiledStep:
     """From tiles on the device, as for 5% of a replay log."""
     updates = tuning.dispatch_updates(settings, spec, platform)
 
@@ -45,10 +45,10 @@ def offline_step(
         return state, sums, feeds.Resident(frames, columns, numbers), [keys, keys], jnp.int32(0)
 
     static = settings.agent, spec, settings.window(spec), updates
-    return Step(offline.dispatch, static, jax.eval_shape(arrays), updates, num_frames)
+    return CompiledStep(offline.dispatch, static, jax.eval_shape(arrays), updates, num_frames)
 
 
-def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[Step]:
+def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[CompiledStep]:
     capacity = settings.online.replay_frames
 
     def arrays() -> tuple[Any, ...]:
@@ -69,9 +69,9 @@ def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[Step]:
 
     to_act, to_store, to_update = jax.eval_shape(arrays)
     return [
-        Step(online.act, (settings.agent, spec), to_act),
-        Step(online.store, (), to_store, replay_rows=capacity),
-        Step(
+        CompiledStep(online.act, (settings.agent, spec), to_act),
+        CompiledStep(online.store, (), to_store, replay_rows=capacity),
+        CompiledStep(
             online.update,
             (settings.agent, spec, settings.window(spec)),
             to_update,
@@ -80,7 +80,7 @@ def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[Step]:
     ]
 
 
-def copies_of_the_replay(step: Step, kernels: list[hlo.Kernel]) -> list[str]:
+def copies_of_the_replay(step: CompiledStep, kernels: list[hlo.Kernel]) -> list[str]:
     """The kernels that write out an array with a value for each row of the replay, even its smallest column."""
     return [
         kernel.name
