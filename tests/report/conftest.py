@@ -7,8 +7,8 @@ import types
 import pytest
 
 from coherl.drawing import canvas
+from coherl.gin_text import presets, syntax
 from coherl.report import figures, writing
-from coherl.report.groups import PRESETS
 
 _SETTINGS = {
     "Run.alpha": "0.0", "Run.seed": "0", "Agent.regularizer": "@LogSumExp()", "Agent.penalty_scale": "1.0",
@@ -32,7 +32,7 @@ def make_run(runs):
         *,
         alpha=0.0,
         seed=0,
-        agent="IQN",
+        agent="iqn",
         settings=(),
         record=(),
         planned=None,
@@ -59,7 +59,8 @@ def make_run(runs):
             "dataset": data,
             "probe_dataset": data,
         }
-        content |= {"settings": _SETTINGS | PRESETS[agent] | own | dict(settings), **dict(record)}
+        bound = {key: syntax.to_text(value) for key, value in presets.get(agent).values.items()}
+        content |= {"settings": _SETTINGS | bound | own | dict(settings), **dict(record)}
         lines = [
             {"iteration": i} | {key: values[i] for key, values in columns.items()}
             for i in range(length)

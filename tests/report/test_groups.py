@@ -4,7 +4,6 @@ from coherl import config
 from coherl.report import groups
 from coherl.report.run import LoggedRun
 
-NAMES = dict(zip(config.AGENTS, groups.PRESETS, strict=True))
 OFFLINE = "Offline.data = 'here'"
 
 
@@ -14,23 +13,17 @@ def labels(*configurations):
     for agent, *bindings in configurations:
         loaded = config.load(agent, (), bindings)
         mode = "offline" if loaded.settings.is_offline else "online"
-        runs.append(LoggedRun("run", "Pong", {}, mode, settings=loaded.bindings()))
+        runs.append(
+            LoggedRun("run", "Pong", {}, mode, settings=loaded.bindings(), preset=loaded.preset())
+        )
     return [group.label for group in groups.form(runs)]
-
-
-@pytest.mark.parametrize("agent", config.AGENTS)
-def test_the_table_of_presets_is_what_the_gin_files_bind(agent):
-    bound = {f"{binding.selector}.{binding.parameter}" for binding in config.read(agent)}
-    assert groups.PRESETS[NAMES[agent]] == {
-        name: config.load(agent).bindings()[name] for name in bound
-    }
 
 
 @pytest.mark.parametrize(
     ("configurations", "expected"),
     [
         (
-            [[agent] for agent in reversed(config.AGENTS)],
+            [["miqn"], ["iqn"], ["rainbow"], ["dqn_adam"], ["dqn"]],
             ["DQN", "DQN (Adam)", "Rainbow", "IQN", "M-IQN"],
         ),
         (

@@ -177,7 +177,7 @@ def test_a_baseline_that_never_scores_is_not_replaced_by_an_arm_that_does(make_r
 
 
 def test_each_penalty_is_set_against_its_own_baseline(make_run, report):
-    for agent in ("DQN", "IQN"):
+    for agent in ("dqn", "iqn"):
         make_run(agent, agent=agent, eval_return=1)
         for scale in (2, 3):
             make_run(

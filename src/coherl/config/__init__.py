@@ -8,11 +8,10 @@ from typing import Any
 from coherl.config import notices
 from coherl.config.building import Config, build
 from coherl.dopamine import translation
-from coherl.errors import require, suggest
-from coherl.gin_text import syntax
+from coherl.gin_text import presets, syntax
 from coherl.support import progress
 
-AGENTS = ("dqn", "dqn_adam", "rainbow", "iqn", "miqn")
+AGENTS = presets.NAMES
 
 
 def load(
@@ -44,13 +43,7 @@ def read(
 
     Values never pass through gin's parser, so text stays text.
     """
-    preset = []
-    if agent is not None:
-        require(
-            agent in AGENTS,
-            f"There is no agent {agent!r}.{suggest(agent, AGENTS)} Choose from {', '.join(AGENTS)}.",
-        )
-        preset = syntax.read_file(syntax.SHIPPED / f"{agent}.gin")
+    preset = [] if agent is None else list(presets.get(agent).statements)
     given = syntax.read(files, bindings)
     given += [
         syntax.Binding.of(name, value, syntax.FLAGS) for name, value in (values or {}).items()

@@ -12,9 +12,10 @@ from coherl.batch import Spec
 from coherl.config import parts, values
 from coherl.config.parts import BUILT_IN, Maker, gin_name, is_users
 from coherl.errors import UserError, require
-from coherl.gin_text import macros
-from coherl.gin_text.syntax import Binding, Import, Reference, Statement
+from coherl.gin_text import macros, presets
+from coherl.gin_text.syntax import Binding, Import, Reference, Statement, to_text
 from coherl.loops.settings import Environment, Settings
+from coherl.runs import sameness
 
 __all__ = ["BUILT_IN", "Config", "build", "is_users"]
 
@@ -59,6 +60,8 @@ class Config:
     bound: Bound = dataclasses.field(default=Bound({}, {}, {}), compare=False, repr=False)
     # Owed a notice if idle.
     typed: tuple[Binding, ...] = dataclasses.field(default=(), compare=False, repr=False)
+    # The preset that was read, which later bindings may have turned into another.
+    started_from: str | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def default_torso(self, spec: Spec) -> networks.Torso:
         """The torso that suits these observations, with whatever is bound on its class."""
@@ -88,6 +91,12 @@ class Config:
         for name in parts.SECTIONS:
             self._describe(getattr(self.settings, name), found)
         return found
+
+    def preset(self) -> str | None:
+        """The name of the preset that these settings are of, or are a modification of."""
+        effective = sameness.of_group(self.bindings(), is_offline=self.settings.is_offline)
+        found = presets.nearest(effective, self.started_from)
+        return found.name if found else None
 
     def text(self) -> str:
         """A gin file that gives these settings."""
@@ -119,30 +128,33 @@ class Config:
             return Made(value, type(value), arguments)
         return None
 
-    def _describe(self, value: Any, found: dict[str, str]) -> str:
-        """`value` as gin text. If it is a part, its own settings are added to `found`."""
+    def _describe(self, value: Any, found: dict[str, str]) -> Any:
+        """`value` with references in place of its parts, whose own settings are added to `found`."""
         if made := self._origin(value):
             name = gin_name(made.maker)
             nested: dict[str, str] = {}
-            found |= {
-                f"{name}.{key}": self._describe(item, nested)
-                for key, item in made.arguments.items()
-            }
+            for key, item in made.arguments.items():
+                found[f"{name}.{key}"] = to_text(self._describe(item, nested))
             found |= nested
-            return f"@{name}()"
+            return Reference(name)
         if isinstance(value, tuple):
-            items = ", ".join(self._describe(item, found) for item in value)
-            return f"({items},)" if len(value) == 1 else f"({items})"
-        return repr(value)
+            return tuple(self._describe(item, found) for item in value)
+        return value
 
 
 def build(statements: Iterable[Statement]) -> Config:
     """Later bindings override earlier ones. Imports the modules that the statements import."""
-    bound = _bound(list(statements))
+    statements = list(statements)
+    bound = _bound(statements)
     builder = _Builder(bound)
     sections = {name: builder.make(section) for name, section in parts.SECTIONS.items()}
     sections["environment"] = _with_sticky_of_id(sections["environment"], bound)
-    return Config(Settings(**sections), tuple(builder.user_parts), bound)
+    return Config(
+        Settings(**sections),
+        tuple(builder.user_parts),
+        bound,
+        started_from=presets.last_read(statements),
+    )
 
 
 def _bound(statements: list[Statement]) -> Bound:

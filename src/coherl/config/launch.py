@@ -73,7 +73,7 @@ def request(loaded: Config, base_dir: Path) -> Request:
     idle = notices.reasons(in_force, loaded.typed, is_offline=checked.settings.is_offline)
     for notice in (*checked.notices, *notices.of_idle([idle])):
         progress.say(notice)
-    return Request(checked, folder, in_force.bindings(), in_force.text())
+    return Request(checked, folder, in_force.bindings(), in_force.text(), in_force.preset())
 
 
 def _begun_with(folder: RunFolder) -> Spec | None:

@@ -8,7 +8,7 @@ from coherl import agents, games
 from coherl.config import parts
 from coherl.config.building import Config
 from coherl.config.parts import Maker, gin_name
-from coherl.gin_text import macros, syntax
+from coherl.gin_text import macros, presets, syntax
 from coherl.gin_text.syntax import Binding, Reference, Statement
 from coherl.loops.settings import Environment, Settings
 
@@ -143,11 +143,7 @@ def _has_rivals(selectors: set[str]) -> bool:
 
 def _makes_another_agent(config: Config, agent: str) -> Binding | None:
     """A file's binding that replaces the head of the preset `agent`, or switches its Munchausen targets."""
-    preset = {
-        s.name: s.value
-        for s in syntax.read_file(syntax.SHIPPED / f"{agent}.gin")
-        if isinstance(s, Binding)
-    }
+    preset = presets.get(agent).values
     head, found = config.settings.agent.head, None
     if not isinstance(head, parts.BUILT_IN[preset["Agent.head"].name]):
         found = config.bound.settings.get((agents.Agent, "head"))

@@ -114,25 +114,27 @@ def own_config(
 
 def own_statements(folder: RunFolder, record: dict[str, Any]) -> list[syntax.Statement]:
     """The settings that a run was trained with, from run.json. Of an edited config.gin, only what is free counts."""
-    recorded = syntax.read_binding(sameness.as_gin(record["settings"]))
-    written = syntax.read_file(folder.config_path) if folder.config_path.exists() else []
-    imports = [statement for statement in written if isinstance(statement, syntax.Import)]
+    trained_with = {name: syntax.from_text(text) for name, text in record["settings"].items()}
+    damaged = [name for name, value in trained_with.items() if isinstance(value, syntax.Unreadable)]
+    require(
+        not damaged,
+        f"{folder.record_path} is damaged (at {', '.join(damaged)}). Restore it from a copy.",
+    )
+    where = str(folder.record_path)
+    recorded = [syntax.Binding.of(name, value, where) for name, value in trained_with.items()]
     homes = attempts.of(record)[-1].get("module_folders", {})
-    for module in reversed(sameness.user_modules(record["settings"])):
-        imports.insert(
-            0,
-            syntax.Import(
-                module, module, Path(homes.get(module, folder.path)), str(folder.record_path)
-            ),
-        )
-    trained_with = {
-        binding.name: binding.value for binding in recorded if isinstance(binding, syntax.Binding)
-    }
+    imports = [
+        syntax.Import(module, module, Path(homes.get(module, folder.path)), where)
+        for module in sameness.user_modules(record["settings"])
+    ]
+
+    written = syntax.read_file(folder.config_path) if folder.config_path.exists() else []
+    imports += [statement for statement in written if isinstance(statement, syntax.Import)]
     last = {binding.name: binding for binding in written if isinstance(binding, syntax.Binding)}
     edited = {
         name: binding
         for name, binding in last.items()
-        if trained_with.get(name, ...) != binding.value
+        if name not in trained_with or trained_with[name] != binding.value
     }
     if ignored := sorted(edited.keys() - sameness.FREE):
         progress.say(

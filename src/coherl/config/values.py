@@ -11,7 +11,7 @@ from coherl.errors import UserError
 
 
 def is_literal(value: Any) -> bool:
-    """Whether gin reads `repr(value)` back as `value`."""
+    """Whether `value` comes back unchanged from its gin text."""
     if isinstance(value, tuple):
         return all(map(is_literal, value))
     return isinstance(value, bool | int | str | None) or (

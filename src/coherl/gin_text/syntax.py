@@ -3,6 +3,7 @@
 Gin's global registry stays empty, so loading one configuration can never affect another.
 """
 
+import functools
 import math
 import re
 import tokenize
@@ -44,6 +45,13 @@ class Macro:
 
 
 @dataclass(frozen=True)
+class Unreadable:
+    """A setting's text that is no gin value, as in a damaged record."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Binding:
     """`selector.parameter = value`. Without a parameter, it defines the macro `selector`."""
 
@@ -80,6 +88,41 @@ class Import:
 
 
 Statement = Binding | Import
+
+
+def to_text(value: Any) -> str:
+    """A setting's value as config.gin and run.json hold it. `from_text` reads it back.
+
+    >>> print(to_text((Reference("Adam"), 1e-5, ("it's",), None)))
+    (@Adam(), 1e-05, ("it's",), None)
+    """
+    if isinstance(value, Reference):
+        return f"@{value.name}()" if value.called else f"@{value.name}"
+    if isinstance(value, tuple):
+        items = ", ".join(map(to_text, value))
+        return f"({items},)" if len(value) == 1 else f"({items})"
+    return repr(value)
+
+
+@functools.cache  # a sweep's or a report's thousands of runs repeat the same few texts
+def from_text(text: str) -> Any:
+    """The value of a setting's text. It never raises, so that one odd setting cannot stop a report.
+
+    >>> from_text("(@Adam(), 1e-05)"), from_text("1 2")
+    ((Reference(name='Adam', called=True), 1e-05), Unreadable(text='1 2'))
+    """
+    try:
+        # The parser stops after one value. The brackets make it read on to the end.
+        (value,) = config_parser.ConfigParser(f"[{text}]", _Delegate()).parse_value()
+    except (SyntaxError, tokenize.TokenError, ValueError, TypeError, RecursionError):
+        return Unreadable(text)
+    return value
+
+
+def references_in(value: Any) -> list[Reference]:
+    if isinstance(value, tuple | list):
+        return [reference for item in value for reference in references_in(item)]
+    return [value] if isinstance(value, Reference) else []
 
 
 def read(files: Iterable[str | Path], bindings: Iterable[str]) -> list[Statement]:
@@ -164,9 +207,8 @@ def _statements(
         if isinstance(statement, config_parser.IncludeStatement):
             yield from read_file(statement.filename, including)
         elif isinstance(statement, config_parser.ImportStatement):
-            bound_to = (
-                statement.bound_name() if statement.is_from or statement.alias else statement.module
-            )
+            has_own_name = statement.is_from or statement.alias
+            bound_to = statement.bound_name() if has_own_name else statement.module
             yield Import(statement.module, bound_to, file.parent if file else Path.cwd(), place)
         elif isinstance(statement, config_parser.BindingStatement):
             require(
@@ -179,13 +221,11 @@ def _statements(
 
 
 def _explain(error: SyntaxError) -> str:
-    name, equals, value = (
-        part.strip() for part in (error.text or "").partition("#")[0].partition("=")
-    )
+    code = (error.text or "").partition("#")[0]
+    name, equals, value = map(str.strip, code.partition("="))
     if equals and value and (value[0].isalpha() or value[0] in "/.~"):
         if value.lower() in ("true", "false", "none"):
             return f"write {value.capitalize()}, as in Python."
         return f"a string needs quotes, as in \"{name} = '{value}'\"."
-    return (
-        f"{error.msg.splitlines()[-1].strip().rstrip('.')}. A binding reads Name.setting = value."
-    )
+    reason = error.msg.splitlines()[-1].strip().rstrip(".")
+    return f"{reason}. A binding reads Name.setting = value."

@@ -39,6 +39,7 @@ class Request:
     folder: RunFolder
     bindings: sameness.Bindings  # to hold a resumed run to
     config_text: str  # the same as a gin file
+    preset: str | None = None  # that the settings are of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,6 +150,8 @@ class ActiveRun:
         record = resuming.with_attempt(
             self._earlier, self._inputs, self._id, len(self.history), device, self._label
         )
+        # A resumed run keeps its label, whatever presets there are by now.
+        record["preset"] = self._earlier.get("preset") if self._earlier else self._request.preset
         self._claim.write_start(self._request.config_text, record)
         self.folder.write_metrics(self.history)
         self._has_started = True

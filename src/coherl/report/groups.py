@@ -1,50 +1,25 @@
 """Runs with the same settings form a group, which is named by what sets it apart."""
 
-import re
+import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from coherl.errors import require
+from coherl.gin_text import presets
+from coherl.gin_text.presets import Preset
+from coherl.gin_text.syntax import Reference, from_text
 from coherl.report.run import RETURNS, LoggedRun
 from coherl.runs import sameness
 from coherl.runs.sameness import Bindings
 
-_ADAM = {"Agent.optimizer": "@Adam()", "Adam.learning_rate": "6.25e-05", "Adam.eps": "0.00015"}
-_DQN = {
-    "Agent.head": "@Scalar()",
-    "Agent.initializer": "'glorot'",
-    "Agent.n_step": "1",
-    "Online.prioritized": "False",
-}
-_IQN = _ADAM | {
-    "Agent.head": "@Quantile()", "Agent.initializer": "'fan_in'", "Agent.n_step": "3", "Online.prioritized": "False",
-    "Adam.learning_rate": "5e-05", "Adam.eps": "0.0003125", "Quantile.munchausen": "None",
-    "Quantile.online_samples": "64", "Quantile.target_samples": "64", "Quantile.policy_samples": "32",
-    "Quantile.cosines": "64", "Quantile.kappa": "1.0",
-}  # fmt: skip
-# What the preset gin files bind. Loading those would import JAX, so a test holds this table to them.
-PRESETS: dict[str, Bindings] = {
-    "DQN": _DQN | {
-        "Scalar.loss": "'huber'", "Agent.optimizer": "@RMSProp()", "RMSProp.learning_rate": "0.00025",
-        "RMSProp.eps": "1e-05", "RMSProp.decay": "0.95", "RMSProp.centered": "True",
-    },
-    "DQN (Adam)": _DQN | _ADAM | {"Scalar.loss": "'mse'"},
-    "Rainbow": _ADAM | {
-        "Agent.head": "@Categorical()", "Agent.initializer": "'fan_in'", "Agent.n_step": "3",
-        "Categorical.atoms": "51", "Categorical.v_min": "-10.0", "Categorical.v_max": "10.0",
-        "Online.prioritized": "True",
-    },
-    "IQN": _IQN,
-    "M-IQN": _IQN | {
-        "Quantile.munchausen": "@Munchausen()", "Agent.n_step": "1", "Munchausen.temperature": "0.03",
-        "Munchausen.bonus_scale": "0.9", "Munchausen.min_log_policy": "-1.0",
-    },
-}  # fmt: skip
-
-ALPHA, _MODE, _REGULARIZER, _SCALE = "Run.alpha", "mode", "Agent.regularizer", "Agent.penalty_scale"
+ALPHA = "Run.alpha"
+_MODE = "mode"  # "online" or "offline", which is kept among a group's settings
+_REGULARIZER = "Agent.regularizer"
+_SCALE = "Agent.penalty_scale"
+_CUSTOM = "custom agent"
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +30,11 @@ class Group:
     settings: Bindings  # those that bear on results; none for Dopamine's runs
     alpha: float | None = None
     series: str = ""  # the label without alpha, shared by the groups of one sweep over alpha
+    preset: Preset | None = None  # the nearest
+
+    @property
+    def agent(self) -> str:
+        return _title(self.preset)
 
     @property
     def games(self) -> np.ndarray:
@@ -66,9 +46,8 @@ class Group:
 
     def is_baseline_of(self, other: "Group") -> bool:
         """Whether this is `other` without its penalty."""
-        is_alike = (
-            self.settings | {ALPHA: other.settings.get(ALPHA)}
-        ).items() <= other.settings.items()
+        at_its_alpha = self.settings | {ALPHA: other.settings.get(ALPHA)}
+        is_alike = at_its_alpha.items() <= other.settings.items()
         return self.alpha == 0 and bool(other.alpha) and self.returns == other.returns and is_alike
 
     def curves(self, metric: str) -> np.ndarray:
@@ -80,131 +59,157 @@ class Group:
         return table
 
 
+class _Pool(NamedTuple):
+    """One of our groups, before it has a name."""
+
+    runs: list[LoggedRun]
+    settings: Bindings
+    preset: Preset | None
+
+    @property
+    def departures(self) -> Bindings:
+        return self.preset.departures(self.settings) if self.preset else {}
+
+
+class _Name(NamedTuple):
+    label: str
+    series: str  # the same without alpha
+
+
 def form(runs: list[LoggedRun], returns: Literal["eval", "train"] | None = None) -> list[Group]:
     """Our groups in the order of their settings, then Dopamine's."""
-    members: dict[tuple[tuple[str, str], ...] | str, list[LoggedRun]] = {}
+    by_settings: dict[tuple[tuple[str, str], ...], list[LoggedRun]] = {}
+    by_family: dict[str, list[LoggedRun]] = {}
     for run in runs:
-        members.setdefault(run.family or tuple(sorted(_effective(run).items())), []).append(run)
-    ours = sorted(
-        (key for key in members if isinstance(key, tuple)), key=lambda key: _order(dict(key))
-    )
-    theirs = sorted(key for key in members if isinstance(key, str))
-    settings = [dict(key) for key in ours]
-    names = _names(settings, beside_dopamine=bool(theirs))
-    kinds = _kinds([members[key] for key in ours] + [members[family] for family in theirs], returns)
-    marks = [f" [{kind.removesuffix('_return')}]" * (len(set(kinds)) > 1) for kind in kinds]
+        if run.family:
+            by_family.setdefault(run.family, []).append(run)
+        else:
+            by_settings.setdefault(tuple(sorted(_effective(run).items())), []).append(run)
+    ours = sorted((_pool(members, dict(key)) for key, members in by_settings.items()), key=_order)
+    families = sorted(by_family)
+    names = _names(ours, beside_dopamine=bool(families))
+    kinds = _kinds([pool.runs for pool in ours] + [by_family[name] for name in families], returns)
+
+    def marked(label: str, kind: str) -> str:
+        return f"{label} [{kind.removesuffix('_return')}]" if len(set(kinds)) > 1 else label
 
     groups = [
-        Group(label + mark, members[key], kind, own, float(own[ALPHA]), series + mark)
-        for key, own, (label, series), kind, mark in zip(
-            ours, settings, names, kinds, marks, strict=False
+        Group(
+            label=marked(name.label, kind),
+            runs=pool.runs,
+            returns=kind,
+            settings=pool.settings,
+            alpha=float(from_text(pool.settings[ALPHA])),
+            series=marked(name.series, kind),
+            preset=pool.preset,
         )
+        for pool, name, kind in zip(ours, names, kinds[: len(ours)], strict=True)
     ]
-    others = zip(theirs, kinds[len(ours) :], marks[len(ours) :], strict=True)
-    return groups + [
-        Group(family + mark, members[family], kind, {}) for family, kind, mark in others
-    ]
-
-
-def preset(settings: Bindings) -> tuple[str | None, Bindings]:
-    """The nearest preset with the same head, and the settings that depart from it."""
-    structure = ("Agent.head", "Quantile.munchausen")
-    departures = {
-        agent: {
-            name: settings[name]
-            for name, value in bound.items()
-            if settings.get(name, value) != value
-        }
-        for agent, bound in PRESETS.items()
-        if all(settings.get(name) == bound.get(name) for name in structure)
-    }
-    if not departures:
-        return None, {}
-    agent = min(
-        departures,
-        key=lambda agent: ("Agent.optimizer" in departures[agent], len(departures[agent])),
-    )
-    return agent, departures[agent]
+    for family, kind in zip(families, kinds[len(ours) :], strict=True):
+        groups.append(Group(marked(family, kind), by_family[family], kind, {}))
+    return groups
 
 
 def _effective(run: LoggedRun) -> Bindings:
     return {_MODE: run.mode} | sameness.of_group(run.settings, is_offline=run.mode == "offline")
 
 
-def _order(settings: Bindings) -> tuple[object, ...]:
-    def natural(text: str) -> tuple[float, str]:
-        return (
-            (float(text), "")
-            if re.fullmatch(r"-?\d+(\.\d+)?(e[-+]?\d+)?", text)
-            else (np.inf, text)
-        )
+def _pool(runs: list[LoggedRun], settings: Bindings) -> _Pool:
+    """Runs that record no preset keep the label that they had, also once new seeds join them."""
+    preset = None
+    if all(run.preset for run in runs):
+        preset = presets.nearest(settings, among={str(run.preset) for run in runs})
+    return _Pool(runs, settings, preset or presets.nearest(settings, among=presets.FIRST_RELEASED))
 
-    agent = [*PRESETS, None].index(preset(settings)[0])
+
+def _title(preset: Preset | None) -> str:
+    return preset.title if preset else _CUSTOM
+
+
+def _order(pool: _Pool) -> tuple[object, ...]:
+    """By agent, mode and penalty, and then by the other settings."""
+    settings = pool.settings
+    agent = presets.NAMES.index(pool.preset.name) if pool.preset else len(presets.NAMES)
     regularizer = settings.get(_REGULARIZER, "")
-    # None, the paper's, ...
-    penalty = (regularizer not in ("", "@LogSumExp()"), regularizer, natural(settings[ALPHA]))
-    return (
-        agent,
-        settings[_MODE],
-        penalty,
-        [(name, natural(text)) for name, text in settings.items()],
-    )
+    # No penalty comes first, and then the paper's.
+    is_other = regularizer != "" and from_text(regularizer) != Reference("LogSumExp")
+    penalty = (is_other, regularizer, _numbers_first(settings[ALPHA]))
+    rest = [(name, _numbers_first(text)) for name, text in settings.items()]
+    return agent, settings[_MODE], penalty, rest
 
 
-def _names(groups: list[Bindings], *, beside_dopamine: bool) -> list[tuple[str, str]]:
-    """Each group's label, and the same without alpha."""
-    presets = [preset(settings) for settings in groups]
-    agents = [agent for agent, _ in presets]
-    varied = {
-        name
-        for own in groups
-        for name in own
-        if len({other.get(name, own[name]) for other in groups}) > 1
-    }
-    if beside_dopamine and any(settings[_MODE] == "offline" for settings in groups):
+def _numbers_first(text: str) -> tuple[float, str]:
+    value = from_text(text)
+    return (value, "") if type(value) in (int, float) else (math.inf, text)
+
+
+def _varied(pools: list[_Pool]) -> set[str]:
+    """The settings that differ between the groups that have them."""
+    texts: dict[str, set[str]] = {}
+    for pool in pools:
+        for name, text in pool.settings.items():
+            texts.setdefault(name, set()).add(text)
+    return {name for name, seen in texts.items() if len(seen) > 1}
+
+
+def _told_by_agent(pools: list[_Pool]) -> dict[Preset | None, set[str]]:
+    """For each preset, the settings that its name tells: those that none of its groups departs from."""
+    told = {pool.preset: set(pool.preset.values if pool.preset else ()) for pool in pools}
+    for pool in pools:
+        told[pool.preset] -= pool.departures.keys()
+    return told
+
+
+def _names(pools: list[_Pool], *, beside_dopamine: bool) -> list[_Name]:
+    if not pools:
+        return []
+    varied = _varied(pools)
+    if beside_dopamine and any(pool.settings[_MODE] == "offline" for pool in pools):
         varied.add(_MODE)
-    # What the agent's name already tells need not be spelled out.
-    told = {agent: set(PRESETS.get(agent or "", ())) for agent in agents}
-    for agent, departures in presets:
-        told[agent] -= departures.keys()
+    told = _told_by_agent(pools)
     last_parts = Counter(
-        name.rpartition(".")[2] for name in varied - set.intersection(*told.values() or [set()])
+        name.rpartition(".")[2] for name in varied - set.intersection(*told.values())
     )
+    # The scale goes without saying for a regularizer that has the default in every group.
+    scaled = {
+        pool.settings.get(_REGULARIZER)
+        for pool in pools
+        if from_text(pool.settings.get(_SCALE, "1.0")) != 1
+    }
 
     def words(name: str, text: str) -> str:
+        if name == _MODE:
+            return text
         if name == _REGULARIZER:
             return _in_words(text)
-        if name == ALPHA and _REGULARIZER in varied and float(text) == 0:
+        if name == ALPHA and _REGULARIZER in varied and from_text(text) == 0:
             return "no penalty"
         short = name.rpartition(".")[2]
         is_clear = last_parts[short] == 1 and (short != "epsilon" or name.startswith("Online."))
-        return (
-            text
-            if name == _MODE
-            else f"{short.replace('_', ' ') if is_clear else name} = {_in_words(text)}"
-        )
+        shown = short.replace("_", " ") if is_clear else name
+        return f"{shown} = {_in_words(text)}"
 
-    # The scale goes without saying for a regularizer that has the default in every group.
-    scaled = {
-        settings.get(_REGULARIZER) for settings in groups if settings.get(_SCALE, "1.0") != "1.0"
-    }
     names = []
-    for settings, (agent, departures) in zip(groups, presets, strict=True):
-        unsaid = told[agent] | (set() if settings.get(_REGULARIZER) in scaled else {_SCALE})
-        spelled = sorted(
-            (varied & settings.keys()) - unsaid,
-            key=lambda name: (name != _MODE, name != _REGULARIZER, name != ALPHA, name),
-        )
-        head = (agent or "custom agent") + " (modified)" * bool(departures.keys() - spelled)
-        is_named = beside_dopamine or len(set(agents)) > 1 or not spelled
-        label = [head] * is_named + [words(name, settings[name]) for name in spelled]
-        series = [head] + [words(name, settings[name]) for name in spelled if name != ALPHA]
-        names.append((", ".join(label), ", ".join(series)))
+    for pool in pools:
+        to_spell = (varied & pool.settings.keys()) - told[pool.preset]
+        if pool.settings.get(_REGULARIZER) not in scaled:
+            to_spell.discard(_SCALE)
+        first = [name for name in (_MODE, _REGULARIZER, ALPHA) if name in to_spell]
+        in_order = first + sorted(to_spell.difference(first))
+        spelled = {name: words(name, pool.settings[name]) for name in in_order}
+        agent = _title(pool.preset)
+        if pool.departures.keys() - to_spell:
+            agent += " (modified)"
+        label = list(spelled.values())
+        if beside_dopamine or len(told) > 1 or not spelled:
+            label.insert(0, agent)
+        series = [agent, *(text for name, text in spelled.items() if name != ALPHA)]
+        names.append(_Name(", ".join(label), ", ".join(series)))
     # A setting that a user's own part gained between runs can leave two groups with one name.
-    repeats = Counter(label for label, _ in names)
+    repeats = Counter(name.label for name in names)
     return [
-        (f"{label} #{n}" if repeats[label] > 1 else label, series)
-        for n, (label, series) in enumerate(names, 1)
+        name._replace(label=f"{name.label} #{number}") if repeats[name.label] > 1 else name
+        for number, name in enumerate(names, 1)
     ]
 
 
@@ -213,8 +218,15 @@ def _in_words(text: str) -> str:
     >>> [_in_words(text) for text in ("0.0", "1e-05", "'huber'", "@Adam()", "(1.0, 2.0)")]
     ['0', '1e-05', 'huber', 'Adam', '(1.0, 2.0)']
     """
-    match = re.fullmatch(r"(-?\d+)\.0|'(.+)'|@(.+)\(\)", text)
-    return match[match.lastindex or 0] if match else text
+    value = from_text(text)
+    if isinstance(value, Reference):
+        return value.name
+    if isinstance(value, float):
+        return text.removesuffix(".0")
+    if isinstance(value, str) and value:
+        # From the text, whose escapes keep a label on one line.
+        return text.removeprefix("'").removesuffix("'")
+    return text
 
 
 def _kinds(groups: list[list[LoggedRun]], returns: str | None) -> list[str]:

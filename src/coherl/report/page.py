@@ -10,7 +10,7 @@ import numpy as np
 from coherl import __version__
 from coherl.drawing import canvas, markup
 from coherl.drawing.markup import Html, details, number, table, tag
-from coherl.report import caveats, figures, groups, stats, tables
+from coherl.report import caveats, figures, stats, tables
 from coherl.report.analysis import Analysis
 from coherl.report.caveats import counted, listed
 from coherl.report.groups import Group
@@ -59,7 +59,7 @@ def render(
 
 def _title(analysis: Analysis) -> str:
     ours = [group for group in analysis.groups if group.settings]
-    agents = dict.fromkeys(groups.preset(group.settings)[0] or "custom agent" for group in ours)
+    agents = dict.fromkeys(group.agent for group in ours)
     modes = " and ".join(sorted({group.runs[0].mode for group in ours})).capitalize()
     games = (
         listed(analysis.games) if len(analysis.games) <= 3 else counted(len(analysis.games), "game")
@@ -244,19 +244,13 @@ def _settings(analysis: Analysis) -> Iterator[Html]:
     }
     rows = []
     for group in ours:
-        agent, departures = groups.preset(group.settings)
-        own = {
-            name: text
-            for name, text in group.settings.items()
-            if name not in shared and name not in groups.PRESETS.get(agent or "", ())
-        }
+        preset = group.preset
+        told = shared.keys() | (preset.values.keys() if preset else ())
+        own = {name: text for name, text in group.settings.items() if name not in told}
+        title = preset.title if preset else "none"
+        departures = preset.departures(group.settings) if preset else {}
         rows.append(
-            [
-                _name(analysis, group),
-                agent or "none",
-                _bindings(departures) or "none",
-                _bindings(own),
-            ]
+            [_name(analysis, group), title, _bindings(departures) or "none", _bindings(own)]
         )
     if rows:
         by_group = table(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from coherl.errors import UserError, require
+from coherl.gin_text.syntax import from_text
 from coherl.runs import attempts
 from coherl.runs.folder import RunFolder
 
@@ -34,6 +35,7 @@ class LoggedRun:
     iteration_length: int | None = None  # agent steps or, offline, updates
     planned_iterations: int | None = None
     settings: dict[str, str] = field(default_factory=dict)  # gin name: gin text
+    preset: str | None = None  # the first release recorded none
     family: str | None = None  # for Dopamine's runs, which record no settings: their group's name
     published_as: str = ""  # the agent's name in Dopamine's published curves
     data: str | None = None  # the training data's fingerprint
@@ -75,34 +77,30 @@ def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dic
 def read(folder: RunFolder, name: str) -> LoggedRun:
     record, lines = folder.record(), folder.metrics()
     try:
-        settings = {str(setting): str(text) for setting, text in record["settings"].items()}
+        settings = record["settings"]
         # The curve of "iteration" tells how far a run without returns or probes has come.
-        logged = (
-            "iteration",
-            *RETURNS,
-            *_PER_STATE,
-            *(name for name in PROBED if not name.endswith("_fraction")),
-        )
+        probed = [name for name in PROBED if not name.endswith("_fraction")]
+        logged = ("iteration", *RETURNS, *_PER_STATE, *probed)
         curves = as_curves({line["iteration"]: line for line in lines}, logged)
         # Fewer states than were asked for are probed if the data has no more.
-        states = max((line.get("states") or 0 for line in lines), default=0) or int(
-            settings["Probe.states"]
-        )
+        states = max((line.get("states") or 0 for line in lines), default=0)
+        states = states or _number(settings, "Probe.states")
         curves |= {
             f"{name}_fraction": curves.pop(name) / states for name in _PER_STATE if name in curves
         }
-        require(0 <= float(settings["Run.alpha"]) <= 1, "alpha is outside [0, 1]")
+        require(0 <= _number(settings, "Run.alpha") <= 1, "alpha is outside [0, 1]")
         is_offline = record["mode"] == "offline"
+        length = "Offline.iteration_updates" if is_offline else "Online.iteration_steps"
+        preset = record.get("preset")
         return LoggedRun(
             name,
             str(record["game"]),
             curves,
             mode="offline" if is_offline else "online",
-            iteration_length=int(
-                settings["Offline.iteration_updates" if is_offline else "Online.iteration_steps"]
-            ),
-            planned_iterations=int(settings["Run.iterations"]),
+            iteration_length=int(_number(settings, length)),
+            planned_iterations=int(_number(settings, "Run.iterations")),
             settings=settings,
+            preset=preset if isinstance(preset, str) else None,
             data=(record.get("dataset") or {}).get("fingerprint"),
             probe_data=(record.get("probe_dataset") or {}).get("fingerprint"),
             probe_states=int(states) if "d_eff_fraction" in curves else None,
@@ -114,3 +112,9 @@ def read(folder: RunFolder, name: str) -> LoggedRun:
         raise UserError(
             f"{folder.path} has a damaged run.json or metrics.jsonl ({reason})."
         ) from error
+
+
+def _number(settings: dict[str, str], name: str) -> float:
+    value = from_text(settings[name])
+    require(type(value) in (int, float), f"{name} is not a number")
+    return value

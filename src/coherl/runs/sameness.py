@@ -3,8 +3,9 @@
 To add a setting, give it a line in `ADDED`, and name it in `FREE` if it does not change what is learned.
 """
 
-import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+
+from coherl.gin_text.syntax import from_text, references_in
 
 Bindings = dict[str, str]  # every setting in force: its gin name, and its value as gin text
 
@@ -63,9 +64,10 @@ def user_modules(bindings: Bindings) -> list[str]:
     >>> user_modules({"Agent.torso": "@lab.nets.Wide()", "Agent.head": "@Scalar()", "Environment.game": "'toy:A-v0'"})
     ['lab.nets', 'toy']
     """
-    parts = [text for text in bindings.values() if text.startswith(("@", "("))]
-    modules = {module for text in parts for module in re.findall(r"@([\w.]+)\.\w+\(\)", text)}
-    modules.add(bindings["Environment.game"].strip("'").rpartition(":")[0])
+    modules = {part.rpartition(".")[0] for part in _parts_in(bindings.values())}
+    game = from_text(bindings["Environment.game"])
+    if isinstance(game, str):
+        modules.add(game.rpartition(":")[0])
     return sorted(modules - {""})
 
 
@@ -75,7 +77,7 @@ def missing(recorded: Bindings) -> Bindings:
         return {}
     parts = {_part(name) for name in recorded}
     # A part may have had no settings.
-    parts |= {text[1:-2] for text in recorded.values() if text.startswith("@")}
+    parts |= _parts_in(recorded.values())
     return {
         name: text for name, text in ADDED.items() if name not in recorded and _part(name) in parts
     }
@@ -112,14 +114,19 @@ def of_group(bindings: Bindings, *, is_offline: bool) -> Bindings:
     """The settings that runs must share for a report to pool them."""
     ignored = (FREE | _POOLED) - _NOT_POOLED
     unused_parts = {"Online" if is_offline else "Offline"}
-    if float(bindings["Run.alpha"]) == 0:  # the penalty is off, whatever its form
+    if from_text(bindings["Run.alpha"]) == 0:  # the penalty is off, whatever its form
         ignored |= {"Agent.regularizer", "Agent.penalty_scale"}
-        unused_parts.add(bindings.get("Agent.regularizer", "None").strip("@()"))
+        unused_parts |= _parts_in([bindings.get("Agent.regularizer", "None")])
     return {
         name: text
         for name, text in bindings.items()
         if name not in ignored and _part(name) not in unused_parts
     }
+
+
+def _parts_in(texts: Iterable[str]) -> set[str]:
+    """The gin names of the parts that these values refer to."""
+    return {reference.name for text in texts for reference in references_in(from_text(text))}
 
 
 def _part(name: str) -> str:

@@ -11,8 +11,9 @@ from coherl.config import notices, parts
 from coherl.config.building import Config
 from coherl.config.parts import is_users
 from coherl.errors import UserError, require
+from coherl.gin_text import presets
 from coherl.gin_text.macros import REQUIRED
-from coherl.gin_text.syntax import FLAGS, Binding, Import, Reference, Statement
+from coherl.gin_text.syntax import FLAGS, Binding, Import, Reference, Statement, from_text
 from coherl.loops import inputs
 from coherl.loops.settings import Offline, Settings
 from coherl.replay import ring
@@ -24,7 +25,6 @@ from coherl.sweep.datasets import Datasets
 from coherl.sweep.grid import AGENT, GAME, Grid, Point
 
 DATA = "Offline.data"
-_WHAT_MAKES_AN_AGENT = (("Agent", "head"), ("Quantile", "munchausen"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +49,7 @@ class Cells:
 
     def __init__(self, grid: Grid, *, allow_no_data: bool = False) -> None:
         self.grid, self._shared = grid, grid.shared
-        data = [
-            s.value
-            for s in grid.shared
-            if isinstance(s, Binding) and f"{s.selector}.{s.parameter}" == DATA
-        ]
+        data = [binding.value for binding in _bindings_of(DATA, grid.shared)]
         self.lacks_data = allow_no_data and data[-1:] == [REQUIRED] and DATA not in grid.swept
         if self.lacks_data:
             self._shared = [*grid.shared, Binding("Offline", "data", None, FLAGS)]
@@ -96,7 +92,8 @@ class Cells:
 
     def identity(self, bindings: Bindings) -> frozenset[tuple[str, str]]:
         """What makes a run this run: the settings that resuming holds it to, those swept, and being offline."""
-        mode = "offline" if self.lacks_data or bindings.get(DATA, "None") != "None" else "online"
+        has_data = from_text(bindings.get(DATA, "None")) is not None
+        mode = "offline" if self.lacks_data or has_data else "online"
         return frozenset([("the mode", mode), *sameness.fixed(bindings, self._swept).items()])
 
     def _notices(self, every_cell: list[Cell]) -> Iterator[str]:
@@ -131,16 +128,18 @@ class Cells:
             in_full.setdefault("Environment.sticky", settings.environment.sticky)
 
         is_offline = self.lacks_data or settings.is_offline
+        agent_name = agent or names.of_agent(in_force)
+        replay_bytes = 0
+        if not settings.is_offline:
+            replay_bytes = ring.bytes_needed(settings.online.replay_frames, checked.spec)
         return Cell(
-            name=names.name(settings, agent, changed),
-            full_name=names.name(settings, agent, in_full),
+            name=names.name(settings, agent_name, changed),
+            full_name=names.name(settings, agent_name, in_full),
             config=in_force,
             bindings=bindings,
             spec=checked.spec,
             is_offline=is_offline,
-            replay_bytes=0
-            if settings.is_offline
-            else ring.bytes_needed(settings.online.replay_frames, checked.spec),
+            replay_bytes=replay_bytes,
             reached_axes=frozenset(reached_axes),
             idle=notices.reasons(
                 in_force, [*self._typed, *further.values()], is_offline=is_offline
@@ -154,18 +153,11 @@ class Cells:
 
     def _with_preset(self, agent: str | None) -> list[Statement]:
         preset = config.read(agent)
-        for key in _WHAT_MAKES_AN_AGENT:
-            ours, theirs = (
-                [
-                    s
-                    for s in statements
-                    if isinstance(s, Binding) and (s.selector, s.parameter) == key
-                ]
-                for statements in (preset, self._shared)
-            )
+        for name in presets.DEFINING:
+            ours, theirs = _bindings_of(name, preset), _bindings_of(name, self._shared)
             if ours and theirs and not self._is_a_kind_of(theirs[-1], ours[-1]):
                 raise UserError(
-                    f"In {theirs[-1].where}: {'.'.join(key)} overrides the preset, so the runs named {agent} would be "
+                    f"In {theirs[-1].where}: {name} overrides the preset, so the runs named {agent} would be "
                     "of another agent.\nUse files that suit any agent, such as offline.gin, or name no agent."
                 )
         return [*preset, *self._shared]
@@ -192,6 +184,12 @@ class Cells:
         if probe.data and probe.states:
             probe = dataclasses.replace(probe, data=self.datasets.find(probe.data, game))
         return dataclasses.replace(settings, offline=offline, probe=probe)
+
+
+def _bindings_of(name: str, statements: list[Statement]) -> list[Binding]:
+    return [
+        s for s in statements if isinstance(s, Binding) and f"{s.selector}.{s.parameter}" == name
+    ]
 
 
 def _agent(point: Point) -> str | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from coherl.errors import UserError
+from coherl.gin_text.syntax import from_text
 from coherl.runs import sameness
 from coherl.runs.folder import Metrics, RunFolder
 from coherl.support import files
@@ -25,6 +26,7 @@ class Order:
     settings: sameness.Bindings
     # By path, as the sweep last checked it.
     data_stamps: dict[str, str] = dataclasses.field(default_factory=dict)
+    preset: str | None = None  # that the settings are of, which `config` alone may not tell
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Job:
         """With any settings that were added since it was written, at the values that it then meant."""
         order = self._read(RunFolder(self.path).job_path.name, Order)
         if order is None or not sameness.is_sound(order.settings):
+            return None
+        if type(from_text(order.settings.get("Run.iterations", ""))) is not int:
             return None
         added = sameness.missing(order.settings)
         return dataclasses.replace(

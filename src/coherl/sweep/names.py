@@ -4,41 +4,59 @@ import hashlib
 import re
 from typing import Any
 
-from coherl import agents
-from coherl.gin_text.syntax import Reference
+from coherl.config import parts
+from coherl.config.building import Config
+from coherl.gin_text import presets
+from coherl.gin_text.syntax import Reference, to_text
 from coherl.loops.settings import Settings
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.,+-]+")
 _MAX_LABEL_CHARACTERS, _MAX_NAME_CHARACTERS = 40, 200
 
 
-def name(settings: Settings, agent: str | None, further: dict[str, Any]) -> str:
+def name(settings: Settings, agent: str, further: dict[str, Any]) -> str:
     """The agent, game, alpha and seed, swept or not, then the `further` settings.
 
     >>> from coherl.loops.settings import Environment
-    >>> name(Settings(environment=Environment("Pong")), None, {"Adam.learning_rate": 1e-4})
+    >>> name(Settings(environment=Environment("Pong")), "iqn", {"Adam.learning_rate": 1e-4})
     'iqn_Pong_alpha=0_seed=0_Adam.learning_rate=0.0001'
     """
     game = _UNSAFE.sub("-", str(settings.environment.game).rpartition(":")[2])
     values = {"alpha": settings.run.alpha, "seed": settings.run.seed, **further}
-    parts = [
-        agent or _agent(settings.agent),
-        game,
-        *(f"{key}={_label(value)}" for key, value in values.items()),
-    ]
-    whole = "_".join(parts)
-    return (
-        whole if len(whole.encode()) <= _MAX_NAME_CHARACTERS else f"{whole[:150]}-{_digest(whole)}"
-    )
+    labels = [f"{key}={_label(value)}" for key, value in values.items()]
+    whole = "_".join([agent, game, *labels])
+    if len(whole.encode()) > _MAX_NAME_CHARACTERS:
+        return f"{whole[:150]}-{_digest(whole)}"
+    return whole
 
 
-def _agent(agent: agents.Agent) -> str:
-    """The preset that an agent's parts come nearest to, for a sweep that names none."""
-    if isinstance(agent.head, agents.Quantile):
-        return "miqn" if agent.head.munchausen else "iqn"
-    if isinstance(agent.head, agents.Scalar):
-        return "dqn_adam" if isinstance(agent.optimizer, agents.Adam) else "dqn"
-    return "rainbow" if isinstance(agent.head, agents.Categorical) else type(agent.head).__name__
+def of_agent(config: Config) -> str:
+    """For a sweep that names no agent: the nearest preset, or else the class of the head."""
+    if not config.user_parts and (preset := config.preset()):
+        return preset
+    found = presets.nearest(_as_built_in(config.settings), config.started_from)
+    return found.name if found else type(config.settings.agent.head).__name__
+
+
+def _as_built_in(settings: Settings) -> dict[str, str]:
+    """The settings by gin name, with each of a user's subclasses taken as our class behind it."""
+    texts = {}
+    pending = [getattr(settings, section) for section in parts.SECTIONS]
+    while pending:
+        part = pending.pop()
+        base = _built_in_base(part)
+        assert base is not None
+        for parameter in parts.parameters(base):
+            value = getattr(part, parameter, None)
+            if inner := _built_in_base(value):
+                pending.append(value)
+                value = Reference(inner.__name__)
+            texts[f"{base.__name__}.{parameter}"] = to_text(value)
+    return texts
+
+
+def _built_in_base(value: object) -> type | None:
+    return next(filter(parts.is_built_in, type(value).__mro__), None)
 
 
 def _label(value: Any) -> str:

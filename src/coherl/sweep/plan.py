@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from coherl.errors import UserError, require
+from coherl.gin_text.syntax import from_text
 from coherl.replay.dataset import from_source
 from coherl.runs import checkpoints, sameness
 from coherl.runs.folder import RunFolder
@@ -100,7 +101,7 @@ def write_orders(cells: Cells, statuses: list[Status]) -> None:
     imports = [[statement.module, str(statement.folder)] for statement in cells.imports]
     for cell, found in zip(cells.cells, statuses, strict=True):
         stamps = {path: cells.datasets.stamp(path) for path in _data_paths(cell).values() if path}
-        order = Order(cell.config.text(), imports, cell.bindings, stamps)
+        order = Order(cell.config.text(), imports, cell.bindings, stamps, cell.config.preset())
         if order != found.job.order():
             found.job.write_order(order)
 
@@ -206,7 +207,7 @@ class _SameData:
             name: _REPLACED.format(repr(path))
             for name, path in paths.items()
             if path in self._paths_in_use
-            and before.settings[name] != "None"
+            and from_text(before.settings[name]) is not None
             and not self._holds(path, before, name)
         }
 
@@ -217,10 +218,8 @@ class _SameData:
         accepted = (saved.get("stamp"), before.order and before.order.data_stamps.get(path))
         if self._cells.datasets.stamp(path) in accepted:
             return True
-        rule, seed = (
-            before.settings["Offline.selection"].strip("'"),
-            int(before.settings["Offline.selection_seed"]),
-        )
+        rule = from_text(before.settings["Offline.selection"])
+        seed = from_text(before.settings["Offline.selection_seed"])
         if name == "Probe.data":
             rule, seed = "rows", 0
         return self._fingerprint(path, saved["percent"], rule, seed) == saved["fingerprint"]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from coherl.errors import require
+from coherl.gin_text.syntax import from_text
 from coherl.sweep import jobs, squeue
 from coherl.sweep.jobs import Attempt, Job
 
@@ -74,7 +75,7 @@ class Status:
 def of_folder(base_dir: Path) -> list[Status]:
     """Every run that any sweep has planned in `base_dir`."""
     wanted = {
-        job: int(order.settings["Run.iterations"])
+        job: from_text(order.settings["Run.iterations"])
         for job in jobs.under(base_dir)
         if (order := job.order())
     }

@@ -1,5 +1,6 @@
 """The process of one pack of runs. The local executor starts it as `python -m coherl.sweep.worker RUN ...`."""
 
+import dataclasses
 import os
 import signal
 import socket
@@ -97,7 +98,8 @@ def _config(job: Job) -> "Config":
     imports = [
         syntax.Import(module, module, Path(folder), "the sweep") for module, folder in order.imports
     ]
-    return config.build([*imports, *syntax.read_binding(order.config)])
+    built = config.build([*imports, *syntax.read_binding(order.config)])
+    return dataclasses.replace(built, started_from=order.preset)
 
 
 def _end_with_the_pool() -> None:
