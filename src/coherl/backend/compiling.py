@@ -22,6 +22,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {"xla_gpu_enable_triton_gemm": False},
 }
 
+# Without this pass, a CPU runs each elementwise kernel on one thread.
+_UNSPLIT = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner"}
+
 Arrays = TypeVar("Arrays")  # a tree of them
 
 _target: contextvars.ContextVar[str | None] = contextvars.ContextVar("target", default=None)
@@ -68,23 +71,30 @@ class Compiled:
     def jitted(self) -> Any:
         return self.for_platform(jax.default_backend())
 
-    def for_platform(self, platform: str) -> Any:
+    @functools.cached_property
+    def on_one_core(self) -> Any:
+        """For a CPU whose other cores have work of their own."""
+        return self.for_platform("cpu", _UNSPLIT)
+
+    def for_platform(self, platform: str, more_options: dict[str, Any] | None = None) -> Any:
         # A new function, since JAX remembers how it traced one, whatever the platform.
         @functools.wraps(self.function)
         def targeted(*arguments: Any) -> Any:
             with targeting(platform):
                 return self.function(*arguments)
 
-        return jax.jit(targeted, compiler_options=_options(platform), **self._arguments)
+        options = _options(platform)
+        if options and more_options:
+            options = options | more_options
+        return jax.jit(targeted, compiler_options=options, **self._arguments)
 
 
 @functools.cache
 def _options(platform: str) -> dict[str, Any] | None:
     """They only tune, so a release of XLA that refuses them does without."""
     try:
-        jax.jit(jax.lax.optimization_barrier, compiler_options=OPTIONS.get(platform)).lower(
-            0.0
-        ).compile()
+        trial = jax.jit(jax.lax.optimization_barrier, compiler_options=OPTIONS.get(platform))
+        trial.lower(0.0).compile()
     except jax.errors.JaxRuntimeError:
         progress.say(
             f"JAX {jax.__version__} refuses coherl's compiler options, so training will be slower."

@@ -21,7 +21,7 @@ from coherl.agents import agent as agents
 from coherl.backend import compiling, lanes
 from coherl.batch import Spec
 from coherl.errors import UserError, require
-from coherl.loops import learner, play, seeds
+from coherl.loops import learner, play, seeds, tuning
 from coherl.loops.actor import Actor, Counters, min_rows
 from coherl.loops.devices import Device
 from coherl.loops.experience import ExperienceLog
@@ -57,6 +57,7 @@ class OnlineLearner:
         require(online.replay_frames > fewest, f"Online.replay_frames must be above {fewest}.")
         self._runs, self._spec, self._logs, self._device = runs, spec, logs, device
         self._static = settings.agent, spec, settings.window(spec)
+        self._is_on_one_core = tuning.leaves_cores_to_emulators(settings, spec, device.platform)
         self._keys = learner.keys(runs, seeds.Purpose.UPDATES, device)
         self._counters = [Counters() for _ in runs]
         self.state = jax.device_put(state, device)
@@ -151,7 +152,8 @@ class OnlineLearner:
             (self.state, self._rings.priorities, sums),
             self._rings._replace(priorities=None),
         )
-        self.state, priorities, sums = update(*self._static, carry, rings, self._keys, ticks)
+        compiled = update.on_one_core if self._is_on_one_core else update
+        self.state, priorities, sums = compiled(*self._static, carry, rings, self._keys, ticks)
         self._rings = rings._replace(priorities=priorities)
         return sums
 

@@ -5,6 +5,7 @@ import ctypes
 
 import jax
 
+from coherl import games
 from coherl.agents import agent as agents
 from coherl.backend import compiling
 from coherl.batch import Spec
@@ -41,6 +42,12 @@ def max_unrolled_updates() -> int:
 def shares_a_call(agent: agents.Agent, spec: Spec, platform: str) -> bool:
     """Whether runs on one device are lanes of one call. On a CPU, convolutions are faster if the runs take turns."""
     return not (platform == "cpu" and _convolution_weights(agent, spec))
+
+
+def leaves_cores_to_emulators(settings: Settings, spec: Spec, platform: str) -> bool:
+    """Whether an online update keeps to one core. A short one would only wait for the cores that emulators hold."""
+    is_atari = games.find(str(settings.environment.game)) is not None
+    return platform == "cpu" and is_atari and not _convolution_weights(settings.agent, spec)
 
 
 def keep_scratch_memory(agent: agents.Agent, spec: Spec, platform: str) -> None:
