@@ -153,7 +153,7 @@ def fit_toy(alpha, seed):
     def loss(layers, state, key):
         features, error = forward(layers, key, 32)
         penalty, state = penalties.advance(LEVERAGE, of_features(features), state)
-        return penalties.mix(error, penalty, of_features(features), alpha, 1.0)[0], state
+        return penalties.mix(error, penalty(of_features(features)), alpha, 1.0), state
 
     def update(carry, key):
         layers, moments, state = carry

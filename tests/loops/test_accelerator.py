@@ -9,6 +9,7 @@ from jax.extend.core import jaxprs_in_params
 
 from coherl import config, replay
 from coherl.agents import agent as agents
+from coherl.agents import inspecting
 from coherl.backend import compiling
 from coherl.batch import Spec
 from coherl.bench import rig, steps
@@ -209,7 +210,10 @@ def test_bfloat16_rounds_the_products_and_nothing_else():
     assert {leaf.dtype for leaf in jax.tree.leaves([state.params, ours])} == {np.dtype("float32")}
     assert 1e-4 < np.abs(ours.values - theirs.values).max() / np.abs(theirs.values).max() < 2e-2
     assert np.array_equal(
-        *(agents.features(agent, spec, state.params, states) for agent in (rounded, exact))
+        *(
+            inspecting.view(each, spec, (), state.params, states).q_values
+            for each in (rounded, exact)
+        )
     )
 
 

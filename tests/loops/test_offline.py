@@ -13,7 +13,7 @@ from coherl import envs, replay
 from coherl.agents.agent import Losses
 from coherl.cli import main
 from coherl.loops import seeds
-from coherl.loops.learner import LossSums
+from coherl.loops.sums import LossSums
 from coherl.replay import rows
 from coherl.runs.folder import RunFolder
 
@@ -277,11 +277,10 @@ def test_a_reader_that_keeps_the_curves_open_sees_them_grow(run, tmp_path):
 
 def test_the_mean_loss_of_a_long_iteration_is_not_rounded_away():
     loss = np.float32(3.4657)
-    losses, zero = Losses(None, loss, loss, loss), LossSums.zero(1, None)
+    losses = Losses(None, loss, loss, loss, {}, {})
+    zero = LossSums(np.zeros((1, 3, 2), np.float32), ("td_loss", "penalty"))
     add_up = jax.jit(
         jax.vmap(lambda sums: jax.lax.fori_loop(0, 62_500, lambda _, sums: sums.add(losses), sums))
     )
     (sums,) = add_up(zero).fetch()
-    assert sums.means(62_500, has_penalty=True) == pytest.approx(
-        {"td_loss": 3.4657, "penalty": 3.4657}, rel=2e-7
-    )
+    assert sums.means() == pytest.approx({"td_loss": 3.4657, "penalty": 3.4657}, rel=2e-7)

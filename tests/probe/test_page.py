@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from coherl import probe, replay
+from coherl.api.run import Run
 from coherl.batch import Spec
 from coherl.cli import main
 from coherl.config import saved
@@ -97,9 +98,7 @@ def run(breakout, tmp_path_factory):
 
 
 def features_of(trained, states):
-    return np.float64(
-        probing.agents.features(trained.settings.agent, trained.spec, trained.params, states)
-    )
+    return np.float64(Run(trained).features(states))
 
 
 @pytest.mark.filterwarnings("default")

@@ -1,9 +1,9 @@
 """An agent is a frozen choice of parts: a torso, a head, an optimizer and a regularizer."""
 
-from coherl.agents.agent import Agent
+from coherl.agents.definition import Agent
 from coherl.agents.heads import Categorical, Munchausen, Quantile, Scalar
-from coherl.agents.networks import GridTorso, MlpTorso, NatureTorso, TinyTorso
 from coherl.agents.optimizers import Adam, RMSProp
+from coherl.agents.torsos import GridTorso, MlpTorso, NatureTorso, TinyTorso
 
 __all__ = [
     "Adam",

@@ -1,111 +1,41 @@
-"""The agent's settings, its training state, and the one update that online and offline training share."""
+"""What is done with an agent: starting it, the one update that all training shares, and acting."""
 
+import dataclasses
 import functools
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
-from coherl.agents.heads import Head, Quantile
-from coherl.agents.networks import Network, Outputs, Torso, default_torso
-from coherl.agents.optimizers import Adam, RMSProp
-from coherl.agents.products import Precision
+from coherl.agents import heads, hooks, objective, optimizers
+from coherl.agents.definition import LOSS_PARAMS, Agent, Params, TrainState, key_for, trainable
+from coherl.agents.networks import Outputs
+from coherl.agents.objective import Losses, Minibatch
 from coherl.backend import compiling
 from coherl.batch import Batch, Spec
-from coherl.errors import require
 from coherl.losses import penalties
+from coherl.support import seams
 
-Params = Any  # a Flax variable tree
-
-
-@dataclass(frozen=True)
-class Agent:
-    """Everything that is fixed when the update is compiled. The defaults are IQN's."""
-
-    head: Head = field(default_factory=Quantile)
-    torso: Torso | None = None  # None suits it to the observations
-    initializer: Literal["glorot", "fan_in", "lecun"] = "fan_in"
-    optimizer: Adam | RMSProp = field(default_factory=Adam)
-    regularizer: penalties.Regularizer | None = field(default_factory=penalties.LogSumExp)
-    penalty_scale: float = 1.0
-    gamma: float = 0.99
-    n_step: int = 3
-    clip_rewards: bool = True
-    batch_size: int = 32
-    target_period_updates: int = 2000
-    precision: Precision = "float32"  # of the hidden layers' products
-
-    def __post_init__(self) -> None:
-        for name in ("n_step", "batch_size", "target_period_updates"):
-            require(
-                getattr(self, name) >= 1,
-                f"Agent.{name} must be at least 1, not {getattr(self, name)}.",
-            )
-        require(0 <= self.gamma <= 1, f"Agent.gamma must lie in [0, 1], not {self.gamma}.")
-        require(
-            self.penalty_scale >= 0,
-            f"Agent.penalty_scale must not be negative: {self.penalty_scale}.",
-        )
-        require(self.torso is None or self.torso.width >= 1, "A torso's width must be at least 1.")
-
-    def network(self, spec: Spec) -> Network:
-        torso, head = self.torso or default_torso(spec), self.head
-        return Network(
-            torso,
-            spec.num_actions,
-            head.outputs_per_action,
-            head.cosines,
-            self.initializer,
-            self.precision,
-        )
-
-
-class TrainState(NamedTuple):
-    params: Params
-    target_params: Params
-    optimizer_state: optax.OptState
-    alpha: Array  # here and not in Agent, so that every alpha shares one compiled update
-    regularizer_state: penalties.State = None
-
-
-class Losses(NamedTuple):
-    td: Array  # [B] unweighted, for priorities
-    td_loss: Array  # their weighted mean
-    penalty: Array  # before alpha and the scale; 0 without a regularizer
-    total: Array
+__all__ = ["Agent", "Losses", "Params", "TrainState"]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def init(agent: Agent, spec: Spec, key: Array, alpha: float) -> TrainState:
-    params = agent.network(spec).init(
-        key, jnp.zeros((1, *spec.state_shape), spec.dtype), agent.head.taus(None)
-    )
-    memory = penalties.initial_state(agent.regularizer, agent.network(spec).torso.width)
+def init(
+    agent: Agent, spec: Spec, key: Array, alpha: float, start: Params | None = None
+) -> TrainState:
+    """`start` gives the network's variables, in place of random ones."""
+    params = _network_params(agent, spec, key) if start is None else start
+    if own := objective.initial_loss_params(agent, spec, params, key_for(key, "losses")):
+        params = params | {LOSS_PARAMS: own}
+    width = agent.network(spec).torso.width
     return TrainState(
         params,
         jax.tree.map(jnp.copy, params),
-        agent.optimizer().init(params),
+        optimizers.initial_state(agent.optimizer, trainable(params)),
         jnp.float32(alpha),
-        memory,
+        penalties.initial_state(agent.regularizer, width),
+        tuple(penalties.initial_state(part, width) for part, _ in agent.losses),
     )
-
-
-@functools.cache
-def shapes(agent: Agent, spec: Spec) -> TrainState:
-    """A state's shapes and types, with no arrays behind them."""
-    return jax.eval_shape(lambda: init(agent, spec, jax.random.key(0), 0.0))
-
-
-def num_weights(agent: Agent, spec: Spec) -> int:
-    """Quicker than counting in `shapes`, since it traces the network alone."""
-    states = jax.ShapeDtypeStruct((1, *spec.state_shape), spec.dtype)
-    params = jax.eval_shape(
-        lambda x: agent.network(spec).init(jax.random.key(0), x, agent.head.taus(None)), states
-    )
-    return sum(leaf.size for leaf in jax.tree.leaves(params))
 
 
 def update(
@@ -116,57 +46,126 @@ def update(
     weights: Array | float,
     key: Array,
     tick: Array,
+    updates: Array | None = None,
 ) -> tuple[TrainState, Losses]:
-    """One gradient step on importance `weights` [B], then a target copy if the update clock `tick` is due."""
+    """One gradient step on importance `weights` [B], then the target copy and the hooks that are due.
 
-    def network(params: Params) -> Any:
-        return functools.partial(agent.network(spec).apply, params)
+    `tick` is the target's clock. Online it runs through the warm-up, and so is ahead of `updates`.
+    """
+    updates = tick if updates is None else updates
+    batch, of_batch = hooks.augmented(agent, batch, key)
+    given = Minibatch(batch, weights, key, updates)
 
-    def loss(params: Params) -> tuple[Array, tuple[Losses, penalties.State]]:
-        td, outputs = agent.head.td_loss(network(params), network(state.target_params), batch, key)
-        td_loss = jnp.mean(weights * td)
-        total, penalty, memory = td_loss, jnp.zeros(()), state.regularizer_state
-        if agent.regularizer is not None:
-            inputs = penalties.PenaltyInputs(
-                features=outputs.features,
-                next_features=network(params)(batch.next_state, outputs.taus).features,
-                q_values=agent.head.q_values(outputs.values),
-                actions=batch.action,
-            )
-            regularizer, memory = penalties.advance(agent.regularizer, inputs, memory)
-            total, penalty = penalties.mix(
-                td_loss, regularizer, inputs, state.alpha, agent.penalty_scale
-            )
-        return total, (Losses(td, td_loss, penalty, total), memory)
+    def loss(trained: Params) -> tuple[Array, tuple[Losses, TrainState]]:
+        losses, seen = objective.loss(
+            agent, spec, state._replace(params=state.params | trained), given
+        )
+        return losses.total, (losses, seen)
 
-    gradients, (losses, memory) = jax.grad(loss, has_aux=True)(state.params)
+    trained = trainable(state.params)
+    gradients, (losses, seen) = jax.grad(loss, has_aux=True)(trained)
     # The old parameters are then known to be out of use, so they are overwritten in place.
     gradients = compiling.cpu_barrier(gradients)
-    steps, optimizer_state = agent.optimizer().update(gradients, state.optimizer_state)
-    params = optax.apply_updates(state.params, steps)
-    copy_is_due = tick % agent.target_period_updates == 0
-    target_params = jax.tree.map(
-        functools.partial(jnp.where, copy_is_due), params, state.target_params
+    trained, optimizer_state, of_step = optimizers.step(
+        agent.optimizer, trained, state.optimizer_state, gradients, losses.total, loss
     )
-    return TrainState(params, target_params, optimizer_state, state.alpha, memory), losses
+    new = seen._replace(params=seen.params | trained, optimizer_state=optimizer_state)
+    if agent.target_period_updates:
+        copy_if_due = functools.partial(jnp.where, tick % agent.target_period_updates == 0)
+        new = new._replace(target_params=jax.tree.map(copy_if_due, new.params, new.target_params))
+    inputs_for = functools.partial(_hook_inputs, agent, spec, batch, updates + 1)
+    new, of_hooks, measured = hooks.after_update(agent, new, inputs_for, updates + 1, key)
+    scalars = seams.merged(losses.scalars, of_batch, of_step, of_hooks)
+    return new, losses._replace(scalars=scalars, measured=measured)
 
 
-def apply(agent: Agent, spec: Spec, params: Params, states: Array, key: Array | None) -> Outputs:
+def apply(
+    agent: Agent,
+    spec: Spec,
+    params: Params,
+    states: Array,
+    key: Array | None,
+    exploring: bool = False,
+) -> Outputs:
     """The network's outputs for states [B, *frame, stack]. Without a key, IQN's taus are fixed."""
-    outputs = agent.network(spec).apply(params, states, agent.head.taus(key))
+    noise = key_for(jax.random.key(0) if key is None else key, "layers")
+    taus = heads.taus(agent.head, key)
+    outputs = agent.network(spec).apply(params, states, taus, exploring=exploring, rngs=noise)
     assert isinstance(outputs, Outputs)
     return outputs
 
 
 @compiling.jit(static=2)
-def greedy(agent: Agent, spec: Spec, params: Params, observations: Array, seed: Array) -> Array:
+def greedy(
+    agent: Agent,
+    spec: Spec,
+    params: Params,
+    observations: Array,
+    seed: Array,
+    exploring: bool = False,
+) -> Array:
     """[E] best actions for an environment's observations [E, stack, *frame]. `seed` draws IQN's taus."""
-    outputs = apply(agent, spec, params, jnp.moveaxis(observations, 1, -1), jax.random.key(seed))
+    states = jnp.moveaxis(observations, 1, -1)
+    outputs = apply(agent, spec, params, states, jax.random.key(seed), exploring)
     return agent.head.q_values(outputs.values).argmax(axis=1)
 
 
-@compiling.jit(static=2)
-def features(agent: Agent, spec: Spec, params: Params, states: Array) -> Array:
-    """[B, D] features for the probe, in true float32: an accelerator's default rounding would add rank."""
-    with jax.default_matmul_precision("highest"):
-        return apply(replace(agent, precision="float32"), spec, params, states, None).features
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """What an agent's network is made of, with no arrays behind it."""
+
+    params: Params
+    layers: dict[str, tuple[int, ...]]  # for one state, in the order of the network
+
+
+@functools.cache
+def network_shapes(agent: Agent, spec: Spec) -> Shapes:
+    """Quicker than `shapes`, and calls only the parts that acting needs."""
+    layers = {}
+
+    def trace() -> Params:
+        outputs, params = _first_pass(agent, spec, jax.random.key(0))
+        layers.update({name: array.shape[1:] for name, array in outputs.layers.items()})
+        return params
+
+    return Shapes(jax.eval_shape(trace), layers)
+
+
+@functools.cache
+def shapes(agent: Agent, spec: Spec) -> TrainState:
+    """A state's shapes and types, with no arrays behind them."""
+    return jax.eval_shape(lambda: init(agent, spec, jax.random.key(0), 0.0))
+
+
+def num_weights(agent: Agent, spec: Spec) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(network_shapes(agent, spec).params))
+
+
+@functools.cache
+def scalar_names(agent: Agent, spec: Spec) -> tuple[str, ...]:
+    """What an update logs beside its losses. This calls every part, and so refuses any that is wrong."""
+
+    def trace(state: TrainState) -> seams.Scalars:
+        batch, key = objective.blank_batch(agent, spec), jax.random.key(0)
+        apply(agent, spec, state.params, batch.state, key)
+        return update(agent, spec, state, batch, 1.0, key, jnp.int32(0))[1].scalars
+
+    return tuple(jax.eval_shape(trace, shapes(agent, spec)))
+
+
+def _first_pass(agent: Agent, spec: Spec, key: Array) -> tuple[Outputs, Params]:
+    states = jnp.zeros((1, *spec.state_shape), spec.dtype)
+    return agent.network(spec).init_with_output(key, states, heads.taus(agent.head, None))
+
+
+def _network_params(agent: Agent, spec: Spec, key: Array) -> Params:
+    return _first_pass(agent, spec, key)[1]
+
+
+def _hook_inputs(
+    agent: Agent, spec: Spec, batch: Batch, updates: Array, state: TrainState, key: Array
+) -> hooks.HookInputs:
+    outputs = apply(agent, spec, state.params, batch.state, None)
+    fresh = init(agent, spec, key_for(key, "fresh"), state.alpha)
+    optimizer = optimizers.transformation(agent.optimizer)
+    return hooks.HookInputs(fresh, batch, outputs.layers, outputs.wiring, optimizer, updates, key)

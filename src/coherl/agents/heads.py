@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,32 @@ from coherl.agents.networks import Outputs
 from coherl.batch import Batch
 from coherl.errors import require
 from coherl.losses import td
+from coherl.support.seams import Scalars, Seam
 
 # A network with its parameters: (states, taus) -> outputs.
 Apply = Callable[[Array, Array | None], Outputs]
+
+_TD_LOSS = Seam(
+    "Agent.head",
+    "have a td_loss(online, target, batch, key) that returns the losses [batch] and online(batch.state)",
+)
+_Q_VALUES = Seam("Agent.head", "have a q_values(values) that returns [batch, actions]")
+
+
+@runtime_checkable
+class Head(Protocol):
+    """A head may also have an `output_layer`, and one that samples levels has `taus` and `cosines`."""
+
+    @property
+    def outputs_per_action(self) -> int: ...
+
+    def q_values(self, values: Array) -> Array:
+        """[B, A] from the network's outputs [B, A, N]."""
+
+    def td_loss(
+        self, online: Apply, target: Apply, batch: Batch, key: Array
+    ) -> tuple[Array, Outputs]:
+        """[B] losses, and the online network's outputs for the batch's states."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +59,7 @@ class Scalar:
     ) -> tuple[Array, Outputs]:
         outputs = online(batch.state, None)
         next_value = self.q_values(target(batch.next_state, None).values).max(axis=1)
-        predicted = _of_actions(outputs.values, batch.action)[:, 0]
+        predicted = of_actions(outputs.values, batch.action)[:, 0]
         return td.scalar(
             predicted, batch.reward + batch.discount * next_value, huber=self.loss == "huber"
         ), outputs
@@ -75,11 +98,11 @@ class Categorical:
         outputs = online(batch.state, None)
         next_logits = target(batch.next_state, None).values
         next_probabilities = jax.nn.softmax(
-            _of_actions(next_logits, self.q_values(next_logits).argmax(axis=1))
+            of_actions(next_logits, self.q_values(next_logits).argmax(axis=1))
         )
         atoms = batch.reward[:, None] + batch.discount[:, None] * self.support
         targets = td.project(atoms, next_probabilities, self.support)
-        return td.categorical(_of_actions(outputs.values, batch.action), targets), outputs
+        return td.categorical(of_actions(outputs.values, batch.action), targets), outputs
 
 
 @dataclass(frozen=True)
@@ -138,7 +161,7 @@ class Quantile:
         )
         next_q_values = self.q_values(for_policy)
         if self.munchausen is None:
-            best = _of_actions(next_quantiles, next_q_values.argmax(axis=1))
+            best = of_actions(next_quantiles, next_q_values.argmax(axis=1))
             targets = batch.reward[:, None] + batch.discount[:, None] * best
         else:
             q_values = self.q_values(target(batch.state, target_taus[:k]).values)
@@ -147,14 +170,37 @@ class Quantile:
                 **vars(self.munchausen),
             )  # fmt: skip
         return td.quantile_huber(
-            _of_actions(outputs.values, batch.action), taus, targets, kappa=self.kappa
+            of_actions(outputs.values, batch.action), taus, targets, kappa=self.kappa
         ), outputs
 
 
-Head = Scalar | Categorical | Quantile
+def taus(head: Head, key: Array | None) -> Array | None:
+    return head.taus(key) if hasattr(head, "taus") else None
 
 
-def _of_actions(values: Array, actions: Array) -> Array:
+def cosines(head: Head) -> int:
+    return getattr(head, "cosines", 0)
+
+
+def td_loss(
+    head: Head, online: Apply, target: Apply, batch: Batch, key: Array
+) -> tuple[Array, Outputs, Scalars]:
+    """The head's own, checked."""
+    result, scalars = _TD_LOSS.call(head.td_loss, online, target, batch, key)
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Outputs)):
+        _TD_LOSS.refuse(head, "did not return the network's outputs after its losses")
+    _TD_LOSS.require_shape(head, result[0], batch.action.shape)
+    return *result, scalars
+
+
+def q_values(head: Head, values: Array) -> Array:
+    """The head's own, checked."""
+    found: Array = _Q_VALUES.call(head.q_values, values)[0]
+    _Q_VALUES.require_shape(head, found, values.shape[:2])
+    return found
+
+
+def of_actions(values: Array, actions: Array) -> Array:
     """[B, N] from `values` [B, A, N]. A mask, since the gradient of a gather is a slow scatter."""
     chosen = jnp.arange(values.shape[1]) == actions[:, None]
     return jnp.where(chosen[:, :, None], values, 0).sum(axis=1)

@@ -1,135 +1,66 @@
-"""The one network: a torso, the feature layer, and a linear output layer.
+"""The one network: a torso, the feature layer, and an output layer."""
 
-Torsos are plain callables that create their layers inside `Network`, so parameters get the names that
-Dopamine's have (Conv_0, ..., Dense_0, ...).
-"""
-
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.nn.initializers import Initializer
 
 from coherl.agents import products
+from coherl.agents.layers import INITIALIZERS, Activation, DenseLayer, Layers, Path, Record
 from coherl.agents.products import Precision
-from coherl.batch import Spec
-from coherl.errors import require
+from coherl.agents.torsos import Torso
+from coherl.support import seams
+from coherl.support.seams import Scalars, Seam
 
-INITIALIZERS = {
-    "glorot": nn.initializers.xavier_uniform(),
-    "fan_in": nn.initializers.variance_scaling(3**-0.5, "fan_in", "uniform"),
-    "lecun": nn.initializers.lecun_normal(),
-}
+FEATURES = "features"  # the feature layer's name
+
+FeatureLayer = Callable[[Array, int, Layers], Array]
+OutputLayer = Callable[[Array, int, int, Layers], Array]
+
+_MODES = "; BatchNorm and Dropout take their mode from layers.training"
+_TORSO = Seam("Agent.torso", f"take (states, layers), and return [batch, any]{_MODES}")
+_FEATURE_LAYER = Seam(
+    "Agent.feature_layer", f"take (x, width, layers), and return [rows of x, width]{_MODES}"
+)
+_OUTPUT_LAYER = Seam(
+    "The output layer",
+    "take (features, actions, outputs_per_action, layers), and return "
+    f"[rows of features, actions, outputs_per_action]{_MODES}",
+)
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
-class Layers:
-    """Makes layers whose products are taken in `precision`. Their parameters are float32 either way."""
+class Wiring:
+    """The weights on either side of an activated layer, going by the order of the calls."""
 
-    kernel_init: Initializer
-    precision: Precision = "float32"
-
-    def dense(self, units: int) -> nn.Dense:
-        """For inputs [rows, features]. Sums and outputs are float32."""
-
-        def product(x: Array, kernel: Array, *_: object, **__: object) -> Array:
-            return products.dense(x, kernel, self.precision)
-
-        return nn.Dense(units, kernel_init=self.kernel_init, dot_general=product)
-
-    def conv(self, channels: int, size: int, stride: int = 1) -> nn.Conv:
-        return nn.Conv(
-            channels,
-            (size, size),
-            stride,
-            "SAME",
-            dtype=self.precision,
-            kernel_init=self.kernel_init,
-        )
-
-    def small_conv(self, channels: int, size: int) -> nn.Conv:
-        """Unpadded, with stride 1. On a few input channels it is several times faster than `conv`."""
-
-        def product(images: Array, kernel: Array, *_: object, **__: object) -> Array:
-            return products.convolve(images, kernel, self.precision)
-
-        return nn.Conv(
-            channels, (size, size), kernel_init=self.kernel_init, conv_general_dilated=product
-        )
+    incoming: Path
+    outgoing: tuple[Path, ...]
 
 
-class Outputs(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Outputs:
     values: Array  # [B, A, N]: per action, one value, the logits of N atoms, or N quantiles
     # [B, D]: the last hidden layer after its ReLU; the mean over taus if there are any.
     features: Array
     taus: Array | None  # [N] as given
+    layers: dict[str, Array] = field(default_factory=dict)  # [B, ...] by name; the features too
+    wiring: dict[str, Wiring] = field(default_factory=dict)
+    scalars: Scalars = field(default_factory=dict)
+    statistics: dict[str, Any] = field(default_factory=dict)  # such as BatchNorm's, after this pass
 
 
-@runtime_checkable
-class Torso(Protocol):
-    @property
-    def width(self) -> int:
-        """D, the units of the feature layer that follows the torso."""
-
-    def __call__(self, states: Array, layers: Layers) -> Array:
-        """[B, F] from states [B, *frame, stack]. Flax layers that `layers` did not make ignore `Agent.precision`."""
+def plain_features(x: Array, width: int, layers: Layers) -> Array:
+    return layers.activate(FEATURES, layers.dense(width)(x))
 
 
-@dataclass(frozen=True)
-class NatureTorso:
-    """Mnih et al. 2015 with Dopamine's SAME padding: 7,744 outputs on Atari, not 3,136."""
-
-    width: int = 512
-
-    def __call__(self, states: Array, layers: Layers) -> Array:
-        x = _image(states)
-        for channels, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
-            x = nn.relu(layers.conv(channels, size, stride)(x))
-        return x.reshape(len(x), -1)
-
-
-@dataclass(frozen=True)
-class GridTorso:
-    """One convolution, for small grids (Young and Tian 2019, MinAtar)."""
-
-    width: int = 128
-
-    def __call__(self, states: Array, layers: Layers) -> Array:
-        x = nn.relu(layers.small_conv(16, 3)(_image(states)))
-        return x.reshape(len(x), -1)
-
-
-@dataclass(frozen=True)
-class MlpTorso:
-    """Dense layers, for vectors."""
-
-    width: int = 512
-    hidden: tuple[int, ...] = (512,)
-
-    def __call__(self, states: Array, layers: Layers) -> Array:
-        x = _floats(states).reshape(len(states), -1)
-        for units in self.hidden:
-            x = nn.relu(layers.dense(units)(x))
-        return x
-
-
-@dataclass(frozen=True)
-class TinyTorso:
-    """Sixteen pixels of each frame. With next to no arithmetic, a benchmark shows the host's overhead."""
-
-    width: int = 16
-
-    def __call__(self, states: Array, layers: Layers) -> Array:
-        require(states.ndim >= 4, "TinyTorso needs images. For vectors, use MlpTorso.")
-        return _floats(states[:, ::21, ::21]).reshape(len(states), -1)
-
-
-def default_torso(spec: Spec) -> Torso:
-    if len(spec.frame_shape) not in (2, 3) or min(spec.frame_shape[:2]) < 3:
-        return MlpTorso()
-    return NatureTorso() if min(spec.frame_shape[:2]) >= 36 else GridTorso()
+def plain_outputs(features: Array, actions: int, per_action: int, layers: Layers) -> Array:
+    return layers.dense(actions * per_action)(features).reshape(-1, actions, per_action)
 
 
 class Network(nn.Module):
@@ -139,35 +70,74 @@ class Network(nn.Module):
     cosines: int  # size of IQN's embedding of tau; 0 for networks that take no taus
     initializer: str
     precision: Precision
+    activation: Activation | None
+    dense_layer: DenseLayer | None
+    feature_layer: FeatureLayer
+    output_layer: OutputLayer
 
     @nn.compact
-    def __call__(self, states: Array, taus: Array | None = None) -> Outputs:
-        layers = Layers(INITIALIZERS[self.initializer], self.precision)
-        x = self.torso(states, layers).astype(jnp.float32)
-        if taus is None:
-            x = x[:, None, :]
-        else:  # one embedding serves the whole batch, which shares its taus
+    def __call__(
+        self, states: Array, taus: Array | None, *, training: bool = False, exploring: bool = False
+    ) -> Outputs:
+        kernel_init = INITIALIZERS[self.initializer]
+        layers = Layers(kernel_init, self.precision, training, exploring, self.activation)
+        with _noting_weights(layers.record):
+            x, of_torso = _TORSO.call(self.torso, states, layers)
+        _TORSO.require_shape(self.torso, x, (len(states), None))
+        x = x.astype(jnp.float32)
+        if taus is not None:  # one embedding serves the whole batch, which shares its taus
             cosines = jnp.cos(jnp.pi * jnp.arange(1, self.cosines + 1) * taus[:, None])
             x = products.pairwise(x, nn.relu(layers.dense(x.shape[-1])(cosines)))  # [B, N, F]
-        hidden = nn.relu(layers.dense(self.torso.width)(x.reshape(-1, x.shape[-1])))
-        # Always float32: the gaps between actions are small beside the values.
-        values = Layers(layers.kernel_init).dense(self.num_actions * self.outputs_per_action)(
-            hidden
+            x = x.reshape(-1, x.shape[-1])
+        with _noting_weights(layers.record):
+            values, of_top = _top(self, x, replace(layers, dense_layer=self.dense_layer))
+        values = values.reshape(len(states), -1, *values.shape[1:]).swapaxes(1, 2)
+        # From the embedding on, there is a row for each state and tau.
+        by_state = {
+            name: rows.reshape(len(states), -1, *rows.shape[1:]).mean(axis=1)
+            for name, rows in layers.record.activations.items()
+        }
+        return Outputs(
+            values.reshape(len(states), self.num_actions, -1),
+            by_state[FEATURES],
+            taus,
+            by_state,
+            _wiring(layers.record),
+            seams.merged(of_torso, of_top),
         )
-        values = values.reshape(*x.shape[:2], self.num_actions, -1).swapaxes(1, 2)
-        features = hidden.reshape(*x.shape[:2], -1).mean(axis=1)
-        return Outputs(values.reshape(len(states), self.num_actions, -1), features, taus)
 
 
-def _floats(states: Array) -> Array:
-    return (
-        states.astype(jnp.float32) / 255
-        if states.dtype == jnp.uint8
-        else states.astype(jnp.float32)
-    )
+def _top(network: Network, x: Array, layers: Layers) -> tuple[Array, Scalars]:
+    """The feature layer and the output layer: [rows, A, outputs per action] from `x` [rows, F]."""
+    width, shape = network.torso.width, (network.num_actions, network.outputs_per_action)
+    features, of_features = _FEATURE_LAYER.call(network.feature_layer, x, width, layers)
+    _FEATURE_LAYER.require_shape(network.feature_layer, features, (len(x), width))
+    features = layers.record.activations[FEATURES] = features.astype(jnp.float32)
+    # Always float32: the gaps between actions are small beside the values.
+    exact = replace(layers, precision="float32")
+    values, of_outputs = _OUTPUT_LAYER.call(network.output_layer, features, *shape, exact)
+    _OUTPUT_LAYER.require_shape(network.output_layer, values, (len(x), *shape))
+    return values, seams.merged(of_features, of_outputs)
 
 
-def _image(states: Array) -> Array:
-    """[B, H, W, C], with any channels of the frames folded in with the stack."""
-    require(states.ndim >= 4, "A convolutional torso needs images. For vectors, use MlpTorso.")
-    return _floats(states).reshape(*states.shape[:3], -1)
+def _noting_weights(record: Record) -> Any:
+    """A block in which each call of a layer with a kernel goes on `record`."""
+
+    def noting(call: Callable[..., Any], arguments: Any, keywords: Any, context: Any) -> Any:
+        result = call(*arguments, **keywords)
+        if context.method_name == "__call__" and context.module.has_variable("params", "kernel"):
+            record.order.append(context.module.path)
+        return result
+
+    return nn.intercept_methods(noting)
+
+
+def _wiring(record: Record) -> dict[str, Wiring]:
+    """A layer feeds the next one that has weights. The features feed all that follow."""
+    found = {}
+    for place, name in enumerate(record.order):
+        before = [path for path in record.order[:place] if isinstance(path, tuple)]
+        after = [path for path in record.order[place:] if isinstance(path, tuple)]
+        if isinstance(name, str) and before:
+            found[name] = Wiring(before[-1], tuple(after if name == FEATURES else after[:1]))
+    return found

@@ -1,10 +1,20 @@
-"""Optimizer settings as frozen values."""
+"""Optimizer settings as frozen values, and the step that any optimizer takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import optax
+from jax import Array
 
 from coherl.errors import require
+from coherl.support import seams
+from coherl.support.seams import Scalars, Seam
+
+# The second is for gin's `@optax.adamw()`.
+Optimizer: TypeAlias = Callable[[], optax.GradientTransformation] | optax.GradientTransformation
+
+_OPTIMIZER = Seam("Agent.optimizer", "take no arguments, and return an optax optimizer")
 
 
 @dataclass(frozen=True)
@@ -46,3 +56,37 @@ class RMSProp:
 
     def __call__(self) -> optax.GradientTransformation:
         return optax.rmsprop(self.learning_rate, self.decay, self.eps, centered=self.centered)
+
+
+def transformation(optimizer: Optimizer) -> optax.GradientTransformation:
+    if isinstance(optimizer, optax.GradientTransformation):
+        return optimizer
+    made, _ = _OPTIMIZER.call(optimizer)
+    if not isinstance(made, optax.GradientTransformation):
+        _OPTIMIZER.refuse(optimizer, f"returned a {type(made).__name__}")
+    return made
+
+
+def initial_state(optimizer: Optimizer, params: optax.Params) -> optax.OptState:
+    with _OPTIMIZER.blaming(optimizer):
+        return transformation(optimizer).init(params)
+
+
+def step(
+    optimizer: Optimizer,
+    params: optax.Params,
+    state: optax.OptState,
+    gradients: optax.Params,
+    value: Array,
+    loss: Callable[[optax.Params], tuple[Array, Any]],
+) -> tuple[optax.Params, optax.OptState, Scalars]:
+    """The next parameters and state, and what to log. A few optimizers need the `loss` or its `value`."""
+    update = optax.with_extra_args_support(transformation(optimizer)).update
+    with _OPTIMIZER.blaming(optimizer):
+        steps, state = update(
+            gradients, state, params, value=value, grad=gradients, value_fn=lambda p: loss(p)[0]
+        )
+        params = optax.apply_updates(params, steps)
+        own = optimizer.scalars(state) if hasattr(optimizer, "scalars") else {}
+    norm = {"gradient_norm": optax.tree.norm(gradients)}
+    return params, state, seams.merged(norm, _OPTIMIZER.scalars(optimizer, own))

@@ -10,6 +10,7 @@ from unittest import mock
 
 from coherl import config
 from coherl.agents import agent as agents
+from coherl.agents import inspecting
 from coherl.bench.harness import Context, Figure
 from coherl.bench.rig import GAME, PLAY_STEPS, TINY
 from coherl.config import launch
@@ -62,7 +63,7 @@ class _StandInDevice:
             mock.patch.object(offline, "dispatch", dispatch),
             mock.patch.object(agents, "greedy", functools.partial(after_the_queue, agents.greedy)),
             mock.patch.object(
-                agents, "features", functools.partial(after_the_queue, agents.features)
+                inspecting, "view", functools.partial(after_the_queue, inspecting.view)
             ),
             mock.patch.object(
                 tuning, "dispatch_updates", lambda settings, spec, _: choose(settings, spec, "gpu")

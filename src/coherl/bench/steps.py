@@ -10,8 +10,8 @@ from coherl.backend import compiling, lanes
 from coherl.batch import Spec
 from coherl.bench import hlo
 from coherl.loops import offline, online, tuning
-from coherl.loops.learner import LossSums
 from coherl.loops.settings import Settings
+from coherl.loops.sums import LossSums
 from coherl.replay import feeds, ring, tiles
 from coherl.replay.rows import Columns
 
@@ -60,11 +60,11 @@ def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[Compile
             jnp.zeros((num_lanes, 2), jnp.uint32),
             jnp.zeros((num_lanes, len(ring.Turn._fields))),
         )
-        carry, ticks = (state, rings.priorities, sums), jnp.zeros(num_lanes, jnp.int32)
+        carry, clocks = (state, rings.priorities, sums), jnp.zeros((num_lanes, 2), jnp.int32)
         return (
             (stacks, state.params, stacks[:, 0], cues),
             (rings, stacks, turns),
-            (carry, rings._replace(priorities=None), keys, ticks),
+            (carry, rings._replace(priorities=None), keys, clocks),
         )
 
     to_act, to_store, to_update = jax.eval_shape(arrays)
@@ -98,4 +98,4 @@ def _for_any_learner(
     state = lanes.stack(
         [agents.init(settings.agent, spec, keys[0], settings.run.alpha)] * num_lanes
     )
-    return state, LossSums.zero(num_lanes, None), keys
+    return state, LossSums.zero(settings.agent, spec, num_lanes, None), keys

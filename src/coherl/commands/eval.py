@@ -13,32 +13,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--episodes", type=flags.positive, default=10, metavar="N", help="default 10"
     )
     parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="default 0")
+    parser.add_argument(
+        "--epsilon",
+        type=float,
+        metavar="E",
+        help="the chance of a random action; default the run's",
+    )
     parser.add_argument("--video", metavar="FILE", help="also record one episode, as .gif or .mp4")
     trained_run.add_arguments(parser)
     flags.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    import dataclasses
     import statistics
     from pathlib import Path
 
     from coherl import games
-    from coherl.loops import evaluate, seeds, video
+    from coherl.loops import seeds, video
 
     if args.video:
         video.require_writable(Path(args.video))
     trained = trained_run.open_run(args.run, args)
-    environment, evaluation = (
-        trained.environment(),
-        dataclasses.replace(trained.settings.evaluation, episodes=args.episodes),
-    )
+    environment = trained.environment()
+    epsilon = trained.evaluation(args.episodes, args.epsilon).epsilon
     rng = seeds.generator(args.seed, seeds.Purpose.EVALUATION)
-    returns, lengths, capped = evaluate.evaluate(trained.policy(), environment, evaluation, rng)
+    returns, lengths, capped = trained.evaluate(args.episodes, epsilon, rng)
     mean = statistics.fmean(returns)
     result = {
         "game": environment.game,
         "iteration": trained.iteration,
+        "epsilon": epsilon,
         "mean_return": mean,
         "standard_error": statistics.stdev(returns) / len(returns) ** 0.5
         if len(returns) > 1
@@ -50,6 +54,6 @@ def run(args: argparse.Namespace) -> None:
     }
     if args.video:
         result["video_return"] = video.record(
-            Path(args.video), trained.policy(), environment, evaluation.epsilon, rng
+            Path(args.video), trained.policy(), environment, epsilon, rng
         )
     flags.show(result, args)

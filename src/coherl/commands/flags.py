@@ -2,43 +2,9 @@
 
 import argparse
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
-from coherl.gin_text import presets
-
-
-class ShortFlag(NamedTuple):
-    kind: type
-    placeholder: str
-    binds: tuple[str, ...]  # gin names
-    help: str
-
-
-SHORT_FLAGS = {
-    "game": ShortFlag(str, "G", ("Environment.game",), "an Atari game or a Gymnasium id"),
-    "data": ShortFlag(str, "DIR", ("Offline.data",), "train offline on this dataset"),
-    "percent": ShortFlag(float, "P", ("Offline.percent",), "keep the leading P%% of each shard"),
-    "selection": ShortFlag(
-        str, "RULE", ("Offline.selection",), "what --percent counts; default rows"
-    ),
-    "rom": ShortFlag(str, "FILE", ("Environment.rom",), "play this ROM instead of ale-py's"),
-    "alpha": ShortFlag(float, "A", ("Run.alpha",), "the penalty's share of the loss, in [0, 1]"),
-    "seed": ShortFlag(int, "S", ("Run.seed",), "the random seed"),
-    "iterations": ShortFlag(int, "N", ("Run.iterations",), "iterations in the run"),
-    "steps": ShortFlag(
-        int,
-        "N",
-        ("Online.iteration_steps", "Offline.iteration_updates"),
-        "agent steps or, offline, updates in an iteration",
-    ),
-    "eval_steps": ShortFlag(
-        int, "N", ("Evaluation.steps",), "agent steps in an evaluation; 0 turns it off"
-    ),
-    "probe_states": ShortFlag(int, "N", ("Probe.states",), "states to probe; 0 turns it off"),
-    "probe_data": ShortFlag(
-        str, "DIR", ("Probe.data",), "draw the probe's states from this dataset"
-    ),
-}
+from coherl.gin_text import presets, short_flags
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -51,18 +17,14 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gin_bindings", metavar="B", help="bindings such as 'Agent.gamma = 0.9'", **repeated
     )
-    for name, flag in SHORT_FLAGS.items():
+    for name, flag in short_flags.SHORT_FLAGS.items():
         text = f"{flag.help} ({', '.join(flag.binds)})"
         parser.add_argument(f"--{name}", type=flag.kind, metavar=flag.placeholder, help=text)
 
 
 def values(args: argparse.Namespace) -> dict[str, Any]:
     """The short flags that were given, by gin name."""
-    given = {flag: getattr(args, flag) for flag in SHORT_FLAGS if getattr(args, flag) is not None}
-    bound = {name: value for flag, value in given.items() for name in SHORT_FLAGS[flag].binds}
-    if "eval_steps" in given:  # a gin file's count of episodes would silently outrank the flag
-        bound["Evaluation.episodes"] = None
-    return bound
+    return short_flags.values(vars(args))
 
 
 def add_saved_run(parser: argparse.ArgumentParser) -> None:

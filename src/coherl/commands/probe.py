@@ -12,7 +12,16 @@ if TYPE_CHECKING:
     from coherl.probe import Result
     from coherl.probe.matrix import Matrix
 
-_RUN_FLAGS = ("data", "percent", "iteration", "game", "gin_files", "gin_bindings")
+_RUN_FLAGS = (
+    "data",
+    "percent",
+    "iteration",
+    "game",
+    "gin_files",
+    "gin_bindings",
+    "layer",
+    "save_features",
+)
 _FILE_FLAGS = ("key", "next", "next_key", "header_lines", "skip_columns")
 
 
@@ -42,6 +51,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--out", type=Path, metavar="PAGE.html", help="also write a page that explains the result"
+    )
+    parser.add_argument(
+        "--layer", metavar="NAME", help="the run's layer to probe; default features"
+    )
+    parser.add_argument(
+        "--save_features",
+        type=Path,
+        metavar="FILE.npy",
+        help="also write the run's [states, units]",
     )
     group = parser.add_argument_group("for a file of features")
     group.add_argument("--key", metavar="NAME", help="the array to read from .npz or .safetensors")
@@ -109,18 +127,32 @@ def _probe_file(path: Path, args: argparse.Namespace) -> None:
 
 
 def _probe_run(path: Path, args: argparse.Namespace) -> None:
-    from coherl.config import saved_states
-    from coherl.replay import formats
+    import numpy as np
 
+    from coherl.agents.networks import FEATURES
+    from coherl.config import saved_states
+    from coherl.probe import matrix
+    from coherl.replay import formats
+    from coherl.support import files
+
+    layer, copy = args.layer or FEATURES, args.save_features and args.save_features.expanduser()
+    if copy:
+        require(copy.suffix == ".npy", f"--save_features writes a .npy file, and {copy} is none.")
+        require(copy.parent.is_dir(), f"--save_features: there is no folder {copy.parent}.")
     source = formats.open_source(args.data) if args.data else None
     trained = trained_run.open_run(path, args, likely_game=source.game if source else None)
-    states = saved_states.choose(trained, source, args.percent, args.states)
+    states = saved_states.choose(trained, source, args.percent, args.states, layer)
     cutoff = trained.settings.probe.cutoff if args.cutoff is None else args.cutoff
-    features, result = states.examine(trained.settings.agent, trained.spec, trained.params, cutoff)
+    found = states.examine(trained.settings.agent, trained.spec, trained.params, cutoff, layer)
+    if copy:
+        with files.staged_file(copy) as draft, draft.open("wb") as file:
+            np.save(file, found.features)
     title = path.resolve().name
     if trained.iteration is not None:
         title += f", iteration {trained.iteration}"
-    _show(title, features, result, states, args)
+    if args.layer:
+        title += f", {layer}"
+    _show(title, matrix.of(found.features), found.result, states, args)
 
 
 def _show(

@@ -19,9 +19,10 @@ def load(
     files: Iterable[str | Path] = (),
     bindings: Iterable[str] = (),
     values: Mapping[str, Any] | None = None,
+    objects: Iterable[syntax.Statement] = (),
 ) -> Config:
-    """Applies an agent's preset, then gin files, then bindings, then `values` by gin name."""
-    statements = read(agent, files, bindings, values)
+    """Applies an agent's preset, then gin files, then bindings, then `values` by gin name, then `objects`."""
+    statements = [*read(agent, files, bindings, values), *objects]
     built = build(statements)
     for notice in (
         *notices.of_overridden(built, agent, statements),

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from coherl import games
-from coherl.agents import networks
+from coherl.agents import torsos
 from coherl.batch import Spec
 from coherl.config import parts, values
 from coherl.config.parts import BUILT_IN, Maker, gin_name, is_users
@@ -63,9 +63,9 @@ class Config:
     # The preset that was read, which later bindings may have turned into another.
     started_from: str | None = dataclasses.field(default=None, compare=False, repr=False)
 
-    def default_torso(self, spec: Spec) -> networks.Torso:
+    def default_torso(self, spec: Spec) -> torsos.Torso:
         """The torso that suits these observations, with whatever is bound on its class."""
-        return _Builder(self.bound).make(type(networks.default_torso(spec)))
+        return _Builder(self.bound).make(type(torsos.default_torso(spec)))
 
     def with_torso(self, spec: Spec) -> "Config":
         agent = self.settings.agent
@@ -218,7 +218,11 @@ class _Builder:
                 raise UserError(f"{gin_name(maker)}.{name} has no default. Bind it in gin.")
             elif values.is_literal(parameter.default):
                 arguments[name] = parameter.default
-        made = maker(**arguments)
+        made = (
+            maker(**arguments)
+            if dataclasses.is_dataclass(maker)
+            else _made_once(maker, **arguments)
+        )
         if not parts.is_built_in(maker):
             require(
                 isinstance(made, typing.Hashable),
@@ -253,6 +257,12 @@ class _Builder:
             f"In {where}: a dict cannot be frozen. Use a list of pairs.",
         )
         return value
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _made_once(maker: Maker, /, **arguments: Any) -> Any:
+    """Such parts equal only themselves, and runs can share a pack only if their parts are equal."""
+    return maker(**arguments)
 
 
 def _default_part(maker: Any, parameter: str) -> Maker | None:

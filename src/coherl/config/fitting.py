@@ -42,8 +42,8 @@ def fit(
     spec = envs.spec(game)
     for candidate in candidates.values():
         settings = candidate.with_torso(spec).settings
-        state = agents.shapes(settings.agent, spec)
-        if _shapes(state.params["params"]) == _shapes(checkpoint.layers):
+        params = agents.network_shapes(settings.agent, spec).params
+        if _shapes(params["params"]) == _shapes(checkpoint.layers):
             environment = dataclasses.replace(settings.environment, game=game)
             head = settings.agent.head
             kind = next(

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from coherl.batch import Spec
 from coherl.config import notices, saved
 from coherl.config.building import Config
 from coherl.errors import UserError, require
-from coherl.gin_text.syntax import Binding
+from coherl.gin_text.syntax import Binding, Statement
 from coherl.loops import inputs, training
 from coherl.loops.run import Request
 from coherl.runs import checkpoints
@@ -27,6 +27,7 @@ def configure(
     values: Mapping[str, Any],
     *,
     allow_imports: bool = False,
+    objects: Sequence[Statement] = (),
 ) -> Config:
     """As `config.load`. But where nothing says what to train, the run in `base_dir` supplies its own settings."""
     folder = RunFolder(base_dir)
@@ -34,13 +35,16 @@ def configure(
         given = config.read(None, (), bindings, values)
         named = {statement.name for statement in given if isinstance(statement, Binding)}
         if not named & {"Environment.game", "Offline.data"}:
-            return saved.own_config(folder, given, allow_imports=allow_imports)
-    return config.load(agent, files, bindings, values)
+            return saved.own_config(folder, [*given, *objects], allow_imports=allow_imports)
+    return config.load(agent, files, bindings, values, objects)
 
 
-def train(loaded: Config, base_dir: Path) -> list[Metrics]:
+def train(
+    loaded: Config, base_dir: Path, on_iteration: Callable[[Metrics], object] | None = None
+) -> list[Metrics]:
     """Checks the inputs, then starts or resumes the run in `base_dir`."""
-    (outcome,) = train_together([(loaded, base_dir)])
+    asked = dataclasses.replace(request(loaded, base_dir), on_iteration=on_iteration)
+    (outcome,) = training.train([asked])
     if isinstance(outcome, Exception):
         raise outcome
     return outcome

@@ -211,6 +211,6 @@ def _why_unread(settings: Settings, section: str, parameter: str, is_offline: bo
         return "it selects part of --probe_data, which is not given"
     if name == "Environment.sticky" and not games.find(str(settings.environment.game)):
         return f"{settings.environment.game} is not an Atari game"
-    if name == "Agent.penalty_scale" and not settings.run.alpha:
+    if name in ("Agent.penalty_scale", "Agent.alpha_schedule") and not settings.run.alpha:
         return "Run.alpha is 0"
     return None

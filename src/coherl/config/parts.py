@@ -1,5 +1,6 @@
 """What gin's names refer to: our sections and parts, a user's classes, and the settings of each."""
 
+import dataclasses
 import difflib
 import functools
 import importlib
@@ -26,6 +27,13 @@ Maker = Callable[..., Any]  # a class, or a user's function that returns a part
 Modules = dict[str, types.ModuleType]  # the user's, by the prefix that reaches each
 
 
+@dataclasses.dataclass(frozen=True)
+class Defined(Import):
+    """In place of importing a module: the makers of parts that the caller already holds."""
+
+    makers: tuple[Maker, ...]
+
+
 def is_built_in(maker: Maker) -> bool:
     return maker in _BUILT_IN_CLASSES
 
@@ -35,6 +43,11 @@ def is_users(statement: Import) -> bool:
 
 
 def import_module(statement: Import) -> types.ModuleType:
+    if isinstance(statement, Defined):
+        module = types.ModuleType(statement.module)
+        vars(module).update(getattr(sys.modules.get(statement.module), "__dict__", {}))
+        vars(module).update({maker.__name__: maker for maker in statement.makers})
+        return module
     if str(statement.folder) not in sys.path:
         sys.path.append(str(statement.folder))
         importlib.invalidate_caches()

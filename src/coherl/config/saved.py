@@ -1,27 +1,32 @@
 """Opening a trained run. A run's folder may be a stranger's, so nothing that it names is imported unasked."""
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from coherl import envs
 from coherl.agents import agent as agents
+from coherl.agents.definition import TRAINING_PARTS
 from coherl.batch import Spec
-from coherl.config import building, fitting, notices
+from coherl.config import building, fitting, notices, parts
+from coherl.config import objects as python_objects
 from coherl.dopamine import checkpoints as dopamine_checkpoints
 from coherl.errors import UserError, require
 from coherl.gin_text import syntax
-from coherl.loops import play
-from coherl.loops.settings import Environment, Settings
+from coherl.loops import evaluate, play
+from coherl.loops.evaluate import Episodes
+from coherl.loops.settings import Environment, Evaluation, Settings
 from coherl.runs import attempts, checkpoints, sameness
 from coherl.runs.folder import RunFolder
 from coherl.support import progress
 
-ALLOW = "If you trust the run, add --allow_imports."
+ALLOW = "If you trust the run, add --allow_imports (in Python, allow_imports=True)."
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class SavedRun:
     folder: RunFolder
     # None for one of Dopamine's checkpoints, which records nothing of its run.
     record: dict[str, Any] | None
-    # Unless imports are allowed, with the default regularizer: acting never uses it.
+    # With the defaults in place of the parts that only training uses.
     settings: Settings
     spec: Spec
     iteration: int | None
@@ -39,12 +44,25 @@ class SavedRun:
     def policy(self) -> play.Greedy:
         return play.policy(self.settings.agent, self.spec, self.params)
 
+    def evaluation(self, episodes: int, epsilon: float | None) -> Evaluation:
+        own = self.settings.evaluation
+        chosen = own.epsilon if epsilon is None else epsilon
+        require(0 <= chosen <= 1, f"The epsilon must lie in [0, 1], not {chosen}.")
+        return dataclasses.replace(own, episodes=episodes, epsilon=chosen)
+
+    def evaluate(self, episodes: int, epsilon: float | None, rng: np.random.Generator) -> Episodes:
+        evaluation = self.evaluation(episodes, epsilon)
+        return evaluate.evaluate(self.policy(), self.environment(), evaluation, rng)
+
     def environment(self) -> Environment:
+        """A module that registers the game is looked for where it was in training."""
         game = str(self.settings.environment.game)
         require(
             self.allow_imports or ":" not in game,
             f"The run's game, {game}, imports a module. {ALLOW}",
         )
+        if self.record:
+            _import_game(self.folder, self.record)
         return dataclasses.replace(
             self.settings.environment, game=envs.as_recorded(envs.resolve(game), self.spec)
         )
@@ -58,15 +76,17 @@ def open_run(
     game: str | None = None,
     gin: Sequence[syntax.Statement] = (),
     likely_game: str | None = None,
+    objects: Sequence[syntax.Statement] = (),
 ) -> SavedRun:
     """A run's settings and its weights after `iteration`, by default the newest. Loads no replay.
 
     The run may be Dopamine's. Its checkpoints hold no settings, so `game`, `gin` and `likely_game` supply them.
+    `objects` are parts that the run was given as Python objects.
     """
     folder = RunFolder(Path(path).expanduser())
     if not folder.is_run() and dopamine_checkpoints.recognize(folder.path):
         theirs = dopamine_checkpoints.read(folder.path, iteration)
-        settings, spec = fitting.fit(theirs, list(gin), game, likely_game)
+        settings, spec = fitting.fit(theirs, [*gin, *objects], game, likely_game)
         params = jax.device_put({"params": theirs.layers})
         return SavedRun(folder, None, settings, spec, theirs.iteration, params, allow_imports)
     require(
@@ -83,13 +103,16 @@ def open_run(
         progress.say(
             f"Warning: {checkpoint.path} is from before the first update, so its weights are untrained."
         )
-    statements = own_statements(folder, record)
+    _require_as_recorded(objects, record, folder)
+    defined = [statement for statement in objects if isinstance(statement, parts.Defined)]
+    statements = _for_acting([*own_statements(folder, record), *defined])
     settings = building.build(
-        statements if allow_imports else _without_user_code(statements, folder)
+        _with_needed_imports(statements, folder, allow_imports=allow_imports)
     ).settings
     spec = Spec(**record["spec"])
-    shapes = agents.shapes(settings.agent, spec)
-    params = checkpoint.arrays({"params": shapes.params})["params"]
+    params = checkpoint.arrays({"params": agents.network_shapes(settings.agent, spec).params})[
+        "params"
+    ]
     return SavedRun(folder, record, settings, spec, checkpoint.iteration, params, allow_imports)
 
 
@@ -98,18 +121,14 @@ def own_config(
 ) -> building.Config:
     """The settings of the run in `folder`, with `given` on top, for resuming it."""
     record = folder.whole_record()
-    statements = own_statements(folder, record)
-    modules = sameness.user_modules(record["settings"])
     require(
-        allow_imports or not modules, f"{folder.path} needs {', '.join(modules)} imported. {ALLOW}"
+        allow_imports or ":" not in record["game"],
+        f"{folder.path} needs {record['game'].rpartition(':')[0]} imported. {ALLOW}",
     )
-    if not allow_imports:
-        statements = [
-            statement for statement in statements if isinstance(statement, syntax.Binding)
-        ]
-    return dataclasses.replace(
-        building.build([*statements, *given]), typed=tuple(notices.typed(given))
-    )
+    _import_game(folder, record)
+    statements = [*own_statements(folder, record), *given]
+    built = building.build(_with_needed_imports(statements, folder, allow_imports=allow_imports))
+    return dataclasses.replace(built, typed=tuple(notices.typed(given)))
 
 
 def own_statements(folder: RunFolder, record: dict[str, Any]) -> list[syntax.Statement]:
@@ -122,11 +141,8 @@ def own_statements(folder: RunFolder, record: dict[str, Any]) -> list[syntax.Sta
     )
     where = str(folder.record_path)
     recorded = [syntax.Binding.of(name, value, where) for name, value in trained_with.items()]
-    homes = attempts.of(record)[-1].get("module_folders", {})
-    imports = [
-        syntax.Import(module, module, Path(homes.get(module, folder.path)), where)
-        for module in sameness.user_modules(record["settings"])
-    ]
+    modules = sameness.user_modules(record["settings"])
+    imports = [_import(module, folder, record) for module in modules]
 
     written = syntax.read_file(folder.config_path) if folder.config_path.exists() else []
     imports += [statement for statement in written if isinstance(statement, syntax.Import)]
@@ -148,6 +164,17 @@ def own_statements(folder: RunFolder, record: dict[str, Any]) -> list[syntax.Sta
     return [*imports, *recorded, *(edited[name] for name in free)]
 
 
+def _import(module: str, folder: RunFolder, record: dict[str, Any]) -> syntax.Import:
+    """From where the run last found it, unless Python's path has it."""
+    home = attempts.of(record)[-1].get("module_folders", {}).get(module, folder.path)
+    return syntax.Import(module, module, Path(home), str(folder.record_path))
+
+
+def _import_game(folder: RunFolder, record: dict[str, Any]) -> None:
+    if module := record["game"].rpartition(":")[0]:
+        parts.import_module(_import(module, folder, record))
+
+
 def _checkpoint(
     folder: RunFolder, run_id: str | None, iteration: int | None
 ) -> checkpoints.Checkpoint:
@@ -167,20 +194,58 @@ def _checkpoint(
     return checkpoints.read(kept[iteration], run_id, arrays_only=True)
 
 
-def _without_user_code(
-    statements: list[syntax.Statement], folder: RunFolder
+def _for_acting(statements: Sequence[syntax.Statement]) -> list[syntax.Statement]:
+    """Without the parts that only training uses, and their settings."""
+    training = {f"Agent.{name}" for name in (*TRAINING_PARTS, "target_period_updates")}
+    bindings = [s for s in statements if isinstance(s, syntax.Binding)]
+    bindings = [b for b in bindings if f"{b.selector}.{b.parameter}" not in training]
+    used = {section.__name__ for section in parts.SECTIONS.values()}
+    while unseen := _parts_in([b for b in bindings if b.selector in used]) - used:
+        used |= unseen
+    imports = [s for s in statements if isinstance(s, syntax.Import)]
+    return [*imports, *(binding for binding in bindings if binding.selector in used)]
+
+
+def _with_needed_imports(
+    statements: Sequence[syntax.Statement], folder: RunFolder, *, allow_imports: bool
 ) -> list[syntax.Statement]:
-    kept: list[syntax.Statement] = []
-    for binding in statements:
-        if not isinstance(binding, syntax.Binding) or (
-            binding.parameter and binding.selector not in building.BUILT_IN
-        ):
-            continue
-        if (binding.selector, binding.parameter) != ("Agent", "regularizer"):
-            name = binding.value.name if isinstance(binding.value, syntax.Reference) else None
-            require(
-                name in (None, *building.BUILT_IN),
-                f"{folder.path} needs {name}, which is not part of coherl. {ALLOW}",
-            )
-            kept.append(binding)
-    return kept
+    """Keeps the imports of the parts that are bound. Refuses a run whose parts it may not or cannot get."""
+    bindings = [s for s in statements if isinstance(s, syntax.Binding)]
+    defined = [s for s in statements if isinstance(s, parts.Defined)]
+    held = {parts.gin_name(maker) for statement in defined for maker in statement.makers}
+    recorded = [binding for binding in bindings if binding.where == str(folder.record_path)]
+    needed = sorted(_parts_in(recorded) - held - parts.BUILT_IN.keys())
+    for name in needed:
+        module, _, own_name = name.rpartition(".")
+        is_here = module == "__main__" and hasattr(sys.modules[module], own_name)
+        require(
+            is_here or module not in ("__main__", python_objects.UNNAMED),
+            f"{folder.path} needs {name}, which it was given as a Python object. Pass the same to coherl.load "
+            "or coherl.train, as it was passed then. The command line can reach only classes in a module.",
+        )
+        require(allow_imports, f"{folder.path} needs {name}, which is not part of coherl. {ALLOW}")
+    modules = {name.rpartition(".")[0] for name in needed}
+    own_files = (str(folder.record_path), str(folder.config_path))
+    imports = [
+        s
+        for s in statements
+        if type(s) is syntax.Import and (s.module in modules or not s.where.startswith(own_files))
+    ]
+    return [*imports, *defined, *bindings]
+
+
+def _parts_in(bindings: Sequence[syntax.Binding]) -> set[str]:
+    return {each.name for binding in bindings for each in syntax.references_in(binding.value)}
+
+
+def _require_as_recorded(
+    objects: Sequence[syntax.Statement], record: dict[str, Any], folder: RunFolder
+) -> None:
+    bindings = [s for s in objects if isinstance(s, syntax.Binding)]
+    for binding in bindings:
+        name = f"{binding.selector}.{binding.parameter}"
+        recorded = record["settings"].get(name, "unset")
+        require(
+            syntax.from_text(recorded) == binding.value,
+            f"{folder.path} was trained with {name} = {recorded}, not {syntax.to_text(binding.value)}.",
+        )

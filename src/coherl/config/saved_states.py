@@ -3,6 +3,7 @@
 from typing import Any
 
 from coherl import probe
+from coherl.agents import inspecting
 from coherl.config.saved import SavedRun
 from coherl.errors import require
 from coherl.loops import collect, inputs, probing, settings
@@ -12,11 +13,11 @@ from coherl.support import progress
 
 
 def choose(
-    trained: SavedRun, source: Source | None, percent: float | None, count: int | None
+    trained: SavedRun, source: Source | None, percent: float | None, count: int | None, layer: str
 ) -> probing.ProbeStates:
     """For each None, the run's own."""
     count = count or trained.settings.probe.states or settings.Probe.states
-    units = trained.settings.agent.network(trained.spec).torso.width
+    units = inspecting.units(trained.settings.agent, trained.spec, layer)
     if source:
         source = inputs.for_game(source, str(trained.settings.environment.game), trained.spec)
         data = dataset.from_source(source, 100.0 if percent is None else percent)

@@ -9,6 +9,15 @@ from typing import Any, Literal
 from coherl.config.parts import BUILT_IN
 from coherl.errors import UserError
 
+# For the settings whose type would not tell a user what to write.
+_FORMS = {
+    "Agent.head": "@Scalar(), @Categorical(), @Quantile(), or a part of your own with "
+    "outputs_per_action, q_values and td_loss",
+    "Agent.torso": "None, or a part such as @NatureTorso() that has a width and is called with (states, layers)",
+    "Agent.losses": "a list of losses with their weights, such as [(@CQL(), 1.0)]",
+    "Agent.hooks": "a list of parts, each of which has a period_updates and is called with (state, inputs)",
+}
+
 
 def is_literal(value: Any) -> bool:
     """Whether `value` comes back unchanged from its gin text."""
@@ -33,12 +42,17 @@ def typed(value: Any, hint: Any, setting: str, where: str) -> Any:
             if value in typing.get_args(option):
                 return value
         elif origin is tuple:
-            if isinstance(value, tuple):
+            kinds = typing.get_args(option)
+            if type(value) is tuple and kinds[-1] is ...:
+                return tuple(typed(item, kinds[0], setting, where) for item in value)
+            if type(value) is tuple and len(value) == len(kinds):
                 return tuple(
-                    typed(item, typing.get_args(option)[0], setting, where) for item in value
+                    typed(*pair, setting, where) for pair in zip(value, kinds, strict=True)
                 )
         elif isinstance(value, origin or option):
             return value
+    if setting in _FORMS:
+        raise UserError(f"In {where}: {setting} must be {_FORMS[setting]}, not {value!r}.")
     wanted = " or ".join(dict.fromkeys(map(_in_words, options)))
     raise UserError(f"In {where}: {setting} must be {wanted}, not {value!r}.")
 

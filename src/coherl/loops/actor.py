@@ -1,13 +1,14 @@
 """The host's side of an online run: its emulator, its exploration, its counters and its log of experience."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from coherl.batch import Spec
 from coherl.loops import collect, play
 from coherl.loops.settings import Settings
+from coherl.loops.sums import Listener
 from coherl.replay import ring, store
 
 
@@ -21,6 +22,12 @@ class Counters:
     experience: Any = None  # the log's manifest
 
 
+class Update(NamedTuple):
+    # This clock runs through the warm-up too, so target copies fall on Dopamine's steps.
+    tick: int
+    number: int  # of updates before this one
+
+
 class Actor:
     """Plays one iteration: whole episodes, until `Online.iteration_steps` are done."""
 
@@ -32,7 +39,9 @@ class Actor:
         player: play.Player,
         rng: np.random.Generator,
         log: store.Writer | None,
+        listener: Listener | None = None,
     ) -> None:
+        self._listener = listener
         self._online, self._stack, self._rng, self._log = settings.online, spec.stack, rng, log
         self._warmup_rows = max(settings.online.warmup_steps, min_rows(settings, spec))
         self.player, self.counters, self.at_start = player, counters, dataclasses.replace(counters)
@@ -76,14 +85,13 @@ class Actor:
             self.player.send(greedy_action if self._random_action is None else self._random_action)
             self._has_acted = True
 
-    def claim_update(self) -> int | None:
-        """The tick of the update that must come before the next action, if there is one."""
+    def claim_update(self) -> Update | None:
+        """The update that must come before the next action, if there is one."""
         tick, remainder = divmod(self.counters.steps, self._online.update_period_steps)
         if remainder or not self._is_acting or self.counters.added_rows <= self._warmup_rows:
             return None
         self.counters.updates += 1
-        # This clock runs through the warm-up too, so target copies fall on Dopamine's steps.
-        return tick
+        return Update(tick, self.counters.updates - 1)
 
     def _record(self, step: play.Step) -> None:
         self._return += step.reward
@@ -91,6 +99,8 @@ class Actor:
             self._episode.append(step)
         if step.ended:
             self.returns.append(self._return)
+            if self._listener:
+                self._listener(self.counters.steps, {"episode_return": self._return})
             self._return = 0.0
             self.capped_episodes += step.is_capped
             self.is_done = self.counters.steps - self.at_start.steps >= self._online.iteration_steps

@@ -5,13 +5,15 @@ import functools
 from collections.abc import Callable
 
 from coherl import envs, probe
-from coherl.agents import networks
+from coherl.agents import agent as agents
+from coherl.agents import torsos
 from coherl.batch import Spec
 from coherl.errors import require
-from coherl.loops import limits
+from coherl.loops import limits, logged, probing
 from coherl.loops.settings import Settings
 from coherl.replay import formats
 from coherl.replay.formats.source import Source
+from coherl.runs import tracking
 
 # A sweep checks many runs of each game.
 _warn_of_other_rom_once = functools.cache(envs.warn_of_other_rom)
@@ -31,7 +33,7 @@ def check(
     settings: Settings,
     open_source: Callable[[str], Source] = formats.open_source,
     *,
-    torso_for: Callable[[Spec], networks.Torso] = networks.default_torso,
+    torso_for: Callable[[Spec], torsos.Torso] = torsos.default_torso,
     begun_with: Spec | None = None,
 ) -> Inputs:
     """Opens the data's headers, settles the game, and refuses whatever cannot work.
@@ -42,13 +44,13 @@ def check(
         torso_for: gives the torso, if the settings name none.
         begun_with: the shapes that the run has trained on, if it is being resumed.
     """
-    offline, probing = settings.offline, settings.probe
+    offline, probed = settings.offline, settings.probe
     require(
         offline.data or offline.percent == 100,
         "--percent selects part of --data, and this run has none. For the probe's data, bind Probe.percent.",
     )
     data = open_source(offline.data) if offline.data else None
-    probe_data = open_source(probing.data) if probing.data and probing.states else None
+    probe_data = open_source(probed.data) if probed.data and probed.states else None
     name = settings.environment.game or (data and data.game)
     require(
         name,
@@ -75,14 +77,19 @@ def check(
         _warn_of_other_rom_once(game, data.rom_md5, rom)
     agent = dataclasses.replace(settings.agent, torso=settings.agent.torso or torso_for(spec))
     limits.check(dataclasses.replace(settings, agent=agent))
-    if probing.states:
-        probe.require_enough_states(probing.states, agent.network(spec).torso.width)
+    if _has_users_parts(agent):  # ours need no trial, which would slow the check of a large sweep
+        logged.require_new(agents.scalar_names(agent, spec))
+    if probed.states:
+        probe.require_enough_states(probed.states, probing.most_units(agent, spec, probed))
+    if settings.run.wandb:
+        tracking.require_client()
     settings = dataclasses.replace(
         settings,
+        run=dataclasses.replace(settings.run, init_from=_absolute(settings.run.init_from)),
         environment=dataclasses.replace(settings.environment, game=game, rom=rom),
         agent=agent,
         offline=dataclasses.replace(offline, data=_absolute(offline.data)),
-        probe=dataclasses.replace(probing, data=_absolute(probing.data)),
+        probe=dataclasses.replace(probed, data=_absolute(probed.data)),
     )
     return Inputs(settings, spec, data, probe_data and for_game(probe_data, game, spec), notices)
 
@@ -99,6 +106,14 @@ def for_game(source: Source, game: str, spec: Spec) -> Source:
         f"The data in {source.path} has {source.spec}, but the run sees {game} as {spec}. Record the data again.",
     )
     return source
+
+
+def _has_users_parts(value: object) -> bool:
+    if type(value) is tuple:
+        return any(map(_has_users_parts, value))
+    if type(value).__module__.startswith("coherl."):
+        return _has_users_parts(tuple(vars(value).values()))
+    return not isinstance(value, int | float | str | None)
 
 
 def _absolute(path: str | None) -> str | None:

@@ -17,11 +17,14 @@ from coherl.batch import Spec
 from coherl.errors import require
 from coherl.loops import learner, seeds, tuning
 from coherl.loops.devices import Device
-from coherl.loops.learner import LossSums, Work
+from coherl.loops.learner import Work
 from coherl.loops.settings import Settings
+from coherl.loops.sums import Listener, LossSums, Watch
 from coherl.replay import Dataset, feeds
 from coherl.replay.rows import Window
 from coherl.runs.checkpoints import Checkpoint
+
+_WATCH_PERIOD_UPDATES = 250
 
 
 def feed(settings: Settings, spec: Spec, dataset: Dataset, device: Device) -> feeds.Feed:
@@ -54,27 +57,35 @@ class OfflineLearner:
             for use in (seeds.Purpose.BATCHES, seeds.Purpose.UPDATES)
         ]
         self.state = jax.device_put(state, feed.device)
+        self.listeners: dict[int, Listener] = {}
 
     def iterate(self, iteration: int) -> Work:
+        agent, spec, window = self._static
         updates, num_lanes = self._settings.offline.iteration_updates, len(self._keys[0])
         ticks = range(iteration * updates, (iteration + 1) * updates)
-        sums, start = LossSums.zero(num_lanes, self._feed.device), time.perf_counter()
+        sums = LossSums.zero(agent, spec, num_lanes, self._feed.device)
+        watches = [Watch(self.listeners.get(lane)) for lane in range(num_lanes)]
         tick = jax.device_put(np.int32(ticks.start), self._feed.device)
+        start, watched_at = time.perf_counter(), ticks.start
         for part, data in self._feed.dispatches(ticks, self._keys[0]):
-            before = sums
+            before, due = sums, agent.for_updates(part)
             self.state, sums, tick = dispatch(
-                *self._static, len(part), self.state, before, data, self._keys, tick
+                due, spec, window, len(part), self.state, before, data, self._keys, tick
             )
             yield num_lanes * len(part)
             # Looking one dispatch back keeps the device busy, and the queue short enough to stop promptly.
-            if all(lane.failure(iteration) for lane in before.fetch()):
+            so_far = before.fetch()
+            if all(lane.failure(iteration) for lane in so_far):
                 break
+            if part.start >= watched_at + _WATCH_PERIOD_UPDATES:
+                watched_at = part.start
+                for watch, lane in zip(watches, so_far, strict=True):
+                    watch.losses(part.start, lane)
         fetched = sums.fetch()
         done = {"updates": ticks.stop, "steps_per_second": updates / (time.perf_counter() - start)}
-        has_penalty = self._settings.agent.regularizer is not None
-        return [
-            lane.failure(iteration) or lane.means(updates, has_penalty) | done for lane in fetched
-        ]
+        for watch, lane in zip(watches, fetched, strict=True):
+            watch.losses(ticks.stop, lane)
+        return [lane.failure(iteration) or lane.means() | done for lane in fetched]
 
     def save(self, lane: int, folder: Path) -> dict[str, Any]:
         return {}

@@ -22,11 +22,12 @@ from coherl.backend import compiling, lanes
 from coherl.batch import Spec
 from coherl.errors import UserError, require
 from coherl.loops import learner, play, seeds, tuning
-from coherl.loops.actor import Actor, Counters, min_rows
+from coherl.loops.actor import Actor, Counters, Update, min_rows
 from coherl.loops.devices import Device
 from coherl.loops.experience import ExperienceLog
-from coherl.loops.learner import LossSums, Sums, Work
+from coherl.loops.learner import Work
 from coherl.loops.settings import Settings
+from coherl.loops.sums import Listener, LossSums, Sums, Watch
 from coherl.replay import ring, ring_io
 from coherl.replay.priorities import Priorities
 from coherl.replay.rows import Window
@@ -36,7 +37,7 @@ from coherl.runs.checkpoints import Checkpoint
 from coherl.runs.folder import Metrics
 
 _CHECK_PERIOD_ROUNDS = 1000  # between looks at the loss
-_NOT_DUE = -1  # in place of a tick
+_NOT_DUE = Update(tick=-1, number=0)
 
 Carry = tuple[agents.TrainState, Priorities | None, LossSums]
 
@@ -61,6 +62,7 @@ class OnlineLearner:
         self._keys = learner.keys(runs, seeds.Purpose.UPDATES, device)
         self._counters = [Counters() for _ in runs]
         self.state = jax.device_put(state, device)
+        self.listeners: dict[int, Listener] = {}
         # At worst every episode lasts one step, but for the last, which runs to the cap.
         iteration_rows = (
             spec.stack * (online.iteration_steps + 1) + settings.environment.max_episode_steps
@@ -90,6 +92,7 @@ class OnlineLearner:
                         players[lane],
                         rngs[lane],
                         writers.get(lane),
+                        self.listeners.get(lane),
                     )
                 )
                 actors[lane].is_done = lane in failures
@@ -120,7 +123,9 @@ class OnlineLearner:
 
     def _play(self, actors: list[Actor], iteration: int) -> Generator[int, None, list[Sums]]:
         """In a round, each actor takes one step."""
-        sums, rounds, agent = LossSums.zero(len(actors), self._device), 0, self._runs[0].agent
+        agent, rounds = self._runs[0].agent, 0
+        sums = LossSums.zero(agent, self._spec, len(actors), self._device)
+        watches = [Watch(self.listeners.get(lane)) for lane in range(len(actors))]
         stacks = jax.device_put(
             np.zeros_like([actor.player.observation for actor in actors]), self._device
         )
@@ -136,24 +141,26 @@ class OnlineLearner:
                 actor.act(action)
             # The emulators are now running. The turns go as one array, since each transfer has a fixed cost.
             self._rings = store(self._rings, stacks, np.array(turns, np.float32))
-            ticks = [actor.claim_update() for actor in actors]
-            if any(tick is not None for tick in ticks):
-                sums = self._learn(
-                    sums, np.array([_NOT_DUE if tick is None else tick for tick in ticks], np.int32)
-                )
+            due = [actor.claim_update() for actor in actors]
+            if any(due):
+                sums = self._learn(sums, due)
             rounds += 1
-            if rounds % _CHECK_PERIOD_ROUNDS == 0:
-                for actor, so_far in zip(actors, sums.fetch(), strict=True):
+            if rounds % _CHECK_PERIOD_ROUNDS == 0 or all(actor.is_done for actor in actors):
+                for actor, watch, so_far in zip(actors, watches, sums.fetch(), strict=True):
+                    watch.losses(actor.counters.steps, so_far)
                     actor.is_done |= so_far.failure(iteration) is not None
         return sums.fetch()
 
-    def _learn(self, sums: LossSums, ticks: np.ndarray) -> LossSums:
-        carry, rings = (
-            (self.state, self._rings.priorities, sums),
-            self._rings._replace(priorities=None),
-        )
+    def _learn(self, sums: LossSums, due: list[Update | None]) -> LossSums:
+        agent, spec, window = self._static
+        agent = agent.for_updates(*(range(each.number, each.number + 1) for each in due if each))
+        clocks = np.array([each or _NOT_DUE for each in due], np.int32)
+        carry = self.state, self._rings.priorities, sums
+        rings = self._rings._replace(priorities=None)
         compiled = update.on_one_core if self._is_on_one_core else update
-        self.state, priorities, sums = compiled(*self._static, carry, rings, self._keys, ticks)
+        self.state, priorities, sums = compiled(
+            agent, spec, window, carry, rings, self._keys, clocks
+        )
         self._rings = rings._replace(priorities=priorities)
         return sums
 
@@ -167,8 +174,8 @@ class OnlineLearner:
         return None
 
     def _metrics(self, actor: Actor, sums: Sums, seconds: float) -> Metrics:
-        settings, now, before = self._runs[0], actor.counters, actor.at_start
-        return sums.means(now.updates - before.updates, settings.agent.regularizer is not None) | {
+        now, before = actor.counters, actor.at_start
+        return sums.means() | {
             "train_return": float(np.mean(actor.returns)),
             "train_episodes": len(actor.returns),
             "train_capped_episodes": actor.capped_episodes,
@@ -207,9 +214,10 @@ def act(
         stack = jnp.concatenate(
             [jnp.where(is_first, jnp.zeros_like(frame), stack[1:]), frame[None]]
         )
-        return stack, None if params is None else agents.greedy.function(
-            agent, spec, params, stack[None], seed
-        )[0]
+        if params is None:
+            return stack, None
+        best = agents.greedy.function(agent, spec, params, stack[None], seed, exploring=True)
+        return stack, best[0]
 
     return lanes.each(one_lane, stacks, params, frames, cues)
 
@@ -232,19 +240,22 @@ def update(
     carry: Carry,
     rings: ring.Ring,
     keys: Array,
-    ticks: Array,
+    clocks: Array,
 ) -> Carry:
-    def one_lane(carry: Carry, replay: ring.Ring, key: Array, tick: Array) -> Carry:
+    """`clocks` [lanes, 2] holds each lane's `Update`."""
+
+    def one_lane(carry: Carry, replay: ring.Ring, key: Array, clock: Array) -> Carry:
         state, priorities, sums = carry
+        tick, number = clock
         sample_key, update_key = jax.random.split(jax.random.fold_in(key, tick))
         sample = ring.sample(
             replay._replace(priorities=priorities), spec, window, sample_key, agent.batch_size
         )
         new_state, losses = agents.update(
-            agent, spec, state, sample.batch, sample.weights, update_key, tick
+            agent, spec, state, sample.batch, sample.weights, update_key, tick, number
         )
         updated = new_state, sums.add(losses, ~sample.is_whole)
-        is_due = len(ticks) == 1 or tick != _NOT_DUE
+        is_due = len(clocks) == 1 or tick != _NOT_DUE.tick
         state, sums = jax.tree.map(functools.partial(jnp.where, is_due), updated, (state, sums))
         if priorities is not None:
             # The old priorities are then known to be out of use, so they are overwritten in place.
@@ -252,4 +263,4 @@ def update(
             priorities = ring.prioritize(priorities, sample.rows, td_losses, is_due)
         return state, priorities, sums
 
-    return lanes.each(one_lane, carry, rings, keys, ticks)
+    return lanes.each(one_lane, carry, rings, keys, clocks)

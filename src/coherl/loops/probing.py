@@ -1,24 +1,40 @@
 """Measuring an agent's features on a fixed set of states."""
 
+import collections
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from coherl import probe
 from coherl.agents import agent as agents
+from coherl.agents import inspecting
+from coherl.agents.networks import FEATURES
 from coherl.batch import Spec
 from coherl.errors import require
 from coherl.loops import seeds
+from coherl.loops.settings import Probe
 from coherl.probe import diagnostics, matrix, measuring
 from coherl.replay import Dataset, store
 from coherl.replay.ring_io import RingView
 from coherl.replay.rows import CUT, LAST, Columns, Rows, Window, transitions
+from coherl.runs.folder import Metrics
 from coherl.support import files, progress
 
 _BATCH_STATES = 128
 _PAIRS = 1024  # behind `feature_dot`: each costs one more pass through the network
+
+Decode = Callable[[np.ndarray], np.ndarray]  # from rows to states
+Activity = dict[str, np.ndarray]  # by layer, each unit's summed absolute activation
+
+
+class Findings(NamedTuple):
+    features: np.ndarray  # [states, units] of the layer that was probed
+    result: probe.Result
+    dormancy: dict[str, float]  # of each layer, and of the network
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,41 +46,56 @@ class ProbeStates:
     _warned: list[str] = dataclasses.field(default_factory=list, compare=False)
 
     def measure(
-        self, agent: agents.Agent, spec: Spec, params: agents.Params, cutoff: float
-    ) -> probe.Result:
+        self, agent: agents.Agent, spec: Spec, params: agents.Params, settings: Probe
+    ) -> Metrics:
         """For training, which warns once: after that, `rare_unit_sets_max` in the metrics tells."""
-        _, result = self.examine(agent, spec, params, cutoff)
-        if result.warnings and not self._warned:
-            self._warned.extend(result.warnings)
-            progress.say(f"Warning from the probe, shown once: {' '.join(result.warnings)}")
-        return result
+        found = self.examine(agent, spec, params, settings.cutoff)
+        if found.result.warnings and not self._warned:
+            self._warned.extend(found.result.warnings)
+            progress.say(f"Warning from the probe, shown once: {' '.join(self._warned)}")
+        line = found.result.summary() | found.dormancy
+        for layer in settings.layers:
+            summary = self.examine(agent, spec, params, settings.cutoff, layer).result.summary()
+            # A layer's dormancy counts channels, where its summary would count positions too.
+            line = (
+                line
+                | {f"{layer}/{name}": value for name, value in summary.items()}
+                | found.dormancy
+            )
+        return line
 
     def examine(
-        self, agent: agents.Agent, spec: Spec, params: agents.Params, cutoff: float
-    ) -> tuple[matrix.Matrix, probe.Result]:
-        """The features, and what the probe finds in them."""
-        paired = self._paired()
+        self,
+        agent: agents.Agent,
+        spec: Spec,
+        params: agents.Params,
+        cutoff: float,
+        layer: str = FEATURES,
+    ) -> Findings:
+        paired, units = self._paired(), inspecting.units(agent, spec, layer)
         with progress.track("Probing", len(self.rows) + len(paired), "states") as advance:
 
-            def features_of(
-                decode: Callable[[np.ndarray], np.ndarray], rows: np.ndarray
-            ) -> np.ndarray:
-                found = np.empty((len(rows), agent.network(spec).torso.width), np.float32)
+            def look_at(decode: Decode, rows: np.ndarray) -> tuple[np.ndarray, Activity]:
+                found = np.empty((len(rows), units), np.float32)
+                activity: Activity = collections.defaultdict(lambda: np.zeros(1))
                 for start in range(0, len(rows), _BATCH_STATES):
                     part = rows[start : start + _BATCH_STATES]
                     # Every batch has one shape, so it compiles once.
-                    batch = agents.features(
-                        agent, spec, params, decode(np.resize(part, _BATCH_STATES))
-                    )
-                    found[start : start + len(part)] = np.asarray(batch)[: len(part)]
+                    states = decode(np.resize(part, _BATCH_STATES))
+                    view = jax.device_get(inspecting.view(agent, spec, (layer,), params, states))
+                    found[start : start + len(part)] = view.layers[layer][: len(part)]
+                    for name, channels in view.activity.items():
+                        activity[name] = activity[name] + channels[: len(part)].sum(0, np.float64)
                     advance(len(part))
-                return found
+                return found, activity
 
-            features = features_of(self.dataset.states, self.rows)
-            successors = features_of(self._next_states, self.rows[paired])
+            features, activity = look_at(self.dataset.states, self.rows)
+            successors, _ = look_at(self._next_states, self.rows[paired])
         dot = diagnostics.feature_dot([features[paired]], [successors]) if len(paired) else None
-        whole = matrix.of(features)
-        return whole, dataclasses.replace(measuring.measure(whole, cutoff), feature_dot=dot)
+        result = dataclasses.replace(
+            measuring.measure(matrix.of(features), cutoff), feature_dot=dot
+        )
+        return Findings(features, result, diagnostics.dormancy(activity))
 
     def _paired(self) -> np.ndarray:
         """Positions in `rows`, evenly spread, of states whose successor was recorded."""
@@ -74,6 +105,12 @@ class ProbeStates:
     def _next_states(self, rows: np.ndarray) -> np.ndarray:
         data = self.dataset
         return transitions(data.frames.get, data.columns, rows, Window(data.spec.stack)).next_state
+
+
+def most_units(agent: agents.Agent, spec: Spec, settings: Probe) -> int:
+    """Of any layer that is probed. The probe needs at least as many states."""
+    further = [inspecting.units(agent, spec, layer) for layer in settings.layers]
+    return max([agent.network(spec).torso.width, *further])
 
 
 def choose(dataset: Dataset, count: int, units: int) -> ProbeStates:

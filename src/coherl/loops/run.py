@@ -14,21 +14,17 @@ from coherl import replay
 from coherl.agents import agent as agents
 from coherl.backend import lanes
 from coherl.errors import require
-from coherl.loops import devices, evaluate, play, probing, resuming, seeds
+from coherl.loops import devices, evaluate, logged, parents, play, probing, resuming, seeds
 from coherl.loops.experience import ExperienceLog
 from coherl.loops.inputs import Inputs
-from coherl.loops.learner import Learner, diverged, initial_state
+from coherl.loops.learner import Learner, initial_state
 from coherl.loops.online import OnlineLearner
+from coherl.loops.sums import diverged
 from coherl.replay.dataset import from_source
-from coherl.runs import checkpoints, sameness
+from coherl.runs import checkpoints, curves, sameness, tracking
 from coherl.runs.claim import Claim
 from coherl.runs.folder import Metrics, RunFolder
 from coherl.support import progress
-
-_ALWAYS_LOGGED = (
-    "iteration", "train_return", "eval_return", "td_loss", "penalty", "d_eff", "rank", "coherence",
-    "steps", "updates", "steps_per_second",
-)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +36,7 @@ class Request:
     bindings: sameness.Bindings  # to hold a resumed run to
     config_text: str  # the same as a gin file
     preset: str | None = None  # that the settings are of
+    on_iteration: Callable[[Metrics], object] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,16 +96,24 @@ class ActiveRun:
         # What the last iteration spent on each thing but training.
         self.seconds: dict[str, float] = {}
         self._has_started = False
+        self._live_iteration: int | None = None  # whose file of live values has been begun
+        self._trained = 0  # iterations, of which the last may not be in the history yet
+        self._connections = contextlib.ExitStack()
+        self._send: tracking.Send | None = None
         self._earlier = resuming.earlier_record(self.folder, self.settings, request.bindings)
         self._id = resuming.run_id(self._earlier)
         self._checkpoint = checkpoints.newest(self.folder.checkpoints, self._id)
         self.history: list[Metrics] = self._checkpoint.notes["metrics"] if self._checkpoint else []
+        self._announced = len(self.history)
         if self.is_finished:
             self._leave_finished(load)
             return
         if self._checkpoint and not self.settings.is_offline:
             resuming.require_replay(self._checkpoint, self.folder)
         devices.require_given_gpu(self.settings.run.require_gpu)
+        self._parent = None
+        if self.settings.run.init_from and not self.history:
+            self._parent = parents.read(self.settings.run.init_from, self.settings.agent, self.spec)
         self._probe_states = load().probe_states
         self._inputs = self._describe(load())
 
@@ -125,7 +130,7 @@ class ActiveRun:
     def state(self) -> agents.TrainState:
         """Where training stands."""
         if not self.history:
-            return initial_state(self.settings, self.spec)
+            return initial_state(self.settings, self.spec, self._parent and self._parent.params)
         self._claim.require_held()
         if self._checkpoint is None:
             self._checkpoint = checkpoints.read(
@@ -144,6 +149,8 @@ class ActiveRun:
             progress.say(
                 f"Resuming {self.folder.path} after iteration {self._checkpoint.iteration}."
             )
+        self._trained, self._live_iteration = len(self.history), None
+        learner.listeners[lane] = self._log_live
         if self._has_started:
             return
         (device,) = learner.state.alpha.devices()
@@ -152,9 +159,24 @@ class ActiveRun:
         )
         # A resumed run keeps its label, whatever presets there are by now.
         record["preset"] = self._earlier.get("preset") if self._earlier else self._request.preset
+        if parent := self._parent.record if self._parent else (self._earlier or {}).get("parent"):
+            record["parent"] = parent
+            if not self.history:
+                progress.say(f"{self._label}Starting from the weights of {parent['path']}.")
         self._claim.write_start(self._request.config_text, record)
         self.folder.write_metrics(self.history)
         self._has_started = True
+        self._connect()
+
+    def announce(self) -> None:
+        """Gives the caller's `on_iteration` each new line, in the caller's own thread."""
+        while self._announced < len(self.history):
+            self._announced += 1
+            if self._request.on_iteration:
+                self._request.on_iteration(dict(self.history[self._announced - 1]))
+
+    def close(self) -> None:
+        self._connections.close()
 
     def snapshot(self, trained: Metrics, learner: Learner, lane: int) -> Snapshot:
         """Takes what `finish` needs of the iteration that `learner` has just trained."""
@@ -170,7 +192,9 @@ class ActiveRun:
         with self._timing("snapshot"), self._cleaning_up():
             draft = checkpoints.begin(self.folder.checkpoints, iteration)
             notes = learner.save(lane, draft)
-        line = dict.fromkeys(_ALWAYS_LOGGED) | {"iteration": iteration} | trained
+        line = dict.fromkeys(logged.ALWAYS) | {"iteration": iteration} | trained
+        line["weight_norm"] = _weight_norm(on_host.params)
+        self._trained = iteration + 1
         return Snapshot(line, on_host, state.params, draft, notes)
 
     def finish(self, snapshot: Snapshot) -> None:
@@ -187,7 +211,27 @@ class ActiveRun:
         self.history, self._checkpoint = history, None
         with self._timing("logging"):
             self._tidy()
-            progress.say(self._label + _summary(line, self.settings.run.iterations))
+            if self._send:
+                self._send(history)
+            progress.say(self._label + logged.summary(line, self.settings.run.iterations))
+
+    def _log_live(self, step: int, values: Metrics) -> None:
+        """If this cannot write, nor can the iteration's end, which then stops this run and no other."""
+        path = self.folder.live_events(self._trained)
+        if not self._claim.has_lock():
+            return
+        with contextlib.suppress(OSError):
+            if self._live_iteration != self._trained and self._claim.is_held():
+                curves.begin(path)
+                self._live_iteration = self._trained
+            if self._live_iteration == self._trained:
+                curves.append(path, step, {f"live/{name}": value for name, value in values.items()})
+
+    def _connect(self) -> None:
+        if project := self.settings.run.wandb:
+            connection = tracking.connected(project, self.folder, self._id, self._request.bindings)
+            self._send = self._connections.enter_context(connection)
+            self._send(self.history)
 
     def _leave_finished(self, load: Callable[[], Data]) -> None:
         assert self._earlier is not None
@@ -198,6 +242,7 @@ class ActiveRun:
             record = self._earlier | self._describe(load()) | {"settings": moved}
             self._claim.write_start(sameness.rewritten(self._request.config_text, moved), record)
         self._tidy()
+        self._connect()
         progress.say(
             f"{self.folder.path} already has its {len(self.history)} iterations. Raise --iterations to go on."
         )
@@ -232,9 +277,8 @@ class ActiveRun:
     def _probe(self, params: agents.Params) -> Metrics:
         if self._probe_states is None:
             return {}
-        return self._probe_states.measure(
-            self.settings.agent, self.spec, params, self.settings.probe.cutoff
-        ).summary()
+        agent, probe = self.settings.agent, self.settings.probe
+        return self._probe_states.measure(agent, self.spec, params, probe)
 
     def _keep_own_play(self, learner: Learner, lane: int) -> None:
         assert isinstance(learner, OnlineLearner)
@@ -306,13 +350,11 @@ class ActiveRun:
 
 
 def _units(inputs: Inputs) -> int:
-    return inputs.settings.agent.network(inputs.spec).torso.width
+    return probing.most_units(inputs.settings.agent, inputs.spec, inputs.settings.probe)
 
 
-def _summary(line: Metrics, iterations: int) -> str:
-    shown = {
-        "train_return": "train return {:.2f}", "eval_return": "eval return {:.2f}", "td_loss": "TD loss {:.4g}",
-        "d_eff_fraction": "d_eff/N {:.3f}", "rank": "rank {}", "steps_per_second": "{:,.1f} steps/s",
-    }  # fmt: skip
-    values = [form.format(line[name]) for name, form in shown.items() if line.get(name) is not None]
-    return f"Iteration {line['iteration']} done ({line['iteration'] + 1} of {iterations}): {', '.join(values)}"
+def _weight_norm(params: agents.Params) -> float:
+    squares = [
+        np.square(leaf, dtype=np.float64).sum() for leaf in jax.tree.leaves(params["params"])
+    ]
+    return float(np.sqrt(sum(squares)))

@@ -38,10 +38,14 @@ class Run:
     # False frees most of a finished online run's disk, but it cannot then go on.
     keep_final_replay: bool = True
     require_gpu: bool | None = None  # None requires one if Slurm or a sweep gave the run one
+    init_from: str | None = None  # a run whose newest weights this one starts from
+    wandb: str | None = None  # a project of Weights & Biases, to send the metrics to
 
     def __post_init__(self) -> None:
         _shares(self, "alpha")
         _at_least(self, seed=0, iterations=1, keep_checkpoints=1, keep_weights_every=0)
+        require(self.init_from != "", "Run.init_from is an empty string. Name a run's folder.")
+        require(self.wandb != "", "Run.wandb is an empty string. Name a project.")
 
 
 @dataclass(frozen=True)
@@ -125,6 +129,7 @@ class Probe:
     cutoff: float = RANK_CUTOFF
     data: str | None = None  # None takes the run's data, or else its own play
     percent: float = 100.0  # of Probe.data
+    layers: tuple[str, ...] = ()  # to probe beside the features
 
     def __post_init__(self) -> None:
         _at_least(self, states=0)

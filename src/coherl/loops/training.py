@@ -44,6 +44,7 @@ def train(requests: Sequence[Request]) -> list[list[Metrics] | Exception]:
             with _noting(failures, folder):
                 label = f"{folder.path}: " if len(requests) > 1 else ""
                 runs[folder] = ActiveRun(request, claims.enter_context(claim(folder)), data, label)
+                claims.callback(runs[folder].close)
         while pending := [
             run for run in runs.values() if not (run.is_finished or run.folder in failures)
         ]:
@@ -60,6 +61,8 @@ def train(requests: Sequence[Request]) -> list[list[Metrics] | Exception]:
                 if not memory.has_run_out(error):
                     raise
                 raise devices.explained(error, settings, len(behind)) from error
+            for run in behind:
+                run.announce()
             for failure in failures.values():
                 _forget_variables(failure)
     failures = {
@@ -109,10 +112,15 @@ def run_iterations(groups: list[Group], iterations: range) -> Failures:
         else:
             run.finish(snapshot)
 
+    def advancing(advance: progress.Advance, done: int) -> None:
+        advance(done)
+        for run in runs:
+            run.announce()
+
     with background:
         for iteration in iterations:
             with progress.track(f"Iteration {iteration}", budget * len(runs), unit) as advance:
-                trained = iterate(groups, iteration, advance)
+                trained = iterate(groups, iteration, functools.partial(advancing, advance))
             failures |= background.wait()
             for (learner, members), outcomes in zip(groups, trained, strict=True):
                 for lane, (run, outcome) in enumerate(zip(members, outcomes, strict=True)):

@@ -7,6 +7,7 @@ import jax
 
 from coherl import games
 from coherl.agents import agent as agents
+from coherl.agents import heads
 from coherl.backend import compiling
 from coherl.batch import Spec
 from coherl.loops.settings import Settings
@@ -31,7 +32,9 @@ def dispatch_updates(settings: Settings, spec: Spec, platform: str) -> int:
             else _LONG_CALL_UPDATES
         )
     # An accelerator takes calls in order, so each of evaluation's waits behind the two that training keeps queued.
-    return _SHORT_CALL_UPDATES if settings.evaluation.steps else _LONG_CALL_UPDATES
+    # It also computes a hook at every update of a call in which that hook is due once.
+    has_rare_hook = any(hook.period_updates > 1 for hook in settings.agent.hooks)
+    return _SHORT_CALL_UPDATES if settings.evaluation.steps or has_rare_hook else _LONG_CALL_UPDATES
 
 
 def max_unrolled_updates() -> int:
@@ -54,7 +57,7 @@ def keep_scratch_memory(agent: agents.Agent, spec: Spec, platform: str) -> None:
     """Has glibc keep what an update frees. IQN's update would spend a quarter of its time mapping 300 MB anew."""
     if (
         platform == "cpu"
-        and agent.head.cosines
+        and heads.cosines(agent.head)
         and _convolution_weights(agent, spec) > _SMALL_CONVOLUTION_WEIGHTS
     ):
         with contextlib.suppress(AttributeError):  # another C library
@@ -63,5 +66,5 @@ def keep_scratch_memory(agent: agents.Agent, spec: Spec, platform: str) -> None:
 
 
 def _convolution_weights(agent: agents.Agent, spec: Spec) -> int:
-    params = agents.shapes(agent, spec).params
+    params = agents.network_shapes(agent, spec).params
     return sum(leaf.size for leaf in jax.tree.leaves(params) if leaf.ndim > 2)

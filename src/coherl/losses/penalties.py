@@ -1,22 +1,40 @@
 """Regularizers of the representation, and how one is mixed into the TD loss."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from coherl.batch import Batch
 
-class PenaltyInputs(NamedTuple):
+Tree = TypeVar("Tree")  # of arrays
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PenaltyInputs:
     """What a regularizer sees of the TD minibatch. What it does not read is never computed."""
 
     features: Array  # [B, D] of the states
     next_features: Array  # [B, D] of the next states, also from the online network
     q_values: Array  # [B, A]
     actions: Array  # [B]
+    params: Any = None  # the online network's weights, as {"params": {layer: ...}}
+    batch: Batch | None = None
+    layers: dict[str, Array] | None = None  # the states' activations, [B, ...] by name
+    updates: Any = 0  # made before this one
+    key: Any = None  # for random numbers
+
+    def __getitem__(self, index: int) -> Array:
+        """It unpacks into its first four fields, as regularizers may expect of it."""
+        return (self.features, self.next_features, self.q_values, self.actions)[index]
+
+    def _replace(self, **changes: Any) -> "PenaltyInputs":
+        return replace(self, **changes)
 
 
 Stateless = Callable[[PenaltyInputs], Array]  # returns a scalar
@@ -76,17 +94,20 @@ class LogSumExp:
         return feature_penalty(inputs.features)
 
 
-def mix(
-    td_loss: Array, regularizer: Stateless, inputs: PenaltyInputs, alpha: Array, scale: float
-) -> tuple[Array, Array]:
-    """The loss (1 - alpha) * TD + alpha * scale * penalty, and the unscaled penalty.
+def gated(arrays: Tree, is_active: Array | bool) -> Tree:
+    """The same values, through which a gradient passes only if `is_active`.
 
-    At alpha = 0 the penalty is still measured, but is cut out of the loss and its gradient. Multiplying by
-    zero would not do that, since 0 * NaN is NaN.
+    So at a weight of 0 a loss is still measured, but is cut out of the gradient. Multiplying by zero
+    would not do that, since 0 * NaN is NaN.
     """
-    active = alpha > 0
-    penalty = regularizer(
-        jax.tree.map(lambda x: jnp.where(active, x, jax.lax.stop_gradient(x)), inputs)
-    )
-    chex.assert_rank(penalty, 0)
-    return (1 - alpha) * td_loss + jnp.where(active, alpha * scale * penalty, 0), penalty
+
+    def gate(x: Array) -> Array:
+        has_gradient = jnp.issubdtype(jax.typeof(x).dtype, jnp.floating)
+        return jnp.where(is_active, x, jax.lax.stop_gradient(x)) if has_gradient else x
+
+    return jax.tree.map(gate, arrays)
+
+
+def mix(td_loss: Array, penalty: Array, alpha: Array, scale: float) -> Array:
+    """(1 - alpha) * TD + alpha * scale * penalty. At alpha = 0, even a NaN penalty is left out."""
+    return (1 - alpha) * td_loss + jnp.where(alpha > 0, alpha * scale * penalty, 0)

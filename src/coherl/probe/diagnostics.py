@@ -78,6 +78,17 @@ def dormant_fraction(activity: np.ndarray) -> float:
     return float(np.mean(activity <= DORMANT_TAU * activity.mean()))
 
 
+def dormancy(activity: dict[str, np.ndarray]) -> dict[str, float]:
+    """The dormant share of each layer, and of all their units pooled, as in Dopamine's ReDo.
+
+    >>> dormancy({"a": np.array([1.0, 0.0]), "b": np.ones(6)})
+    {'a/dormant_fraction': 0.5, 'b/dormant_fraction': 0.0, 'network_dormant_fraction': 0.125}
+    """
+    shares = {f"{name}/dormant_fraction": dormant_fraction(each) for name, each in activity.items()}
+    pooled = np.average(list(shares.values()), weights=[len(each) for each in activity.values()])
+    return shares | {"network_dormant_fraction": float(pooled)}
+
+
 def feature_dot(blocks: Iterable[np.ndarray], next_blocks: Iterable[np.ndarray]) -> float:
     """Row i of a block [B, k] of `next_blocks` is the successor of row i of the same block of `blocks`.
 

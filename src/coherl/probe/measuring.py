@@ -81,6 +81,12 @@ class Result:
         }
 
 
+SUMMARY_NAMES = frozenset({
+    *(entry.name for entry in dataclasses.fields(Result) if entry.repr), *QUANTILES,
+    "states", "units", "d_eff_fraction", "srank_delta", "feature_rank_epsilon", "dormant_tau",
+})  # fmt: skip
+
+
 def effective_dimension(
     features: AnyArray | Iterable[AnyArray],
     *,

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 import os
 import re
 from pathlib import Path
@@ -51,6 +52,24 @@ def read_log(path: Path, name: str, top: Path) -> LoggedRun:
     return LoggedRun(
         name, game, curves, iteration_length=min(steps) or None, family=f"Dopamine {family}".strip()
     )
+
+
+def lines_beside(path: Path) -> list[dict[str, Any]]:
+    """The returns by iteration, from the newest log of the run that `path` is, or is a checkpoint of."""
+    folder = path if path.is_dir() else path.parent
+    folder = folder.parent if folder.name == "checkpoints" else folder
+    logs = logs_among(list((folder / "logs").glob("log_*")))
+    if not logs:
+        return []
+    run = read_log(logs[0], folder.name, run_folder(logs[0]))
+    return [
+        {"iteration": iteration}
+        | {
+            name: None if math.isnan(curve[iteration]) else float(curve[iteration])
+            for name, curve in run.curves.items()
+        }
+        for iteration in range(run.iterations)
+    ]
 
 
 def run_folder(log: Path) -> Path:

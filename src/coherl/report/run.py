@@ -8,7 +8,7 @@ import numpy as np
 
 from coherl.errors import UserError, require
 from coherl.gin_text.syntax import from_text
-from coherl.runs import attempts
+from coherl.runs import attempts, sameness
 from coherl.runs.folder import RunFolder
 
 MAX_ITERATIONS = 100_000
@@ -77,7 +77,7 @@ def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dic
 def read(folder: RunFolder, name: str) -> LoggedRun:
     record, lines = folder.record(), folder.metrics()
     try:
-        settings = record["settings"]
+        settings = sameness.for_pooling(record)
         # The curve of "iteration" tells how far a run without returns or probes has come.
         probed = [name for name in PROBED if not name.endswith("_fraction")]
         logged = ("iteration", *RETURNS, *_PER_STATE, *probed)

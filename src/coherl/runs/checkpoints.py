@@ -33,18 +33,23 @@ class Checkpoint:
     def iteration(self) -> int:
         return int(self.path.name)
 
+    def stored(self) -> dict[str, Any]:
+        """Every array, by its path in the tree."""
+        return safetensors.numpy.load_file(self.path / _ARRAYS)
+
     def arrays(self, like: dict[str, Any]) -> dict[str, Any]:
         """The stored arrays, on the device, in the tree of `like`, whose leaves give shapes and types."""
-        stored = safetensors.numpy.load_file(self.path / _ARRAYS)
-        for name, leaf in _by_name(like).items():
+        stored, leaves = self.stored(), []
+        for name, leaf in by_name(like).items():
+            found = jax.numpy.array(stored[name]) if name in stored else None
+            if found is not None and _is_key(leaf):
+                found = jax.random.wrap_key_data(found)
             require(
-                name in stored
-                and (stored[name].shape, stored[name].dtype) == (leaf.shape, leaf.dtype),
+                found is not None and (found.shape, found.dtype) == (leaf.shape, leaf.dtype),
                 f"{self.path} does not fit the run's network at {name}. Were its settings, or your own code, edited?",
             )
-        return jax.tree.unflatten(
-            jax.tree.structure(like), [jax.numpy.array(stored[n]) for n in _by_name(like)]
-        )
+            leaves.append(found)
+        return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def begin(root: Path, iteration: int) -> Path:
@@ -58,7 +63,8 @@ def begin(root: Path, iteration: int) -> Path:
 
 
 def finish(draft: Path, arrays: dict[str, Any], notes: dict[str, Any]) -> None:
-    files.write_arrays(draft / _ARRAYS, _by_name(arrays))
+    plain = jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, arrays)
+    files.write_arrays(draft / _ARRAYS, by_name(plain))
     (draft / _NOTES).write_text(json.dumps(notes))
     written = sorted(file for file in draft.rglob("*") if file.is_file())
     _write_manifest(
@@ -154,6 +160,11 @@ def _remove(path: Path) -> None:
         shutil.rmtree(doomed)
 
 
-def _by_name(tree: Any) -> dict[str, Any]:
+def _is_key(array: Any) -> bool:
+    """Some optimizers keep a random key in their state."""
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def by_name(tree: Any) -> dict[str, Any]:
     leaves = jax.tree_util.tree_leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}

@@ -50,6 +50,10 @@ class RunFolder:
     def experience(self) -> Path:
         return self.path / "experience"
 
+    def live_events(self, iteration: int) -> Path:
+        """TensorBoard's file for the values within one iteration."""
+        return self.path / "live" / f"events.out.tfevents.{iteration:06d}"
+
     @property
     def job_path(self) -> Path:
         """Written by a sweep, before the run starts."""

@@ -3,7 +3,9 @@
 To add a setting, give it a line in `ADDED`, and name it in `FREE` if it does not change what is learned.
 """
 
+import zlib
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from coherl.gin_text.syntax import from_text, references_in
 
@@ -13,6 +15,18 @@ Bindings = dict[str, str]  # every setting in force: its gin name, and its value
 ADDED: Bindings = {
     "Run.keep_final_replay": "True",
     "Run.require_gpu": "None",
+    "Run.init_from": "None",
+    "Run.wandb": "None",
+    "Agent.activation": "None",
+    "Agent.dense_layer": "None",
+    "Agent.feature_layer": "None",
+    "Agent.output_layer": "None",
+    "Agent.losses": "()",
+    "Agent.alpha_schedule": "None",
+    "Agent.bootstrap": "None",
+    "Agent.augmentation": "None",
+    "Agent.hooks": "()",
+    "Probe.layers": "()",
 }
 
 DATA_PATHS = ("Offline.data", "Probe.data")
@@ -26,6 +40,7 @@ EVALUATION = (
 # These do not change what is learned. The data and the ROM may move, since their checksums are compared.
 FREE = frozenset({
     "Run.iterations", "Run.keep_checkpoints", "Run.keep_weights_every", "Run.keep_final_replay", "Run.require_gpu",
+    "Run.wandb", "Probe.layers",
     "Offline.placement", "Offline.device_bytes", "Offline.dispatch_updates",
     "Environment.rom", *DATA_PATHS, *EVALUATION,
 })  # fmt: skip
@@ -115,13 +130,32 @@ def of_group(bindings: Bindings, *, is_offline: bool) -> Bindings:
     ignored = (FREE | _POOLED) - _NOT_POOLED
     unused_parts = {"Online" if is_offline else "Offline"}
     if from_text(bindings["Run.alpha"]) == 0:  # the penalty is off, whatever its form
-        ignored |= {"Agent.regularizer", "Agent.penalty_scale"}
-        unused_parts |= _parts_in([bindings.get("Agent.regularizer", "None")])
+        idle = {"Agent.regularizer", "Agent.penalty_scale", "Agent.alpha_schedule"}
+        ignored |= idle
+        others = {name: text for name, text in bindings.items() if name not in idle}
+        unused_parts |= _parts_in(bindings.get(name, "None") for name in idle)
+        unused_parts -= _parts_in(others.values())
     return {
         name: text
         for name, text in bindings.items()
         if name not in ignored and _part(name) not in unused_parts
     }
+
+
+def for_pooling(record: dict[str, Any]) -> Bindings:
+    """A run's settings, with words for the kind of its parent in place of the parent's path.
+
+    So runs that start from the seeds of one group form one group themselves.
+    """
+    settings, parent = completed(record["settings"]), record.get("parent")
+    if not (parent and parent.get("settings")):
+        return settings
+    shared = of_group(for_pooling(parent), is_offline=parent["mode"] == "offline")
+    digest = zlib.crc32(repr(sorted(shared.items())).encode())
+    kind = f"{parent['mode']} run {digest:08x} at iteration {parent['iteration']}"
+    if parent["game"] != record["game"]:
+        kind += f" on {parent['game']}"
+    return settings | {"Run.init_from": repr(kind)}
 
 
 def _parts_in(texts: Iterable[str]) -> set[str]:

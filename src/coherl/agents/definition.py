@@ -1,0 +1,160 @@
+"""An agent's parts and settings, and the state that training changes."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+
+import jax
+import optax
+from jax import Array
+
+from coherl.agents import heads, networks
+from coherl.agents.heads import Apply, Head, Quantile
+from coherl.agents.layers import Activation, DenseLayer
+from coherl.agents.networks import FeatureLayer, Network, OutputLayer
+from coherl.agents.optimizers import Adam, Optimizer
+from coherl.agents.products import Precision
+from coherl.agents.torsos import Torso, default_torso
+from coherl.batch import Batch, Spec
+from coherl.errors import require
+from coherl.losses import penalties
+from coherl.support import seams
+
+# Flax's variables: the weights under "params", statistics under names such as "batch_stats", and
+# the losses' own weights under `LOSS_PARAMS`.
+Params = Any
+LOSS_PARAMS = "loss_params"
+
+# The parts that shape the network and read its outputs. A trained agent needs no others.
+ACTING_PARTS = ("head", "torso", "activation", "dense_layer", "feature_layer", "output_layer")
+TRAINING_PARTS = (
+    "optimizer", "regularizer", "losses", "alpha_schedule", "bootstrap", "augmentation", "hooks",
+)  # fmt: skip
+
+
+class TrainState(NamedTuple):
+    params: Params
+    target_params: Params
+    optimizer_state: optax.OptState
+    alpha: Array  # here and not in Agent, so that every alpha shares one compiled update
+    regularizer_state: penalties.State = None
+    loss_states: tuple[penalties.State, ...] = ()  # one for each of `Agent.losses`
+
+
+@runtime_checkable
+class Hook(Protocol):
+    """A change to the state, after every so many updates."""
+
+    @property
+    def period_updates(self) -> int: ...
+
+    def __call__(self, state: TrainState, inputs: Any) -> TrainState:
+        """`inputs` is a `hooks.HookInputs`."""
+
+
+@dataclass(frozen=True)
+class Agent:
+    """Everything that is fixed when the update is compiled. The defaults are IQN's.
+
+    docs/extending.md has what each part takes and returns.
+    """
+
+    head: Head = field(default_factory=Quantile)
+    torso: Torso | None = None  # None suits it to the observations
+    initializer: Literal["glorot", "fan_in", "lecun"] = "fan_in"
+    optimizer: Optimizer = field(default_factory=Adam)
+    regularizer: penalties.Regularizer | None = field(default_factory=penalties.LogSumExp)
+    penalty_scale: float = 1.0
+    gamma: float = 0.99
+    n_step: int = 3
+    clip_rewards: bool = True
+    batch_size: int = 32
+    target_period_updates: int | None = 2000  # None leaves the target to a hook
+    precision: Precision = "float32"  # of the hidden layers' products
+    activation: Activation | None = None  # of every hidden layer; None is a ReLU
+    dense_layer: DenseLayer | None = None  # what the feature and output layers are made of
+    feature_layer: FeatureLayer | None = None  # None is a dense layer and the activation
+    output_layer: OutputLayer | None = None  # None is the head's own, or else a dense layer
+    losses: tuple[tuple[penalties.Regularizer, float], ...] = ()  # further ones, with their weights
+    alpha_schedule: Callable[[Array], Array] | None = None  # from the update count to a factor
+    bootstrap: Callable[[Head, Apply, Apply, Array], Apply] | None = (
+        None  # stands in for the target
+    )
+    augmentation: Callable[[Batch, Array], Batch] | None = None
+    hooks: tuple[Hook, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("n_step", "batch_size", "target_period_updates"):
+            value = getattr(self, name)
+            require(value is None or value >= 1, f"Agent.{name} must be at least 1, not {value}.")
+        require(0 <= self.gamma <= 1, f"Agent.gamma must lie in [0, 1], not {self.gamma}.")
+        require(
+            self.penalty_scale >= 0,
+            f"Agent.penalty_scale must not be negative: {self.penalty_scale}.",
+        )
+        require(self.torso is None or self.torso.width >= 1, "A torso's width must be at least 1.")
+        require(
+            self.output_layer is None or not hasattr(self.head, "output_layer"),
+            f"{seams.name_of(self.head)} has its own output layer. Bind Agent.output_layer to None.",
+        )
+        require(
+            self.target_period_updates or self.hooks,
+            "Agent.target_period_updates is None, and no hook moves the target. Bind one of them.",
+        )
+        for hook in self.hooks:
+            require(
+                type(hook.period_updates) is int and 1 <= hook.period_updates < 2**31,
+                f"{seams.name_of(hook)}.period_updates must be an integer from 1 to 2^31 - 1, "
+                f"not {hook.period_updates!r}.",
+            )
+
+    def network(self, spec: Spec) -> Network:
+        return Network(
+            self.torso or default_torso(spec),
+            spec.num_actions,
+            self.head.outputs_per_action,
+            heads.cosines(self.head),
+            self.initializer,
+            self.precision,
+            self.activation,
+            self.dense_layer,
+            self.feature_layer or networks.plain_features,
+            self.output_layer or getattr(self.head, "output_layer", networks.plain_outputs),
+        )
+
+    def for_updates(self, *spans: range) -> "Agent":
+        """Without the hooks that follow none of these updates, so that most calls do not pay for them."""
+        if not self.hooks:
+            return self
+        return replace(
+            self, hooks=tuple(hook if _is_due(hook, spans) else IDLE for hook in self.hooks)
+        )
+
+
+@dataclass(frozen=True)
+class _Idle:
+    """Holds the place of a hook that is not due."""
+
+    period_updates: int = 1
+
+    def __call__(self, state: TrainState, inputs: Any) -> TrainState:
+        return state
+
+
+IDLE = _Idle()
+
+
+def _is_due(hook: Hook, spans: tuple[range, ...]) -> bool:
+    period = hook.period_updates
+    return any(span.stop // period > span.start // period for span in spans)
+
+
+def trainable(params: Params) -> Params:
+    """The part of the variables that the optimizer moves."""
+    return {name: params[name] for name in ("params", LOSS_PARAMS) if name in params}
+
+
+def key_for(key: Array, use: str) -> Array:
+    """Each use has a stream of its own, so that adding a part shifts no other's random numbers."""
+    return jax.random.fold_in(key, zlib.crc32(use.encode()))

@@ -1,0 +1,94 @@
+"""The changes on either side of a gradient step: to the batch before it, and to the state after it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from coherl.agents.definition import IDLE, Agent, Hook, TrainState, key_for
+from coherl.agents.networks import Wiring
+from coherl.backend import compiling
+from coherl.batch import Batch
+from coherl.support import seams
+from coherl.support.seams import Scalars, Seam
+
+_AUGMENTATION = Seam(
+    "Agent.augmentation", "take (batch, key), and return a batch of the same shapes and types"
+)
+_HOOK = Seam("Agent.hooks", "take (state, inputs), and return a state of the same shapes and types")
+
+
+class HookInputs(NamedTuple):
+    """What a hook sees. What it does not read is never computed."""
+
+    fresh: TrainState  # newly initialized, with other random numbers each time
+    batch: Batch  # of the update, after any augmentation
+    layers: dict[str, Array]  # the network's activations on its states, [B, ...] by name
+    wiring: dict[str, Wiring]
+    optimizer: optax.GradientTransformation
+    updates: Array  # made so far
+    key: Array
+
+
+def augmented(agent: Agent, batch: Batch, key: Array) -> tuple[Batch, Scalars]:
+    if agent.augmentation is None:
+        return batch, {}
+    changed, scalars = _AUGMENTATION.call(agent.augmentation, batch, key_for(key, "augmentation"))
+    require_alike(_AUGMENTATION, agent.augmentation, changed, batch)
+    return changed, scalars
+
+
+def after_update(
+    agent: Agent,
+    state: TrainState,
+    inputs_for: Callable[[TrainState, Array], HookInputs],
+    updates: Array,
+    key: Array,
+) -> tuple[TrainState, Scalars, Scalars]:
+    """Applies the hooks that are due after so many `updates`. Also gives their scalars, and which count."""
+    logged: list[Scalars] = []
+    measured: Scalars = {}
+
+    def run(hook: Hook, key: Array, state: TrainState) -> tuple[TrainState, Scalars]:
+        changed, scalars = _HOOK.call(hook, state, inputs_for(state, key))
+        require_alike(_HOOK, hook, changed, state)
+        return changed, {name: jnp.float32(value) for name, value in scalars.items()}
+
+    for number, hook in enumerate(agent.hooks):
+        if hook is IDLE:
+            continue
+        is_due = hook.period_updates == 1 or updates % hook.period_updates == 0
+        change = functools.partial(run, hook, key_for(key, f"hook {number}"))
+        state, scalars = _when(is_due, change, state)
+        logged.append(scalars)
+        measured |= dict.fromkeys(scalars, is_due)
+    return state, seams.merged(*logged), measured
+
+
+def require_alike(seam: Seam, part: Any, found: Any, wanted: Any) -> None:
+    """Holds a tree of arrays to the structure, shapes and types of another."""
+    if len({jax.tree.structure(found), jax.tree.structure(wanted)}) > 1:
+        seam.refuse(part, f"returned a {type(found).__name__} with another structure")
+    pairs = zip(jax.tree.leaves_with_path(found), jax.tree.leaves(wanted), strict=True)
+    for (path, new), old in pairs:
+        now, before = (f"{x.dtype}{list(x.shape)}" for x in (jax.typeof(new), jax.typeof(old)))
+        if now != before:
+            seam.refuse(part, f"turned {jax.tree_util.keystr(path)[1:]} from {before} into {now}")
+
+
+def _when(
+    is_due: Array | bool,
+    change: Callable[[TrainState], tuple[TrainState, Scalars]],
+    state: TrainState,
+) -> tuple[TrainState, Scalars]:
+    if is_due is True:
+        return change(state)
+    unchanged = state, dict.fromkeys(jax.eval_shape(change, state)[1], jnp.float32(0))
+    if compiling.for_cpu():
+        return jax.lax.cond(is_due, change, lambda _: unchanged, state)
+    # A GPU would ask the host which way to branch.
+    return jax.tree.map(functools.partial(jnp.where, is_due), change(state), unchanged)

@@ -1,0 +1,93 @@
+"""Torsos: the part of a network between the states and the feature layer.
+
+They are plain callables that create their layers inside `Network`, so parameters get the names that
+Dopamine's have (Conv_0, ..., Dense_0, ...).
+"""
+
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import jax.numpy as jnp
+from jax import Array
+
+from coherl.agents.layers import Layers
+from coherl.batch import Spec
+from coherl.errors import require
+
+
+@runtime_checkable
+class Torso(Protocol):
+    @property
+    def width(self) -> int:
+        """D, the units of the feature layer that follows the torso."""
+
+    def __call__(self, states: Array, layers: Layers) -> Array:
+        """[B, F] from states [B, *frame, stack]. Flax layers that `layers` did not make ignore `Agent.precision`."""
+
+
+@dataclass(frozen=True)
+class NatureTorso:
+    """Mnih et al. 2015 with Dopamine's SAME padding: 7,744 outputs on Atari, not 3,136."""
+
+    width: int = 512
+
+    def __call__(self, states: Array, layers: Layers) -> Array:
+        x = as_image(states)
+        x = layers.activate("conv1", layers.conv(32, size=8, stride=4)(x))
+        x = layers.activate("conv2", layers.conv(64, size=4, stride=2)(x))
+        x = layers.activate("conv3", layers.conv(64, size=3, stride=1)(x))
+        return x.reshape(len(x), -1)
+
+
+@dataclass(frozen=True)
+class GridTorso:
+    """One convolution, for small grids (Young and Tian 2019, MinAtar)."""
+
+    width: int = 128
+
+    def __call__(self, states: Array, layers: Layers) -> Array:
+        x = layers.activate("conv1", layers.small_conv(16, size=3)(as_image(states)))
+        return x.reshape(len(x), -1)
+
+
+@dataclass(frozen=True)
+class MlpTorso:
+    """Dense layers, for vectors."""
+
+    width: int = 512
+    hidden: tuple[int, ...] = (512,)
+
+    def __call__(self, states: Array, layers: Layers) -> Array:
+        x = as_floats(states).reshape(len(states), -1)
+        for number, units in enumerate(self.hidden, 1):
+            x = layers.activate(f"hidden{number}", layers.dense(units)(x))
+        return x
+
+
+@dataclass(frozen=True)
+class TinyTorso:
+    """Sixteen pixels of each frame. With next to no arithmetic, a benchmark shows the host's overhead."""
+
+    width: int = 16
+
+    def __call__(self, states: Array, layers: Layers) -> Array:
+        require(states.ndim >= 4, "TinyTorso needs images. For vectors, use MlpTorso.")
+        return as_floats(states[:, ::21, ::21]).reshape(len(states), -1)
+
+
+def default_torso(spec: Spec) -> Torso:
+    if len(spec.frame_shape) not in (2, 3) or min(spec.frame_shape[:2]) < 3:
+        return MlpTorso()
+    return NatureTorso() if min(spec.frame_shape[:2]) >= 36 else GridTorso()
+
+
+def as_floats(states: Array) -> Array:
+    """Pixels are brought to [0, 1]."""
+    floats = states.astype(jnp.float32)
+    return floats / 255 if states.dtype == jnp.uint8 else floats
+
+
+def as_image(states: Array) -> Array:
+    """[B, H, W, C], with any channels of the frames folded in with the stack."""
+    require(states.ndim >= 4, "A convolutional torso needs images. For vectors, use MlpTorso.")
+    return as_floats(states).reshape(*states.shape[:3], -1)

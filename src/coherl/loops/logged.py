@@ -1,0 +1,42 @@
+"""The names in a line of metrics, and the line's summary."""
+
+from collections.abc import Iterable
+
+from coherl.errors import require
+from coherl.probe import measuring
+from coherl.runs.folder import Metrics
+
+ALWAYS = (
+    "iteration", "train_return", "eval_return", "td_loss", "penalty", "d_eff", "rank", "coherence",
+    "steps", "updates", "steps_per_second",
+)  # fmt: skip
+_SOMETIMES = (
+    "train_episodes", "train_capped_episodes", "eval_episodes", "eval_capped_episodes", "eval_steps",
+    "weight_norm", "network_dormant_fraction", "episode_return", "unix_time",
+)  # fmt: skip
+_SHOWN = {
+    "train_return": "train return {:.2f}",
+    "eval_return": "eval return {:.2f}",
+    "td_loss": "TD loss {:.4g}",
+    "d_eff_fraction": "d_eff/N {:.3f}",
+    "rank": "rank {}",
+    "steps_per_second": "{:,.1f} steps/s",
+}
+
+
+def require_new(names: Iterable[str]) -> None:
+    """Refuses a part's name for a value if the loops log a value of their own under it."""
+    for name in names:
+        is_probes = name.rpartition("/")[2] in measuring.SUMMARY_NAMES and not name.startswith(
+            "loss/"
+        )
+        is_taken = is_probes or name in (*ALWAYS, *_SOMETIMES) or name.startswith("/")
+        require(not is_taken, f"A part logs a value named {name!r}, as coherl does. Rename it.")
+
+
+def summary(line: Metrics, iterations: int) -> str:
+    values = [
+        form.format(line[name]) for name, form in _SHOWN.items() if line.get(name) is not None
+    ]
+    number = line["iteration"]
+    return f"Iteration {number} done ({number + 1} of {iterations}): {', '.join(values)}"
