@@ -77,6 +77,8 @@ def test_bindings_can_modify_a_preset_or_turn_it_into_another(agent, files, bind
 @pytest.mark.usefixtures("eager")
 def test_a_new_preset_labels_its_own_runs_and_no_released_one():
     assert labels(logged("eager"), logged("rainbow")) == ["Rainbow", "Eager"]
+    beside_two = labels(logged("eager"), logged("rainbow"), logged("rainbow", "Agent.gamma = 0.5"))
+    assert beside_two == ["Rainbow, gamma = 0.5", "Rainbow, gamma = 0.99", "Eager"]
     assert labels(logged("eager", "Agent.n_step = 3")) == ["Eager (modified)"]
     released = logged("rainbow", *AS_EAGER, is_recorded=False)
     assert labels(released) == labels(logged("eager"), released) == ["Rainbow (modified)"]

@@ -143,12 +143,18 @@ def _numbers_first(text: str) -> tuple[float, str]:
     return (value, "") if type(value) in (int, float) else (math.inf, text)
 
 
-def _varied(pools: list[_Pool]) -> set[str]:
-    """The settings that differ between the groups that have them."""
+def _varied(pools: list[_Pool], told: dict[Preset | None, set[str]]) -> set[str]:
+    """The settings that differ between the groups that have them.
+
+    The first five presets bind much the same settings. A later one may bind many more, and what its
+    name tells does not count, or every group beside it would spell those out.
+    """
     texts: dict[str, set[str]] = {}
     for pool in pools:
+        is_later = pool.preset and pool.preset.name not in presets.FIRST_RELEASED
         for name, text in pool.settings.items():
-            texts.setdefault(name, set()).add(text)
+            if not (is_later and name in told[pool.preset]):
+                texts.setdefault(name, set()).add(text)
     return {name for name, seen in texts.items() if len(seen) > 1}
 
 
@@ -163,10 +169,10 @@ def _told_by_agent(pools: list[_Pool]) -> dict[Preset | None, set[str]]:
 def _names(pools: list[_Pool], *, beside_dopamine: bool) -> list[_Name]:
     if not pools:
         return []
-    varied = _varied(pools)
+    told = _told_by_agent(pools)
+    varied = _varied(pools, told)
     if beside_dopamine and any(pool.settings[_MODE] == "offline" for pool in pools):
         varied.add(_MODE)
-    told = _told_by_agent(pools)
     last_parts = Counter(
         name.rpartition(".")[2] for name in varied - set.intersection(*told.values())
     )
