@@ -32,27 +32,21 @@ def peak_flops(precision: Precision) -> float:
 def update_flops(agent: agents.Agent, spec: Spec) -> int:
     """Of the TD loss and its gradient."""
     agent = dataclasses.replace(agent, regularizer=None)
-    states, zeros = (
-        jnp.zeros((agent.batch_size, *spec.state_shape), spec.dtype),
-        jnp.zeros(agent.batch_size),
-    )
+    states = jnp.zeros((agent.batch_size, *spec.state_shape), spec.dtype)
+    zeros = jnp.zeros(agent.batch_size)
     batch = Batch(states, zeros.astype(int), zeros, zeros, states)
-    return _of(
-        lambda state: agents.update(
-            agent, spec, state, batch, 1.0, jax.random.key(0), jnp.int32(1)
-        ),
-        agent,
-        spec,
-    )
+
+    def update(state: agents.TrainState) -> object:
+        return agents.update(agent, spec, state, batch, 1.0, jax.random.key(0), jnp.int32(1))
+
+    return _of(update, agent, spec)
 
 
 def action_flops(agent: agents.Agent, spec: Spec, batch_size: int = 1) -> float:
     """For each state of a batch."""
     states = jnp.zeros((batch_size, *spec.state_shape), spec.dtype)
-    return (
-        _of(lambda state: agents.apply(agent, spec, state.params, states, None), agent, spec)
-        / batch_size
-    )
+    flops = _of(lambda state: agents.apply(agent, spec, state.params, states, None), agent, spec)
+    return flops / batch_size
 
 
 def _of(function: Callable[[agents.TrainState], object], agent: agents.Agent, spec: Spec) -> int:

@@ -29,9 +29,6 @@ def measure(context: Context) -> Iterator[Figure]:
         )
         timed = functools.partial(window.rate, loop, context.seconds)
         ours, theirs = context.beside_dopamine(["eval", f"--agent={agent}"], timed)
-        share = (
-            ours
-            * arithmetic.action_flops(settings.agent, spec, len(team))
-            / arithmetic.peak_flops("float32")
-        )
+        step_flops = arithmetic.action_flops(settings.agent, spec, len(team))
+        share = ours * step_flops / arithmetic.peak_flops("float32")
         yield Figure(f"evaluation of {name}", ours, "steps/s", theirs, "Dopamine", share)

@@ -80,10 +80,8 @@ class Context:
         backend, results = jax.default_backend(), itertools.count()
         # The script defaults to the CPU.
         platforms = {} if backend == "cpu" else {"JAX_PLATFORMS": ""}
-        command, log_path = (
-            [str(self.dopamine), str(_PEER_SCRIPT), *arguments],
-            self.scratch / "dopamine.log",
-        )
+        command = [str(self.dopamine), str(_PEER_SCRIPT), *arguments]
+        log_path = self.scratch / "dopamine.log"
 
         def next_result() -> dict[str, Any]:
             assert peer.stdout

@@ -55,9 +55,9 @@ def _within(computation: str, computations: dict[str, str], launches: int) -> It
             sizes = sizes_bytes(output)
             if operation == "custom-call" and len(sizes) > 1:
                 sizes.pop()  # cuBLAS's and cuDNN's workspace
-            written = (
-                _written_in_place(computations[called["calls"]]) if operation == "fusion" else None
-            )
+            written = None
+            if operation == "fusion":
+                written = _written_in_place(computations[called["calls"]])
             yield Kernel(name, output, launches, sum(sizes) if written is None else written)
 
 

@@ -31,11 +31,8 @@ def measure(context: Context) -> Iterator[Figure]:
         *rates, theirs = context.beside_dopamine(flags, *(rig.rate for rig in rigs.values()))
         for (name, rig), rate in zip(rigs.items(), rates, strict=True):
             trained = rig.settings.agent
-            share = (
-                rate
-                * arithmetic.update_flops(trained, rig.spec)
-                / arithmetic.peak_flops(trained.precision)
-            )
+            update_flops = arithmetic.update_flops(trained, rig.spec)
+            share = rate * update_flops / arithmetic.peak_flops(trained.precision)
             yield Figure(f"offline {name}: set-up and compiling", rig.setup_seconds, "s")
             yield Figure(
                 f"offline {name}", rate, "updates/s", theirs, "Dopamine", None if files else share

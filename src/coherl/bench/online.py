@@ -34,10 +34,8 @@ def _tiny_dqn(context: Context) -> Iterator[Figure]:
 
 
 def _tiny_rainbow(context: Context) -> Iterator[Figure]:
-    rig, flags = (
-        Rig(context, "rainbow", TINY, {}),
-        ["online", "--agent=rainbow", "--tiny-network", "--restore-per"],
-    )
+    rig = Rig(context, "rainbow", TINY, {})
+    flags = ["online", "--agent=rainbow", "--tiny-network", "--restore-per"]
     ours, bare, theirs = context.beside_dopamine(
         flags, rig.rate, lambda: _emulator_rate(1, context.seconds)
     )

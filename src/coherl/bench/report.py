@@ -69,14 +69,11 @@ def _lines(game: str, skill: int, rng: np.random.Generator) -> Iterator[dict[str
 
     def curve(start: float, end: float) -> np.ndarray:
         learned = 1 - np.exp(-np.arange(_ITERATIONS) / 40)
-        return start + (end - start) * learned * rng.lognormal(0, 0.15) * rng.lognormal(
-            0, 0.06, _ITERATIONS
-        )
+        luck, noise = rng.lognormal(0, 0.15), rng.lognormal(0, 0.06, _ITERATIONS)
+        return start + (end - start) * learned * luck * noise
 
-    at_zero, at_one = (
-        games.human_normalized(game, 0) or 0.0,
-        games.human_normalized(game, 1) or 1e-3,
-    )
+    at_zero = games.human_normalized(game, 0) or 0.0
+    at_one = games.human_normalized(game, 1) or 1e-3
     returns = (curve(0, 0.8 + 0.25 * skill) - at_zero) / (at_one - at_zero)
     leverage = np.clip(curve(0.9, 0.6 - 0.07 * skill), 0.02, 1)
     columns = {name: rng.random(_ITERATIONS) for name in _UNSHOWN} | {

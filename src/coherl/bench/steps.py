@@ -56,16 +56,13 @@ def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[Compile
         empty = ring.empty(capacity, spec, prioritized=settings.online.prioritized)
         rings = lanes.stack([empty] * num_lanes)
         stacks = jnp.zeros((num_lanes, spec.stack, *spec.frame_shape), spec.dtype)
-        cues, turns = (
-            jnp.zeros((num_lanes, 2), jnp.uint32),
-            jnp.zeros((num_lanes, len(ring.Turn._fields))),
-        )
+        cues = jnp.zeros((num_lanes, 2), jnp.uint32)
+        turns = jnp.zeros((num_lanes, len(ring.Turn._fields)))
         carry, ticks = (state, rings.priorities, sums), jnp.zeros(num_lanes, jnp.int32)
-        return (
-            (stacks, state.params, stacks[:, 0], cues),
-            (rings, stacks, turns),
-            (carry, rings._replace(priorities=None), keys, ticks),
-        )
+        to_act = (stacks, state.params, stacks[:, 0], cues)
+        to_store = (rings, stacks, turns)
+        to_update = (carry, rings._replace(priorities=None), keys, ticks)
+        return to_act, to_store, to_update
 
     to_act, to_store, to_update = jax.eval_shape(arrays)
     return [

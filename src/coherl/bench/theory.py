@@ -47,10 +47,8 @@ def _top_features(name: str) -> None:
 
 def _random_chain(successors: int = 5) -> theory.Chain:
     rng = np.random.default_rng(0)
-    rows, columns = (
-        np.repeat(np.arange(STATES), successors),
-        rng.integers(STATES, size=STATES * successors),
-    )
+    rows = np.repeat(np.arange(STATES), successors)
+    columns = rng.integers(STATES, size=STATES * successors)
     probabilities = rng.dirichlet(np.ones(successors), STATES).ravel()
     return theory.from_matrix(
         sparse.coo_array((probabilities, (rows, columns)), shape=(STATES, STATES))

@@ -100,10 +100,8 @@ def check(problem: Problem, *, count: int = 40) -> Check:
             errors[h, i] = _mean_bellman_errors(hypotheses, chosen, batch)
 
     if problem.form:
-        w, phi = (
-            np.stack([side(f) for f in chosen.tolist()], axis=1)
-            for side in (problem.form.w, problem.form.phi)
-        )
+        w = np.stack([problem.form.w(f) for f in chosen.tolist()], axis=1)
+        phi = np.stack([problem.form.phi(f) for f in chosen.tolist()], axis=1)
         shape = (world.horizon, len(chosen), d)
         require(
             w.shape == phi.shape == shape,

@@ -60,9 +60,9 @@ class Result:
     def share_of_gap(self, value: float) -> float:
         """0 at a random policy's value, and 1 at the optimum, also where the two are the same."""
         gap = self.optimal_value - self.random_policy_value
-        return (
-            1 - (self.optimal_value - value) / gap if gap > 1e-12 * abs(self.optimal_value) else 1.0
-        )
+        if gap > 1e-12 * abs(self.optimal_value):
+            return 1 - (self.optimal_value - value) / gap
+        return 1.0
 
     def summary(self) -> dict[str, Any]:
         names = (

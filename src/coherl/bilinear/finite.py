@@ -54,9 +54,8 @@ class Survivors:
         return f, float(self.source.claimed_values[f])
 
     def updated(self, f: int, batches: list[Batch]) -> "Survivors":
-        cumulative = (
-            self.cumulative + np.stack([self._means(f, batch) for batch in batches], axis=1) ** 2
-        )
+        means = np.stack([self._means(f, batch) for batch in batches], axis=1)
+        cumulative = self.cumulative + means**2
         keep = (np.sqrt(cumulative) <= self.radius).all(axis=1)
         return replace(self, members=self.members[keep], cumulative=cumulative[keep])
 
@@ -113,10 +112,8 @@ class DiscreteClass(FiniteClass):
     def discrepancy(self, f: int, hypotheses: np.ndarray, batch: Batch) -> np.ndarray:
         """The mean Bellman error, summed over distinct states so that a larger batch costs no more."""
         pairs, weight = totals(batch.state * self.actions + batch.action, batch.weight)
-        means = (
-            self.q(hypotheses, batch.h, *np.divmod(pairs, self.actions)) @ weight
-            - batch.reward @ batch.weight
-        )
+        q_values = self.q(hypotheses, batch.h, *np.divmod(pairs, self.actions))
+        means = q_values @ weight - batch.reward @ batch.weight
         if batch.h + 1 == self.horizon:
             return means
         next_states, weight = totals(batch.next_state, batch.weight)

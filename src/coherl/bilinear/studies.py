@@ -4,7 +4,7 @@ import bisect
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -33,6 +33,12 @@ SCALING = {
 LOCK_HORIZONS = (2, 4, 6, 8, 10, 12, 14)
 
 
+class Study(NamedTuple):
+    settings: list[Row]
+    trial: Callable[..., Any]  # from a seed, and a setting as keywords
+    summarize: Callable[[list[Any]], Row]  # the trials of one setting
+
+
 def run(study: str, seeds: range) -> list[Row]:
     """A row for each setting: its name, its summary, and under `trials` what each seed gave."""
     settings, trial, summarize = STUDIES[study]
@@ -56,11 +62,9 @@ def least_budget(succeeds: Callable[[int], bool], *, at_least: int = 1) -> int |
 
 
 def _make(model: str, seed: int, **sizes: int) -> Problem:
-    return (
-        make("linear-bandit", seed, continuous=True, **sizes)
-        if model == CONTINUOUS
-        else make(model, seed, **sizes)
-    )
+    if model == CONTINUOUS:
+        return make("linear-bandit", seed, continuous=True, **sizes)
+    return make(model, seed, **sizes)
 
 
 def _with_defaults(seed: int, model: str) -> Row:
@@ -96,12 +100,8 @@ def _needed_by_bilin_ucb(problem: Problem, seed: int, iterations: int) -> int | 
     unscored = Problem(problem.hypotheses, problem.world, problem.truth, problem.dimension)
 
     def succeeds(batch_size: int) -> bool:
-        return (
-            experiment.run(
-                unscored, seed=seed, iterations=iterations, batch_size=batch_size
-            ).gap_closed
-            >= TARGET
-        )
+        result = experiment.run(unscored, seed=seed, iterations=iterations, batch_size=batch_size)
+        return result.gap_closed >= TARGET
 
     batch_size = least_budget(succeeds, at_least=groups(problem.hypotheses))
     return batch_size and batch_size * iterations
@@ -136,24 +136,28 @@ def _quartiles(trials: list[int | None]) -> Row:
     return {**quartiles, "unsolved": trials.count(None)}
 
 
-STUDIES: dict[str, tuple[list[Row], Callable[..., Any], Callable[[list[Any]], Row]]] = {
-    "defaults": ([{"model": model} for model in (*MODELS, CONTINUOUS)], _with_defaults, _tally),
-    "scaling": (
-        [
+STUDIES = {
+    "defaults": Study(
+        settings=[{"model": model} for model in (*MODELS, CONTINUOUS)],
+        trial=_with_defaults,
+        summarize=_tally,
+    ),
+    "scaling": Study(
+        settings=[
             {"model": model, "varies": varies, "size": n}
             for (model, varies), sizes in SCALING.items()
             for n in sizes
         ],
-        _needed_at_size,
-        _quartiles,
+        trial=_needed_at_size,
+        summarize=_quartiles,
     ),
-    "lock": (
-        [
+    "lock": Study(
+        settings=[
             {"method": method, "horizon": h}
             for method in ("BiLin-UCB", "trajectory tree")
             for h in LOCK_HORIZONS
         ],
-        _needed_on_lock,
-        _quartiles,
+        trial=_needed_on_lock,
+        summarize=_quartiles,
     ),
 }

@@ -69,11 +69,8 @@ class TabularMDP(World):
             )
 
     def environment(self) -> Environment:
-        first, mixing, emission = (
-            _Sampler(self.initial),
-            _Sampler(self.mixing),
-            _Sampler(self.emission),
-        )
+        first = _Sampler(self.initial)
+        mixing, emission = _Sampler(self.mixing), _Sampler(self.emission)
 
         def step(
             h: int, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator

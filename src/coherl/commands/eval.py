@@ -29,20 +29,17 @@ def run(args: argparse.Namespace) -> None:
     if args.video:
         video.require_writable(Path(args.video))
     trained = trained_run.open_run(args.run, args)
-    environment, evaluation = (
-        trained.environment(),
-        dataclasses.replace(trained.settings.evaluation, episodes=args.episodes),
-    )
+    environment = trained.environment()
+    evaluation = dataclasses.replace(trained.settings.evaluation, episodes=args.episodes)
     rng = seeds.generator(args.seed, seeds.Purpose.EVALUATION)
     returns, lengths, capped = evaluate.evaluate(trained.policy(), environment, evaluation, rng)
     mean = statistics.fmean(returns)
+    standard_error = statistics.stdev(returns) / len(returns) ** 0.5 if len(returns) > 1 else None
     result = {
         "game": environment.game,
         "iteration": trained.iteration,
         "mean_return": mean,
-        "standard_error": statistics.stdev(returns) / len(returns) ** 0.5
-        if len(returns) > 1
-        else None,
+        "standard_error": standard_error,
         "human_normalized": games.human_normalized(str(environment.game), mean),
         "capped_episodes": sum(capped),
         "returns": returns,

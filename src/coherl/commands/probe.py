@@ -78,12 +78,10 @@ def run(args: argparse.Namespace) -> None:
     is_run = target.is_dir() or (
         checkpoints.recognize(target) and not formats.looks_like_safetensors(target)
     )
+    kinds = "a run's folder, not with a file of features"
+    if is_run:
+        kinds = "a file of features, not with a run"
     for flag in _FILE_FLAGS if is_run else _RUN_FLAGS:
-        kinds = (
-            "a file of features, not with a run"
-            if is_run
-            else "a run's folder, not with a file of features"
-        )
         require(getattr(args, flag) in (None, []), f"--{flag} goes with {kinds}.")
     if args.cutoff is not None:
         measuring.require_cutoff(args.cutoff)

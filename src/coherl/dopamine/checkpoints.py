@@ -28,9 +28,8 @@ def recognize(path: Path) -> bool:
     """Whether `path` is a pickle, or a Dopamine run's folder, or the `checkpoints` in one."""
     if path.is_file():
         with path.open("rb") as file:
-            return bool(_NUMBERED.fullmatch(path.name)) or (
-                file.read(1) == b"\x80" and path.suffix != ".npy"
-            )
+            is_pickle = file.read(1) == b"\x80" and path.suffix != ".npy"
+        return is_pickle or bool(_NUMBERED.fullmatch(path.name))
     return path.is_dir() and bool(_finished(path))
 
 
@@ -90,9 +89,6 @@ def _layers(params: dict[Any, Any], path: Path) -> Layers:
 
 
 def _is_layer(name: Any, layer: Any) -> bool:
-    is_named = isinstance(name, str) and _LAYER.fullmatch(name)
-    return (
-        bool(is_named)
-        and isinstance(layer, dict)
-        and all(isinstance(a, np.ndarray) for a in layer.values())
-    )
+    if not isinstance(name, str) or not _LAYER.fullmatch(name):
+        return False
+    return isinstance(layer, dict) and all(isinstance(a, np.ndarray) for a in layer.values())

@@ -35,11 +35,10 @@ def translate(preset: list[Statement], given: list[Statement]) -> tuple[list[Sta
     if not last:
         return preset + given, []
     is_named = AGENT_NAME in last
-    agent = (
-        _named_agent(last[AGENT_NAME])
-        if is_named
-        else _our_agent(preset + given, is_their_file=bool(imports))
-    )
+    if is_named:
+        agent = _named_agent(last[AGENT_NAME])
+    else:
+        agent = _our_agent(preset + given, is_their_file=bool(imports))
     unread = {
         name: reason
         for name, binding in last.items()
@@ -146,20 +145,14 @@ def _why_unread(binding: Binding, last: dict[str, _Theirs], agent: str) -> str |
     selector, parameter, where = binding.selector, binding.parameter, binding.where
     if binding.name not in table.RULES:
         near = [name for name in table.RULES if name.startswith(f"{selector}.")]
-        hint = (
-            suggest(parameter, (name.partition(".")[2] for name in near))
-            or " docs/dopamine.md lists the names."
-        )
-        raise UserError(
-            f"In {where}: cannot honour {binding.name}. {table.FOREIGN.get(selector, hint.strip())}"
-        )
+        guess = suggest(parameter, (name.partition(".")[2] for name in near)).strip()
+        hint = table.FOREIGN.get(selector, guess or "docs/dopamine.md lists the names.")
+        raise UserError(f"In {where}: cannot honour {binding.name}. {hint}")
     if binding.name == "create_optimizer.name":
         optimizer = last[f"{agent}.optimizer"].value if f"{agent}.optimizer" in last else "adam"
-        return (
-            None
-            if AGENT_NAME in last and binding.value == optimizer
-            else f"{agent}.optimizer overrides it"
-        )
+        if AGENT_NAME in last and binding.value == optimizer:
+            return None
+        return f"{agent}.optimizer overrides it"
     if binding.name == f"{IQN}.replay_scheme" and binding.value == "prioritized":
         return "IQN always samples uniformly"
     if AGENT_NAME not in last:

@@ -112,11 +112,9 @@ def resolve(name: str) -> str:
         elif env_id.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gymnasium.registry:
             importlib.import_module("minatar.gym").register_envs()
     except ImportError as error:
-        fix = (
-            "Put the module on PYTHONPATH."
-            if module
-            else "Install the extra: pip install '.[minatar]'."
-        )
+        fix = "Install the extra: pip install '.[minatar]'."
+        if module:
+            fix = "Put the module on PYTHONPATH."
         raise UserError(f"Cannot load {name}: {error}. {fix}") from error
     # The user's own may be named Pong-v1.
     if module and env_id in gymnasium.registry and not _is_ales(env_id):
@@ -238,11 +236,9 @@ def _registered_env(name: str, **options: Any) -> gymnasium.Env:
 
 
 def _layout(name: str, space: spaces.Space) -> observations.Layout:
-    return (
-        observations.first_layout(name, space)
-        if isinstance(name, _InFirstLayout)
-        else observations.layout(name, space)
-    )
+    if isinstance(name, _InFirstLayout):
+        return observations.first_layout(name, space)
+    return observations.layout(name, space)
 
 
 class _Finite(gymnasium.Wrapper):

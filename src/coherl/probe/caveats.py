@@ -58,11 +58,10 @@ def rounding(matrix: Matrix, spectrum: Spectrum, cutoff: float) -> str | None:
     declared = min(
         matrix.types & _SIGNIFICANT_BITS.keys(), key=_SIGNIFICANT_BITS.__getitem__, default=None
     )
-    name, noise = (
-        (declared, _float_noise(declared, spectrum))
-        if declared
-        else _noise_from_values(matrix, spectrum)
-    )
+    if declared:
+        name, noise = declared, _float_noise(declared, spectrum)
+    else:
+        name, noise = _noise_from_values(matrix, spectrum)
     if noise <= cutoff:
         return None
     rank, sure = spectrum.rank(cutoff), spectrum.rank(noise)
@@ -96,9 +95,8 @@ def _noise_from_values(matrix: Matrix, spectrum: Spectrum) -> tuple[str, float]:
         shifted = np.abs(sample) % 1 * 10**decimals
         if np.abs(shifted - np.rint(shifted)).max() < 1e-4 and shifted.max() > 0.5:
             # The norm of an [N, k] matrix of errors that are uniform within one step.
-            norm = (
-                10.0**-decimals / math.sqrt(12) * (math.sqrt(len(matrix)) + math.sqrt(matrix.units))
-            )
+            deviation = 10.0**-decimals / math.sqrt(12)
+            norm = deviation * (math.sqrt(len(matrix)) + math.sqrt(matrix.units))
             return f"{decimals} decimal places", 1.2 * norm / spectrum.values[0]
     return "", 0.0
 

@@ -101,10 +101,9 @@ def _npy(path: Path, name: str) -> np.ndarray:
 def _shape(member: IO[bytes]) -> Shape:
     """From the header alone, since `numpy.load` would inflate the whole array into memory."""
     npy = np.lib.format
-    read_header = (
-        npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-    )
-    return read_header(member)[0]
+    if npy.read_magic(member) == (1, 0):
+        return npy.read_array_header_1_0(member)[0]
+    return npy.read_array_header_2_0(member)[0]
 
 
 def _npz(path: Path, key: str | None) -> np.ndarray:
@@ -181,11 +180,9 @@ def _choose(path: Path, shapes: dict[str, Shape], key: str | None) -> str:
         return key
     if len(shapes) == 1:
         return next(iter(shapes))
-    likely = (
-        [_USUAL_NAME]
-        if _USUAL_NAME in shapes
-        else [name for name, shape in shapes.items() if len(shape) == 2]
-    )
+    likely = [name for name, shape in shapes.items() if len(shape) == 2]
+    if _USUAL_NAME in shapes:
+        likely = [_USUAL_NAME]
     require(len(likely) == 1, f"{path} holds {listed}. Name the features with --key.")
     progress.say(f"{path} holds {len(shapes)} arrays: using {likely[0]!r}. --key names another.")
     return likely[0]

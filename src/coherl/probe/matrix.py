@@ -28,9 +28,9 @@ class Matrix:
     chosen: np.ndarray | None = None  # [N] ascending rows of the stacked parts; None for all
 
     def __len__(self) -> int:
-        return (
-            sum(part.shape[0] for part in self.parts) if self.chosen is None else len(self.chosen)
-        )
+        if self.chosen is not None:
+            return len(self.chosen)
+        return sum(part.shape[0] for part in self.parts)
 
     @property
     def units(self) -> int:
@@ -108,10 +108,18 @@ _NO_ROWS = (
 )
 
 
+@dataclasses.dataclass
+class _Stretch:
+    """Rows of one type that follow each other in the scratch file."""
+
+    dtype: np.dtype
+    offset_bytes: int
+    rows: int = 0
+
+
 def _spool(stream: Iterable[Any]) -> Matrix:
     """Even a stream that can start again is read once: shuffling or dropout would change its second pass."""
-    # The type, offset in bytes and rows of each stretch of one type.
-    runs: list[tuple[np.dtype, int, int]] = []
+    stretches: list[_Stretch] = []
     types, rows = set(), 0
     with scratch_file() as file:
         for batch in _checked_batches(stream):
@@ -123,26 +131,26 @@ def _spool(stream: Iterable[Any]) -> Matrix:
             )
             # Checked before the model runs any longer.
             dimension.require_finite(array, range(rows, rows + len(array)))
-            dtype, offset, held = (
-                runs.pop() if runs and runs[-1][0] == array.dtype else (array.dtype, file.tell(), 0)
-            )
-            runs.append((dtype, offset, held + len(array)))
+            if not stretches or stretches[-1].dtype != array.dtype:
+                stretches.append(_Stretch(array.dtype, file.tell()))
+            stretches[-1].rows += len(array)
             file.write(array.data)
             types.add(_type_name(batch))
             rows, units = rows + len(array), array.shape[1]
         require(rows, _NO_ROWS)
         file.flush()
         content = np.memmap(file, np.uint8, "r")
-    parts = (np.ndarray((held, units), dtype, content, offset) for dtype, offset, held in runs)
+    parts = [
+        np.ndarray((each.rows, units), each.dtype, content, each.offset_bytes) for each in stretches
+    ]
     return Matrix(tuple(parts), frozenset(types))
 
 
 def _checked_batches(batches: Iterable[Any]) -> Iterator[AnyArray]:
     units = None
     for index, batch in enumerate(batches):
-        is_record = (
-            isinstance(batch, list | tuple) and batch and len(getattr(batch[0], "shape", ())) >= 2
-        )
+        first = batch[0] if isinstance(batch, list | tuple) and batch else None
+        is_record = len(getattr(first, "shape", ())) >= 2
         require(
             not is_record and not isinstance(batch, Mapping),
             f"Batch {index} is a {type(batch).__name__} of arrays. Yield the [states, units] features alone.",
@@ -192,9 +200,9 @@ def _on_host(array: AnyArray) -> np.ndarray:
     # PyTorch, which converts only outside the graph, on the CPU, and in NumPy's types.
     if hasattr(array, "detach"):
         array = array.detach().cpu()
-        return (
-            array.float() if _type_name(array).startswith(("bfloat", "float8")) else array
-        ).numpy()
+        if _type_name(array).startswith(("bfloat", "float8")):
+            array = array.float()
+        return array.numpy()
     return np.asarray(array.toarray() if hasattr(array, "toarray") else array)
 
 
@@ -208,11 +216,8 @@ def _copy_rows(part: AnyArray, rows: np.ndarray, out: np.ndarray) -> None:
     picked = slice(None) if len(rows) == len(stretch) else rows - rows[0]
     mapping = _shared_mapping(stretch)
     # In column order, the stretch touches pages all over the file.
-    step = (
-        _STRIP_UNITS
-        if mapping and abs(stretch.strides[1]) > abs(stretch.strides[0])
-        else out.shape[1]
-    )
+    is_in_column_order = abs(stretch.strides[1]) > abs(stretch.strides[0])
+    step = _STRIP_UNITS if mapping and is_in_column_order else out.shape[1]
     for start in range(0, out.shape[1], step):
         out[:, start : start + step] = stretch[picked, start : start + step]
         if mapping:

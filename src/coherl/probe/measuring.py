@@ -133,10 +133,8 @@ def measure(
             advance(len(block))
 
     spectrum = dimension.spectrum(first_pass())
-    rank, rank_absolute = (
-        spectrum.rank(cutoff),
-        int(np.count_nonzero(spectrum.values >= ABSOLUTE_CUTOFF)),
-    )
+    rank = spectrum.rank(cutoff)
+    rank_absolute = int(np.count_nonzero(spectrum.values >= ABSOLUTE_CUTOFF))
     # The second pass works on features whose largest singular value is 1, so that no square can overflow.
     scale, live = float(spectrum.values[0]) or 1.0, np.flatnonzero(peaks)
     normal = dimension.Spectrum(
@@ -146,11 +144,8 @@ def measure(
     weights = np.stack([normal.leading(rank), normal.leading(rank_absolute), ridge], axis=1)
 
     leverages, norms, done = np.zeros((states, 3)), np.zeros(states), 0
-    nonzero, firing, activity = (
-        np.zeros(units, np.int64),
-        np.zeros(units, np.int64),
-        np.zeros(units),
-    )
+    nonzero, firing = np.zeros(units, np.int64), np.zeros(units, np.int64)
+    activity = np.zeros(units)
     for block in matrix.blocks() if len(live) else ():
         here, done = slice(done, done + len(block)), done + len(block)
         rows = block if len(live) == units else block.take(live, axis=1)

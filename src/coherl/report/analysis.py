@@ -130,11 +130,9 @@ def _window(groups: list[Group], iteration: int | None, last: int) -> range:
 
 
 def _final(table: np.ndarray, window: range) -> np.ndarray:
-    return (
-        table[:, window].mean(axis=1)
-        if table.shape[1] >= window.stop
-        else np.full(len(table), np.nan)
-    )
+    if table.shape[1] < window.stop:
+        return np.full(len(table), np.nan)
+    return table[:, window].mean(axis=1)
 
 
 def _comparable(tables: dict[Group, np.ndarray]) -> dict[Group, tuple[np.ndarray, np.ndarray]]:
@@ -188,15 +186,14 @@ def _improvements(returns: dict[Group, np.ndarray]) -> dict[tuple[Group, Group],
 def _correlation(
     groups: list[Group], finals: dict[str, dict[Group, np.ndarray]], metric: str
 ) -> Correlation:
-    dimensions, returns, scores = (
-        np.concatenate(list(finals[name].values())) for name in (metric, "return", "score")
-    )
-    games = np.concatenate([group.games for group in groups])
-    indices = np.repeat(np.arange(len(groups)), [len(group.runs) for group in groups])
+    def of_all_runs(name: str) -> np.ndarray:
+        return np.concatenate(list(finals[name].values()))
+
+    dimensions, returns = of_all_runs(metric), of_all_runs("return")
     both = np.isfinite(dimensions + returns)
-    dimensions, returns, scores, games, indices = (
-        a[both] for a in (dimensions, returns, scores, games, indices)
-    )
+    dimensions, returns, scores = dimensions[both], returns[both], of_all_runs("score")[both]
+    games = np.concatenate([group.games for group in groups])[both]
+    indices = np.repeat(np.arange(len(groups)), [len(group.runs) for group in groups])[both]
     # A saturated d_eff / N is 1 give or take rounding, which must tie and not be ranked.
     dimensions = dimensions.round(8)
     within, by_game = stats.correlation_within_games(dimensions, returns, games, indices)

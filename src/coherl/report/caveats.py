@@ -61,11 +61,8 @@ def _labels(groups: Iterable[Group]) -> str:
 
 
 def _share(run: LoggedRun, analysis: Analysis) -> float:
-    return (
-        min(run.iterations, analysis.window.stop)
-        * (run.iteration_length or 0)
-        / PAPER_LENGTH[run.mode]
-    )
+    iterations = min(run.iterations, analysis.window.stop)
+    return iterations * (run.iteration_length or 0) / PAPER_LENGTH[run.mode]
 
 
 def _longest(group: Group, analysis: Analysis, below: float) -> LoggedRun | None:
@@ -182,11 +179,9 @@ def _games(analysis: Analysis) -> Iterator[str]:
             f"“{reference.label}” in that game. Intervals take that peak as fixed. normalization.csv lists the peaks."
         )
     if unscored := sorted(set(analysis.games) - scored - {UNKNOWN_GAME}):
-        cause = (
-            f"“{reference.label}” has no mean return above 0 in"
-            if reference
-            else "No human score is known for"
-        )
+        cause = "No human score is known for"
+        if reference:
+            cause = f"“{reference.label}” has no mean return above 0 in"
         yield (
             f"{cause} {listed(unscored, most=10)}. Such games are left out of the normalized score and its profiles, "
             "and count everywhere else."

@@ -255,9 +255,8 @@ def _ranks_within_games(panel: Axes, found: Correlation, dots: Callable[..., obj
         rows = found.games == game
         # Within a rank's own width, or games would hide each other.
         spread = rng.uniform(0.1, 0.9, (2, rows.sum()))
-        ranks[:, rows] = (
-            rankdata([found.dimensions[rows], found.returns[rows]], axis=1) - spread
-        ) / rows.sum()
+        whole = rankdata([found.dimensions[rows], found.returns[rows]], axis=1)
+        ranks[:, rows] = (whole - spread) / rows.sum()
     dots(panel, *100 * ranks)
     panel.set(xlim=(0, 100), ylim=(0, 100))
 

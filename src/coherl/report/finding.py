@@ -72,11 +72,11 @@ def find(
     runs += _chosen(
         [r for file in curves for r in attempt(dopamine.read_published, *file)], baselines
     )
+    if not runs and unreadable:
+        raise UserError(unreadable[0])
     require(
         runs,
-        unreadable[0]
-        if unreadable
-        else f"There are no runs in {', '.join(map(str, paths))}. Name the --base_dir of a run or a sweep, "
+        f"There are no runs in {', '.join(map(str, paths))}. Name the --base_dir of a run or a sweep, "
         "Dopamine's logs folder, or its baselines/atari/data.",
     )
     return Found(runs, unreadable, sorted(known - shown - {r.game for r in runs}))
@@ -135,11 +135,10 @@ def _walk(
         path, onerror=lambda error: unreadable.append(f"{error}."), followlinks=True
     ):
         folder, real = RunFolder(Path(name)), Path(name).resolve()
-        children[:] = (
-            []
-            if real in seen or folder.is_run()
-            else sorted(c for c in children if not c.startswith("."))
-        )
+        if real in seen or folder.is_run():
+            children.clear()
+        else:
+            children[:] = sorted(child for child in children if not child.startswith("."))
         if real not in seen:
             seen.add(real)
             yield folder, [folder.path / file for file in sorted(files)]

@@ -61,22 +61,18 @@ def _title(analysis: Analysis) -> str:
     ours = [group for group in analysis.groups if group.settings]
     agents = dict.fromkeys(group.agent for group in ours)
     modes = " and ".join(sorted({group.runs[0].mode for group in ours})).capitalize()
-    games = (
-        listed(analysis.games) if len(analysis.games) <= 3 else counted(len(analysis.games), "game")
-    )
+    games = listed(analysis.games)
+    if len(analysis.games) > 3:
+        games = counted(len(analysis.games), "game")
     return f"{modes} {listed(agents)} on {games}" if ours else f"Dopamine on {games}"
 
 
 def _summary(analysis: Analysis) -> str:
     sizes = sorted({f"{run.probe_states:,}" for run in analysis.runs if run.probe_states})
-    probed = (
-        f" The probe measures the last hidden layer on N = {' or '.join(sizes)} states."
-        if sizes
-        else ""
-    )
-    return (
-        f"{counted(len(analysis.runs), 'run')} in {counted(len(analysis.groups), 'group')}.{probed}"
-    )
+    text = f"{counted(len(analysis.runs), 'run')} in {counted(len(analysis.groups), 'group')}."
+    if sizes:
+        text += f" The probe measures the last hidden layer on N = {' or '.join(sizes)} states."
+    return text
 
 
 def _warnings(banner: str | None, notes: list[str]) -> Iterator[Html]:
@@ -93,16 +89,13 @@ def _warnings(banner: str | None, notes: list[str]) -> Iterator[Html]:
 
 def _captions(analysis: Analysis) -> dict[str, str]:
     is_single = len(analysis.runs) == len(analysis.groups)
-    iqm = "the interquartile mean (IQM) over " + (
-        "runs" if len(analysis.games) == 1 else "games and runs"
-    )
+    pooled = "runs" if len(analysis.games) == 1 else "games and runs"
+    iqm = f"the interquartile mean (IQM) over {pooled}"
     lines = f"Lines are {iqm}, and bands are 95% stratified bootstrap intervals where there are several seeds."
-    if len(analysis.games) == 1:
-        lines = (
-            "Each line is one run."
-            if is_single
-            else f"{lines} Single runs are in a lighter colour."
-        )
+    if len(analysis.games) == 1 and is_single:
+        lines = "Each line is one run."
+    elif len(analysis.games) == 1:
+        lines += " Single runs are in a lighter colour."
     returns = figures.title(analysis, "return").lower()
     score = f" The score is the {returns}, scaled so that random play has 0 and the human tester 1."
     if reference := analysis.scale.reference:
@@ -137,11 +130,9 @@ def _captions(analysis: Analysis) -> dict[str, str]:
 
 def _final_values(analysis: Analysis) -> Iterator[Html]:
     first, last = analysis.window[0], analysis.window[-1]
-    when = (
-        f"At iteration {last}"
-        if first == last
-        else f"Each run's mean over iterations {first} to {last}"
-    )
+    when = f"Each run's mean over iterations {first} to {last}"
+    if first == last:
+        when = f"At iteration {last}"
     has_seeds = len(analysis.runs) > len(analysis.groups)
     pooled = ": the IQM, with its 95% interval where there is one" if has_seeds else ""
     yield tag("p", f"{when}{pooled}.")
@@ -188,11 +179,9 @@ def _claim(analysis: Analysis, metric: str) -> Iterator[Html]:
         else:
             side = "agrees with the paper" if high < 0 else "goes against the paper"
         verdict = f"Its 95% interval, {low:.2f} to {high:.2f}, {side}."
-    scope = (
-        f", taken within each game and averaged over {counted(games, 'game')},"
-        if len(found.by_game) > 1
-        else ""
-    )
+    scope = ""
+    if len(found.by_game) > 1:
+        scope = f", taken within each game and averaged over {counted(games, 'game')},"
     text = [
         f"Spearman's rank correlation of final return with {name}{scope} is ",
         tag("b", f"{rho:.2f}"),
@@ -293,12 +282,7 @@ def _runs(analysis: Analysis) -> Html:
 
 def _footer(analysis: Analysis, folder: str, files: Iterable[str]) -> Iterator[Html]:
     has_published = any(run.published_as for run in analysis.runs)
-    links = [
-        part
-        for name in files
-        if name.endswith(".csv")
-        for part in (", ", _link(folder, name, name))
-    ][1:]
+    links = Html(", ".join(_link(folder, name, name) for name in files if name.endswith(".csv")))
     yield tag("p", f"The numbers are in {folder}, beside this page: ", links, ".")
     yield tag(
         "p",

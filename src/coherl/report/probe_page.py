@@ -43,13 +43,11 @@ class States(NamedTuple):
 
 def write(out: Path, name: str, features: Matrix, result: Result, states: States | None) -> None:
     title = f"Effective dimension of {name}"
-    sections = {
-        "Where the number comes from": list(_figures(features, result)) if result.rank else [],
-        "States with the highest leverage": list(_states(features, result, states))
-        if result.rank
-        else [],
-        "All values": [_values(result)],
-    }
+    sections: dict[str, list[Html]] = {}
+    if result.rank:
+        sections["Where the number comes from"] = list(_figures(features, result))
+        sections["States with the highest leverage"] = list(_states(features, result, states))
+    sections["All values"] = [_values(result)]
     footer = [tag("p", f"Made by coherl {__version__}. States and units count from 0.")]
     page = markup.page(
         title, _headline(result), map(markup.banner, result.warnings), sections, footer

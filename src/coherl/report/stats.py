@@ -134,11 +134,8 @@ def _weights(games: np.ndarray, stream: int = 0) -> tuple[np.ndarray, np.ndarray
 @functools.lru_cache(1024)
 def _times_drawn(runs: int, stratum: int, stream: int) -> np.ndarray:
     """How often each resample draws each of a game's runs, [runs, B]. Seeded: the same runs give the same report."""
-    return (
-        np.random.default_rng([stratum, stream])
-        .multinomial(runs, np.full(runs, 1 / runs), RESAMPLES)
-        .T.copy()
-    )
+    rng = np.random.default_rng([stratum, stream])
+    return rng.multinomial(runs, np.full(runs, 1 / runs), RESAMPLES).T.copy()
 
 
 def _middle_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:

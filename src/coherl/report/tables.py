@@ -82,30 +82,13 @@ def _iqm(analysis: Analysis) -> Iterator[Row]:
 
 
 def _final(analysis: Analysis) -> Iterator[Row]:
-    yield (
-        "group",
-        "alpha",
-        "returns",
-        "metric",
-        "games",
-        "first_iteration",
-        "last_iteration",
-        "iqm",
-        *_BOUNDS,
-    )
+    window = ("first_iteration", "last_iteration")
+    yield "group", "alpha", "returns", "metric", "games", *window, "iqm", *_BOUNDS
     first, last = analysis.window[0], analysis.window[-1]
     for metric, finals in analysis.final_iqms.items():
         for group, final in finals.items():
-            yield (
-                group.label,
-                group.alpha,
-                _kind(group),
-                metric,
-                len(final.games),
-                first,
-                last,
-                *final.estimate,
-            )
+            about_group = (group.label, group.alpha, _kind(group))
+            yield *about_group, metric, len(final.games), first, last, *final.estimate
 
 
 def _profiles(analysis: Analysis) -> Iterator[Row]:

@@ -25,19 +25,17 @@ def available_bytes() -> int:
 def available_on(device: Any) -> int:
     """Free bytes on a JAX device."""
     stats = device.memory_stats() or {}  # a CPU reports none
-    return (
-        stats["bytes_limit"] - stats["bytes_in_use"]
-        if "bytes_limit" in stats
-        else available_bytes()
-    )
+    if "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return available_bytes()
 
 
 def has_run_out(error: BaseException) -> bool:
     """Whether an error says that the host or a device is out of memory. JAX has no class for that."""
+    if isinstance(error, MemoryError):
+        return True
     is_from_jax = type(error) is ValueError or isinstance(error, RuntimeError)
-    return isinstance(error, MemoryError) or (
-        is_from_jax and bool(_OUT_OF_MEMORY.search(str(error)))
-    )
+    return is_from_jax and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def describe(size_bytes: int) -> str:

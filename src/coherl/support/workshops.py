@@ -67,9 +67,8 @@ def _occupied(workshop: Path, path: Path) -> Iterator[None]:
     mark.touch()
     with lock_path.open("a") as lock:
         require(files.try_lock(lock), f"Another process is writing {path}. Wait for it or stop it.")
-        if files.try_lock(
-            lock, without_locks=False
-        ):  # only a real lock proves that the writers of other drafts are dead
+        # Only a real lock proves that the writers of other drafts are dead.
+        if files.try_lock(lock, without_locks=False):
             for draft in workshop.glob(f"{_DRAFT}*"):
                 shutil.rmtree(draft, ignore_errors=True)
         try:

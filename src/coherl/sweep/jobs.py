@@ -100,10 +100,8 @@ class Job:
             return Progress()
         if not done:
             return Progress()
-        kind = next(
-            (kind for kind in ("eval", "train") if recent[-1].get(f"{kind}_return") is not None),
-            None,
-        )
+        kinds = [kind for kind in ("eval", "train") if recent[-1].get(f"{kind}_return") is not None]
+        kind = kinds[0] if kinds else None
         return Progress(done, recent[-1].get(f"{kind}_return"), kind, _iteration_seconds(recent))
 
     def claim(self) -> IO[bytes] | None:
@@ -143,19 +141,15 @@ def _iteration_seconds(recent: list[Metrics]) -> float | None:
         return statistics.median_low(
             later - earlier for earlier, later in itertools.pairwise(times)
         )
-    work, rate = (
-        recent[-1].get("steps") or recent[-1].get("updates"),
-        recent[-1].get("steps_per_second"),
-    )
+    work = recent[-1].get("steps") or recent[-1].get("updates")
+    rate = recent[-1].get("steps_per_second")
     return work / rate if work and rate else None
 
 
 def under(base_dir: Path) -> list[Job]:
-    return (
-        [Job(path) for path in sorted(base_dir.iterdir()) if path.is_dir()]
-        if base_dir.is_dir()
-        else []
-    )
+    if not base_dir.is_dir():
+        return []
+    return [Job(path) for path in sorted(base_dir.iterdir()) if path.is_dir()]
 
 
 def lock_within(file: IO[bytes], seconds: float) -> bool:

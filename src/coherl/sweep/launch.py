@@ -40,9 +40,8 @@ def on_this_machine(grid: Grid, base_dir: Path, workers: int | None) -> list[Sta
         progress.say(
             f"Running {runs:,}{packed}, {len(pool)} at a time. Each writes train.log in its folder."
         )
-        if not any(devices.POOL_VARIABLE in slot for slot in pool) and (
-            warning := devices.idle_gpu_warning()
-        ):
+        uses_gpus = any(devices.POOL_VARIABLE in slot for slot in pool)
+        if not uses_gpus and (warning := devices.idle_gpu_warning()):
             progress.say(warning)
         local.run(due, pool)
     return status.again(statuses)

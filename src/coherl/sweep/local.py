@@ -81,10 +81,8 @@ def run(due: Sequence[Sequence[Status]], pool: Sequence[Slot]) -> None:
     """Runs each pack to its end. If this is interrupted, no process outlives it."""
     waiting, free = collections.deque(due), list(pool)
     running: list[_Running] = []
-    iterations, next_look = (
-        sum(status.iterations - status.iterations_done for pack in due for status in pack),
-        0.0,
-    )
+    iterations = sum(status.iterations - status.iterations_done for pack in due for status in pack)
+    next_look = 0.0
     try:
         with progress.track("Sweep", iterations, "iterations") as advance:
             while waiting or running:
@@ -147,10 +145,8 @@ def _start(pack: Sequence[Status], slot: Slot) -> _Running | None:
 
 
 def _new_iterations(pack: _Running) -> int:
-    before, pack.iterations_done = (
-        pack.iterations_done,
-        sum(job.progress().iterations for job in pack.attempts),
-    )
+    before = pack.iterations_done
+    pack.iterations_done = sum(job.progress().iterations for job in pack.attempts)
     return pack.iterations_done - before
 
 

@@ -80,11 +80,9 @@ def place(cells: Cells, base_dir: Path) -> list[Status]:
             conflicts[base_dir / name] = changes
     if conflicts:
         path, changes = next(iter(conflicts.items()))
-        others = (
-            f" So do {len(conflicts) - 1:,} more of the sweep's folders."
-            if len(conflicts) > 1
-            else ""
-        )
+        others = ""
+        if len(conflicts) > 1:
+            others = f" So do {len(conflicts) - 1:,} more of the sweep's folders."
         raise UserError(
             f"{path} holds a run with other settings: {sameness.in_words(changes)}.{others}\n"
             "Choose a new --base_dir, or make the setting an axis with both values to keep both."
@@ -128,11 +126,8 @@ def _names(cells: Cells, earlier: dict[str, _Earlier]) -> list[str]:
     def recognize(cell: Cell) -> str | None:
         def likeness(name: str) -> tuple[int, bool, bool]:
             before = earlier[name]
-            return (
-                len(before.settings.items() & cell.bindings.items()),
-                before.has_work,
-                name == cell.name,
-            )
+            shared_settings = len(before.settings.items() & cell.bindings.items())
+            return shared_settings, before.has_work, name == cell.name
 
         return max(by_identity.get(cells.identity(cell.bindings), ()), key=likeness, default=None)
 
@@ -142,9 +137,9 @@ def _names(cells: Cells, earlier: dict[str, _Earlier]) -> list[str]:
     for cell, name in zip(cells.cells, recognized, strict=True):
         if name is None:
             name = cell.name
-            changes = (
-                _changes(cells, earlier[name].settings, cell.bindings) if name in earlier else {}
-            )
+            changes = {}
+            if name in earlier:
+                changes = _changes(cells, earlier[name].settings, cell.bindings)
             if name.casefold() in taken or changes.keys() & set(cells.grid.further_axes):
                 name = cell.full_name
             require(

@@ -59,18 +59,14 @@ def _check(name: str, value: Any) -> tuple[bool, str]:
         return type(value) in (int, float) and 0.001 <= value < 1e6, "a positive number"
     if name == "options":
         is_sound = isinstance(value, tuple) and all(map(_is_option, value))
-        return (
-            is_sound,
-            f"a list such as ['--account=lab', '--exclusive'], with none of --{', --'.join(_OURS)}",
-        )
+        ours = ", ".join(f"--{option}" for option in _OURS)
+        return is_sound, f"a list such as ['--account=lab', '--exclusive'], with none of {ours}"
     minimum = 0 if name == "gpus" else 1
     return type(value) is int and value >= minimum, f"a whole number of at least {minimum}"
 
 
 def _is_option(option: Any) -> bool:
-    match = (
-        isinstance(option, str)
-        and option.isprintable()
-        and re.fullmatch(r"--([a-z][a-z-]*)(=.+)?", option)
-    )
+    if not isinstance(option, str) or not option.isprintable():
+        return False
+    match = re.fullmatch(r"--([a-z][a-z-]*)(=.+)?", option)
     return bool(match and match[1] not in _OURS)

@@ -82,11 +82,9 @@ def submit(
             room, limit, was_refused = len(part) - 1, str(error), True
         except FailedJobError as error:
             left = counted(sum(map(len, due[submitted:])), "run")
-            rest = (
-                f"The same command submits the other {left}."
-                if submitted
-                else "Nothing was queued."
-            )
+            rest = "Nothing was queued."
+            if submitted:
+                rest = f"The same command submits the other {left}."
             raise UserError(
                 f"Slurm refused the jobs: {' '.join(str(error).split())}\n{rest}"
             ) from error

@@ -98,13 +98,10 @@ def ask(*command: str) -> str:
             timeout=_TIMEOUT_SECONDS,
             check=True,
         ).stdout
+    except subprocess.CalledProcessError as error:
+        raise NoAnswerError(f"{command[0]} failed ({error.stderr.strip()})") from error
     except subprocess.SubprocessError as error:
-        said = (
-            error.stderr.strip()
-            if isinstance(error, subprocess.CalledProcessError)
-            else "no answer"
-        )
-        raise NoAnswerError(f"{command[0]} failed ({said})") from error
+        raise NoAnswerError(f"{command[0]} failed (no answer)") from error
 
 
 def folder(base_dir: Path) -> Path:

@@ -101,11 +101,9 @@ def _status(
     job: Job, iterations: int, attempt: Attempt | None, queue: dict[tuple[str, int], squeue.Entry]
 ) -> Status:
     is_claimed, done = job.is_claimed(), job.progress()
-    entry = (
-        queue.get((attempt.slurm_name, attempt.slurm_index))
-        if attempt and attempt.slurm_name
-        else None
-    )
+    entry = None
+    if attempt and attempt.slurm_name:
+        entry = queue.get((attempt.slurm_name, attempt.slurm_index))
     state: State
     if done.iterations >= iterations:
         state, note = "finished", ""
@@ -118,10 +116,8 @@ def _status(
     elif attempt and attempt.failure:
         state, note = "failed", attempt.failure
     elif attempt and attempt.slurm_name and not attempt.is_complete:
-        state, note = (
-            "failed",
-            f"its Slurm job ended early ({entry.state if entry else 'cancelled or killed'})",
-        )
+        how = entry.state if entry else "cancelled or killed"
+        state, note = "failed", f"its Slurm job ended early ({how})"
         if not squeue.is_installed():
             state, note = "stopped", "or still in Slurm's queue, which this machine cannot see"
     elif attempt or done.iterations:
@@ -145,11 +141,9 @@ def _status(
 def table(statuses: Sequence[Status]) -> Iterator[str]:
     rows = [("run", "state", "iterations", "latest return", "time left", "")]
     for status in statuses:
-        latest = (
-            "-"
-            if status.latest_return is None
-            else f"{status.latest_return:,.2f} ({status.return_kind})"
-        )
+        latest = "-"
+        if status.latest_return is not None:
+            latest = f"{status.latest_return:,.2f} ({status.return_kind})"
         done = f"{status.iterations_done}/{status.iterations}"
         left = duration(status.seconds_left) if status.seconds_left else "-"
         # Failures are listed below the table.

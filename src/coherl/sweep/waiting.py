@@ -58,9 +58,7 @@ def _news(statuses: Sequence[Status]) -> Iterator[str]:
         if each.state == "queued" and each.entry and each.entry.obstacle:
             stuck[each.entry.obstacle].add(each.entry.job_id)
     for obstacle, job_ids in stuck.items():
-        others = (
-            f" The same goes for {status.counted(len(job_ids) - 1, 'other job')}."
-            if len(job_ids) > 1
-            else ""
-        )
+        others = ""
+        if len(job_ids) > 1:
+            others = f" The same goes for {status.counted(len(job_ids) - 1, 'other job')}."
         yield f"Warning: Slurm job {min(job_ids)} {obstacle}.{others}"

@@ -41,9 +41,8 @@ def train(jobs: Sequence[Job]) -> int:
             _note_outcome(job, failures.get(job))
     if not failures:
         return 0
-    return (
-        2 if any(isinstance(failure, UserError | OSError) for failure in failures.values()) else 1
-    )
+    is_users_to_mend = any(isinstance(each, UserError | OSError) for each in failures.values())
+    return 2 if is_users_to_mend else 1
 
 
 def _note_outcome(job: Job, failure: Exception | None) -> None:

@@ -124,9 +124,8 @@ def from_svd(vectors: np.ndarray, values: np.ndarray, tied: np.ndarray, k: int) 
     for stop in [*(np.flatnonzero(~tied[:-1]) + 1), len(values)]:
         if start < k:
             subspace, wanted = vectors[:, start:stop], min(stop, k) - start
-            chosen[:, start : start + wanted] = (
-                subspace @ orthonormalize(subspace.T, tolerance, wanted)[0]
-            )
+            rotation = orthonormalize(subspace.T, tolerance, wanted)[0]
+            chosen[:, start : start + wanted] = subspace @ rotation
         start = stop
     return Basis(chosen, tied[:k], values[:k])
 

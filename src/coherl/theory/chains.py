@@ -88,11 +88,9 @@ def from_matrix(transitions: Any, *, rewards: Any = None, gamma: float = GAMMA) 
     >>> from_matrix([[0, 1], [0, 1]], rewards=[0, 1], gamma=0.5).values.tolist()
     [1.0, 2.0]
     """
-    matrix = (
-        transitions
-        if sparse.issparse(transitions)
-        else checks.real_array(transitions, "transition matrix")
-    )
+    matrix = transitions
+    if not sparse.issparse(matrix):
+        matrix = checks.real_array(matrix, "transition matrix")
     require(
         matrix.ndim == 2 and matrix.shape[0] == matrix.shape[1],
         f"The transition matrix must be square, with a row and a column for each state, not of shape {matrix.shape}.",
@@ -127,12 +125,10 @@ def stochastic_rows(matrix: Any, what: str) -> sparse.csr_array:
         row = int(wrong.argmax())
         if np.abs(rows.sum(axis=0) - 1).max() <= checks.SUM_TOLERANCE:
             fix = "Its columns do: transpose it."
+        elif sums[row]:
+            fix = "Divide each row by its sum."
         else:
-            fix = (
-                "Divide each row by its sum."
-                if sums[row]
-                else "For a terminal state, put a 1 on the diagonal."
-            )
+            fix = "For a terminal state, put a 1 on the diagonal."
         raise UserError(f"{name(row)} sums to {sums[row]:.9g}, not 1. {fix}")
     rows.data /= np.repeat(sums, np.diff(rows.indptr))
     return rows

@@ -50,11 +50,9 @@ class Protocol:
 
     def rewarded(self, chain: Chain, rewards: str | None, run: int) -> Chain:
         """The chain with its own rewards, for None, or with this run's draw of a named kind."""
-        return (
-            chain
-            if rewards is None
-            else chain.with_rewards(rewards, seed=(self.seed, _REWARD, run))
-        )
+        if rewards is None:
+            return chain
+        return chain.with_rewards(rewards, seed=(self.seed, _REWARD, run))
 
     def sample(self, chain: Chain, n: int, run: int, sampling: Any = None) -> montecarlo.Sample:
         seed = (self.seed, _SAMPLE, run)

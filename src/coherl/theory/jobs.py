@@ -70,11 +70,9 @@ def run(settings: dict[str, Any], out: Path) -> dict[str, Any]:
 
 
 def _caption(request: Request, protocol: Protocol, *facts: str) -> str:
-    labels = (
-        "rollouts"
-        if protocol.labels == "rollouts"
-        else f"labels with Gaussian noise of {protocol.sigma:g}"
-    )
+    labels = "rollouts"
+    if protocol.labels != "rollouts":
+        labels = f"labels with Gaussian noise of {protocol.sigma:g}"
     return ", ".join([*facts, f"gamma = {request.gamma:g}", labels])
 
 
@@ -126,11 +124,10 @@ def _bound(request: Request, protocol: Protocol) -> _Outcome:
         request.chain or not (request.policy or request.bump),
         "--policy and --bump go with --chain.",
     )
-    chains = (
-        {inputs.label_of(request.chain): inputs.chain_of(request)}
-        if request.chain
-        else inputs.all_graphs(request)
-    )
+    if request.chain:
+        chains = {inputs.label_of(request.chain): inputs.chain_of(request)}
+    else:
+        chains = inputs.all_graphs(request)
     rewards = None
     for name in chains:
         chains[name], rewards = inputs.rewarded(chains[name], request.rewards)

@@ -52,11 +52,10 @@ class Projection:
         values = checks.per_state(values, basis.states, "values")
         nu = checks.distribution(sampling, basis.states)
         root = np.sqrt(nu)[:, None]
-        vectors = (
-            basis.vectors
-            if sampling is None
-            else linalg.qr(root * basis.vectors, mode="economic")[0]
-        ) / root
+        orthonormal = basis.vectors
+        if sampling is not None:
+            orthonormal = linalg.qr(root * basis.vectors, mode="economic")[0]
+        vectors = orthonormal / root
         weights = (nu * values) @ vectors
         errors = np.square(values[:, None] - np.cumsum(vectors * weights, axis=1))
         return cls(nu, vectors, weights, nu @ errors, errors.max(axis=0))

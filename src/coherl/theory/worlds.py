@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -137,6 +137,13 @@ def four_rooms(*, gamma: float = GAMMA, bump: bool = False) -> Chain:
     return grid(FOUR_ROOMS, gamma=gamma, bump=bump)
 
 
+class _Move(NamedTuple):
+    source: int
+    probability: float
+    target: int
+    reward: float
+
+
 def toy_text(env: Any, policy: Any = None, *, gamma: float = GAMMA) -> Chain:
     """A Gymnasium environment with a transition table `P`, under a policy. Its time limit plays no part.
 
@@ -160,22 +167,21 @@ def toy_text(env: Any, policy: Any = None, *, gamma: float = GAMMA) -> Chain:
         )
 
     steps = [
-        (
-            state,
-            choices[state, action] * probability,
-            end if ended and not is_final(to) else to,
-            reward,
+        _Move(
+            source=state,
+            probability=choices[state, action] * probability,
+            target=end if ended and not is_final(to) else to,
+            reward=reward,
         )
         for state in range(end)
         for action, moves in table[state].items()
         for probability, to, reward, ended in moves
     ]
-    if any(to == end for _, _, to, _ in steps):
-        steps.append((end, 1.0, end, 0.0))
-    source, probability, target, reward = map(
-        np.array, zip(*(step for step in steps if step[1] > 0), strict=True)
-    )
-    states = steps[-1][0] + 1
+    if any(step.target == end for step in steps):
+        steps.append(_Move(source=end, probability=1.0, target=end, reward=0.0))
+    possible = [step for step in steps if step.probability > 0]
+    source, probability, target, reward = map(np.array, zip(*possible, strict=True))
+    states = steps[-1].source + 1
     chain = from_matrix(
         sparse.coo_array((probability, (source, target)), shape=(states, states)),
         rewards=np.bincount(source, probability * reward),

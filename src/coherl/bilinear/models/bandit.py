@@ -108,11 +108,11 @@ def linear_bandit(
     features = _directions(rng, actions, dimension)
     weights = _directions(rng, hypotheses, dimension) * rng.uniform(0.5, 1, (hypotheses, 1))
     one = np.ones(1)
-    learner = (
-        UnitBall(features, REWARD_NOISE)
-        if continuous
-        else LinearClass(features[None], weights[:, None], one)
-    )
+    learner: UnitBall | LinearClass
+    if continuous:
+        learner = UnitBall(features, REWARD_NOISE)
+    else:
+        learner = LinearClass(features[None], weights[:, None], one)
 
     index = pick(hypotheses)
     world = TabularMDP(

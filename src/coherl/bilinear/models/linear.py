@@ -63,9 +63,8 @@ class _Candidates:
         region = np.arange(states) % regions
         order = rng.permuted(np.tile(np.arange(actions), (states, 1)), axis=1)
         main = region[:, None] + regions * (order % np.bincount(home)[region, None])  # [S, A]
-        features = (1 - OWN_SHARE) * (main[..., None] == np.arange(d)) + OWN_SHARE * peaked(
-            rng, states, actions, d
-        )
+        one_hot = main[..., None] == np.arange(d)
+        features = (1 - OWN_SHARE) * one_hot + OWN_SHARE * peaked(rng, states, actions, d)
         return _Candidates(features, members(region, regions), rewards, destinations)
 
     def backup(self, models: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -117,10 +116,8 @@ def linear_mdp(
     learner = LinearClass(models.features, models.optimal_weights(horizon), uniform(states))
 
     truth = pick(hypotheses)
-    emission, rewards = (
-        models.destinations[truth] @ models.regions,
-        models.features @ models.rewards[truth],
-    )
+    emission = models.destinations[truth] @ models.regions
+    rewards = models.features @ models.rewards[truth]
     world = TabularMDP(models.features, emission, rewards, uniform(states), horizon, REWARD_NOISE)
     return models.problem(learner, world, truth)
 
@@ -172,11 +169,8 @@ def _action_values(weights: np.ndarray, features: np.ndarray) -> np.ndarray:
     """[G, n, A] from weights [G, d] and features [n, A, d]."""
     states, actions, d = features.shape
     # Actions lead in memory, where the maximum over them is quick.
-    return (
-        (features.swapaxes(0, 1).reshape(-1, d) @ weights.T)
-        .reshape(actions, states, len(weights))
-        .T
-    )
+    values = features.swapaxes(0, 1).reshape(-1, d) @ weights.T  # [A * n, G]
+    return values.reshape(actions, states, len(weights)).T
 
 
 def _require_small(hypotheses: int, horizon: int, states: int, actions: int, rank: int) -> None:

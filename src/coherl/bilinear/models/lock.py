@@ -43,15 +43,10 @@ def combination_lock(
     learner = CombinationClass(actions, horizon)
 
     truth = pick(actions**horizon)
-    digits, steps, states = (
-        truth // learner.place_values % actions,
-        np.arange(horizon),
-        np.arange(horizon + 1),
-    )
-    transitions, rewards = (
-        np.zeros((horizon + 1, actions, horizon + 1)),
-        np.zeros((horizon + 1, actions)),
-    )
+    digits = truth // learner.place_values % actions
+    steps, states = np.arange(horizon), np.arange(horizon + 1)
+    transitions = np.zeros((horizon + 1, actions, horizon + 1))
+    rewards = np.zeros((horizon + 1, actions))
     transitions[steps[:-1], digits[:-1], steps[1:]] = learner.chance
     transitions[:, :, horizon] = 1 - transitions.sum(axis=2)
     rewards[horizon - 1, digits[-1]] = 1

@@ -40,9 +40,8 @@ class _Solution:
         m, p = np.zeros((*models, horizon, size, size)), np.zeros((*models, horizon + 1, n, n))
         gains, offsets = np.zeros((*models, horizon, size - n, n)), np.zeros((*models, horizon + 1))
         for h in reversed(range(horizon)):
-            m[..., h, :, :] = now = (
-                np.diag(_costs(n, size)) + dynamics.mT @ p[..., h + 1, :, :] @ dynamics
-            )
+            future = dynamics.mT @ p[..., h + 1, :, :] @ dynamics
+            m[..., h, :, :] = now = np.diag(_costs(n, size)) + future
             gains[..., h, :, :] = gain = -np.linalg.solve(now[..., n:, n:], now[..., n:, :n])
             p[..., h, :, :] = now[..., :n, :n] + now[..., :n, n:] @ gain
             offsets[..., h] = offsets[..., h + 1] + PROCESS_NOISE**2 * np.linalg.trace(
@@ -81,14 +80,12 @@ class QuadraticClass(FiniteClass):
 
         def cost(matrices: np.ndarray, h: int, x: np.ndarray) -> np.ndarray:
             moment = x.T * batch.weight @ x
-            return (
-                np.tensordot(matrices[hypotheses, h], moment) + self.solution.offsets[hypotheses, h]
-            )
+            quadratic = np.tensordot(matrices[hypotheses, h], moment)
+            return quadratic + self.solution.offsets[hypotheses, h]
 
         now = cost(self.solution.m, batch.h, np.hstack([batch.state, batch.action]))
-        return (
-            cost(self.solution.p, batch.h + 1, batch.next_state) - now - batch.reward @ batch.weight
-        )
+        later = cost(self.solution.p, batch.h + 1, batch.next_state)
+        return later - now - batch.reward @ batch.weight
 
     def entries_per_hypothesis(self, batch: Batch) -> int:
         return self.solution.m[0, 0].size
@@ -205,10 +202,8 @@ def lqr(
     rows, columns = np.triu_indices(size)
 
     def w(g: int) -> np.ndarray:
-        backup = (
-            np.diag(_costs(states, size))
-            + world.dynamics.T @ learner.solution.p[g, 1:] @ world.dynamics
-        )
+        future = world.dynamics.T @ learner.solution.p[g, 1:] @ world.dynamics
+        backup = np.diag(_costs(states, size)) + future
         return (backup - learner.solution.m[g])[:, rows, columns] * np.where(rows == columns, 1, 2)
 
     form = Form(w, lambda f: world.moments(partial(learner.policy, f))[:, rows, columns])
