@@ -16,7 +16,7 @@ _GAMES, _SEEDS, _ITERATIONS, _STATES = 60, 5, 200, 2**15
 _UNSHOWN = (
     "td_loss", "penalty", "d_eff_fraction", "coherence", "steps", "updates", "steps_per_second", "train_episodes",
     "eval_episodes", "eval_steps", "cutoff", "d_eff_absolute", "rank_absolute", "dead_units", "leverage_max",
-    "unix_time",
+    "unix_time", "mean_q", "gradient_norm", "weight_norm", "srank", "dormant_fraction",
 )  # fmt: skip
 
 

@@ -28,6 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of Dopamine's published curves, show only these agents",
     )
     add(
+        "--plot",
+        nargs="+",
+        metavar="NAME",
+        help="values from metrics.jsonl to plot; default td_loss, mean_q, srank, dormant_fraction "
+        "and those of your own parts",
+    )
+    add(
         "--returns",
         choices=("eval", "train"),
         help="default evaluation returns, if all runs have them",
@@ -53,9 +60,8 @@ def run(args: argparse.Namespace) -> None:
 
     out = Path(args.out).expanduser()
     writing.require_writable(out)
-    found = finding.find(
-        [Path(path).expanduser() for path in args.paths], args.games, args.baselines
-    )
+    paths = [Path(path).expanduser() for path in args.paths]
+    found = finding.find(paths, args.games, args.baselines, args.plot)
     result = analysis.analyse(groups.form(found.runs, args.returns), args.iteration, args.last)
     notes = caveats.all_of(result, found)
     writing.write(result, notes, out)

@@ -14,6 +14,8 @@ _SOMETIMES = (
     "train_episodes", "train_capped_episodes", "eval_episodes", "eval_capped_episodes", "eval_steps",
     "weight_norm", "network_dormant_fraction", "episode_return", "unix_time",
 )  # fmt: skip
+_OF_THE_UPDATE = ("mean_q", "gradient_norm")
+_OF_THE_REPORT = ("run", "group", "game", "returns", "return", "score", "d_eff_ridge_fraction")
 _SHOWN = {
     "train_return": "train return {:.2f}",
     "eval_return": "eval return {:.2f}",
@@ -25,13 +27,19 @@ _SHOWN = {
 
 
 def require_new(names: Iterable[str]) -> None:
-    """Refuses a part's name for a value if the loops log a value of their own under it."""
+    """Refuses a part's name for a value if coherl has a value of its own under it."""
     for name in names:
-        is_probes = name.rpartition("/")[2] in measuring.SUMMARY_NAMES and not name.startswith(
-            "loss/"
-        )
-        is_taken = is_probes or name in (*ALWAYS, *_SOMETIMES) or name.startswith("/")
-        require(not is_taken, f"A part logs a value named {name!r}, as coherl does. Rename it.")
+        is_free = is_of_a_part(name) or name in _OF_THE_UPDATE
+        require(is_free, f"A part logs a value named {name!r}, as coherl does. Rename it.")
+
+
+def is_of_a_part(name: str) -> bool:
+    """Whether this names a value that only some agents have, such as a further loss."""
+    if name.startswith("loss/"):
+        return True
+    is_probes = name.rpartition("/")[2] in measuring.SUMMARY_NAMES
+    is_ours = name in (*ALWAYS, *_SOMETIMES, *_OF_THE_UPDATE, *_OF_THE_REPORT)
+    return not (is_probes or is_ours or name.startswith("/"))
 
 
 def summary(line: Metrics, iterations: int) -> str:

@@ -16,6 +16,7 @@ METRICS = ("return", "score", *PROBED)
 CORRELATED = ("d_eff_fraction", "d_eff_ridge_fraction", "rank")
 _ALL_PAIRS_UP_TO = 5  # groups; more are each compared with one reference
 _THRESHOLDS = 101
+MAX_PLOTTED = 30  # panels in the figure of logged values
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Analysis:
     profiles: dict[Group, Aggregate]
     improvements: dict[tuple[Group, Group], Aggregate]  # of the first group over the second
     correlations: dict[str, Correlation]
+    plotted: list[str]  # the logged values that have a panel each
+    unplotted: list[str]  # those for which there was no room
 
     @property
     def runs(self) -> list[LoggedRun]:
@@ -68,14 +71,16 @@ def analyse(groups: list[Group], iteration: int | None = None, last: int = 1) ->
     games = sorted({run.game for group in groups for run in group.runs})
     window = _window(groups, iteration, last)
     scale = scores.choose(groups)
+    logged = list(dict.fromkeys(name for g in groups for run in g.runs for name in run.plotted))
+    metrics = dict.fromkeys([*METRICS, *logged[:MAX_PLOTTED]])
     tables = {
-        m: {g: scale.scores(g) if m == "score" else g.curves(m) for g in groups} for m in METRICS
+        m: {g: scale.scores(g) if m == "score" else g.curves(m) for g in groups} for m in metrics
     }
     finals = {
         metric: {g: _final(table, window) for g, table in tables[metric].items()}
-        for metric in METRICS
+        for metric in metrics
     }
-    pooled = [metric for metric in METRICS if metric != "return" or len(games) == 1]
+    pooled = [metric for metric in metrics if metric != "return" or len(games) == 1]
 
     scored = _comparable(finals["score"])
     everyone = np.concatenate([values for values, _ in scored.values()] or [np.zeros(1)])
@@ -106,6 +111,8 @@ def analyse(groups: list[Group], iteration: int | None = None, last: int = 1) ->
             for metric, correlation in correlations.items()
             if len(correlation.games)
         },
+        plotted=logged[:MAX_PLOTTED],
+        unplotted=logged[MAX_PLOTTED:],
     )
 
 

@@ -39,6 +39,8 @@ def all_of(analysis: Analysis, found: Found) -> list[str]:
     unreadable = [f"Not read: {problem}" for problem in found.unreadable]
     left_out = [f"Found but not shown: {listed(found.left_out_games)}. --games chooses the games."]
     notes = unreadable + [text for check in checks for text in check(analysis)]
+    if analysis.unplotted:
+        notes.append(f"Logged but not shown: {listed(analysis.unplotted)}. --plot chooses them.")
     return notes + left_out if found.left_out_games else notes
 
 

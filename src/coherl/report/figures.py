@@ -38,8 +38,10 @@ _MARKED_POINTS = 12  # shorter curves show their points, since one point makes n
 def title(analysis: Analysis, metric: str) -> str:
     if metric == "score" and analysis.scale.reference:
         return "Baseline-normalized score"
+    if metric != "return":
+        return TITLES.get(metric, metric)
     kinds = {RETURNS[group.returns] for group in analysis.groups}
-    return TITLES.get(metric) or (kinds.pop().capitalize() if len(kinds) == 1 else "Return")
+    return kinds.pop().capitalize() if len(kinds) == 1 else "Return"
 
 
 def overview(analysis: Analysis) -> Figure | None:
@@ -75,6 +77,10 @@ def final(analysis: Analysis) -> Figure | None:
 
 def diagnostics(analysis: Analysis) -> Figure | None:
     return _over_training(analysis, _DIAGNOSTICS)
+
+
+def logged(analysis: Analysis) -> Figure | None:
+    return _over_training(analysis, analysis.plotted)
 
 
 def by_game(analysis: Analysis, metric: str) -> Figure | None:
@@ -233,6 +239,7 @@ ALL: dict[str, Callable[[Analysis], Figure | None]] = {
     "overview": overview,
     "final": final,
     "diagnostics": diagnostics,
+    "logged": logged,
     "alpha": alpha,
     "games_alpha": alpha_by_game,
     "profiles": profiles,
@@ -311,7 +318,8 @@ def _interval(panel: Axes, row: int, estimate: Estimate, pen: Pen) -> None:
 def _from_zero(panel: Axes, metric: str) -> None:
     """Or else the rounding in a flat curve would fill the panel."""
     if metric not in ("return", "score"):
-        panel.set_ylim(0, 1.06 * panel.dataLim.y1 if panel.dataLim.y1 > 0 else 1)
+        low, high = min(panel.dataLim.y0, 0), max(panel.dataLim.y1, 0)
+        panel.set_ylim(1.06 * low, 1.06 * high if high > low else 1)
 
 
 def _band(panel: Axes, x: np.ndarray, estimate: Estimate, pen: Pen) -> None:

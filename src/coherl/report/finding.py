@@ -21,7 +21,10 @@ class Found:
 
 
 def find(
-    paths: list[Path], only_games: list[str] | None = None, baselines: list[str] | None = None
+    paths: list[Path],
+    only_games: list[str] | None = None,
+    baselines: list[str] | None = None,
+    to_plot: list[str] | None = None,
 ) -> Found:
     """Reads every run at or under `paths`. One that is damaged is named, and does not stop the rest."""
     for path in paths:
@@ -44,7 +47,7 @@ def find(
     runs: list[LoggedRun] = []
     with progress.track("Reading", len(folders) + len(logs), "runs") as advance:
         for folder in folders:
-            runs += attempt(run.read, folder, names[folder.path])
+            runs += attempt(run.read, folder, names[folder.path], to_plot)
             advance(1)
         top = Path(os.path.commonpath(bases or [Path()]))
         for files, base in zip(logs, bases, strict=True):
@@ -79,6 +82,10 @@ def find(
         f"There are no runs in {', '.join(map(str, paths))}. Name the --base_dir of a run or a sweep, "
         "Dopamine's logs folder, or its baselines/atari/data.",
     )
+    logged = frozenset().union(*(r.logged_names for r in runs))
+    for name in to_plot or ():
+        hint = suggest(name, logged) or " --plot takes the names in a run's metrics.jsonl."
+        require(name in logged, f"No run has logged a number named {name}.{hint}")
     return Found(runs, unreadable, sorted(known - shown - {r.game for r in runs}))
 
 

@@ -40,6 +40,7 @@ def render(
         "Over training": figure("overview"),
         "Final values": [*_final_values(analysis), *figure("final")],
         "Behind the maximum": figure("diagnostics"),
+        "Other logged values": figure("logged"),
         "Against alpha": figure("alpha") + figure("games_alpha"),
         "Profiles and probability of improvement": figure("profiles") + figure("improvement"),
         "Score against effective dimension": [
@@ -117,6 +118,7 @@ def _captions(analysis: Analysis) -> dict[str, str]:
         "diagnostics": "A maximum is fragile: one unit that fires on one state takes d_eff / N to 1. The quantiles "
         "show the leverage of ordinary states, the ridge value discounts faint directions, and a rare unit fires on "
         f"fewer than ten states. {lines}",
+        "logged": f"Values from metrics.jsonl, as they were logged. --plot chooses others. {lines}",
         "alpha": "Final values of groups that differ in alpha alone"
         + ("." if is_single else f": {iqm}, with 95% intervals where there are several seeds."),
         "games_alpha": f"Final {returns} in each game: the mean over runs, with a bar from the lowest to the highest.",

@@ -1,6 +1,7 @@
 """What the report knows about one run, whoever trained it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from coherl.errors import UserError, require
 from coherl.gin_text.syntax import from_text
+from coherl.loops import logged
 from coherl.runs import attempts, sameness
 from coherl.runs.folder import RunFolder
 
@@ -23,6 +25,7 @@ PROBED = (
     "leverage_p99",
     "rare_units",
 )
+PLOTTED = ("td_loss", "mean_q", "srank", "dormant_fraction")  # unless others are asked for
 _PER_STATE = ("d_eff", "d_eff_ridge")  # shown as fractions of the number of states
 
 
@@ -43,6 +46,8 @@ class LoggedRun:
     probe_states: int | None = None
     changes: tuple[str, ...] = ()  # of its code or its evaluation, made when it was resumed
     spec: str | None = None  # how it saw its game
+    logged_names: frozenset[str] = frozenset()  # of all its numbers, with or without a curve here
+    plotted: tuple[str, ...] = ()  # those of its curves that get a panel of their own
 
     @property
     def iterations(self) -> int:
@@ -74,19 +79,24 @@ def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dic
     }
 
 
-def read(folder: RunFolder, name: str) -> LoggedRun:
+def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> LoggedRun:
+    """Without `to_plot`, it takes `PLOTTED` and whatever the run's own parts have logged."""
     record, lines = folder.record(), folder.metrics()
     try:
         settings = sameness.for_pooling(record)
         # The curve of "iteration" tells how far a run without returns or probes has come.
         probed = [name for name in PROBED if not name.endswith("_fraction")]
-        logged = ("iteration", *RETURNS, *_PER_STATE, *probed)
-        curves = as_curves({line["iteration"]: line for line in lines}, logged)
+        names = _numbers_in(lines)
+        if to_plot is None:
+            to_plot = (*PLOTTED, *sorted(filter(logged.is_of_a_part, names)))
+        plotted = tuple(name for name in to_plot if name in names - {"iteration"})
+        wanted = ("iteration", *RETURNS, *_PER_STATE, *probed, *plotted)
+        curves = as_curves({line["iteration"]: line for line in lines}, wanted)
         # Fewer states than were asked for are probed if the data has no more.
         states = max((line.get("states") or 0 for line in lines), default=0)
         states = states or _number(settings, "Probe.states")
         curves |= {
-            f"{name}_fraction": curves.pop(name) / states for name in _PER_STATE if name in curves
+            f"{name}_fraction": curves[name] / states for name in _PER_STATE if name in curves
         }
         require(0 <= _number(settings, "Run.alpha") <= 1, "alpha is outside [0, 1]")
         is_offline = record["mode"] == "offline"
@@ -106,12 +116,22 @@ def read(folder: RunFolder, name: str) -> LoggedRun:
             probe_states=int(states) if "d_eff_fraction" in curves else None,
             changes=tuple(attempts.changes_in_mid_run(record)),
             spec=json.dumps(record.get("spec"), sort_keys=True),
+            logged_names=names,
+            plotted=plotted,
         )
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else error
         raise UserError(
             f"{folder.path} has a damaged run.json or metrics.jsonl ({reason})."
         ) from error
+
+
+def _numbers_in(lines: list[dict[str, Any]]) -> frozenset[str]:
+    """The names whose latest value is a number."""
+    latest: dict[str, Any] = {}
+    for line in lines:
+        latest |= {name: value for name, value in line.items() if value is not None}
+    return frozenset(name for name, value in latest.items() if isinstance(value, int | float))
 
 
 def _number(settings: dict[str, str], name: str) -> float:

@@ -65,9 +65,9 @@ def _runs(analysis: Analysis) -> Iterator[Row]:
 
 
 def _curves(analysis: Analysis) -> Iterator[Row]:
-    yield "run", "group", "game", "returns", "iteration", *METRICS
+    yield "run", "group", "game", "returns", "iteration", *analysis.run_curves
     for group in analysis.groups:
-        table = np.stack([analysis.run_curves[metric][group] for metric in METRICS], axis=-1)
+        table = np.stack([curves[group] for curves in analysis.run_curves.values()], axis=-1)
         for run, lines in zip(group.runs, table, strict=True):
             for iteration, values in enumerate(lines[: run.iterations].tolist()):
                 yield run.name, group.label, run.game, _kind(group), iteration, *values
