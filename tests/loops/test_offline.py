@@ -230,11 +230,17 @@ def test_opening_a_run_imports_nothing_that_it_names(coherl, run, tmp_path):
             "--allow_imports"
             in coherl("train", "--base_dir", copy, "--iterations", 3, status=2).err
         )
+    (copy / "run.json").write_text(json.dumps(record | {"game": "stranger:Game-v0"}))
+    coherl("eval", copy, "--episodes", 1)
     (copy / "run.json").write_text(json.dumps(record))
     coherl("train", "--base_dir", copy)
     assert not (tmp_path / "imported").exists()
     (copy / "config.gin").write_text(f"import stranger\n{text}")
     coherl("probe", copy, "--allow_imports")
+    assert not (tmp_path / "imported").exists()  # no part of the network needs it
+    own_torso = record["settings"] | {"Agent.torso": "@stranger.Penalty()"}
+    (copy / "run.json").write_text(json.dumps(record | {"settings": own_torso}))
+    coherl("probe", copy, "--allow_imports", status=2)
     assert (tmp_path / "imported").exists()
 
 

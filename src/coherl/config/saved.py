@@ -57,12 +57,7 @@ class SavedRun:
     def environment(self) -> Environment:
         """A module that registers the game is looked for where it was in training."""
         game = str(self.settings.environment.game)
-        require(
-            self.allow_imports or ":" not in game,
-            f"The run's game, {game}, imports a module. {ALLOW}",
-        )
-        if self.record:
-            _import_game(self.folder, self.record)
+        _import_game(game, self.folder, self.record, allow_imports=self.allow_imports)
         return dataclasses.replace(
             self.settings.environment, game=envs.as_recorded(envs.resolve(game), self.spec)
         )
@@ -121,13 +116,9 @@ def own_config(
 ) -> building.Config:
     """The settings of the run in `folder`, with `given` on top, for resuming it."""
     record = folder.whole_record()
-    require(
-        allow_imports or ":" not in record["game"],
-        f"{folder.path} needs {record['game'].rpartition(':')[0]} imported. {ALLOW}",
-    )
-    _import_game(folder, record)
     statements = [*own_statements(folder, record), *given]
     built = building.build(_with_needed_imports(statements, folder, allow_imports=allow_imports))
+    _import_game(str(built.settings.environment.game), folder, record, allow_imports=allow_imports)
     return dataclasses.replace(built, typed=tuple(notices.typed(given)))
 
 
@@ -144,9 +135,14 @@ def own_statements(folder: RunFolder, record: dict[str, Any]) -> list[syntax.Sta
     modules = sameness.user_modules(record["settings"])
     imports = [_import(module, folder, record) for module in modules]
 
-    written = syntax.read_file(folder.config_path) if folder.config_path.exists() else []
+    written = _written(folder)
     imports += [statement for statement in written if isinstance(statement, syntax.Import)]
-    last = {binding.name: binding for binding in written if isinstance(binding, syntax.Binding)}
+    # The user's own parts are recorded with their modules, and ours without.
+    last = {
+        binding.typed_name if binding.typed_name in trained_with else binding.name: binding
+        for binding in written
+        if isinstance(binding, syntax.Binding)
+    }
     edited = {
         name: binding
         for name, binding in last.items()
@@ -164,15 +160,32 @@ def own_statements(folder: RunFolder, record: dict[str, Any]) -> list[syntax.Sta
     return [*imports, *recorded, *(edited[name] for name in free)]
 
 
+def _written(folder: RunFolder) -> list[syntax.Statement]:
+    return syntax.read_file(folder.config_path) if folder.config_path.exists() else []
+
+
 def _import(module: str, folder: RunFolder, record: dict[str, Any]) -> syntax.Import:
     """From where the run last found it, unless Python's path has it."""
     home = attempts.of(record)[-1].get("module_folders", {}).get(module, folder.path)
     return syntax.Import(module, module, Path(home), str(folder.record_path))
 
 
-def _import_game(folder: RunFolder, record: dict[str, Any]) -> None:
-    if module := record["game"].rpartition(":")[0]:
-        parts.import_module(_import(module, folder, record))
+def _import_game(
+    game: str, folder: RunFolder, record: dict[str, Any] | None, *, allow_imports: bool
+) -> None:
+    """A game that names no module may have been registered by any of the run's."""
+    if not envs.needs_an_import(game):
+        return
+    require(allow_imports, f"The run's game, {game}, needs a module imported. {ALLOW}")
+    if record is None:
+        return
+    if ":" in game:
+        parts.import_module(_import(game.rpartition(":")[0], folder, record))
+        return
+    written = [s.module for s in _written(folder) if isinstance(s, syntax.Import)]
+    for module in [*attempts.of(record)[-1].get("module_folders", ()), *written]:
+        if module != python_objects.UNNAMED and envs.needs_an_import(game):
+            parts.import_module(_import(module, folder, record))
 
 
 def _checkpoint(

@@ -127,6 +127,21 @@ def resolve(name: str) -> str:
     return name
 
 
+def needs_an_import(game: str) -> bool:
+    """Whether the game names a module, or is one that no module has registered yet."""
+    is_known = games.find(game) or game.startswith("MinAtar/") or game in gymnasium.registry
+    return ":" in game or not is_known
+
+
+def users_module(game: str) -> str | None:
+    """The module that defines a resolved game, unless coherl knows the game without it."""
+    if game not in gymnasium.registry or games.find(game):
+        return None
+    maker = gymnasium.registry[game].entry_point
+    module = maker.partition(":")[0] if isinstance(maker, str) else getattr(maker, "__module__", "")
+    return None if module.partition(".")[0] in ("gymnasium", "minatar", "") else module
+
+
 def spec(game: str) -> Spec:
     """The shapes of a resolved game."""
     return examine(game)[0]

@@ -88,9 +88,10 @@ def with_attempt(
     bindings = described["settings"]
     changes = sameness.differences(earlier["settings"], bindings) if earlier else {}
     before = attempts.of(earlier) if earlier else []
-    now = attempts.begin(
-        iteration, devices.as_record(device), sameness.user_modules(bindings), changes
-    )
+    modules = sameness.user_modules(bindings)
+    if of_game := envs.users_module(described["game"]):
+        modules.append(of_game)
+    now = attempts.begin(iteration, devices.as_record(device), modules, changes)
     progress.say(f"{label}Training on {devices.in_words(device)}.")
     if device.platform == "cpu" and (warning := devices.idle_gpu_warning()):
         progress.say(warning)
