@@ -13,6 +13,7 @@ from scipy import special
 
 from coherl import config
 from coherl.agents import agent as core
+from coherl.agents import inspecting
 from coherl.batch import Batch, Spec
 
 SPEC, KEY = Spec(3), jax.random.key(0)
@@ -53,18 +54,18 @@ def tiny_like(agent):
 @every_agent
 def test_the_real_network_exposes_512_features(name):
     agent = config.load(name).settings.agent
-    params = jax.eval_shape(lambda: core.init(agent, SPEC, KEY, 0.0)).params
-    assert jax.eval_shape(
-        lambda params: core.features.function(agent, SPEC, params, batch().state), params
-    ).shape == (
-        8,
-        512,
-    )
+    assert core.network_shapes(agent, SPEC).layers["features"] == (512,)
 
 
 @every_agent
 def test_alpha_zero_is_no_regularizer(name):
-    chex.assert_trees_all_equal(step(tiny(name))[1], step(tiny(name, regularizer=None))[1])
+    """One operation at a time, since two compiled programs may round the same sums differently."""
+    state = core.init(tiny_like(tiny(name)), SPEC, KEY, 0.0)
+    with_it, without = (
+        core.update(agent, SPEC, state, batch(), 1.0, KEY, 1)[0]
+        for agent in (tiny(name), tiny(name, regularizer=None))
+    )
+    chex.assert_trees_all_equal(with_it, without)
 
 
 @every_agent
@@ -99,7 +100,8 @@ def test_the_target_is_copied_only_when_due(name):
 def test_the_penalty_reads_the_features_that_the_probe_reads():
     agent = tiny("dqn", penalty_scale=1 / 16)
     before, _, losses = step(agent, alpha=0.1)
-    features = np.float64(core.features(agent, SPEC, before.params, batch().state))
+    view = inspecting.view(agent, SPEC, ("features",), before.params, batch().state)
+    features = np.float64(view.layers["features"])
     assert losses.penalty == pytest.approx(special.logsumexp((features**2).sum(axis=1)), rel=1e-5)
     assert losses.total == pytest.approx(0.9 * losses.td_loss + 0.1 * losses.penalty / 16, rel=1e-5)
 

@@ -28,8 +28,9 @@ CASES = [("online", 1), ("online", 2), ("offline", 1), ("offline", 2)]
 
 
 @pytest.fixture
-def warmed_up(breakout, tmp_path):
-    """Gives the groups of a pack that has trained for one iteration."""
+def warmed_up(breakout, tmp_path, monkeypatch):
+    """Gives the groups of a pack that has trained for one iteration, with an accelerator's programs."""
+    monkeypatch.setattr(tuning, "leaves_cores_to_emulators", lambda *_: False)
 
     def pack(mode, seeds):
         values = VALUES | ({"Offline.data": str(breakout)} if mode == "offline" else {})
@@ -75,7 +76,7 @@ def test_an_iteration_compiles_nothing_and_transfers_only_what_is_planned(
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert all(outcome["td_loss"] > 0 for outcome in outcomes)
-    planned = {("act", (seeds, 84, 84), (seeds, 2)), ("store", (seeds, 6)), ("update", (seeds,))}
+    planned = {("act", (seeds, 84, 84), (seeds, 2)), ("store", (seeds, 6)), ("update", (seeds, 2))}
     assert sent == (planned if mode == "online" else {("dispatch",)})
 
 

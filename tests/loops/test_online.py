@@ -20,22 +20,14 @@ SHORT_GAMES = (
 
 def test_updates_and_target_copies_fall_on_dopamines_steps(coherl, tmp_path, monkeypatch):
     ticks = []
-    monkeypatch.setattr(
-        online, "update", lambda *arguments: ticks.append(arguments[-1].item()) or arguments[3]
-    )
-    coherl(
-        "train",
-        "--base_dir",
-        tmp_path,
-        "--agent",
-        "dqn",
-        "--game",
-        "Breakout",
-        *TINY,
-        *SHORT_GAMES,
-        "--steps",
-        60,
-    )
+
+    def noting(agent, spec, window, carry, rings, keys, clocks):
+        ticks.append(clocks[0, 0])
+        return carry
+
+    monkeypatch.setattr(online.update, "on_one_core", noting)
+    dqn = "--agent", "dqn", "--game", "Breakout"
+    coherl("train", "--base_dir", tmp_path, *dqn, *TINY, *SHORT_GAMES, "--steps", 60)
     # Each iteration overshoots to two whole episodes. With 3 blank rows ahead of each, 61 rows take 55 steps.
     assert [(line["steps"], line["train_episodes"]) for line in metrics(tmp_path)] == [
         (100, 2),

@@ -5,11 +5,13 @@ import io
 import json
 import re
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 
 from coherl import probe, replay
+from coherl.agents import inspecting
 from coherl.api.run import Run
 from coherl.batch import Spec
 from coherl.cli import main
@@ -132,7 +134,7 @@ def test_the_dot_product_pairs_only_true_successors(run, breakout):
     assert len(now) < len(chosen.rows)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(probing, "_PAIRS", 10**6)
-        result = chosen.measure(trained.settings.agent, trained.spec, trained.params, 1e-5)
+        result = chosen.examine(trained.settings.agent, trained.spec, trained.params, 1e-5).result
     assert result.feature_dot == pytest.approx((now * later).sum(axis=1).mean(), rel=1e-6)
     assert result.feature_dot != pytest.approx((now * now).sum(axis=1).mean(), rel=1e-5)
 
@@ -146,11 +148,14 @@ def test_training_warns_once_and_has_no_dot_product_without_successors(
     with store.Writer(tmp_path, spec, None) as writer:
         writer.append(Rows(frames, Columns(np.zeros(200), np.zeros(200), flags)))
         writer.commit({})
-    monkeypatch.setattr(
-        probing.agents, "features", lambda agent, spec, params, states: states[..., 0]
-    )
+
+    def states_as_features(agent, spec, names, params, states):
+        features = {"features": states[..., 0]}
+        return inspecting.View(None, features, jax.tree.map(np.abs, features))
+
+    monkeypatch.setattr(inspecting, "view", states_as_features)
     trained, chosen = saved.open_run(run), probing.choose(replay.load(tmp_path), 200, 16)
     for _ in range(2):
-        summary = chosen.measure(trained.settings.agent, trained.spec, None, 1e-5).summary()
+        summary = chosen.measure(trained.settings.agent, trained.spec, None, trained.settings.probe)
         assert (summary["rare_unit_sets_max"], summary["feature_dot"]) == (1, None)
     assert capsys.readouterr().err.count("unit 0 fires on 1 of 200") == 1

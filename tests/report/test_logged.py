@@ -23,7 +23,8 @@ def test_the_usual_values_and_the_users_own_are_shown_unasked(four_seeds, report
     assert float(final["iqm"]) == 55  # the mean of the middle two
     assert [row["mine"] for row in made.table("curves", run="run1")] == ["", "-6"]
     low, high = made.figures["logged"].axes[-1].get_ylim()
-    assert low < -8 and high == 0
+    assert low < -8
+    assert high == 0
 
 
 def test_plot_chooses_the_values(four_seeds, report):
@@ -36,7 +37,8 @@ def test_plot_chooses_the_values(four_seeds, report):
 @pytest.mark.parametrize(("name", "hint"), [("td_los", "td_loss"), ("note", "metrics.jsonl")])
 def test_a_name_without_numbers_is_refused(four_seeds, coherl, runs, name, hint):
     error = coherl("report", runs, "--out", runs / "r.html", "--plot", name, status=2).err
-    assert f"No run has logged a number named {name}." in error and hint in error
+    assert f"No run has logged a number named {name}." in error
+    assert hint in error
 
 
 def test_values_beyond_the_figures_room_are_named(make_run, report):

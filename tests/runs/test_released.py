@@ -9,6 +9,7 @@ from coherl import config
 from coherl.config import building, saved
 from coherl.report import finding, groups
 from coherl.runs import sameness
+from coherl.runs.folder import RunFolder
 from coherl.sweep import local, worker
 from coherl.sweep.jobs import Job
 
@@ -85,7 +86,8 @@ def test_an_added_setting_reaches_old_runs_at_its_old_value(coherl, old, monkeyp
         text = path.read_text().replace('"Adam.beta1": "0.9",', "")
         path.write_text(text.replace("Adam.beta1 = 0.9", ""))
 
-    assert saved.open_run(run).settings.agent.optimizer.beta1 == 0.5
+    resumed = saved.own_config(RunFolder(run), [], allow_imports=False)
+    assert resumed.settings.agent.optimizer.beta1 == 0.5
     assert config.load(bindings=[Job(run).order().config]).settings.agent.optimizer.beta1 == 0.5
     (read,) = finding.find([run]).runs
     assert (read.settings["Adam.beta1"], read.settings.get("RMSProp.decay")) == ("0.5", None)

@@ -24,11 +24,14 @@ def test_a_failed_run_stops_no_other_and_text_stays_text(sweep, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     sweep.base_dir = tmp_path / "my 'runs' $HOME; 5%"
     summary = sweep(
-        f"sweep.lab.Noted.note = ['raise', {AWKWARD!r}]", flags=["--workers", 1], status=1
+        f"lab.Noted.note = {AWKWARD!r}",
+        "sweep.Environment.game = ['lab:Broken-v0', 'CartPole-v1']",
+        flags=["--workers", 1],
+        status=1,
     ).out
-    good, bad = sweep.status()
+    bad, good = sweep.status()
     assert summary.splitlines() == [
-        f"{bad['name']} failed: RuntimeError: this penalty is broken",
+        f"{bad['name']} failed: RuntimeError: this game is broken",
         f"  Log: {bad['log']}",
         "2 runs: 1 finished, 1 failed",
     ]
@@ -162,3 +165,10 @@ class TestSlots:
             for slot in local.slots(3, 100, 0)
         ]
         assert shares == [("0.465", "1"), ("0.950", "1"), ("0.465", "1")]
+
+
+def test_a_broken_part_stops_the_sweep_before_any_run_starts(sweep):
+    error = sweep("sweep.lab.Noted.note = ['fine', 'raise']", status=2).err
+    assert "Agent.regularizer: Noted failed at" in error
+    assert "this penalty is broken" in error
+    assert not sweep.base_dir.exists()

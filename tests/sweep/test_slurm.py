@@ -88,12 +88,14 @@ def test_a_failed_run_stops_no_other_and_text_stays_text(sweep, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     sweep.base_dir = tmp_path / "my 'runs' \"$HOME\"; #5%s"
     summary = sweep(
-        f"sweep.lab.Noted.note = ['raise', {AWKWARD!r}]", flags=[*SLURM, "--wait"], status=1
+        f"lab.Noted.note = {AWKWARD!r}",
+        "sweep.Environment.game = ['lab:Broken-v0', 'CartPole-v1']",
+        flags=[*SLURM, "--wait"],
+        status=1,
     ).out
-    good, bad = sweep.status()
+    bad, good = sweep.status()
     assert (
-        f"{bad['name']} failed: RuntimeError: this penalty is broken\n  Log: {bad['log']}"
-        in summary
+        f"{bad['name']} failed: RuntimeError: this game is broken\n  Log: {bad['log']}" in summary
     )
     assert "Traceback" in (sweep.base_dir / bad["name"] / "train.log").read_text()
     assert good["state"] == "finished"

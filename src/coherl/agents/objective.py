@@ -62,10 +62,12 @@ def loss(
         target, _ = _BOOTSTRAP.call(agent.bootstrap, agent.head, online, target, key)
     td, outputs, of_head = heads.td_loss(agent.head, online, target, given.batch, given.key)
     td_loss = jnp.mean(given.weights * td)
-    inputs = _inputs(agent, state.params, online, outputs, given)
-    logged = [{"mean_q": inputs.q_values.mean()}, outputs.scalars, of_head]
+    mean_q = heads.q_values(agent.head, outputs.values).mean()
+    logged = [{"mean_q": mean_q}, outputs.scalars, of_head]
 
     total, penalty, memory = td_loss, None, state.regularizer_state
+    if _parts(agent):
+        inputs = _inputs(agent, state.params, online, outputs, given)
     if agent.regularizer is not None:
         alpha, of_schedule = _alpha(agent, state.alpha, given.updates)
         penalty, memory, scalars = _value(agent, _REGULARIZER, state.params, inputs, memory, alpha)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # they load JAX, which --status does without
 _ATARI_FRAME_BYTES = 600  # compressed: 230 to 1,150 in random play, by game
 _ROW_BYTES = 9  # an action, a reward and flags
 _PRIORITY_BYTES = 4
-_METRICS_LINE_BYTES = 1000
+_METRICS_LINE_BYTES = 1400
 _MAX_ACTIONS = 18
 
 
