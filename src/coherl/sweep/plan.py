@@ -9,6 +9,7 @@ from typing import Any
 
 from coherl.errors import UserError, require
 from coherl.gin_text.syntax import from_text
+from coherl.loops import parents
 from coherl.replay.dataset import from_source
 from coherl.runs import checkpoints, sameness
 from coherl.runs.folder import RunFolder
@@ -87,6 +88,8 @@ def place(cells: Cells, base_dir: Path) -> list[Status]:
             f"{path} holds a run with other settings: {sameness.in_words(changes)}.{others}\n"
             "Choose a new --base_dir, or make the setting an axis with both values to keep both."
         )
+    unstarted = zip(cells.cells, statuses, strict=True)
+    _require_parents([cell for cell, found in unstarted if not found.iterations_done])
     if rescored:
         progress.say(
             f"Warning: {status.counted(rescored, 'run')} began with other evaluation settings. "
@@ -102,6 +105,14 @@ def write_orders(cells: Cells, statuses: list[Status]) -> None:
         order = Order(cell.config.text(), imports, cell.bindings, stamps, cell.config.preset())
         if order != found.job.order():
             found.job.write_order(order)
+
+
+def _require_parents(cells: list[Cell]) -> None:
+    """Refuses an --init_from that a run could not start from."""
+    starts = {(c.config.settings.run.init_from, c.config.settings.agent, c.spec) for c in cells}
+    for path, agent, spec in starts:
+        if path:
+            parents.read(path, agent, spec)
 
 
 def _earlier(job: Job) -> _Earlier | None:
