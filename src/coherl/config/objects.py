@@ -76,7 +76,8 @@ class _Found:
             f"{seams.name_of(value)} is a class. Pass an instance: {seams.name_of(value)}().",
         )
         maker: Any = type(value)
-        if dataclasses.is_dataclass(value):
+        has_gin_name = all(word.isidentifier() for word in parts.gin_name(maker).split("."))
+        if dataclasses.is_dataclass(value) and has_gin_name:
             for parameter in parts.parameters(maker):
                 self.bind(f"{parts.gin_name(maker)}.{parameter}", getattr(value, parameter))
         else:

@@ -1,0 +1,102 @@
+"""Each file in examples/ runs as it is written, but shorter."""
+
+import json
+import re
+import runpy
+
+import matplotlib
+import numpy as np
+import pytest
+
+import coherl as library
+
+from support import ROOT, TINY, arrays
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def example(train, tmp_path, monkeypatch):
+    """Runs a script, and gives the runs that it trained."""
+
+    def run_script(name, **more):
+        runs, whole = [], library.train
+
+        def shorter(folder, gin_bindings=None, **keywords):
+            bindings = [gin_bindings] if gin_bindings else []
+            with monkeypatch.context() as patch:
+                patch.setattr(library, "train", whole)
+                runs.append(train(folder, *bindings, **keywords | more | {"iterations": 2}))
+            return runs[-1]
+
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(library, "train", shorter, raising=False)
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return runs
+
+    return run_script
+
+
+def test_each_is_short_and_in_the_manual():
+    page = (ROOT / "docs" / "extending.md").read_text()
+    for path in EXAMPLES.glob("*.py"):
+        assert len(path.read_text().splitlines()) <= 30, path
+    linked = set(re.findall(r"\(\.\./examples/(.*?)\)", page))
+    assert linked == {path.name for path in EXAMPLES.glob("*.*")}
+
+
+def test_adamw_cosine(example):
+    (run,) = example("adamw_cosine")
+    updates = np.arange(*(line["updates"] for line in run.metrics))
+    rates = 1e-3 * (1 + np.cos(np.pi * updates / 25_000)) / 2
+    assert 1e-3 - run.metrics[1]["learning_rate"] == pytest.approx(1e-3 - rates.mean(), rel=0.05)
+
+
+def test_batch_norm(example):
+    (run,) = example("batch_norm", probe_states=0)
+    assert run.layers == ("hidden", "features")
+    assert arrays(run.path)["params/batch_stats/BatchNorm_0/mean"].any()
+
+
+def test_rem(example):
+    (run,) = example("rem")
+    assert arrays(run.path)["params/params/Dense_2/bias"].shape == (2 * 200,)
+    assert run.metrics[1]["ensemble_spread"] > 0
+
+
+def test_reward_prediction(example):
+    (run,) = example("reward_prediction")
+    first, second = (line["reward_error"] for line in run.metrics)
+    assert second < first
+    assert arrays(run.path)["params/loss_params/RewardPrediction/Dense_0/bias"].min() > 0
+
+
+def test_periodic_reset(train, trained, tmp_path):
+    hook = runpy.run_path(str(EXAMPLES / "periodic_reset.py"))["ResetOutputs"](period_updates=10)
+    run = train(tmp_path, data=trained.path / "experience", steps=10, hooks=[hook])
+    saved = arrays(run.path)
+    assert [saved[f"params/params/Dense_{n}/bias"].any() for n in range(3)] == [True, True, False]
+    assert not any(array.any() for name, array in saved.items() if "optimizer_state" in name)
+
+
+def test_fine_tune(example):
+    _, offline, tuned = example("fine_tune")
+    record = json.loads((tuned.path / "run.json").read_text())
+    assert (record["mode"], record["parent"]["mode"]) == ("online", "offline")
+    assert record["parent"]["path"] == str(offline.path.absolute())
+
+
+@pytest.mark.filterwarnings("ignore::coherl.probe.ProbeWarning")
+def test_the_notebook(coherl, breakout, tmp_path):
+    matplotlib.use("agg")
+    coherl("train", "--base_dir", tmp_path, "--agent", "dqn", "--data", breakout, *TINY)
+    cells = json.loads((EXAMPLES / "leverage.ipynb").read_text())["cells"]
+    names = {}
+    for cell in cells:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+            names |= {"RUN": tmp_path, "DATA": breakout}
+    names["plt"].close()
+    leverage = np.diag(names["features"] @ np.linalg.pinv(np.float64(names["features"]), 1e-5))
+    assert names["panels"][0].get_title() == f"leverage {leverage.max():.3f}"
+    assert names["panels"][0].images[0].get_array().shape == (84, 84)

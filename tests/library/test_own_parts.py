@@ -1,0 +1,112 @@
+"""Whole runs in which every part is the user's: online, offline, packed and swept."""
+
+import json
+import shutil
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+
+from coherl import config
+from coherl.cli import main
+from coherl.config import launch
+from coherl.loops import tuning
+
+from support import FIXTURES, assert_alike, metrics, same_arrays
+
+GIN = FIXTURES / "library" / "everything.gin"
+both_modes = pytest.mark.parametrize("mode", ["online", "offline"])
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("own")
+    for mode in ("online", "offline"):
+        assert main(["train", "--base_dir", str(folder / mode), *flags(folder, mode)]) == 0
+    return folder
+
+
+def flags(folder, mode):
+    data = ["--data", str(folder / "online" / "experience")] if mode == "offline" else []
+    return ["--gin_files", str(GIN), *data]
+
+
+@both_modes
+def test_a_resumed_run_equals_an_unbroken_one(coherl, unbroken, tmp_path, mode):
+    coherl("train", "--base_dir", tmp_path, *flags(unbroken, mode), "--iterations", 1)
+    error = coherl("train", "--base_dir", tmp_path, "--iterations", 2, "--allow_imports").err
+    assert "Warning: " not in error
+    assert metrics(tmp_path) == metrics(unbroken / mode)
+    assert same_arrays(tmp_path, unbroken / mode)
+
+
+@both_modes
+def test_named_values_are_means_over_the_updates_that_had_them(unbroken, mode):
+    first, second = metrics(unbroken / mode)
+    before = np.arange(first["updates"], second["updates"])  # the count ahead of each update
+    assert second["count"] == pytest.approx(before.mean())
+    assert second["scheduled_alpha"] == pytest.approx(0.2 * before.mean() / 100)
+    assert second["perturbed_at"] == pytest.approx(np.mean([n for n in before + 1 if n % 7 == 0]))
+    assert (second["torso_value"], second["head_value"]) == (1, 2)
+    assert min(second["loss/Prediction"], second["loss/CQL"], second["normed/d_eff"]) > 0
+    assert (second["units"], second["normed/units"]) == (8, 6)
+
+
+@both_modes
+def test_lanes_of_one_program_match_lone_runs(unbroken, tmp_path, monkeypatch, mode):
+    monkeypatch.setattr(tuning, "shares_a_call", lambda *_: True)
+    data = {"Offline.data": str(unbroken / "online" / "experience")} if mode == "offline" else {}
+    runs = [
+        (config.load(None, [str(GIN)], values=data | {"Run.seed": seed}), tmp_path / str(seed))
+        for seed in (1, 0)
+    ]
+    launch.train_together(runs)
+    assert_alike(tmp_path / "0", unbroken / mode)
+    assert metrics(tmp_path / "0") != metrics(tmp_path / "1")
+
+
+def test_a_sweep_varies_a_parts_setting_and_the_report_shows_its_values(coherl, unbroken, tmp_path):
+    sweep = "sweep", "--base_dir", tmp_path / "runs", *flags(unbroken, "offline"), "--gin_bindings"
+    planned = coherl(*sweep, "sweep.own_training.AdamW.decay = [0.1, 0.5]", "--dry_run").out
+    assert planned.endswith("AdamW.decay=0.5\n2 runs\n")
+    coherl(*sweep, "sweep.own_training.AdamW.decay = [0.1]")
+    (run,) = (tmp_path / "runs").glob("Head_*")
+    assert metrics(run) == metrics(unbroken / "offline")
+    coherl("report", run, "--out", tmp_path / "report.html")
+    header = (tmp_path / "report_files" / "curves.csv").read_text().splitlines()[0]
+    assert header.endswith("loss/Prediction,perturbed_at,scheduled_alpha,torso_value")
+
+
+def forget(monkeypatch, *modules):
+    """As in a new process, started in another folder."""
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if "fixtures" not in path])
+    for module in modules:
+        monkeypatch.delitem(sys.modules, module, raising=False)
+
+
+def test_evaluation_finds_the_networks_module_and_needs_no_other(coherl, unbroken, monkeypatch):
+    forget(monkeypatch, "own_network", "own_training")
+    error = coherl("eval", unbroken / "online", status=2).err
+    assert "needs own_network.Features, which is not part of coherl" in error
+    assert "own_network" not in sys.modules
+    coherl("eval", unbroken / "online", "--allow_imports", "--episodes", 1)
+    assert ("own_network" in sys.modules, "own_training" in sys.modules) == (True, False)
+
+
+def test_a_game_that_the_gin_file_registered_is_found_again(coherl, train, tmp_path, monkeypatch):
+    (tmp_path / "own_game.py").write_text(
+        "import gymnasium\n"
+        "class Game(gymnasium.envs.classic_control.CartPoleEnv): pass\n"
+        "gymnasium.register('OwnGame-v0', Game)\n"
+    )
+    (tmp_path / "game.gin").write_text("import own_game\ninclude 'cartpole.gin'\n")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    train(tmp_path / "run", gin_files=tmp_path / "game.gin", game="OwnGame-v0")
+    sys.path.remove(str(tmp_path))
+    del sys.modules["own_game"], gymnasium.registry["OwnGame-v0"]
+
+    run = shutil.move(tmp_path / "run", tmp_path / "moved")
+    assert "--allow_imports" in coherl("eval", run, status=2).err
+    scored = coherl("eval", run, "--allow_imports", "--episodes", 1, "--json")
+    assert json.loads(scored.out)["game"] == "OwnGame-v0"
