@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import optax
 from jax import Array
 
+from coherl.agents import products
 from coherl.errors import require
 from coherl.support import seams
 from coherl.support.seams import Scalars, Seam
@@ -88,5 +89,5 @@ def step(
         )
         params = optax.apply_updates(params, steps)
         own = optimizer.scalars(state) if hasattr(optimizer, "scalars") else {}
-    norm = {"gradient_norm": optax.tree.norm(gradients)}
+    norm = {"gradient_norm": products.norm(gradients)}
     return params, state, seams.merged(norm, _OPTIMIZER.scalars(optimizer, own))

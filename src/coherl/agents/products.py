@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from coherl.agents import cpu_products
 from coherl.agents.cpu_products import Precision
 from coherl.backend import compiling
 
-__all__ = ["Precision", "convolve", "dense", "pairwise"]
+__all__ = ["Precision", "convolve", "dense", "norm", "pairwise"]
 
 
 def dense(x: Array, kernel: Array, precision: Precision) -> Array:
@@ -24,6 +25,12 @@ def dense(x: Array, kernel: Array, precision: Precision) -> Array:
 def pairwise(x: Array, y: Array) -> Array:
     """[B, N, F] elementwise products of each row of `x` [B, F] with each row of `y` [N, F]."""
     return cpu_products.pairwise(x, y) if compiling.for_cpu() else _pairwise(x, y)
+
+
+def norm(arrays: Any) -> Array:
+    """Of all the numbers in a tree of arrays."""
+    squares = cpu_products.sum_of_squares if compiling.for_cpu() else lambda x: jnp.sum(x * x)
+    return jnp.sqrt(sum(map(squares, jax.tree.leaves(arrays))))
 
 
 def convolve(images: Array, kernel: Array, precision: Precision) -> Array:

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from coherl.agents import agent as agents
+from coherl.agents import objective
 from coherl.agents.products import Precision, dense
-from coherl.batch import Batch, Spec
+from coherl.batch import Spec
 
 
 @functools.cache
@@ -32,12 +33,15 @@ def peak_flops(precision: Precision) -> float:
 def update_flops(agent: agents.Agent, spec: Spec) -> int:
     """Of the TD loss and its gradient."""
     agent = dataclasses.replace(agent, regularizer=None)
-    states = jnp.zeros((agent.batch_size, *spec.state_shape), spec.dtype)
-    zeros = jnp.zeros(agent.batch_size)
-    batch = Batch(states, zeros.astype(int), zeros, zeros, states)
+    batch = objective.blank_batch(agent, spec)
 
     def update(state: agents.TrainState) -> object:
-        return agents.update(agent, spec, state, batch, 1.0, jax.random.key(0), jnp.int32(1))
+        given = objective.Minibatch(batch, 1.0, jax.random.key(0), jnp.int32(0))
+        return jax.grad(
+            lambda params: (
+                objective.loss(agent, spec, state._replace(params=params), given)[0].total
+            )
+        )(state.params)
 
     return _of(update, agent, spec)
 

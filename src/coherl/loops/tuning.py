@@ -7,7 +7,6 @@ import jax
 
 from coherl import games
 from coherl.agents import agent as agents
-from coherl.agents import heads
 from coherl.backend import compiling
 from coherl.batch import Spec
 from coherl.loops.settings import Settings
@@ -54,12 +53,8 @@ def leaves_cores_to_emulators(settings: Settings, spec: Spec, platform: str) -> 
 
 
 def keep_scratch_memory(agent: agents.Agent, spec: Spec, platform: str) -> None:
-    """Has glibc keep what an update frees. IQN's update would spend a quarter of its time mapping 300 MB anew."""
-    if (
-        platform == "cpu"
-        and heads.cosines(agent.head)
-        and _convolution_weights(agent, spec) > _SMALL_CONVOLUTION_WEIGHTS
-    ):
+    """Has glibc keep what an update frees. It maps over 32 MB anew each time, which takes a quarter of the update."""
+    if platform == "cpu" and _convolution_weights(agent, spec) > _SMALL_CONVOLUTION_WEIGHTS:
         with contextlib.suppress(AttributeError):  # another C library
             for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
                 ctypes.CDLL(None).mallopt(option, _KEPT_BYTES)
