@@ -1,10 +1,12 @@
 import json
+import os
+import subprocess
 import time
 
 import pytest
 import submitit  # noqa: F401 (imported in mid-test, it makes absl close the stream that pytest captures with)
 
-from support import FIXTURES
+from support import FIXTURES, ROOT
 
 
 class Sweep:
@@ -75,3 +77,27 @@ def started(monkeypatch):
 
     monkeypatch.setattr(local, "run", run)
     return names
+
+
+@pytest.fixture
+def script(coherl, tmp_path):
+    """Runs one of scripts/. Its `coherl` hands each command to this process, which has its imports behind it."""
+    relay = tmp_path / "bin" / "coherl"
+    relay.parent.mkdir()
+    relay.write_text("#!/bin/sh\nprintf '%s\\t' \"$@\"\necho\nread -r answer\n")
+    relay.chmod(0o755)
+
+    def run(name, *arguments):
+        with subprocess.Popen(
+            [ROOT / "scripts" / name, *arguments],
+            env=os.environ | {"PATH": f"{relay.parent}:{os.environ['PATH']}"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as shell:
+            for line in shell.stdout:
+                coherl(*line.split("\t")[:-1])
+                print("done", file=shell.stdin, flush=True)
+        assert shell.returncode == 0
+
+    return run

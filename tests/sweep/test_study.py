@@ -1,32 +1,15 @@
 """The MinAtar study: its design, and its script, shrunk."""
 
 import csv
-import os
 import re
-import subprocess
-import sys
 
-from support import ROOT
+import pytest
 
 SHRUNK = [
-    *(
-        "--seed",
-        "0",
-        "--iterations",
-        "3",
-        "--probe_states",
-        "256",
-        "--eval_steps",
-        "20",
-        "--gin_bindings",
-    ),
-    *(
-        "Online.iteration_steps = 2000",
-        "Online.warmup_steps = 5900",
-        "Offline.iteration_updates = 5",
-    ),
-    *("Environment.max_episode_steps = 20", "sweep.arms = [{'Run.alpha': 0.1}]"),
-]
+    "--seed", "0", "--iterations", "3", "--probe_states", "256", "--eval_steps", "20", "--gin_bindings",
+    "Online.iteration_steps = 2000", "Online.warmup_steps = 5900", "Offline.iteration_updates = 5",
+    "Environment.max_episode_steps = 20", "sweep.arms = [{'Run.alpha': 0.1}]",
+]  # fmt: skip
 HELD_OUT = {"MinAtar/Freeway-v1", "MinAtar/SpaceInvaders-v1"}
 
 
@@ -42,10 +25,8 @@ def design(sweep, file):
 
 
 def test_results_come_from_other_games_than_the_choice_of_alpha(sweep):
-    (tuned_on, tried), (reported_on, chosen) = (
-        design(sweep, "study_alpha.gin"),
-        design(sweep, "study.gin"),
-    )
+    tuned_on, tried = design(sweep, "study_alpha.gin")
+    reported_on, chosen = design(sweep, "study.gin")
     assert len(tuned_on) == 1
     assert len(reported_on - tuned_on) == len(reported_on) == 2
     assert ("alpha=0", "") in chosen
@@ -53,10 +34,10 @@ def test_results_come_from_other_games_than_the_choice_of_alpha(sweep):
     assert len(chosen) == 4
 
 
-def test_the_script_goes_from_logs_to_both_reports(tmp_path):
+@pytest.mark.usefixtures("started")
+def test_the_script_goes_from_logs_to_both_reports(script, tmp_path):
     out = tmp_path / "my study"
-    path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-    subprocess.run([ROOT / "scripts/study.sh", out, *SHRUNK], env=os.environ | path, check=True)
+    script("study.sh", out, *SHRUNK)
     for stage, games in (("study_alpha", {"MinAtar/Breakout-v1"}), ("study", HELD_OUT)):
         with (out / f"{stage}_files/runs.csv").open(encoding="utf-8-sig") as file:
             runs = list(csv.DictReader(file))
