@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 import tempfile
@@ -13,16 +14,25 @@ settings.load_profile("seeded")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="coherl-tests-")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.03"
+# The command would set this only after the tests have imported JAX. It is in each entry's key, so children would miss.
+os.environ["JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES"] = "none"
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # only profilers read them
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers already fill the cores
 # Compiling is most of the tests' time, and these halve it. `make test-slow`, parity and the wheel's check do without.
-_QUICK_COMPILING = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+# They slow the compiled code down, so a test that makes many updates on Atari's frames should use a small batch.
+_QUICK_COMPILING = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # later releases abort on this one
     _QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILING)
 # The tests pass on a CPU, also within a job that has a GPU.
 for name in ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS"):
     os.environ.pop(name, None)
+# JAX keeps millions of objects, and by default Python searches them for cycles again and again.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture

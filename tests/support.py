@@ -19,6 +19,21 @@ TINY = (
     "--gin_files", "tiny_network.gin", "--iterations", "2", "--steps", "20", "--eval_steps", "0",
     "--probe_states", "0",
 )  # fmt: skip
+# A binding. Without the compiler's optimizations, most of a tiny run's time goes into stacking frames.
+SMALL_BATCH = "Agent.batch_size = 4"
+
+
+def watched_run(mode, data):
+    """The command of a tiny run that evaluates and probes. Tests that share it share its compiled programs."""
+    flags = "--alpha", "0.1", "--eval_steps", "10", "--probe_states", "32"
+    bindings = SMALL_BATCH, "Environment.max_episode_steps = 40", "Agent.target_period_updates = 7"
+    if mode == "offline":
+        flags += "--data", str(data)
+    else:
+        flags += "--agent", "rainbow", "--game", "Breakout", "--steps", "80"
+        bindings += "Online.warmup_steps = 50", "Online.epsilon_decay_steps = 100"
+        bindings += "Online.replay_frames = 200", "Online.log_experience = True"
+    return ["train", *TINY, *flags, "--gin_bindings", *bindings]
 
 
 def crc(array):

@@ -23,6 +23,7 @@ VALUES = {
     "Environment.game": "Breakout", "Environment.max_episode_steps": 30, "Online.iteration_steps": 60,
     "Online.warmup_steps": 20, "Online.epsilon_decay_steps": 1, "Online.replay_frames": 3000,
     "Offline.iteration_updates": 10, "Offline.dispatch_updates": 4, "Evaluation.steps": 0, "Probe.states": 0,
+    "Agent.batch_size": 4,
 }  # fmt: skip
 CASES = [("online", 1), ("online", 2), ("offline", 1), ("offline", 2)]
 
@@ -63,7 +64,8 @@ def test_an_iteration_compiles_nothing_and_transfers_only_what_is_planned(
             return self.jitted(*arguments)
 
     def listen(event, seconds, **_):
-        compiles.extend([event] * ("/compile/" in event))
+        if "/compile/" in event:
+            compiles.append(event)
 
     monkeypatch.setattr(compiling.Compiled, "__call__", call_noting_transfers)
     jax.monitoring.register_event_duration_secs_listener(listen)
@@ -171,9 +173,8 @@ def test_no_step_copies_the_replay(spec, num_lanes):
 
 def test_the_tiny_network_pays_for_whole_stacks():
     """It reads 16 pixels of a frame. Were only those built, the benchmark would skip what it is there to time."""
-    for step in every_step("dqn", Spec(4), 1, ["tiny_network.gin"], {"Online.prioritized": False})[
-        2:
-    ]:
+    uniform = {"Online.prioritized": False}
+    for step in every_step("dqn", Spec(4), 1, ["tiny_network.gin"], uniform)[2:]:
         compiled = step.program.jitted.lower(*step.static, *step.arrays).compile()
         assert compiled.memory_analysis().temp_size_in_bytes >= 32 * 84 * 84 * 4
 
@@ -181,12 +182,8 @@ def test_the_tiny_network_pays_for_whole_stacks():
 def test_an_accelerators_choices_give_the_cpus_result(coherl, tmp_path, monkeypatch):
     """With a convolution: many updates to a call, runs as lanes, and the compiler's defaults."""
     coherl("collect", "--game", "MinAtar/Breakout-v1", "--steps", 200, "--out", tmp_path / "data")
-    values = {
-        "Offline.data": str(tmp_path / "data"),
-        "Offline.iteration_updates": 5,
-        "Run.iterations": 1,
-    }
-    values |= {"Evaluation.steps": 0, "Probe.states": 0}
+    values = {"Offline.data": str(tmp_path / "data"), "Offline.iteration_updates": 5}
+    values |= {"Run.iterations": 1, "Evaluation.steps": 0, "Probe.states": 0}
     loaded = [
         config.load("iqn", ["minatar.gin"], values=values | {"Run.seed": seed}) for seed in range(2)
     ]
@@ -210,12 +207,8 @@ def test_bfloat16_rounds_the_products_and_nothing_else():
     ours, theirs = (apply(agent, spec, state.params, states, None) for agent in (rounded, exact))
     assert {leaf.dtype for leaf in jax.tree.leaves([state.params, ours])} == {np.dtype("float32")}
     assert 1e-4 < np.abs(ours.values - theirs.values).max() / np.abs(theirs.values).max() < 2e-2
-    assert np.array_equal(
-        *(
-            inspecting.view(each, spec, (), state.params, states).q_values
-            for each in (rounded, exact)
-        )
-    )
+    views = [inspecting.view(each, spec, (), state.params, states) for each in (rounded, exact)]
+    assert np.array_equal(views[0].q_values, views[1].q_values)
 
 
 def test_compiler_options_that_a_release_lacks_are_dropped(monkeypatch, capsys):

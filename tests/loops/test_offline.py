@@ -17,50 +17,27 @@ from coherl.loops.sums import LossSums
 from coherl.replay import rows
 from coherl.runs.folder import RunFolder
 
-from support import DOPAMINE, TINY, arrays, metrics, same_arrays
+from support import DOPAMINE, SMALL_BATCH, TINY, arrays, metrics, same_arrays
 
-WATCHED = (
-    "--eval_steps",
-    "40",
-    "--probe_states",
-    "300",
-    "--gin_bindings",
-    "Environment.max_episode_steps = 40",
-)
+OFFLINE = "train", *TINY, "--alpha", "0.1", "--gin_bindings", SMALL_BATCH
+WATCHED = "--eval_steps", "40", "--probe_states", "300"
 
 
 @pytest.fixture(scope="module")
 def run(breakout, tmp_path_factory):
     folder = tmp_path_factory.mktemp("offline") / "a run's folder, é"
-    flags = [
-        "--alpha",
-        "0.1",
-        "--gin_bindings",
-        "Run.keep_weights_every = 1",
-        "Run.keep_checkpoints = 1",
-    ]
-    assert (
-        main(["train", "--base_dir", str(folder), "--data", str(breakout), *TINY, *WATCHED, *flags])
-        == 0
-    )
+    kept = "Run.keep_weights_every = 1", "Run.keep_checkpoints = 1"
+    bindings = "--gin_bindings", "Environment.max_episode_steps = 40", *kept
+    paths = "--base_dir", str(folder), "--data", str(breakout)
+    assert main([*OFFLINE, *paths, *WATCHED, *bindings]) == 0
     return folder
 
 
 @pytest.fixture
 def train(coherl, breakout, tmp_path):
     def run(*flags, status=0):
-        output = coherl(
-            "train",
-            "--base_dir",
-            tmp_path / "run",
-            "--data",
-            breakout,
-            *TINY,
-            "--alpha",
-            0.1,
-            *flags,
-            status=status,
-        )
+        paths = "--base_dir", tmp_path / "run", "--data", breakout
+        output = coherl(*OFFLINE, *paths, *flags, status=status)
         return tmp_path / "run", output.err
 
     return run
@@ -68,21 +45,16 @@ def train(coherl, breakout, tmp_path):
 
 def test_the_run_folder(run, breakout):
     lines = metrics(run, timing=True)
-    assert [(line["iteration"], line["updates"], line["train_return"]) for line in lines] == [
-        (0, 20, None),
-        (1, 40, None),
-    ]
+    progress = [(line["iteration"], line["updates"], line["train_return"]) for line in lines]
+    assert progress == [(0, 20, None), (1, 40, None)]
     for line in lines:
         assert line["rank"] <= line["d_eff"] <= line["states"] == 300
-        assert line["penalty"] >= np.log(32)
+        assert line["penalty"] >= np.log(4)  # the batch size
         assert min(line["td_loss"], line["steps_per_second"]) > 0
         assert line["eval_return"] >= 0
     record = json.loads((run / "run.json").read_text())
-    assert (record["format_version"], record["game"], record["device"]["platform"]) == (
-        1,
-        "Breakout",
-        "cpu",
-    )
+    assert (record["format_version"], record["game"]) == (1, "Breakout")
+    assert record["device"]["platform"] == "cpu"
     assert record["rom_md5"] == "f34f08e5eb96e500e851a80be3277a56"
     assert record["dataset"]["fingerprint"] == replay.load(breakout).fingerprint
     assert sum(part["stop"] - part["start"] for part in record["dataset"]["rows"]) == 1500
@@ -171,9 +143,8 @@ def test_eval(coherl, run, tmp_path):
     )
     assert (len(result["returns"]), result["lengths"], result["iteration"]) == (3, [40] * 3, 1)
     assert result["capped_episodes"] == 3
-    assert [(line["eval_episodes"], line["eval_capped_episodes"]) for line in metrics(run)] == [
-        (4, 4)
-    ] * 2
+    episodes = [(line["eval_episodes"], line["eval_capped_episodes"]) for line in metrics(run)]
+    assert episodes == [(4, 4)] * 2
     assert result["human_normalized"] == pytest.approx(
         (np.mean(result["returns"]) - 1.7) / (30.5 - 1.7)
     )

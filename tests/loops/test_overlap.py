@@ -9,24 +9,16 @@ from coherl.loops import evaluate, training
 from coherl.loops.background import Background
 from coherl.support import progress, signals
 
-from support import TINY, metrics, same_arrays
+from support import metrics, same_arrays, watched_run
 
-WATCHED = (*TINY, "--iterations", 3, "--alpha", 0.1, "--eval_steps", 20, "--probe_states", 32)
-BINDINGS = "--gin_bindings", "Environment.max_episode_steps = 40", "Agent.target_period_updates = 7"
-ONLINE = (
-    "--agent", "rainbow", "--game", "Breakout", "--steps", 80, "--gin_bindings", "Online.warmup_steps = 50",
-    "Online.replay_frames = 200", "Online.epsilon_decay_steps = 100", "Online.log_experience = True",
-)  # fmt: skip
 _NEVER_SECONDS = 120
 
 
 @pytest.fixture
 def train(coherl, breakout, tmp_path):
     def run(mode, name, status=0):
-        flags = ONLINE if mode == "online" else ("--data", breakout)
-        return coherl(
-            "train", "--base_dir", tmp_path / name, *WATCHED, *BINDINGS, *flags, status=status
-        ).err
+        flags = "--base_dir", tmp_path / name, "--iterations", 3, "--eval_steps", 20
+        return coherl(*watched_run(mode, breakout), *flags, status=status).err
 
     return run
 
@@ -48,11 +40,8 @@ def test_overlapping_changes_no_number(train, tmp_path, monkeypatch, mode):
         patch.setattr(Background, "start", lambda self, key, work: work())
         train(mode, "in turn")
 
-    trained, play, evaluations = (
-        [threading.Event() for _ in range(3)],
-        evaluate.evaluate,
-        iter([1, 2, 2]),
-    )
+    trained = [threading.Event() for _ in range(3)]
+    play, evaluations = evaluate.evaluate, iter([1, 2, 2])
 
     def only_once_the_next_has_trained(*arguments):
         assert trained[next(evaluations)].wait(_NEVER_SECONDS)

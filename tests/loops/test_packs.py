@@ -25,13 +25,14 @@ ONLINE = SHORT | {
     # Few ReLUs for a rounding error to flip.
     "MlpTorso.hidden": (), "MlpTorso.width": 16, "Agent.batch_size": 8,
 }  # fmt: skip
+OFFLINE = SHORT | {"Offline.iteration_updates": 9, "Agent.batch_size": 8}
 
 
 def configs(mode, data=None, runs=RUNS, **values):
     agent, files, shared = "rainbow", ["cartpole.gin"], ONLINE
     if mode == "offline":
         agent, files = "iqn", ["tiny_network.gin"]
-        shared = SHORT | {"Offline.data": str(data), "Offline.iteration_updates": 9}
+        shared = OFFLINE | {"Offline.data": str(data)}
     values = {name.replace("_", ".", 1): value for name, value in values.items()}
     return [
         config.load(agent, files, values=shared | {"Run.seed": s, "Run.alpha": a} | values)

@@ -13,56 +13,14 @@ import pytest
 from coherl import replay
 from coherl.cli import main
 
-from support import TINY, metrics, same_arrays
-
-WATCHED = (
-    *TINY,
-    "--iterations",
-    "4",
-    "--alpha",
-    "0.1",
-    "--eval_steps",
-    "20",
-    "--probe_states",
-    "32",
-)
-BINDINGS = (
-    "--gin_bindings", "Environment.max_episode_steps = 40", "Agent.target_period_updates = 7",
-    "Online.warmup_steps = 50", "Online.replay_frames = 200", "Online.epsilon_decay_steps = 100",
-    "Online.log_experience = True",
-)  # fmt: skip
-
-# Runs the command line, and dies by SIGKILL just before the nth rename or removal of a path that matches.
-DYING = """
-import os, re, signal, sys
-from coherl.cli import main
-pattern, left = sys.argv[1], [int(sys.argv[2])]
-def watch(event, args):
-    if event in ("os.rename", "shutil.rmtree") and os.path.exists(args[0]) and re.search(pattern, str(args[0])):
-        left[0] -= 1
-        if not left[0]:
-            os.kill(os.getpid(), signal.SIGKILL)
-sys.addaudithook(watch)
-main(sys.argv[3:])
-"""
+import dying
+from support import metrics, same_arrays, watched_run
 
 
 @pytest.fixture(scope="module")
 def commands(breakout):
-    return {
-        "offline": ["train", "--data", str(breakout), *WATCHED, *BINDINGS],
-        "online": [
-            "train",
-            "--agent",
-            "rainbow",
-            "--game",
-            "Breakout",
-            *WATCHED,
-            *BINDINGS,
-            "--steps",
-            "80",
-        ],
-    }
+    modes = "offline", "online"
+    return {mode: [*watched_run(mode, breakout), "--iterations", "4"] for mode in modes}
 
 
 @pytest.fixture(scope="module")
@@ -81,10 +39,8 @@ def finishes_unchanged(coherl, commands, unbroken):
         assert same_arrays(run, unbroken / mode)
         assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["000002", "000003"]
         if mode == "online":
-            assert (
-                replay.load(run / "experience").fingerprint
-                == replay.load(unbroken / mode / "experience").fingerprint
-            )
+            ours, theirs = (replay.load(each / "experience") for each in (run, unbroken / mode))
+            assert ours.fingerprint == theirs.fingerprint
         return output.err
 
     return check
@@ -98,20 +54,9 @@ def test_sigkill_at_the_worst_moments(commands, finishes_unchanged, tmp_path, mo
         # Removing an old checkpoint, after the last iteration.
         (r"checkpoints/000001\.partial$", 1),
     ]
+    command = [*commands[mode], "--base_dir", str(tmp_path)]
     for pattern, nth in moments:
-        died = subprocess.run(
-            [
-                sys.executable,
-                "-c",
-                DYING,
-                pattern,
-                str(nth),
-                *commands[mode],
-                "--base_dir",
-                tmp_path,
-            ]
-        )
-        assert died.returncode == -signal.SIGKILL
+        assert dying.run(command, pattern, nth) == -signal.SIGKILL
     finishes_unchanged(mode, tmp_path)
 
 
@@ -173,10 +118,8 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", fill_up)
         assert "disk is full" in coherl(*commands["offline"], "--base_dir", tmp_path, status=2).err
-    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
-        "000000",
-        "000001",
-    ]
+    kept = sorted(path.name for path in (tmp_path / "checkpoints").iterdir())
+    assert kept == ["000000", "000001"]
     finishes_unchanged("offline", tmp_path)
 
 
@@ -196,14 +139,10 @@ def test_only_harmless_changes_may_resume(coherl, commands, breakout, finishes_u
 def test_a_checkpoint_from_a_later_release_is_not_mistaken_for_damage(
     coherl, commands, unbroken, tmp_path
 ):
-    manifest = (
-        shutil.copytree(unbroken / "offline", tmp_path / "run")
-        / "checkpoints"
-        / "000003"
-        / "checkpoint.json"
-    )
+    run = shutil.copytree(unbroken / "offline", tmp_path / "run")
+    manifest = run / "checkpoints" / "000003" / "checkpoint.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
-    assert "Upgrade" in coherl(*commands["offline"], "--base_dir", tmp_path / "run", status=2).err
+    assert "Upgrade" in coherl(*commands["offline"], "--base_dir", run, status=2).err
 
 
 def test_a_run_without_its_checkpoints_keeps_its_metrics(coherl, commands, unbroken, tmp_path):

@@ -28,30 +28,15 @@ def test_a_run_is_the_one_that_train_makes_and_goes_on_with_more_iterations(
     sweep("sweep.alphas = [0.5]")
     sweep("sweep.alphas = [0.5]", flags=["--iterations", 3])
     alone, swept = tmp_path / "alone", sweep.base_dir / started[0]
-    coherl(
-        "train",
-        "--base_dir",
-        alone,
-        "--gin_files",
-        FIXTURES / "sweep/lab.gin",
-        "--alpha",
-        0.5,
-        "--iterations",
-        3,
-    )
+    flags = "--gin_files", FIXTURES / "sweep/lab.gin", "--alpha", 0.5, "--iterations", 3
+    coherl("train", "--base_dir", alone, *flags)
     assert metrics(swept) == metrics(alone)
     assert same_arrays(swept, alone)
     assert (swept / "config.gin").read_text() == (alone / "config.gin").read_text()
     header, row, _ = sweep(flags=["--status"]).out.splitlines()
     assert header.split() == ["run", "state", "iterations", "latest", "return", "time", "left"]
-    assert row.split() == [
-        swept.name,
-        "finished",
-        "3/3",
-        f"{metrics(alone)[-1]['train_return']:.2f}",
-        "(train)",
-        "-",
-    ]
+    latest = f"{metrics(alone)[-1]['train_return']:.2f}"
+    assert row.split() == [swept.name, "finished", "3/3", latest, "(train)", "-"]
 
 
 @pytest.mark.parametrize("values", [[0.01, 0.5], [0.01]])
@@ -75,17 +60,8 @@ def test_a_finished_run_with_other_settings_is_reported(sweep, started):
 
 def test_data_may_move_but_not_change(sweep, started, coherl, tmp_path):
     for name, seed in (("data", 0), ("other", 1)):
-        coherl(
-            "collect",
-            "--game",
-            "CartPole-v1",
-            "--steps",
-            200,
-            "--seed",
-            seed,
-            "--out",
-            tmp_path / name / "cartpole_v1",
-        )
+        flags = "--game", "CartPole-v1", "--steps", 200, "--seed", seed
+        coherl("collect", *flags, "--out", tmp_path / name / "cartpole_v1")
     game = ["--game", "CartPole-v1", "--steps", 5]
     sweep(flags=[*game, "--data", tmp_path / "data"])
     assert "which is other data" in sweep(flags=[*game, "--data", tmp_path / "other"], status=2).err

@@ -12,7 +12,7 @@ import pytest
 from coherl.support import memory
 from coherl.sweep import local
 
-from support import ROOT, TINY, metrics
+from support import SMALL_BATCH, TINY, metrics
 
 AWKWARD = 'it\'s "$HOME" `touch x`; \\n % # é\n'
 
@@ -74,10 +74,15 @@ def test_no_process_outlives_the_command_and_the_run_resumes(sweep, hold, reques
 
 
 def test_a_killed_run_is_reported_and_the_pool_is_kept_full(sweep, monkeypatch, tmp_path):
-    python = tmp_path / "python"  # kills itself, provided that a second one has started meanwhile
-    python.write_text(
-        f'#!/bin/sh\necho >> "{tmp_path}/n"\nsleep 3\n[ $(wc -l < "{tmp_path}/n") -gt 1 ] && kill -9 $$\n'
-    )
+    python, starts = tmp_path / "python", tmp_path / "starts"
+    python.write_text(f"""#!/bin/sh
+# Kills itself, provided that a second one starts within a minute.
+echo >> "{starts}"
+for try in $(seq 60); do
+  [ $(wc -l < "{starts}") -gt 1 ] && kill -9 $$
+  sleep 1
+done
+""")
     python.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(python))
     summary = sweep("sweep.seeds = [0, 1, 2]", flags=["--workers", 2], status=1).out
@@ -85,24 +90,13 @@ def test_a_killed_run_is_reported_and_the_pool_is_kept_full(sweep, monkeypatch, 
 
 
 @pytest.mark.parametrize("file", ["alpha_sweep.gin", "paper_offline.gin", "paper_online.gin"])
-def test_each_shipped_file_runs(sweep, request, breakout, tmp_path, file):
+def test_each_shipped_file_runs(sweep, script, request, breakout, tmp_path, file):
     (tmp_path / "Breakout").symlink_to(breakout)
-    shrunk = [
-        *TINY,
-        "--gin_bindings",
-        "sweep.games = ['Breakout']",
-        "sweep.seeds = [0]",
-        "--iterations",
-        "1",
-    ]
+    one_run = "sweep.games = ['Breakout']", "sweep.seeds = [0]"
+    shrunk = *TINY, "--iterations", "1", "--gin_bindings", SMALL_BATCH, *one_run
     if file == "alpha_sweep.gin":  # by its script, and in the pool
-        path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-        script = [ROOT / "scripts/alpha_sweep.sh", tmp_path, sweep.base_dir]
-        subprocess.run(
-            [*script, *shrunk, "--percent", "100", "--alpha", "0.03"],
-            env=os.environ | path,
-            check=True,
-        )
+        flags = "--percent", "100", "--alpha", "0.03"
+        script("alpha_sweep.sh", tmp_path, sweep.base_dir, *shrunk, *flags)
         expected = ["iqn_Breakout_alpha=0.03_seed=0"]
     elif file == "paper_offline.gin":
         request.getfixturevalue("started")
@@ -110,17 +104,9 @@ def test_each_shipped_file_runs(sweep, request, breakout, tmp_path, file):
         expected = ["iqn_Breakout_alpha=0_seed=0", "iqn_Breakout_alpha=0.1_seed=0"]
     else:
         request.getfixturevalue("started")
-        short = [
-            "Online.replay_frames = 500",
-            "Online.warmup_steps = 10",
-            "Environment.max_episode_steps = 30",
-        ]
-        sweep(
-            "sweep.agents = ['dqn', 'rainbow']",
-            *short,
-            files=[],
-            flags=["--gin_files", file, *shrunk],
-        )
+        short = "Online.replay_frames = 500", "Online.warmup_steps = 10"
+        bindings = "sweep.agents = ['dqn', 'rainbow']", "Environment.max_episode_steps = 30"
+        sweep(*bindings, *short, files=[], flags=["--gin_files", file, *shrunk])
         expected = ["dqn_Breakout_alpha=0_seed=0", "rainbow_Breakout_alpha=0_seed=0"]
     assert [run["name"] for run in sweep.status()] == expected
     losses = [metrics(sweep.base_dir / name)[0]["td_loss"] for name in expected]

@@ -5,10 +5,13 @@ import re
 
 import pytest
 
+from support import SMALL_BATCH
+
 SHRUNK = [
     "--seed", "0", "--iterations", "3", "--probe_states", "256", "--eval_steps", "20", "--gin_bindings",
-    "Online.iteration_steps = 2000", "Online.warmup_steps = 5900", "Offline.iteration_updates = 5",
-    "Environment.max_episode_steps = 20", "sweep.arms = [{'Run.alpha': 0.1}]",
+    "Online.iteration_steps = 400", "Online.warmup_steps = 1180", "Offline.iteration_updates = 5",
+    "Environment.max_episode_steps = 20", "sweep.arms = [{'Run.alpha': 0.1}]", "Evaluation.max_envs = 1",
+    SMALL_BATCH,
 ]  # fmt: skip
 HELD_OUT = {"MinAtar/Freeway-v1", "MinAtar/SpaceInvaders-v1"}
 
@@ -37,7 +40,7 @@ def test_results_come_from_other_games_than_the_choice_of_alpha(sweep):
 @pytest.mark.usefixtures("started")
 def test_the_script_goes_from_logs_to_both_reports(script, tmp_path):
     out = tmp_path / "my study"
-    script("study.sh", out, *SHRUNK)
+    script("study.sh", out, *SHRUNK, overrides={"collect": ("--steps", 300)})
     for stage, games in (("study_alpha", {"MinAtar/Breakout-v1"}), ("study", HELD_OUT)):
         with (out / f"{stage}_files/runs.csv").open(encoding="utf-8-sig") as file:
             runs = list(csv.DictReader(file))
