@@ -1,4 +1,4 @@
-"""The one table from Dopamine's gin names to ours. `config.translation` applies it; docs/dopamine.md explains it.
+"""The one table from Dopamine's gin names to ours. `translation.py` applies it; docs/dopamine.md explains it.
 
 Values are plain. One of Dopamine's references reads "@name", without its module; one of ours is a `Part`.
 """
