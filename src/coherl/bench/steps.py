@@ -10,15 +10,15 @@ from coherl.backend import compiling, lanes
 from coherl.batch import Spec
 from coherl.bench import hlo
 from coherl.loops import offline, online, tuning
-from coherl.loops.learner import LossSums
 from coherl.loops.settings import Settings
+from coherl.loops.sums import LossSums
 from coherl.replay import feeds, ring, tiles
 from coherl.replay.rows import Columns
 
 _TILES_PER_FRAME = 4  # distinct ones, about as in Seaquest
 
 
-class Step(NamedTuple):
+class CompiledStep(NamedTuple):
     program: compiling.Compiled
     static: tuple[Any, ...]
     arrays: tuple[Any, ...]  # the other arguments, as trees of shapes
@@ -32,7 +32,7 @@ class Step(NamedTuple):
 
 def offline_step(
     settings: Settings, spec: Spec, num_lanes: int, num_frames: int, platform: str
-) -> Step:
+) -> CompiledStep:
     """From tiles on the device, as for 5% of a replay log."""
     updates = tuning.dispatch_updates(settings, spec, platform)
 
@@ -45,10 +45,10 @@ def offline_step(
         return state, sums, feeds.Resident(frames, columns, numbers), [keys, keys], jnp.int32(0)
 
     static = settings.agent, spec, settings.window(spec), updates
-    return Step(offline.dispatch, static, jax.eval_shape(arrays), updates, num_frames)
+    return CompiledStep(offline.dispatch, static, jax.eval_shape(arrays), updates, num_frames)
 
 
-def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[Step]:
+def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[CompiledStep]:
     capacity = settings.online.replay_frames
 
     def arrays() -> tuple[Any, ...]:
@@ -56,22 +56,19 @@ def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[Step]:
         empty = ring.empty(capacity, spec, prioritized=settings.online.prioritized)
         rings = lanes.stack([empty] * num_lanes)
         stacks = jnp.zeros((num_lanes, spec.stack, *spec.frame_shape), spec.dtype)
-        cues, turns = (
-            jnp.zeros((num_lanes, 2), jnp.uint32),
-            jnp.zeros((num_lanes, len(ring.Turn._fields))),
-        )
-        carry, ticks = (state, rings.priorities, sums), jnp.zeros(num_lanes, jnp.int32)
-        return (
-            (stacks, state.params, stacks[:, 0], cues),
-            (rings, stacks, turns),
-            (carry, rings._replace(priorities=None), keys, ticks),
-        )
+        cues = jnp.zeros((num_lanes, 2), jnp.uint32)
+        turns = jnp.zeros((num_lanes, len(ring.Turn._fields)))
+        carry, clocks = (state, rings.priorities, sums), jnp.zeros((num_lanes, 2), jnp.int32)
+        to_act = (stacks, state.params, stacks[:, 0], cues)
+        to_store = (rings, stacks, turns)
+        to_update = (carry, rings._replace(priorities=None), keys, clocks)
+        return to_act, to_store, to_update
 
     to_act, to_store, to_update = jax.eval_shape(arrays)
     return [
-        Step(online.act, (settings.agent, spec), to_act),
-        Step(online.store, (), to_store, replay_rows=capacity),
-        Step(
+        CompiledStep(online.act, (settings.agent, spec), to_act),
+        CompiledStep(online.store, (), to_store, replay_rows=capacity),
+        CompiledStep(
             online.update,
             (settings.agent, spec, settings.window(spec)),
             to_update,
@@ -80,7 +77,7 @@ def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[Step]:
     ]
 
 
-def copies_of_the_replay(step: Step, kernels: list[hlo.Kernel]) -> list[str]:
+def copies_of_the_replay(step: CompiledStep, kernels: list[hlo.Kernel]) -> list[str]:
     """The kernels that write out an array with a value for each row of the replay, even its smallest column."""
     return [
         kernel.name
@@ -98,4 +95,4 @@ def _for_any_learner(
     state = lanes.stack(
         [agents.init(settings.agent, spec, keys[0], settings.run.alpha)] * num_lanes
     )
-    return state, LossSums.zero(num_lanes, None), keys
+    return state, LossSums.zero(settings.agent, spec, num_lanes, None), keys

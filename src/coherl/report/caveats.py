@@ -8,7 +8,7 @@ import numpy as np
 from coherl.report.analysis import Analysis
 from coherl.report.finding import Found
 from coherl.report.groups import Group
-from coherl.report.run import RETURNS, UNKNOWN_GAME, Run
+from coherl.report.run import RETURNS, UNKNOWN_GAME, LoggedRun
 
 PAPER_LENGTH = {"offline": 200 * 62_500, "online": 200 * 250_000}
 UNITS = {"offline": "updates", "online": "agent steps"}
@@ -60,20 +60,17 @@ def _labels(groups: Iterable[Group]) -> str:
     return listed((f"“{group.label}”" for group in groups), most=2)
 
 
-def _share(run: Run, analysis: Analysis) -> float:
-    return (
-        min(run.iterations, analysis.window.stop)
-        * (run.iteration_length or 0)
-        / PAPER_LENGTH[run.mode]
-    )
+def _share(run: LoggedRun, analysis: Analysis) -> float:
+    iterations = min(run.iterations, analysis.window.stop)
+    return iterations * (run.iteration_length or 0) / PAPER_LENGTH[run.mode]
 
 
-def _longest(group: Group, analysis: Analysis, below: float) -> Run | None:
+def _longest(group: Group, analysis: Analysis, below: float) -> LoggedRun | None:
     run = max(group.runs, key=lambda run: _share(run, analysis))
     return run if 0 < _share(run, analysis) < below else None
 
 
-def _length(run: Run, analysis: Analysis) -> str:
+def _length(run: LoggedRun, analysis: Analysis) -> str:
     share, whole = _share(run, analysis), PAPER_LENGTH[run.mode]
     percent = np.format_float_positional(100 * share, precision=2, fractional=False, trim="-")
     return f"{round(share * whole):,} {UNITS[run.mode]}, {percent}% of the paper's {whole:,}"
@@ -182,11 +179,9 @@ def _games(analysis: Analysis) -> Iterator[str]:
             f"“{reference.label}” in that game. Intervals take that peak as fixed. normalization.csv lists the peaks."
         )
     if unscored := sorted(set(analysis.games) - scored - {UNKNOWN_GAME}):
-        cause = (
-            f"“{reference.label}” has no mean return above 0 in"
-            if reference
-            else "No human score is known for"
-        )
+        cause = "No human score is known for"
+        if reference:
+            cause = f"“{reference.label}” has no mean return above 0 in"
         yield (
             f"{cause} {listed(unscored, most=10)}. Such games are left out of the normalized score and its profiles, "
             "and count everywhere else."

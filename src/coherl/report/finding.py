@@ -8,14 +8,14 @@ from pathlib import Path
 from coherl import games
 from coherl.errors import UserError, require, suggest
 from coherl.report import dopamine, run
-from coherl.report.run import UNKNOWN_GAME, Run
+from coherl.report.run import UNKNOWN_GAME, LoggedRun
 from coherl.runs.folder import RunFolder
 from coherl.support import progress
 
 
 @dataclasses.dataclass(frozen=True)
 class Found:
-    runs: list[Run]
+    runs: list[LoggedRun]
     unreadable: list[str]  # a sentence for each file that could not be used
     left_out_games: list[str]
 
@@ -28,7 +28,9 @@ def find(
         require(path.exists(), f"{path} does not exist. Name folders that hold runs.")
     unreadable: list[str] = []
 
-    def attempt(reader: Callable[..., Run | list[Run]], *arguments: object) -> list[Run]:
+    def attempt(
+        reader: Callable[..., LoggedRun | list[LoggedRun]], *arguments: object
+    ) -> list[LoggedRun]:
         try:
             result = reader(*arguments)
         except (UserError, OSError) as error:
@@ -39,7 +41,7 @@ def find(
     folders, logs, published = _search(paths, unreadable)
     bases = [dopamine.run_folder(newest) for newest, *_ in logs]
     names = _names([folder.path for folder in folders] + bases)
-    runs: list[Run] = []
+    runs: list[LoggedRun] = []
     with progress.track("Reading", len(folders) + len(logs), "runs") as advance:
         for folder in folders:
             runs += attempt(run.read, folder, names[folder.path])
@@ -70,17 +72,17 @@ def find(
     runs += _chosen(
         [r for file in curves for r in attempt(dopamine.read_published, *file)], baselines
     )
+    if not runs and unreadable:
+        raise UserError(unreadable[0])
     require(
         runs,
-        unreadable[0]
-        if unreadable
-        else f"There are no runs in {', '.join(map(str, paths))}. Name the --base_dir of a run or a sweep, "
+        f"There are no runs in {', '.join(map(str, paths))}. Name the --base_dir of a run or a sweep, "
         "Dopamine's logs folder, or its baselines/atari/data.",
     )
     return Found(runs, unreadable, sorted(known - shown - {r.game for r in runs}))
 
 
-def _chosen(published: list[Run], agents: list[str] | None) -> list[Run]:
+def _chosen(published: list[LoggedRun], agents: list[str] | None) -> list[LoggedRun]:
     if agents is None:
         return published
     available = sorted({r.published_as for r in published})
@@ -133,11 +135,10 @@ def _walk(
         path, onerror=lambda error: unreadable.append(f"{error}."), followlinks=True
     ):
         folder, real = RunFolder(Path(name)), Path(name).resolve()
-        children[:] = (
-            []
-            if real in seen or folder.is_run()
-            else sorted(c for c in children if not c.startswith("."))
-        )
+        if real in seen or folder.is_run():
+            children.clear()
+        else:
+            children[:] = sorted(child for child in children if not child.startswith("."))
         if real not in seen:
             seen.add(real)
             yield folder, [folder.path / file for file in sorted(files)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from coherl.report.analysis import METRICS, Analysis
 from coherl.report.groups import Group
-from coherl.report.run import Run
+from coherl.report.run import LoggedRun
 
 Row = tuple[object, ...]
 _BOUNDS = ("low", "high")
@@ -21,7 +21,7 @@ def all_of(analysis: Analysis) -> dict[str, str]:
     return {f"{table.__name__.lstrip('_')}.csv": _text(table(analysis)) for table in tables}
 
 
-def status(run: Run) -> str:
+def status(run: LoggedRun) -> str:
     if run.is_unfinished:
         return "unfinished"
     return "finished" if run.planned_iterations else ""
@@ -82,30 +82,13 @@ def _iqm(analysis: Analysis) -> Iterator[Row]:
 
 
 def _final(analysis: Analysis) -> Iterator[Row]:
-    yield (
-        "group",
-        "alpha",
-        "returns",
-        "metric",
-        "games",
-        "first_iteration",
-        "last_iteration",
-        "iqm",
-        *_BOUNDS,
-    )
+    window = ("first_iteration", "last_iteration")
+    yield "group", "alpha", "returns", "metric", "games", *window, "iqm", *_BOUNDS
     first, last = analysis.window[0], analysis.window[-1]
     for metric, finals in analysis.final_iqms.items():
         for group, final in finals.items():
-            yield (
-                group.label,
-                group.alpha,
-                _kind(group),
-                metric,
-                len(final.games),
-                first,
-                last,
-                *final.estimate,
-            )
+            about_group = (group.label, group.alpha, _kind(group))
+            yield *about_group, metric, len(final.games), first, last, *final.estimate
 
 
 def _profiles(analysis: Analysis) -> Iterator[Row]:

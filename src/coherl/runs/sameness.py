@@ -3,8 +3,11 @@
 To add a setting, give it a line in `ADDED`, and name it in `FREE` if it does not change what is learned.
 """
 
-import re
-from collections.abc import Collection
+import zlib
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from coherl.gin_text.syntax import from_text, references_in
 
 Bindings = dict[str, str]  # every setting in force: its gin name, and its value as gin text
 
@@ -12,6 +15,18 @@ Bindings = dict[str, str]  # every setting in force: its gin name, and its value
 ADDED: Bindings = {
     "Run.keep_final_replay": "True",
     "Run.require_gpu": "None",
+    "Run.init_from": "None",
+    "Run.wandb": "None",
+    "Agent.activation": "None",
+    "Agent.dense_layer": "None",
+    "Agent.feature_layer": "None",
+    "Agent.output_layer": "None",
+    "Agent.losses": "()",
+    "Agent.alpha_schedule": "None",
+    "Agent.bootstrap": "None",
+    "Agent.augmentation": "None",
+    "Agent.hooks": "()",
+    "Probe.layers": "()",
 }
 
 DATA_PATHS = ("Offline.data", "Probe.data")
@@ -25,6 +40,7 @@ EVALUATION = (
 # These do not change what is learned. The data and the ROM may move, since their checksums are compared.
 FREE = frozenset({
     "Run.iterations", "Run.keep_checkpoints", "Run.keep_weights_every", "Run.keep_final_replay", "Run.require_gpu",
+    "Run.wandb", "Probe.layers",
     "Offline.placement", "Offline.device_bytes", "Offline.dispatch_updates",
     "Environment.rom", *DATA_PATHS, *EVALUATION,
 })  # fmt: skip
@@ -63,9 +79,10 @@ def user_modules(bindings: Bindings) -> list[str]:
     >>> user_modules({"Agent.torso": "@lab.nets.Wide()", "Agent.head": "@Scalar()", "Environment.game": "'toy:A-v0'"})
     ['lab.nets', 'toy']
     """
-    parts = [text for text in bindings.values() if text.startswith(("@", "("))]
-    modules = {module for text in parts for module in re.findall(r"@([\w.]+)\.\w+\(\)", text)}
-    modules.add(bindings["Environment.game"].strip("'").rpartition(":")[0])
+    modules = {part.rpartition(".")[0] for part in _parts_in(bindings.values())}
+    game = from_text(bindings["Environment.game"])
+    if isinstance(game, str):
+        modules.add(game.rpartition(":")[0])
     return sorted(modules - {""})
 
 
@@ -75,7 +92,7 @@ def missing(recorded: Bindings) -> Bindings:
         return {}
     parts = {_part(name) for name in recorded}
     # A part may have had no settings.
-    parts |= {text[1:-2] for text in recorded.values() if text.startswith("@")}
+    parts |= _parts_in(recorded.values())
     return {
         name: text for name, text in ADDED.items() if name not in recorded and _part(name) in parts
     }
@@ -112,14 +129,38 @@ def of_group(bindings: Bindings, *, is_offline: bool) -> Bindings:
     """The settings that runs must share for a report to pool them."""
     ignored = (FREE | _POOLED) - _NOT_POOLED
     unused_parts = {"Online" if is_offline else "Offline"}
-    if float(bindings["Run.alpha"]) == 0:  # the penalty is off, whatever its form
-        ignored |= {"Agent.regularizer", "Agent.penalty_scale"}
-        unused_parts.add(bindings.get("Agent.regularizer", "None").strip("@()"))
+    if from_text(bindings["Run.alpha"]) == 0:  # the penalty is off, whatever its form
+        idle = {"Agent.regularizer", "Agent.penalty_scale", "Agent.alpha_schedule"}
+        ignored |= idle
+        others = {name: text for name, text in bindings.items() if name not in idle}
+        unused_parts |= _parts_in(bindings.get(name, "None") for name in idle)
+        unused_parts -= _parts_in(others.values())
     return {
         name: text
         for name, text in bindings.items()
         if name not in ignored and _part(name) not in unused_parts
     }
+
+
+def for_pooling(record: dict[str, Any]) -> Bindings:
+    """A run's settings, with words for the kind of its parent in place of the parent's path.
+
+    So runs that start from the seeds of one group form one group themselves.
+    """
+    settings, parent = completed(record["settings"]), record.get("parent")
+    if not (parent and parent.get("settings")):
+        return settings
+    shared = of_group(for_pooling(parent), is_offline=parent["mode"] == "offline")
+    digest = zlib.crc32(repr(sorted(shared.items())).encode())
+    kind = f"{parent['mode']} run {digest:08x} at iteration {parent['iteration']}"
+    if parent["game"] != record["game"]:
+        kind += f" on {parent['game']}"
+    return settings | {"Run.init_from": repr(kind)}
+
+
+def _parts_in(texts: Iterable[str]) -> set[str]:
+    """The gin names of the parts that these values refer to."""
+    return {reference.name for text in texts for reference in references_in(from_text(text))}
 
 
 def _part(name: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from coherl.errors import UserError
+from coherl.gin_text.syntax import from_text
 from coherl.runs import sameness
 from coherl.runs.folder import Metrics, RunFolder
 from coherl.support import files
@@ -25,6 +26,7 @@ class Order:
     settings: sameness.Bindings
     # By path, as the sweep last checked it.
     data_stamps: dict[str, str] = dataclasses.field(default_factory=dict)
+    preset: str | None = None  # that the settings are of, which `config` alone may not tell
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Job:
         """With any settings that were added since it was written, at the values that it then meant."""
         order = self._read(RunFolder(self.path).job_path.name, Order)
         if order is None or not sameness.is_sound(order.settings):
+            return None
+        if type(from_text(order.settings.get("Run.iterations", ""))) is not int:
             return None
         added = sameness.missing(order.settings)
         return dataclasses.replace(
@@ -96,10 +100,8 @@ class Job:
             return Progress()
         if not done:
             return Progress()
-        kind = next(
-            (kind for kind in ("eval", "train") if recent[-1].get(f"{kind}_return") is not None),
-            None,
-        )
+        kinds = [kind for kind in ("eval", "train") if recent[-1].get(f"{kind}_return") is not None]
+        kind = kinds[0] if kinds else None
         return Progress(done, recent[-1].get(f"{kind}_return"), kind, _iteration_seconds(recent))
 
     def claim(self) -> IO[bytes] | None:
@@ -139,19 +141,15 @@ def _iteration_seconds(recent: list[Metrics]) -> float | None:
         return statistics.median_low(
             later - earlier for earlier, later in itertools.pairwise(times)
         )
-    work, rate = (
-        recent[-1].get("steps") or recent[-1].get("updates"),
-        recent[-1].get("steps_per_second"),
-    )
+    work = recent[-1].get("steps") or recent[-1].get("updates")
+    rate = recent[-1].get("steps_per_second")
     return work / rate if work and rate else None
 
 
 def under(base_dir: Path) -> list[Job]:
-    return (
-        [Job(path) for path in sorted(base_dir.iterdir()) if path.is_dir()]
-        if base_dir.is_dir()
-        else []
-    )
+    if not base_dir.is_dir():
+        return []
+    return [Job(path) for path in sorted(base_dir.iterdir()) if path.is_dir()]
 
 
 def lock_within(file: IO[bytes], seconds: float) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from coherl.errors import UserError, require
+from coherl.gin_text.syntax import from_text
 from coherl.replay.dataset import from_source
 from coherl.runs import checkpoints, sameness
 from coherl.runs.folder import RunFolder
@@ -79,11 +80,9 @@ def place(cells: Cells, base_dir: Path) -> list[Status]:
             conflicts[base_dir / name] = changes
     if conflicts:
         path, changes = next(iter(conflicts.items()))
-        others = (
-            f" So do {len(conflicts) - 1:,} more of the sweep's folders."
-            if len(conflicts) > 1
-            else ""
-        )
+        others = ""
+        if len(conflicts) > 1:
+            others = f" So do {len(conflicts) - 1:,} more of the sweep's folders."
         raise UserError(
             f"{path} holds a run with other settings: {sameness.in_words(changes)}.{others}\n"
             "Choose a new --base_dir, or make the setting an axis with both values to keep both."
@@ -100,7 +99,7 @@ def write_orders(cells: Cells, statuses: list[Status]) -> None:
     imports = [[statement.module, str(statement.folder)] for statement in cells.imports]
     for cell, found in zip(cells.cells, statuses, strict=True):
         stamps = {path: cells.datasets.stamp(path) for path in _data_paths(cell).values() if path}
-        order = Order(cell.config.text(), imports, cell.bindings, stamps)
+        order = Order(cell.config.text(), imports, cell.bindings, stamps, cell.config.preset())
         if order != found.job.order():
             found.job.write_order(order)
 
@@ -127,11 +126,8 @@ def _names(cells: Cells, earlier: dict[str, _Earlier]) -> list[str]:
     def recognize(cell: Cell) -> str | None:
         def likeness(name: str) -> tuple[int, bool, bool]:
             before = earlier[name]
-            return (
-                len(before.settings.items() & cell.bindings.items()),
-                before.has_work,
-                name == cell.name,
-            )
+            shared_settings = len(before.settings.items() & cell.bindings.items())
+            return shared_settings, before.has_work, name == cell.name
 
         return max(by_identity.get(cells.identity(cell.bindings), ()), key=likeness, default=None)
 
@@ -141,9 +137,9 @@ def _names(cells: Cells, earlier: dict[str, _Earlier]) -> list[str]:
     for cell, name in zip(cells.cells, recognized, strict=True):
         if name is None:
             name = cell.name
-            changes = (
-                _changes(cells, earlier[name].settings, cell.bindings) if name in earlier else {}
-            )
+            changes = {}
+            if name in earlier:
+                changes = _changes(cells, earlier[name].settings, cell.bindings)
             if name.casefold() in taken or changes.keys() & set(cells.grid.further_axes):
                 name = cell.full_name
             require(
@@ -206,7 +202,7 @@ class _SameData:
             name: _REPLACED.format(repr(path))
             for name, path in paths.items()
             if path in self._paths_in_use
-            and before.settings[name] != "None"
+            and from_text(before.settings[name]) is not None
             and not self._holds(path, before, name)
         }
 
@@ -217,10 +213,8 @@ class _SameData:
         accepted = (saved.get("stamp"), before.order and before.order.data_stamps.get(path))
         if self._cells.datasets.stamp(path) in accepted:
             return True
-        rule, seed = (
-            before.settings["Offline.selection"].strip("'"),
-            int(before.settings["Offline.selection_seed"]),
-        )
+        rule = from_text(before.settings["Offline.selection"])
+        seed = from_text(before.settings["Offline.selection_seed"])
         if name == "Probe.data":
             rule, seed = "rows", 0
         return self._fingerprint(path, saved["percent"], rule, seed) == saved["fingerprint"]

@@ -1,5 +1,6 @@
 """The process of one pack of runs. The local executor starts it as `python -m coherl.sweep.worker RUN ...`."""
 
+import dataclasses
 import os
 import signal
 import socket
@@ -40,9 +41,8 @@ def train(jobs: Sequence[Job]) -> int:
             _note_outcome(job, failures.get(job))
     if not failures:
         return 0
-    return (
-        2 if any(isinstance(failure, UserError | OSError) for failure in failures.values()) else 1
-    )
+    is_users_to_mend = any(isinstance(each, UserError | OSError) for each in failures.values())
+    return 2 if is_users_to_mend else 1
 
 
 def _note_outcome(job: Job, failure: Exception | None) -> None:
@@ -97,7 +97,8 @@ def _config(job: Job) -> "Config":
     imports = [
         syntax.Import(module, module, Path(folder), "the sweep") for module, folder in order.imports
     ]
-    return config.build([*imports, *syntax.read_binding(order.config)])
+    built = config.build([*imports, *syntax.read_binding(order.config)])
+    return dataclasses.replace(built, started_from=order.preset)
 
 
 def _end_with_the_pool() -> None:
