@@ -22,9 +22,34 @@ def test_other_data_at_the_same_path_is_not_pooled(coherl, sweep, started, tmp_p
     record_play(coherl, tmp_path / "data", seed=1)
     for seeds in ("[0, 1]", "[1]"):
         assert "now holds other data" in sweep(f"sweep.seeds = {seeds}", flags=flags, status=2).err
+    (tmp_path / "link").symlink_to(tmp_path / "data")
+    for spelling in ("link", "runs/../data"):
+        respelled = ["--data", tmp_path / spelling, *flags[2:], "--seed", 1]
+        assert "now holds other data" in sweep(flags=respelled, status=2).err
     record_play(coherl, tmp_path / "data", seed=0)  # new files with the first content
     sweep("sweep.seeds = [0, 1]", flags=flags)
     assert len(started) == 2
+
+
+def test_a_seed_on_data_at_another_path_draws_a_warning(coherl, sweep, started, tmp_path):
+    def notices(data, seed):
+        flags = ["--data", tmp_path / data, "--game", "CartPole-v1", "--steps", 3, "--seed", seed]
+        return sweep(flags=flags).err
+
+    record_play(coherl, tmp_path / "data", seed=0)
+    record_play(coherl, tmp_path / "other", seed=1)
+    assert "another path" not in notices("data", 0) + notices("data", 1)
+    assert "also holds 2 runs on data at another path" in notices("other", 2)
+    assert len(started) == 3
+
+
+def test_the_status_names_damaged_metrics(sweep, started):
+    sweep()
+    with (sweep.base_dir / started[0] / "metrics.jsonl").open("a") as metrics:
+        metrics.write("null\n")
+    assert "metrics.jsonl is damaged" in sweep(flags=["--status"]).out
+    sweep()
+    assert sweep.states() == [("finished", 2)]
 
 
 def test_a_waiting_run_does_not_start_on_data_that_was_replaced(

@@ -43,6 +43,7 @@ class Progress(NamedTuple):
     latest_return: float | None = None
     return_kind: str | None = None  # "eval", or "train" for a run without evaluation
     iteration_seconds: float | None = None  # of late
+    is_damaged: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Job:
         try:
             done, recent = folder.recent_metrics(_RECENT_LINES) if folder.is_run() else (0, [])
         except UserError:
-            return Progress()
+            return Progress(is_damaged=True)
         if not done:
             return Progress()
         kinds = [kind for kind in ("eval", "train") if recent[-1].get(f"{kind}_return") is not None]

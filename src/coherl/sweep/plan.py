@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from coherl.runs.folder import RunFolder
 from coherl.runs.sameness import Bindings
 from coherl.support import files, progress
 from coherl.sweep import jobs, status
-from coherl.sweep.cells import Cell, Cells
+from coherl.sweep.cells import DATA, Cell, Cells
 from coherl.sweep.jobs import Job, Order
 from coherl.sweep.status import Status
 
@@ -76,20 +77,26 @@ def place(cells: Cells, base_dir: Path) -> list[Status]:
                 before.settings.get(name) != cell.bindings[name] for name in sameness.EVALUATION
             )
     # A narrowed grid's runs would still be pooled with these.
-    for name in sorted(earlier.keys() - set(names)):
-        if earlier[name].has_work and (changes := same_data.changes_in_place(earlier[name])):
+    outside = [name for name in sorted(earlier.keys() - set(names)) if earlier[name].has_work]
+    for name in outside:
+        if changes := same_data.changes_in_place(earlier[name]):
             conflicts[base_dir / name] = changes
     if conflicts:
         path, changes = next(iter(conflicts.items()))
         others = ""
         if len(conflicts) > 1:
-            others = f" So do {len(conflicts) - 1:,} more of the sweep's folders."
+            others = f" The same goes for {status.counted(len(conflicts) - 1, 'other folder')}."
         raise UserError(
             f"{path} holds a run with other settings: {sameness.in_words(changes)}.{others}\n"
             "Choose a new --base_dir, or make the setting an axis with both values to keep both."
         )
     unstarted = zip(cells.cells, statuses, strict=True)
     _require_parents([cell for cell, found in unstarted if not found.iterations_done])
+    if elsewhere := [name for name in outside if same_data.is_from_elsewhere(earlier[name])]:
+        progress.say(
+            f"Warning: {base_dir} also holds {status.counted(len(elsewhere), 'run')} on data at another path, "
+            f"such as {elsewhere[0]}. A report will pool them with these. A new --base_dir keeps them apart."
+        )
     if rescored:
         progress.say(
             f"Warning: {status.counted(rescored, 'run')} began with other evaluation settings. "
@@ -183,8 +190,11 @@ class _SameData:
 
     def __init__(self, cells: Cells) -> None:
         self._cells = cells
-        self._paths_in_use = {
-            path for cell in cells.cells for path in _data_paths(cell).values() if path
+        paths = {path for cell in cells.cells for path in _data_paths(cell).values() if path}
+        # By real path, since links and ".." give one folder many spellings.
+        self._paths_in_use = {os.path.realpath(path): path for path in paths}
+        self._offline_games = {
+            cell.bindings["Environment.game"] for cell in cells.cells if _data_paths(cell)[DATA]
         }
         self._fingerprint = functools.cache(self._read_fingerprint)
 
@@ -206,16 +216,31 @@ class _SameData:
 
     def changes_in_place(self, before: _Earlier) -> dict[str, str]:
         """For a run outside the grid, whose data the grid reads too."""
-        paths = {
-            name: (before.record.get(key) or {}).get("path") for name, key in _RECORDED.items()
-        }
+        paths = {name: self._path_in_use(before, name) for name in _RECORDED}
         return {
             name: _REPLACED.format(repr(path))
             for name, path in paths.items()
-            if path in self._paths_in_use
+            if path
             and from_text(before.settings[name]) is not None
             and not self._holds(path, before, name)
         }
+
+    def is_from_elsewhere(self, before: _Earlier) -> bool:
+        """Whether a run outside the grid trained on one of its games, but at a path that it does not read.
+
+        That may be meant, as with a dataset for each seed. So the data is not read to compare it.
+        """
+        return (
+            DATA not in self._cells.grid.swept
+            and before.settings["Environment.game"] in self._offline_games
+            and bool(before.record.get(_RECORDED[DATA]))
+            and not self._path_in_use(before, DATA)
+        )
+
+    def _path_in_use(self, before: _Earlier, name: str) -> str | None:
+        """The grid's spelling of the path that a run read, if the grid reads it too."""
+        path = (before.record.get(_RECORDED[name]) or {}).get("path")
+        return self._paths_in_use.get(os.path.realpath(path)) if path else None
 
     def _holds(self, path: str, before: _Earlier, name: str) -> bool:
         saved = before.record.get(_RECORDED[name])

@@ -120,6 +120,8 @@ def _status(
         state, note = "failed", f"its Slurm job ended early ({how})"
         if not squeue.is_installed():
             state, note = "stopped", "or still in Slurm's queue, which this machine cannot see"
+    elif done.is_damaged:
+        state, note = "stopped", "metrics.jsonl is damaged, and resuming rewrites it"
     elif attempt or done.iterations:
         state, note = "stopped", ""
     else:
