@@ -114,6 +114,15 @@ def test_collect_never_overwrites(coherl, breakout):
     assert (info["format"], info["game"], info["frames"]) == ("coherl", "Breakout", 1500)
 
 
+def test_flags_without_effect_draw_a_notice(coherl, tmp_path):
+    collect = ["collect", "--game", "CartPole-v1", "--steps", 100, "--out"]
+    assert "no effect" not in coherl(*collect, tmp_path / "a").err
+    assert "--epsilon has no effect" in coherl(*collect, tmp_path / "b", "--epsilon", 0).err
+    info = ["data", "info", tmp_path / "a", "--percent", 50, "--selection_seed", 1]
+    assert "--selection_seed has no effect" in coherl(*info).err
+    assert "no effect" not in coherl(*info, "--selection", "random_shards").err
+
+
 @pytest.mark.parametrize("terminal", [False, True])
 def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(monkeypatch, terminal):
     clock, screen = [0.0], io.StringIO()

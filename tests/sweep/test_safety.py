@@ -43,8 +43,9 @@ def test_a_seed_on_data_at_another_path_draws_a_warning(coherl, sweep, started, 
     assert len(started) == 3
 
 
-def test_the_status_names_damaged_metrics(sweep, started):
+def test_the_status_names_idle_flags_and_damaged_metrics(sweep, started):
     sweep()
+    assert "--seed has no effect" in sweep(flags=["--status", "--seed", 1]).err
     with (sweep.base_dir / started[0] / "metrics.jsonl").open("a") as metrics:
         metrics.write("null\n")
     assert "metrics.jsonl is damaged" in sweep(flags=["--status"]).out

@@ -227,3 +227,21 @@ def test_a_mistake_is_named_and_writes_nothing(coherl, tmp_path, monkeypatch, ar
     action, *rest = arguments.split()
     assert message in coherl("theory", action, "--out", "out", *rest, status=2).err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        ("analyze", "analysis.csv"),
+        ("analyze chain --states 2 --features", "analysis.csv"),
+        ("bound --chain", "bound_trials.csv"),
+    ],
+)
+def test_a_result_never_replaces_an_input(coherl, tmp_path, monkeypatch, arguments, name):
+    monkeypatch.chdir(tmp_path)
+    matrix = "0.5,0.5\n0.25,0.75\n"
+    (tmp_path / name).write_text(matrix)
+    assert (
+        "is an input" in coherl("theory", *arguments.split(), name, "--out", tmp_path, status=2).err
+    )
+    assert (tmp_path / name).read_text() == matrix

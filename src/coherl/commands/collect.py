@@ -7,6 +7,8 @@ from pathlib import Path
 from coherl.commands import flags
 from coherl.errors import require
 
+_EPSILON = 0.01
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -20,9 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--epsilon",
         type=float,
-        default=0.01,
         metavar="E",
-        help="the policy's share of random actions; default 0.01",
+        help=f"the policy's share of random actions; default {_EPSILON}",
     )
     parser.add_argument(
         "--rom", metavar="FILE", help="play this ROM instead of ale-py's or the policy's"
@@ -40,7 +41,8 @@ def run(args: argparse.Namespace) -> None:
 
     out = Path(args.out).expanduser()
     require(args.game or args.policy, "Name a --game, or a run to play with as --policy.")
-    require(0 <= args.epsilon <= 1, f"--epsilon must lie in [0, 1], not {args.epsilon}.")
+    epsilon = _EPSILON if args.epsilon is None else args.epsilon
+    require(0 <= epsilon <= 1, f"--epsilon must lie in [0, 1], not {epsilon}.")
     files.require_vacant(out)
     game = args.game and envs.resolve(args.game)
     sticky = games.sticky_of_id(args.game) if args.game else None
@@ -53,8 +55,9 @@ def run(args: argparse.Namespace) -> None:
         if sticky is not None:
             environment = dataclasses.replace(environment, sticky=sticky)
         origin = {"policy": str(trained.folder.path.absolute()), "iteration": trained.iteration}
-        collect(out, environment, args.steps, args.seed, trained.policy(), args.epsilon, origin)
+        collect(out, environment, args.steps, args.seed, trained.policy(), epsilon, origin)
     else:
+        flags.warn_of_idle(args, ("epsilon", "iteration"), "without --policy, all play is random")
         collect(
             out,
             Environment(game, games.STICKY if sticky is None else sticky, rom=args.rom),

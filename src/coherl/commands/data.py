@@ -66,6 +66,8 @@ def run(args: argparse.Namespace) -> None:
         0 < args.percent <= 100, f"--percent must be above 0 and at most 100, not {args.percent}."
     )
     selection = Selection(args.percent, args.selection, args.selection_seed)
+    if args.selection_seed and not args.selection.startswith("random"):
+        flags.warn_of_idle(args, ("selection_seed",), f"--selection is {args.selection}")
     game = args.game and games.find(args.game)
     require(
         game or not args.game,

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from coherl.gin_text import presets, short_flags
+from coherl.support import progress
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +26,13 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 def values(args: argparse.Namespace) -> dict[str, Any]:
     """The short flags that were given, by gin name."""
     return short_flags.values(vars(args))
+
+
+def warn_of_idle(args: argparse.Namespace, names: tuple[str, ...], reason: str) -> None:
+    """Says that these flags have no effect, if they were given."""
+    for name in names:
+        if getattr(args, name) is not None:
+            progress.say(f"Warning: --{name} has no effect: {reason}.")
 
 
 def add_saved_run(parser: argparse.ArgumentParser) -> None:

@@ -75,6 +75,9 @@ def run(args: argparse.Namespace) -> int:
     base_dir = Path(args.base_dir).expanduser().absolute()
     if args.dry_run:
         return _dry_run(args, base_dir)
+    if args.status:
+        narrowing = ("agent", "game", "alpha", "seed", "iterations")
+        flags.warn_of_idle(args, narrowing, "--status shows every run, as it was last started")
     if args.wait:
         statuses, backlog = waiting.patiently(lambda: _begin(args, base_dir))
         statuses = waiting.wait(statuses, backlog)

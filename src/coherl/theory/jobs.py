@@ -38,6 +38,7 @@ def run(settings: dict[str, Any], out: Path) -> dict[str, Any]:
     if given["action"] == "bound":
         given["ks"] = given.pop("k", ())
     request = Request(**given)
+    _require_inputs_kept(request, out)
     require(
         request.sigma is None or request.labels == "gaussian",
         "--sigma goes with --labels gaussian.",
@@ -67,6 +68,19 @@ def run(settings: dict[str, Any], out: Path) -> dict[str, Any]:
         files.write_atomic(out / name, content)
     progress.say(f"Wrote {', '.join(contents)} in {out}.")
     return summary
+
+
+def _require_inputs_kept(request: Request, out: Path) -> None:
+    tables = [out / f"{request.stem}.csv"]
+    if request.action == "bound":
+        tables.append(out / "bound_trials.csv")
+    written = {os.path.realpath(table) for table in tables}
+    named = (request.chain, request.policy, request.rewards, request.sampling, *request.features)
+    for name in filter(None, named):
+        require(
+            os.path.realpath(Path(name).expanduser()) not in written,
+            f"The results would replace {name}, which is an input. Choose another --out.",
+        )
 
 
 def _caption(request: Request, protocol: Protocol, *facts: str) -> str:
