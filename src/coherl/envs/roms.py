@@ -30,9 +30,16 @@ def md5(game: str, rom: RomPath = None) -> str:
     return checksum(_bundled(game) if rom is None else _read(game, rom))
 
 
+def playable(game: str, rom: RomPath = None) -> Path:
+    """What the emulator itself should load, once `rom` is checked."""
+    path = _named_copy(game, _read(game, rom)) if rom else ale_py.roms.get_rom_path(games.rom(game))
+    assert path is not None
+    return path
+
+
 def substituted(game: str, rom: RomPath) -> contextlib.AbstractContextManager[object]:
     """Within the block, ale-py's environments load `rom`, once it is checked."""
-    return contextlib.nullcontext() if rom is None else loading(_named_copy(game, _read(game, rom)))
+    return contextlib.nullcontext() if rom is None else loading(playable(game, rom))
 
 
 def loading(file: Path) -> contextlib.AbstractContextManager[object]:
@@ -45,9 +52,7 @@ def checksum(content: bytes) -> str:
 
 
 def _bundled(game: str) -> bytes:
-    path = ale_py.roms.get_rom_path(games.rom(game))
-    assert path is not None
-    return path.read_bytes()
+    return playable(game).read_bytes()
 
 
 def _read(game: str, rom: str | os.PathLike[str]) -> bytes:
