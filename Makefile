@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Every extra that runs on a CPU.
-EXTRAS := dev,minatar,tfds,video,wandb
+EXTRAS := dev,minari,minatar,tfds,video,wandb
 
 .PHONY: demo test test-slow lint bench parity gpu-audit
 

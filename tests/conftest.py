@@ -13,6 +13,11 @@ settings.load_profile("seeded")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="coherl-tests-")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+_imports = tempfile.TemporaryDirectory(prefix="coherl-tests-")
+os.environ["COHERL_DATA_CACHE"] = _imports.name
+os.environ["MINARI_DATASETS_PATH"] = os.path.join(_imports.name, "minari")
+os.environ["HF_HUB_OFFLINE"] = "1"  # minari would fetch from there
+os.environ.pop("COHERL_DATA_CACHE_GB", None)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers already fill the cores
 # Compiling is most of the tests' time, and these halve it. `make test-slow`, parity and the wheel's check do without.

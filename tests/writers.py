@@ -6,6 +6,7 @@ import shutil
 from typing import NamedTuple
 
 import numpy as np
+from ale_py.vector_env import AtariVectorEnv
 from PIL import Image
 from tensorboardX.record_writer import masked_crc32c
 
@@ -173,3 +174,22 @@ def rl_unplugged(folder, checkpoints, run=1):
             gzip.compress(tfrecord(records))
         )
     return folder
+
+
+def emulated(game, max_steps, sticky=0.25, seed=0, **options):
+    """One episode of random play, straight from ale-py. Rewards are clipped."""
+    env = AtariVectorEnv(
+        game, 1, repeat_action_probability=sticky, noop_max=0, use_fire_reset=False, **options
+    )
+    rng, shown, rows = np.random.default_rng(seed), env.reset(seed=seed)[0], []
+    for action in rng.integers(env.single_action_space.n, size=(max_steps, 1)):
+        frame, (shown, reward, ended, _, _) = shown[0, -1], env.step(action)
+        rows.append((frame, action[0], reward[0]))
+        if ended[0]:
+            break
+    return Episode(*map(np.array, zip(*rows, strict=True)), terminal=bool(ended[0]))
+
+
+def with_rewards_early(episode):
+    """As the published files of RL Unplugged hold them."""
+    return episode._replace(rewards=np.append(episode.rewards[1:], 0))

@@ -110,6 +110,26 @@ def test_episodes_without_checkpoints_fall_into_equal_blocks(tmp_path):
     assert len(writers.transitions(replay.load(tmp_path))) == 200
 
 
+def test_the_older_layout_keeps_the_order_of_its_files(tmp_path):
+    records = []
+    for episode, number in zip(writers.play([60, 40]), (2**62, -5), strict=True):
+        features = writers.raw_features(episode) | {"episode_id": np.array([number])}
+        del features["checkpoint_idx"], features["episode_idx"]
+        records.append(writers.example(features))
+    (folder := tmp_path / "atari_episodes/Pong").mkdir(parents=True)
+    (folder / "run_3-00000-of-00001").write_bytes(gzip.compress(writers.tfrecord(records)))
+    dataset = replay.load(tmp_path, align_rewards=False)
+    assert (dataset.format, dataset.game) == ("rl-unplugged", "Pong")
+    assert writers.steps_of(dataset) == list(range(1, 101))
+    assert np.flatnonzero(dataset.columns.flags & TERMINAL).tolist() == [59, 99]
+
+
+def test_millions_of_empty_entries_are_refused_before_they_are_parsed(monkeypatch):
+    monkeypatch.setattr(example, "_MESSAGES", {})  # so that parsing would raise a KeyError
+    with pytest.raises(ValueError, match="a list has more than 131,072 values"):
+        example.Example(writers.field(1, writers.field(1, b"") * 2_000_000))
+
+
 def test_single_steps_are_recognized_and_refused(tmp_path):
     frames = [writers.png(np.zeros((84, 84), np.uint8))] * 4
     step = writers.example(

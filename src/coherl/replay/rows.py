@@ -56,6 +56,18 @@ def flag(first: AnyArray, terminal: AnyArray, cut: AnyArray) -> AnyArray:
     return np.uint8(FIRST * first + np.where(terminal, TERMINAL, CUT * cut))
 
 
+def one_row_later(reward: np.ndarray, flags: np.ndarray) -> np.ndarray:
+    """[N] each reward on the next row of its episode. A first row gets 0, and a last row's own is dropped.
+
+    >>> one_row_later(np.array([1, 2, 3, 4, 0]), np.array([FIRST, 0, CUT, FIRST, TERMINAL])).tolist()
+    [0, 1, 2, 0, 4]
+    """
+    moved = np.zeros_like(reward)
+    goes_on = (flags[:-1] & LAST == 0) & (flags[1:] & FIRST == 0)
+    moved[1:][goes_on] = reward[:-1][goes_on]
+    return moved
+
+
 def has_state(flags: AnyArray, rows: AnyArray, stack: int) -> AnyArray:
     """[B] whether each row's whole stack is known: it reaches its episode's start, or is unbroken."""
     xp = rows.__array_namespace__()

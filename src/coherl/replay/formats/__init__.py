@@ -7,36 +7,73 @@ import os
 import re
 from pathlib import Path
 
+from coherl import games
 from coherl.errors import UserError, require
-from coherl.replay.formats import dqn_replay, native, rl_unplugged, streams, tfds
-from coherl.replay.formats.source import Source, listed
+from coherl.replay.formats import dqn_replay, minari_data, native, rl_unplugged, streams, tfds
+from coherl.replay.formats.source import Published, Source, listed
 from coherl.support import progress
 
-__all__ = ["absolute", "exists", "open_source"]
+__all__ = ["absolute", "exists", "open_source", "require_all_shards"]
 
-_READERS = (native, dqn_replay, rl_unplugged)
+_READERS = (native, dqn_replay, minari_data, rl_unplugged)
 _SEARCH_DEPTH = 4  # as in DOWNLOAD/dqn/Pong/1/replay_logs
 _EXPECTED = (
     "Expected DQN-Replay files (<Game>/<run>/replay_logs/$store$_observation_ckpt.0.gz, ...), RL Unplugged's episodes, "
-    "or a folder with dataset.json, which `coherl collect --game GAME --out DIR --steps N` records."
+    "a Minari dataset, or a folder with dataset.json, which `coherl collect --game GAME --out DIR --steps N` records."
 )
 
 
 def open_source(path: str | os.PathLike[str]) -> Source:
-    """Finds the dataset in or below a folder and recognizes its format. `tfds:NAME` names one instead."""
-    folder = (
-        tfds.prepare(str(path)) if str(path).startswith(tfds.PREFIX) else Path(path).expanduser()
+    """Finds the dataset in or below a folder and recognizes its format. `tfds:NAME` or `minari:ID` names one."""
+    source = _recognize(path)
+    if _is_first_run_of_asterix(source):
+        progress.say(
+            f"Warning: {source.path} seems to be run 1 of Asterix. Users report that agents learn next to nothing "
+            "from that run of DQN-Replay, from which RL Unplugged's was made "
+            "(github.com/google-research/batch_rl/issues/28). If this is the public data, prefer run 2."
+        )
+    return source
+
+
+def require_all_shards(source: Source, how_to_allow: str) -> None:
+    require(
+        not source.missing_shards,
+        f"{source.path} lacks shard {listed(source.missing_shards)}. {streams.FIX}\n"
+        f"If the data is meant to have that gap, {how_to_allow}.",
     )
+
+
+def _is_first_run_of_asterix(source: Source) -> bool:
+    if source.game != "Asterix" or not isinstance(source, Published):
+        return False
+    file = source.files[0].absolute()
+    return file.name.startswith("run_1-") or any(
+        folder.name == "Asterix_run_1" or (folder.name == "1" and games.find(folder.parent.name))
+        for folder in file.parents[:3]
+    )
+
+
+def _folder(path: str) -> Path:
+    if path.startswith(tfds.PREFIX):
+        return tfds.prepare(path)
+    if path.startswith(minari_data.PREFIX):
+        return minari_data.prepare(path)
+    folder = Path(path).expanduser()
+    return folder if folder.exists() else minari_data.local(path) or folder
+
+
+def _recognize(path: str | os.PathLike[str]) -> Source:
+    folder = _folder(os.fspath(path))
     if _names_a_run(folder) and (run := rl_unplugged.recognize(folder.parent, folder.name)):
         return run
     if not folder.is_dir():
-        hint = (
-            f"To fetch a dataset by name, write {tfds.PREFIX}{path}."
-            if str(path).startswith("rlu_atari")
-            else ""
-        )
+        hint = _EXPECTED
+        if str(path).startswith("rlu_atari"):
+            hint = f"To fetch a dataset by name, write {tfds.PREFIX}{path}."
+        elif minari_data.ID.fullmatch(str(path)):
+            hint += f"\nTo fetch a Minari dataset by its id, write {minari_data.PREFIX}{path}."
         problem = "is a file" if folder.exists() else "does not exist"
-        raise UserError(f"The data folder {folder} {problem}.\n{hint or _EXPECTED}")
+        raise UserError(f"The data folder {folder} {problem}.\n{hint}")
     folder = _descend(folder)
     for reader in _READERS:
         if source := reader.recognize(folder):
@@ -46,7 +83,8 @@ def open_source(path: str | os.PathLike[str]) -> Source:
 
 def absolute(path: str) -> str:
     """What `open_source` takes for the same data from any working folder."""
-    return path if path.startswith(tfds.PREFIX) else str(Path(path).expanduser().absolute())
+    is_name = path.startswith((tfds.PREFIX, minari_data.PREFIX))
+    return path if is_name else str(_folder(path).absolute())
 
 
 def exists(path: str | os.PathLike[str]) -> bool:
@@ -79,6 +117,8 @@ def _descend(folder: Path, depth: int = _SEARCH_DEPTH) -> Path:
         name: match for name in found if (match := re.fullmatch(r"(|(?:.*_)?run_?)([0-9]+)", name))
     }
     versions = [name for name in found if re.fullmatch(r"[0-9]+\.[0-9]+\.[0-9]+", name)]
+    if "experience" in found and (folder / "run.json").is_file():  # beside the run's replay
+        return found["experience"]
     if "replay_logs" in found:
         chosen = "replay_logs"
     elif len({match[1] for match in runs.values()}) == 1:

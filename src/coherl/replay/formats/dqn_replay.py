@@ -19,13 +19,13 @@ from coherl.replay.formats.snapshot import (
     Snapshot,
     open_snapshot,
 )
-from coherl.replay.formats.source import Published, Span, leading, listed
-from coherl.replay.formats.streams import FIX
+from coherl.replay.formats.source import Published, Span, leading, listed, states_of
 from coherl.replay.rows import FIRST, Columns, Rows
 from coherl.support import progress
 
 _PUBLIC_CAPACITY, _PUBLIC_SHARDS = 1_000_000, 50
 _D4RL_SHARDS = {1, 10, 50}  # d4rl-atari's mixed, medium and expert
+_MAX_NAMED_SHARDS = 1000
 _OPENING_ROWS = 4096  # how far into a file we look for the start of an episode
 
 _NAMES = "|".join((*ARRAYS, "add_count", "invalid_range", EPISODE_ENDS))
@@ -43,10 +43,16 @@ class DqnReplay(Published):
     counted: bool  # whether the shards come with add_count
     game: str | None = None
     format: str = "dqn-replay"
+    missing_shards: tuple[int, ...] = ()
 
     @property
     def files(self) -> list[Path]:
         return [array.path for shard in self.found.values() for array in shard.arrays.values()]
+
+    def identity(self) -> object:
+        ends = [shard.episode_ends for shard in self.found.values() if shard.episode_ends]
+        counts = {name: shard.add_count for name, shard in self.found.items()}
+        return [states_of([*self.files, *ends]), counts, self.counted]
 
     def of_game(self, game: str) -> "DqnReplay":
         return dataclasses.replace(self, game=self.game or games.find(game))
@@ -149,20 +155,22 @@ def recognize(folder: Path) -> DqnReplay | None:
     if not paths:
         return None
     numbers = sorted(paths)
-    for number, following in itertools.pairwise(numbers):
-        require(
-            following == number + 1 or (not counted and set(numbers) <= _D4RL_SHARDS),
-            f"{folder} lacks shard {listed(range(number + 1, following))}. {FIX}",
-        )
     shards = {
         f"shard {n}": open_snapshot(f"Shard {n} in {folder}", paths[n], None if counted else n)
         for n in numbers
     }
     first = shards[f"shard {numbers[0]}"]
     _name_absent_shards(folder, numbers, counted, first.capacity)
-    return DqnReplay(
-        folder, shards, counted, games.opened_by(_opening(first)) or games.named_in(folder)
-    )
+    game = games.opened_by(_opening(first)) or games.named_in(folder)
+    return DqnReplay(folder, shards, counted, game, missing_shards=_gaps(numbers, counted))
+
+
+def _gaps(numbers: list[int], counted: bool) -> tuple[int, ...]:
+    """The numbers that are skipped, though no more than a message can use."""
+    if not counted and set(numbers) <= _D4RL_SHARDS:
+        return ()
+    skipped = (range(one + 1, other) for one, other in itertools.pairwise(numbers))
+    return tuple(itertools.islice(itertools.chain(*skipped), _MAX_NAMED_SHARDS))
 
 
 def _checkpoint_paths(folder: Path) -> _Paths:
@@ -193,7 +201,7 @@ def _name_absent_shards(folder: Path, numbers: list[int], counted: bool, capacit
     """A copy may lack shards at either end on purpose: Dopamine itself keeps only its last checkpoints."""
     begun = {int(match[2]) for file in folder.iterdir() if (match := _FILE_NAME.match(file.name))}
     public = range(_PUBLIC_SHARDS if capacity == _PUBLIC_CAPACITY else 0)
-    expected = begun.union(public, range(min(numbers[-1], 1000)))
+    expected = begun.union(public, range(min(numbers[-1], _MAX_NAMED_SHARDS)))
     if absent := sorted(expected - {*numbers} - (set() if counted else {0})):
         progress.say(
             f"Warning: {folder} has no whole shard {listed(absent)}, so it covers only part of the play. "

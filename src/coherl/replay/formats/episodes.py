@@ -20,13 +20,14 @@ from coherl.replay.formats.source import (
     CHUNK_ROWS,
     FULL_ACTION_SET,
     Published,
+    Rewards,
     Span,
     equal_blocks,
     leading_spans,
     listed,
 )
 from coherl.replay.formats.streams import FIX
-from coherl.replay.rows import CUT, FIRST, TERMINAL, Columns, Rows
+from coherl.replay.rows import CUT, FIRST, TERMINAL, Columns, Rows, one_row_later
 from coherl.support import progress
 
 
@@ -42,6 +43,7 @@ class _Keys(NamedTuple):
 _RAW = _Keys(
     "rl-unplugged", "checkpoint_idx", "episode_idx", "observations", "actions", "unclipped_rewards"
 )
+_OLDER_RAW = _RAW._replace(episode="episode_id")  # atari_episodes/, which has no checkpoints
 _PREPARED = _Keys(
     "tfds", "checkpoint_id", "episode_id", "steps/observation", "steps/action", "steps/reward"
 )
@@ -53,19 +55,18 @@ class Episode:
 
     path: Path
     position: int
-    checkpoint: int | None  # rlu_atari before version 1.2.0 does not say
+    checkpoint: int | None  # atari_episodes/ and rlu_atari before version 1.2.0 do not say
     number: int
     action: np.ndarray  # [T] uint8
     reward: np.ndarray  # [T] float32
     terminal: bool
 
-    def columns(self, steps: np.ndarray) -> Columns:
-        flags = FIRST * (steps == 0) + (TERMINAL if self.terminal else CUT) * (
-            steps == len(self.action) - 1
-        )
-        return Columns(
-            self.action[steps].astype(np.int32), self.reward[steps], flags.astype(np.uint8)
-        )
+    def columns(self, steps: np.ndarray, rewards: Rewards | None = None) -> Columns:
+        flags = np.zeros(len(self.action), np.uint8)
+        flags[0] = FIRST
+        flags[-1] |= TERMINAL if self.terminal else CUT
+        reward = one_row_later(self.reward, flags) if rewards == "moved" else self.reward
+        return Columns(self.action[steps].astype(np.int32), reward[steps], flags[steps])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +75,9 @@ class Episodes(Published):
     counts: dict[Path, int | None]  # how many episodes each file should hold, where that is known
     format: str
     game: str | None
+    rewards: Rewards = "unchecked"
+    # Filled by the one pass over the files, and shared with the copies that `dataclasses.replace` makes.
+    listing: list[Episode] = dataclasses.field(default_factory=list, repr=False, compare=False)
 
     @property
     def files(self) -> list[Path]:
@@ -81,6 +85,9 @@ class Episodes(Published):
 
     def of_game(self, game: str) -> "Episodes":
         return self if self.game else dataclasses.replace(self, game=games.find(game))
+
+    def with_rewards(self, rewards: Rewards) -> "Episodes":
+        return dataclasses.replace(self, rewards=rewards)
 
     def select(self, percent: float) -> list[Span]:
         if self._index[0].checkpoint is None:
@@ -93,7 +100,7 @@ class Episodes(Published):
         return leading_spans(rows, percent)
 
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
-        parts = [episode.columns(steps) for episode, steps in self._steps(span)]
+        parts = [episode.columns(steps, self.rewards) for episode, steps in self._steps(span)]
         return span.numbers(), Columns(*map(np.concatenate, zip(*parts, strict=True)))
 
     def read(self, span: Span) -> Iterator[Rows]:
@@ -109,9 +116,8 @@ class Episodes(Published):
                             f"an episode has {len(episode.action):,} actions but {len(pngs):,} frames"
                         )
                     for chunk in np.split(steps, range(CHUNK_ROWS, len(steps), CHUNK_ROWS)):
-                        yield Rows(
-                            example.frames([pngs[step] for step in chunk]), episode.columns(chunk)
-                        )
+                        frames = example.frames([pngs[step] for step in chunk])
+                        yield Rows(frames, episode.columns(chunk, self.rewards))
 
     def verify(self) -> None:
         """Listing the episodes reads every file to its end."""
@@ -130,8 +136,13 @@ class Episodes(Published):
     def _edges(self) -> np.ndarray:
         return np.cumsum([0, *(len(episode.action) for episode in self._index)])
 
-    @functools.cached_property
+    @property
     def _index(self) -> list[Episode]:
+        if not self.listing:
+            self.listing[:] = self._list()
+        return self.listing
+
+    def _list(self) -> list[Episode]:
         """Every episode in the order played. No header gives a checkpoint's length, so this takes a whole pass."""
         with (
             progress.track(f"Listing {self.path.name}", len(self.counts), "files") as advance,
@@ -206,7 +217,7 @@ def parse(record: bytes, path: Path, position: int) -> Episode:
         # TFDS shifts the discounts of an ended episode, so only its own flag can be trusted.
         ended = (
             features.floats("discounts") == 0
-            if keys is _RAW
+            if keys is not _PREPARED
             else features.integers("steps/is_terminal") != 0
         )
         if not len(action) == len(reward) == len(ended) > 0:
@@ -230,7 +241,9 @@ def _keys(features: example.Example, path: Path) -> _Keys:
         f"{path} holds RL Unplugged's unordered single steps, which cannot give n-step returns.\n"
         "Get its episodes instead: the folder atari_episodes_ordered, or tfds:rlu_atari_checkpoints_ordered.",
     )
-    keys = _RAW if _RAW.observation in features else _PREPARED
+    keys = _PREPARED
+    if _RAW.observation in features:
+        keys = _OLDER_RAW if _OLDER_RAW.episode in features else _RAW
     require(
         keys.observation in features,
         f"{path} holds records, but not RL Unplugged's Atari episodes.",

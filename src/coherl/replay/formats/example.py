@@ -1,7 +1,7 @@
 """`tf.train.Example` and the PNG frames in it, without TensorFlow. Malformed input raises ValueError."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,23 @@ class Example:
         if len(values) > MAX_VALUES:
             raise too_many
         return values
+
+
+def serialized(features: Mapping[str, tuple[str, Iterable[Any]]]) -> bytes:
+    """A record of these features, each given as its kind and its values.
+
+    >>> Example(serialized({"a": ("floats", [0.5])})).floats("a").tolist()
+    [0.5]
+    """
+    entries = [
+        {"name": name.encode(), "feature": _serialized("Feature", {kind: {"value": list(values)}})}
+        for name, (kind, values) in features.items()
+    ]
+    return _serialized("Example", {"features": {"entries": entries}})
+
+
+def _serialized(kind: str, fields: dict[str, Any]) -> bytes:
+    return _MESSAGES[kind](**fields).SerializeToString()
 
 
 def _parse(kind: str, content: bytes) -> Any:

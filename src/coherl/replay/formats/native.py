@@ -5,14 +5,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
 from coherl import games
 from coherl.batch import Spec
 from coherl.replay import store
-from coherl.replay.formats.source import CHUNK_ROWS, Span, equal_blocks, leading_spans
-from coherl.replay.rows import Columns, Rows
+from coherl.replay.formats.source import (
+    CHUNK_ROWS,
+    Files,
+    Rewards,
+    Span,
+    equal_blocks,
+    leading_spans,
+)
+from coherl.replay.rows import Columns, Rows, one_row_later
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,7 @@ class Native:
     path: Path
     stored: store.Stored
     format: str = "coherl"
+    missing_shards: tuple[int, ...] = ()
 
     @property
     def files(self) -> list[Path]:
@@ -36,6 +45,32 @@ class Native:
     @property
     def rom_md5(self) -> str | None:
         return self.stored.manifest["origin"].get("rom_md5")
+
+    @property
+    def rewards(self) -> Rewards | None:
+        origin = self.stored.manifest["origin"]
+        if origin.get("rewards") in get_args(Rewards):
+            return origin["rewards"]
+        # The first release converted without a check, and wrote nothing of it.
+        return "unchecked" if origin.get("converted_from") in ("rl-unplugged", "tfds") else None
+
+    @property
+    def camera(self) -> tuple[str, ...]:
+        traits = self.stored.manifest["origin"].get("camera")
+        return tuple(map(str, traits)) if isinstance(traits, list) else Files.camera
+
+    def identity(self) -> object:
+        return self.stored.manifest
+
+    def with_rewards(self, rewards: Rewards) -> "Native":
+        """The files stay as they are: moved rewards are held in memory."""
+        if self.rewards == "moved":
+            return self
+        manifest, columns = self.stored.manifest, self.stored.columns
+        if rewards == "moved":
+            columns = columns._replace(reward=one_row_later(columns.reward, columns.flags))
+        manifest = manifest | {"origin": manifest["origin"] | {"rewards": rewards}}
+        return replace(self, stored=replace(self.stored, manifest=manifest, columns=columns))
 
     def of_game(self, game: str) -> "Native":
         if self.game or not games.find(game):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -18,6 +18,10 @@ from coherl.replay.rows import Columns, Rows
 CHUNK_ROWS = 512  # readers hold about this many raw frames at a time
 BLOCKS = 50  # stand in for DQN-Replay's 50 shards where data has none
 FULL_ACTION_SET = 18
+
+# Where RL Unplugged's rewards stand: as stored without a check, as stored after one that could not decide or that
+# found them right, or moved one row later.
+Rewards = Literal["unchecked", "undecided", "aligned", "moved"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,17 @@ class Span:
     joined: bool = False  # play runs on unbroken from the span before, so the two share no edge
     # (start, stop) of rows left out, ascending; an episode starts after each.
     gaps: tuple[tuple[int, int], ...] = ()
+
+    @staticmethod
+    def of(shard: str, numbers: np.ndarray) -> "Span":
+        """For reading just the rows with these ascending numbers.
+
+        >>> Span.of("shard 0", np.array([3, 4, 9])).pieces
+        [(3, 5), (9, 10)]
+        """
+        before = np.flatnonzero(np.diff(numbers) > 1)
+        gaps = zip((numbers[before] + 1).tolist(), numbers[before + 1].tolist(), strict=True)
+        return Span(shard, int(numbers[0]), int(numbers[-1]) + 1, gaps=tuple(gaps))
 
     @property
     def pieces(self) -> list[tuple[int, int]]:
@@ -72,6 +87,21 @@ class Source(Protocol):
     def rom_md5(self) -> str | None:
         """The ROM that made the data. A format that does not say is taken to hold the public data."""
 
+    @property
+    def rewards(self) -> Rewards | None:
+        """None unless the play came from RL Unplugged."""
+
+    @property
+    def camera(self) -> tuple[str, ...]:
+        """Which fields of `envs.pictures.Camera` are true of Atari's frames here."""
+
+    @property
+    def missing_shards(self) -> tuple[int, ...]:
+        """Those between the first and the last. Whoever trains on the source must allow them."""
+
+    def identity(self) -> object:
+        """For JSON: what changes whenever the rows may have. It needs no reading."""
+
     def of_game(self, game: str) -> "Source":
         """The same source, taken to be of `game` if the data does not say."""
 
@@ -88,7 +118,22 @@ class Source(Protocol):
         """Checks every checksum of every file."""
 
 
-class Published:
+class Files:
+    """What is true of most formats but coherl's own."""
+
+    rewards: Rewards | None = None
+    camera: tuple[str, ...] = ("pooled",)
+    missing_shards: tuple[int, ...] = ()
+
+    @property
+    def files(self) -> list[Path]:
+        raise NotImplementedError
+
+    def identity(self) -> object:
+        return states_of(self.files)
+
+
+class Published(Files):
     """What follows from the game, for the formats of the public Atari data."""
 
     game: str | None
@@ -107,6 +152,12 @@ def stamp(source: Source) -> str:
     stats = {str(path.resolve()): path.stat() for path in source.files}
     described = [(path, stat.st_size, stat.st_mtime_ns) for path, stat in sorted(stats.items())]
     return hashlib.sha256(ascii(described).encode()).hexdigest()[:16]
+
+
+def states_of(paths: list[Path]) -> list[tuple[str, int, int, int]]:
+    """Stricter than `stamp`: the time of the last change also tells of a copy that kept its size and date."""
+    stats = {str(path.resolve()): path.stat() for path in paths}
+    return [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in sorted(stats.items())]
 
 
 def leading(rows: int, percent: float | Fraction) -> int:
@@ -144,4 +195,6 @@ def listed(items: Sequence[object], most: int = 6) -> str:
     ('1, 2', '0, 1 and 48 more')
     """
     shown = ", ".join(map(str, items[:most]))
-    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
+    if len(items) <= most:
+        return shown
+    return f"{shown} and {len(items) - most:,} more"

@@ -12,7 +12,7 @@ from coherl.errors import UserError, require, suggest
 from coherl.support import progress
 
 PREFIX = "tfds:"
-EXAMPLE = f"{PREFIX}rlu_atari_checkpoints_ordered/Asterix_run_1"
+EXAMPLE = f"{PREFIX}rlu_atari_checkpoints_ordered/Pong_run_1"
 _NAME = re.compile(r"(rlu_atari(?:_checkpoints(?:_ordered)?)?)/(\w+)_run_([1-5])(:[0-9.]+)?")
 
 
