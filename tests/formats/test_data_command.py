@@ -215,6 +215,7 @@ def test_temporary_copies_never_have_a_name(coherl, tmp_path, monkeypatch):
         original(*arguments)
         seen.append(os.listdir(tmpdir))
 
+    monkeypatch.setenv("COHERL_DATA_CACHE_GB", "0")
     monkeypatch.setattr(tempfile, "tempdir", str(tmpdir))
     monkeypatch.setattr(store.Writer, "append", append)
     assert len(replay.load(RAW)) == 598
@@ -226,6 +227,7 @@ def test_temporary_copies_never_have_a_name(coherl, tmp_path, monkeypatch):
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
 def test_a_full_tmpdir_is_named(monkeypatch):
+    monkeypatch.setenv("COHERL_DATA_CACHE_GB", "0")
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: open("/dev/full", "wb"))  # noqa: SIM115
     with pytest.raises(OSError, match="TMPDIR") as caught:
         replay.load(RAW)

@@ -1,10 +1,18 @@
-"""Describe a dataset, or convert it to coherl's own format."""
+"""Describe, check or convert a dataset, or see to the cache of imported data."""
 
 import argparse
+import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from coherl.commands import flags
 from coherl.errors import require, suggest
+
+if TYPE_CHECKING:
+    from coherl.replay.formats.source import Source
+    from coherl.replay.selection import Selection
+
+_SOURCE = "a folder, tfds:NAME or minari:ID"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,17 +20,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     info = actions.add_parser(
         "info", help="show a dataset's format, game, size, returns and memory"
     )
-    info.add_argument("source", metavar="DIR", help="a folder, or tfds:NAME")
+    info.add_argument("source", metavar="DIR", help=_SOURCE)
     info.add_argument(
         "--verify",
         action="store_true",
         help="read every file to its end, and measure memory exactly",
     )
-    flags.add_json(info)
+    check = actions.add_parser(
+        "check", help="replay Atari episodes in the emulator, and say what does not agree"
+    )
+    check.add_argument("source", metavar="DIR", help=_SOURCE)
+    check.add_argument(
+        "--episodes", type=flags.positive, default=3, metavar="N", help="how many; default 3"
+    )
+    check.add_argument(
+        "--steps",
+        type=flags.positive,
+        default=5000,
+        metavar="N",
+        help="the most to replay of each; default 5000",
+    )
     convert = actions.add_parser(
         "convert", help="write a dataset in coherl's format; run it again to resume"
     )
-    convert.add_argument("source", metavar="SRC", help="a folder, or tfds:NAME")
+    convert.add_argument("source", metavar="SRC", help=_SOURCE)
     convert.add_argument("destination", metavar="DST", help="a new folder")
     convert.add_argument(
         "--workers",
@@ -30,66 +51,143 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="shards read at once; default one a core, up to 8",
     )
+    convert.add_argument(
+        "--stored_rewards",
+        action="store_true",
+        help="keep RL Unplugged's rewards as stored, even if they are one row early",
+    )
+    cache = actions.add_parser("cache", help="list the data that is kept decoded between runs")
+    cache.add_argument("--clear", action="store_true", help="remove all that is not in use")
     for action in (info, convert):
-        action.add_argument(
-            "--percent",
-            type=float,
-            default=100.0,
-            metavar="P",
-            help="keep the leading P%% of each shard",
-        )
-        action.add_argument(
-            "--selection",
-            default="rows",
-            metavar="RULE",
-            help="what --percent counts: rows (the default), episodes, random_episodes or random_shards",
-        )
-        action.add_argument(
-            "--selection_seed",
-            type=flags.natural,
-            default=0,
-            metavar="S",
-            help="of the random rules; default 0",
-        )
+        _add_selection(action)
+    for action in (info, check, convert):
         action.add_argument(
             "--game", metavar="G", help="the Atari game, for data that does not tell"
         )
+        action.add_argument(
+            "--allow_missing_shards",
+            action="store_true",
+            help="accept a gap in DQN-Replay's shard numbers",
+        )
+    for action in (check, convert):
+        action.add_argument("--rom", metavar="FILE", help="replay on this ROM instead of ale-py's")
+    for action in (info, check, cache):
+        flags.add_json(action)
 
 
-def run(args: argparse.Namespace) -> None:
-    from coherl import envs, games
-    from coherl.replay import copying, formats, store, summary
-    from coherl.replay.selection import Selection
+def _add_selection(action: argparse.ArgumentParser) -> None:
+    action.add_argument(
+        "--percent",
+        type=float,
+        default=100.0,
+        metavar="P",
+        help="keep the leading P%% of each shard",
+    )
+    action.add_argument(
+        "--selection",
+        default="rows",
+        metavar="RULE",
+        help="what --percent counts: rows (the default), episodes, random_episodes or random_shards",
+    )
+    action.add_argument(
+        "--selection_seed",
+        type=flags.natural,
+        default=0,
+        metavar="S",
+        help="of the random rules; default 0",
+    )
+
+
+def run(args: argparse.Namespace) -> int | None:
+    return {"info": _info, "check": _check, "convert": _convert, "cache": _cache}[args.action](args)
+
+
+def _info(args: argparse.Namespace) -> None:
+    from coherl import envs
+    from coherl.replay import summary
+
+    selection, source = _selection(args), _source(args)
+    flags.show(summary.summarize(source, selection, verify=args.verify), args)
+    if source.game:
+        envs.warn_of_other_rom(source.game, source.rom_md5)
+
+
+def _check(args: argparse.Namespace) -> int:
+    from coherl.replay import checking
+
+    report = checking.check(_source(args), args.episodes, args.steps, args.rom)
+    if args.json:
+        flags.show(report.fields | {"is_sound": report.is_sound, "findings": report.findings}, args)
+    else:
+        flags.show(report.fields, args)
+        print("", *report.findings, sep="\n")
+    return 0 if report.is_sound else 1
+
+
+def _convert(args: argparse.Namespace) -> None:
+    from coherl.replay import alignment, copying, store
     from coherl.support import files, progress
+
+    selection, destination = _selection(args), Path(args.destination).expanduser()
+    files.require_vacant(destination)
+    source = alignment.settled(_source(args), align=not args.stored_rewards, rom=args.rom)
+    if destination.resolve().is_relative_to(Path(args.source).expanduser().resolve()):
+        progress.say(
+            f"Warning: {destination} lies inside {args.source}, which will then hold two datasets. "
+            f"From now on, name the original as {source.path}."
+        )
+    copying.convert(source, selection, destination, args.workers)
+    frames = store.read(destination, verify_up_to_bytes=0).manifest["rows"]
+    progress.say(f"Wrote {frames:,} frames to {destination}.")
+
+
+def _cache(args: argparse.Namespace) -> None:
+    from coherl.replay import cache
+    from coherl.support import progress
+
+    limit = cache.limit_bytes()
+    entries = cache.clear() if args.clear else cache.entries()
+    total = sum(entry.size_bytes for entry in entries)
+    if args.json:
+        listed = [vars(entry) | {"path": str(entry.path)} for entry in entries]
+        whole = {"folder": str(cache.folder()), "size_bytes": total, "limit_bytes": limit}
+        flags.show(whole | {"entries": listed}, args)
+    else:
+        for entry in entries:
+            used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
+            print(f"{used}  {entry.size_bytes / 1e9:8.3f} GB  {entry.about}")
+        print(f"{cache.folder()} holds {total / 1e9:.3f} GB, and its limit is {limit / 1e9:g} GB.")
+    if args.clear and entries:
+        progress.say(
+            "What is left may be in use. On a file system without locks coherl cannot tell: there, remove the "
+            "folder yourself once no run is under way."
+        )
+
+
+def _selection(args: argparse.Namespace) -> "Selection":
+    from coherl.replay.selection import Selection
 
     require(
         0 < args.percent <= 100, f"--percent must be above 0 and at most 100, not {args.percent}."
     )
-    selection = Selection(args.percent, args.selection, args.selection_seed)
+    return Selection(args.percent, args.selection, args.selection_seed)
+
+
+def _source(args: argparse.Namespace) -> "Source":
+    from coherl import games
+    from coherl.replay import formats
+
     game = args.game and games.find(args.game)
     require(
         game or not args.game,
         f"{args.game} is not an Atari game.{suggest(args.game or '', games.names())}",
     )
-    if args.action == "convert":
-        destination = Path(args.destination).expanduser()
-        files.require_vacant(destination)
     source = formats.open_source(args.source)
+    if not args.allow_missing_shards:
+        formats.require_all_shards(source, "add --allow_missing_shards")
     if game:
         source = source.of_game(game)
         require(
             source.game == game, f"The data in {source.path} is from {source.game}, not {game}."
         )
-    if args.action == "convert":
-        if destination.resolve().is_relative_to(Path(args.source).expanduser().resolve()):
-            progress.say(
-                f"Warning: {destination} lies inside {args.source}, which will then hold two datasets. "
-                f"From now on, name the original as {source.path}."
-            )
-        copying.convert(source, selection, destination, args.workers)
-        frames = store.read(destination, verify_up_to_bytes=0).manifest["rows"]
-        progress.say(f"Wrote {frames:,} frames to {destination}.")
-    else:
-        flags.show(summary.summarize(source, selection, verify=args.verify), args)
-        if source.game:
-            envs.warn_of_other_rom(source.game, source.rom_md5)
+    return source

@@ -1,11 +1,9 @@
 """Copying part of any source into coherl's format: in one go, or in parallel and resumably."""
 
 import dataclasses
-import errno
 import hashlib
 import itertools
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -23,23 +21,27 @@ from coherl.support import files, progress, workshops
 _WORKER_SLOT_BITS = 21
 
 
-def temporary_copy(source: Source, spans: list[Span]) -> store.Stored:
-    """Copies spans into coherl's format, a chunk at a time. The copy is mapped, so the system can page it out."""
-    try:
-        with (
-            store.TemporaryWriter(source.spec, source.game) as writer,
-            progress.track(f"Reading {source.path.name}", _total_rows(spans), "frames") as advance,
-        ):
-            shard_rows = [
-                _copy(source, span, cut, writer, advance) for span, cut in with_cuts(spans)
-            ]
-            _commit(writer, source, spans, shard_rows)
-            return writer.stored()
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            # Otherwise the message would not say which disk is full.
-            error.filename = f"TMPDIR={tempfile.gettempdir()}"
-        raise
+def copy(source: Source, spans: list[Span], writer: store.Writer) -> None:
+    """Copies spans into coherl's format, a chunk at a time, and commits them."""
+    with progress.track(f"Reading {source.path.name}", _total_rows(spans), "frames") as advance:
+        shard_rows = [_copy(source, span, cut, writer, advance) for span, cut in with_cuts(spans)]
+    _commit(writer, source, spans, shard_rows)
+
+
+def outlines(source: Source, spans: list[Span]) -> list[Columns]:
+    """The columns that a copy of each span would have. Decodes no frames."""
+    found = []
+    with progress.track("Counting", len(spans), "shards") as advance:
+        for span, cut in with_cuts(spans):
+            found.append(source.outline(span)[1])
+            require_sound(source, span, found[-1])
+            mark_edges(found[-1].flags, cut)
+            advance(1)
+    require(
+        any(len(columns.flags) for columns in found),
+        f"The selected part of {source.path} holds no frames. Raise --percent.",
+    )
+    return found
 
 
 def convert(
@@ -55,7 +57,9 @@ def convert(
     stats = [
         (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in source.files
     ]
-    stamp = {"stamp": hashlib.sha256(repr((stats, spans, source.spec)).encode()).hexdigest()}
+    # Shards that were finished with other rewards are of no use.
+    made_of = (stats, spans, source.spec, *(["moved"] if source.rewards == "moved" else []))
+    stamp = {"stamp": hashlib.sha256(repr(made_of).encode()).hexdigest()}
     workshop = workshops.workshop_for(
         destination, "shards", lambda folder: _may_work_in(folder, source)
     )
@@ -164,10 +168,13 @@ def _commit(
 ) -> None:
     require(writer.rows, f"The selected part of {source.path} holds no frames. Raise --percent.")
     rows = [dataclasses.asdict(span) for span in spans]
-    writer.commit(
-        {"converted_from": source.format, "rom_md5": source.rom_md5, **notes, "rows": rows},
-        shard_rows,
-    )
+    origin = {
+        "converted_from": source.format,
+        "rom_md5": source.rom_md5,
+        "rewards": source.rewards,
+        "camera": list(source.camera),
+    }
+    writer.commit({**origin, **notes, "rows": rows}, shard_rows)
 
 
 def _is_finished(part: Path, stamp: dict[str, str]) -> bool:

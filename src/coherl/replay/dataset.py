@@ -12,9 +12,9 @@ import numpy as np
 
 from coherl.batch import Batch, Spec
 from coherl.errors import require
-from coherl.replay import copying, formats, rows
+from coherl.replay import alignment, cache, copying, formats, rows, store
 from coherl.replay.formats.native import Native
-from coherl.replay.formats.source import Source, Span
+from coherl.replay.formats.source import Rewards, Source, Span
 from coherl.replay.rows import FIRST, LAST, TERMINAL, Columns, Window
 from coherl.replay.selection import Rule, Selection
 from coherl.replay.tiles import Frames
@@ -37,6 +37,9 @@ class Dataset:
     columns: Columns = dataclasses.field(repr=False)
     # The part taken of the original data.
     selection: Selection = dataclasses.field(default_factory=Selection, repr=False)
+    rewards: Rewards | None = dataclasses.field(default=None, repr=False)
+    # If this is an excerpt: the "frames" and the "fingerprint" of the dataset that it stands for.
+    whole: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.columns.flags)
@@ -59,14 +62,11 @@ class Dataset:
             )
 
     def transition_rows(self, window: Window) -> np.ndarray:
-        return self._rows_where(
-            lambda block: rows.has_transition(self.columns.flags, block, window)
-        )
+        flags = self.columns.flags
+        return _rows_where(len(self), lambda block: rows.has_transition(flags, block, window))
 
     def state_rows(self) -> np.ndarray:
-        return self._rows_where(
-            lambda block: rows.has_state(self.columns.flags, block, self.spec.stack)
-        )
+        return state_rows(self.columns.flags, self.spec.stack)
 
     def states(self, state_rows: np.ndarray) -> np.ndarray:
         return rows.states(self.frames.get, self.columns.flags, state_rows, self.spec.stack)
@@ -82,11 +82,9 @@ class Dataset:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of every action, reward and flag and of evenly spaced frames. It ignores the encoding."""
-        digest = hashlib.sha256()
-        sample = np.linspace(0, len(self) - 1, _FINGERPRINT_FRAMES).astype(np.int64)
-        for array in (*self.columns, self.frames.get(sample)):
-            digest.update(np.ascontiguousarray(array).data)
-        return digest.hexdigest()[:32]
+        if self.whole:
+            return self.whole["fingerprint"]
+        return fingerprint(self.columns, self.frames.get(fingerprint_rows(len(self))))
 
     def record(self) -> dict[str, Any]:
         """Exactly which rows these are, for a run's folder."""
@@ -95,7 +93,8 @@ class Dataset:
             "path": str(self.path.absolute()),
             "percent": self.percent,
             "selection": dataclasses.asdict(self.selection),
-            "frames": len(self),
+            "frames": self.whole["frames"] if self.whole else len(self),
+            "rewards": self.rewards,
             "fingerprint": self.fingerprint,
             "rows": [
                 {"shard": span.shard, "start": start, "stop": stop}
@@ -103,13 +102,6 @@ class Dataset:
                 for start, stop in span.pieces
             ],
         }
-
-    def _rows_where(self, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        starts = range(0, len(self), _SCAN_ROWS)
-        blocks = (
-            np.arange(start, min(start + _SCAN_ROWS, len(self)), dtype=np.int32) for start in starts
-        )
-        return np.concatenate([block[test(block)] for block in blocks])
 
 
 def episode_returns(reward: np.ndarray, flags: np.ndarray) -> np.ndarray:
@@ -119,46 +111,92 @@ def episode_returns(reward: np.ndarray, flags: np.ndarray) -> np.ndarray:
     return np.add.reduceat(reward, starts, dtype=np.float64)[whole]
 
 
+def state_rows(flags: np.ndarray, stack: int) -> np.ndarray:
+    return _rows_where(len(flags), lambda block: rows.has_state(flags, block, stack))
+
+
+def _rows_where(count: int, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    starts = range(0, count, _SCAN_ROWS)
+    blocks = (np.arange(start, min(start + _SCAN_ROWS, count), dtype=np.int32) for start in starts)
+    return np.concatenate([block[test(block)] for block in blocks])
+
+
+def fingerprint_rows(count: int) -> np.ndarray:
+    return np.linspace(0, count - 1, _FINGERPRINT_FRAMES).astype(np.int64)
+
+
+def fingerprint(columns: Columns, frames: np.ndarray) -> str:
+    """Of all the columns, and the frames of `fingerprint_rows`."""
+    digest = hashlib.sha256()
+    for array in (*columns, frames):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:32]
+
+
 def load(
     path: str | os.PathLike[str],
     percent: float = 100,
     *,
     selection: Rule = "rows",
     selection_seed: int = 0,
+    align_rewards: bool = True,
+    allow_missing_shards: bool = False,
 ) -> Dataset:
     """Opens logged play in any known format.
 
     Args:
-        path: a folder, or `tfds:NAME`.
+        path: a folder, `tfds:NAME` or `minari:ID`.
         percent: how much of the original data to keep; by default, the start of each shard.
         selection: what `percent` counts. See docs/data.md.
         selection_seed: for the selections that draw at random.
+        align_rewards: checks RL Unplugged's rewards in the emulator, and moves them if they are one row early.
+        allow_missing_shards: accepts a gap in DQN-Replay's shard numbers.
     """
-    return from_source(
-        formats.open_source(path), percent, selection=selection, selection_seed=selection_seed
-    )
+    source = formats.open_source(path)
+    if not allow_missing_shards:
+        formats.require_all_shards(source, "pass allow_missing_shards=True")
+    source = alignment.settled(source, align=align_rewards)
+    return from_source(source, percent, selection=selection, selection_seed=selection_seed)
 
 
 def from_source(
     source: Source, percent: float, *, selection: Rule = "rows", selection_seed: int = 0
 ) -> Dataset:
+    """With the rewards as `source` gives them."""
     chosen = Selection(percent, selection, selection_seed)
-    spans = chosen.spans(source)
-    if (
-        isinstance(source, Native)
-        and sum(span.rows for span in spans) == source.stored.manifest["rows"]
-    ):
-        stored = source.stored
-    else:
-        stored = copying.temporary_copy(source, spans)
+    # Selecting may take a pass over all files, which a cached copy saves.
+    spans = functools.cache(lambda: chosen.spans(source))
+    if isinstance(source, Native):
+        rows_selected = sum(span.rows for span in spans())
+        if rows_selected == source.stored.manifest["rows"]:
+            return _dataset(source, chosen, spans(), source.stored)
+    stored = cache.dataset(
+        source,
+        {str(chosen): [float(percent), chosen.rule, chosen.seed]},
+        lambda writer: copying.copy(source, spans(), writer),
+    )
+    return of_copy(source, chosen, stored)
+
+
+def of_copy(source: Source, chosen: Selection, stored: store.Stored) -> Dataset:
+    """A copy tells which spans of the source it was made of."""
+    spans = [
+        Span(**span | {"gaps": tuple(map(tuple, span["gaps"]))})
+        for span in stored.manifest["origin"]["rows"]
+    ]
+    return _dataset(source, chosen, spans, stored)
+
+
+def _dataset(source: Source, chosen: Selection, spans: list[Span], stored: store.Stored) -> Dataset:
     return Dataset(
         format=source.format,
         path=source.path,
         game=source.game,
-        percent=percent,
+        percent=chosen.percent,
         spec=source.spec,
         spans=spans,
         frames=stored.frames,
         columns=stored.columns,
         selection=chosen.of_original(source),
+        rewards=source.rewards,
     )

@@ -43,7 +43,10 @@ class Selection:
             object.__setattr__(self, "seed", 0)
 
     def __str__(self) -> str:
-        return f"{self.percent:g}% by {self.rule}{f' with seed {self.seed}' * self.rule.startswith('random')}"
+        words = f"{self.percent:g}% by {self.rule}"
+        if self.rule.startswith("random"):
+            words += f" with seed {self.seed}"
+        return words
 
     def spans(self, source: Source) -> list[Span]:
         if held := already_applied(source):
@@ -51,24 +54,7 @@ class Selection:
         if self.rule == "rows" or self.percent == 100:
             return source.select(self.percent)
         shards = source.select(100)
-        episodes, frames = (
-            zip(*(_episodes(source, shard) for shard in shards), strict=True)
-            if shards
-            else ((), ())
-        )
-        rng = np.random.default_rng(self.seed)
-        if self.rule == "episodes":
-            kept = [
-                self._leading_episodes(source, *pair) for pair in zip(shards, episodes, strict=True)
-            ]
-        elif self.rule == "random_episodes":
-            shuffled = ([pieces[i] for i in rng.permutation(len(pieces))] for pieces in episodes)
-            kept = [
-                _up_to(pieces, leading(n, self.percent))
-                for pieces, n in zip(shuffled, frames, strict=True)
-            ]
-        else:
-            kept = _from_random_shards(list(episodes), leading(sum(frames), self.percent), rng)
+        kept = self._kept_episodes(source, shards)
         return [
             _span(shard.shard, sorted(pieces))
             for shard, pieces in zip(shards, kept, strict=True)
@@ -77,7 +63,25 @@ class Selection:
 
     def of_original(self, source: Source) -> "Selection":
         """How much of the original data this is, given that `source` may be a part already."""
-        return self if self.percent < 100 else already_applied(source) or self
+        if self.percent < 100:
+            return self
+        return already_applied(source) or self
+
+    def _kept_episodes(self, source: Source, shards: list[Span]) -> list[_Pieces]:
+        """For each shard, by one of the rules that count episodes."""
+        outlines = [_episodes(source, shard) for shard in shards]
+        episodes = [pieces for pieces, _ in outlines]
+        rng = np.random.default_rng(self.seed)
+        if self.rule == "episodes":
+            pairs = zip(shards, episodes, strict=True)
+            return [self._leading_episodes(source, shard, pieces) for shard, pieces in pairs]
+        if self.rule == "random_episodes":
+            return [
+                _up_to([pieces[i] for i in rng.permutation(len(pieces))], leading(n, self.percent))
+                for pieces, n in outlines
+            ]
+        total_frames = sum(frames for _, frames in outlines)
+        return _from_random_shards(episodes, leading(total_frames, self.percent), rng)
 
     def _leading_episodes(self, source: Source, shard: Span, episodes: _Pieces) -> _Pieces:
         count = math.floor(len(episodes) * Fraction(str(self.percent)) / 100)
@@ -112,11 +116,11 @@ class Selection:
 
 def already_applied(source: Source) -> Selection | None:
     """The selection with which `source` was converted, if that left something out."""
-    recorded: Any = (
-        source.stored.manifest["origin"].get("selection") if isinstance(source, Native) else None
-    )
+    if not isinstance(source, Native):
+        return None
+    recorded: Any = source.stored.manifest["origin"].get("selection") or {}
     try:
-        held = Selection(**recorded) if recorded else Selection()
+        held = Selection(**recorded)
     except (TypeError, UserError) as error:
         raise UserError(
             f"{source.files[0]} is damaged ({error}). Restore it from a copy."
@@ -150,9 +154,10 @@ def _from_random_shards(
     episodes: list[_Pieces], frames: int, rng: np.random.Generator
 ) -> list[_Pieces]:
     kept: list[_Pieces] = [[] for _ in episodes]
-    while frames and (
-        unspent := [n for n, pieces in enumerate(episodes) if len(kept[n]) < len(pieces)]
-    ):
+    while frames:
+        unspent = [n for n, pieces in enumerate(episodes) if len(kept[n]) < len(pieces)]
+        if not unspent:
+            break
         shard = rng.choice(unspent)
         drawn = _up_to(episodes[shard][len(kept[shard]) :][:_EPISODES_PER_DRAW], frames)
         kept[shard] += drawn

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import errno
 import math
 import os
 import tempfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -180,6 +182,19 @@ class Stored:
     def rows(self, start: int, stop: int) -> Rows:
         columns = Columns(*(np.array(column[start:stop]) for column in self.columns))
         return Rows(self.frames.get(np.arange(start, stop)), columns)
+
+
+def temporary(spec: Spec, game: str | None, write: Callable[[Writer], object]) -> Stored:
+    """The rows that `write` commits, in TMPDIR. They are mapped, so the system can page them out."""
+    try:
+        with TemporaryWriter(spec, game) as writer:
+            write(writer)
+            return writer.stored()
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            # Otherwise the message would not say which disk is full.
+            error.filename = f"TMPDIR={tempfile.gettempdir()}"
+        raise
 
 
 def read(folder: Path, verify_up_to_bytes: float = 4e9) -> Stored:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from coherl.errors import require
 from coherl.replay import copying, tiles
 from coherl.replay.dataset import episode_returns
 from coherl.replay.formats.native import Native
@@ -24,19 +23,10 @@ def summarize(source: Source, selection: Selection, *, verify: bool = False) -> 
     if verify:
         source.verify()
     spans = selection.spans(source)
-    rewards, flags = [np.zeros(0, np.float32)], [np.zeros(0, np.uint8)]
-    with progress.track("Counting", len(spans), "shards") as advance:
-        for span, cut in copying.with_cuts(spans):
-            columns = source.outline(span)[1]
-            copying.require_sound(source, span, columns)
-            copying.mark_edges(columns.flags, cut)
-            rewards.append(columns.reward)
-            flags.append(columns.flags)
-            advance(1)
-    all_flags = np.concatenate(flags)
+    outlines = copying.outlines(source, spans)
+    all_flags = np.concatenate([columns.flags for columns in outlines])
     frames = len(all_flags)
-    require(frames, f"The selected part of {source.path} holds no frames. Raise --percent.")
-    returns = episode_returns(np.concatenate(rewards), all_flags)
+    returns = episode_returns(np.concatenate([columns.reward for columns in outlines]), all_flags)
     frame_bytes, is_estimate = _frame_bytes(source, spans, frames, verify)
     original = selection.of_original(source)
     return {
