@@ -11,6 +11,7 @@ import pytest
 from coherl import replay
 from coherl.errors import UserError
 from coherl.replay.formats import npy
+from coherl.replay.rows import CUT
 
 import writers
 from support import FIXTURES
@@ -109,6 +110,30 @@ def test_d4rl_atari_may_hold_only_its_named_shards(tmp_path, capsys):
     (run / "10").rename(run / "3")
     with pytest.raises(UserError, match="lacks shard 2"):
         replay.load(run)
+
+
+def test_a_gap_in_the_shards_can_be_allowed(coherl, tmp_path):
+    logs = writers.dqn_replay(tmp_path / "logs", writers.play([70]), 20)
+    for path in logs.glob("*.1.gz"):
+        path.unlink()
+    dataset = replay.load(logs, allow_missing_shards=True)
+    # Each shard holds 19 of the buffer's rows, the first three of which are padding.
+    assert writers.steps_of(dataset)[:35] == [*range(1, 17), *range(38, 57)]
+    assert dataset.columns.flags[15] == CUT
+    assert "--allow_missing_shards" in coherl("data", "info", logs, status=2).err
+    assert "no whole shard 1" in coherl("data", "info", logs, "--allow_missing_shards").err
+    sweep = "sweep", "--dry_run", "--base_dir", tmp_path / "runs", "--game", "Pong"
+    for flag in ("--data", "--probe_data"):
+        assert "Run.allow_missing_shards" in coherl(*sweep, flag, logs, status=2).err
+        coherl(*sweep, flag, logs, "--gin_bindings", "Run.allow_missing_shards = True")
+
+
+@pytest.mark.parametrize(
+    ("run", "warns"), [("Asterix/1", True), ("Asterix/2", False), ("Pong/1", False)]
+)
+def test_run_1_of_asterix_draws_a_warning(tmp_path, capsys, run, warns):
+    replay.load(writers.dqn_replay(tmp_path / run / "replay_logs", writers.play([9]), 30))
+    assert ("run 1 of Asterix" in capsys.readouterr().err) == warns
 
 
 def test_time_limits_of_newer_dopamine_are_cuts():

@@ -14,7 +14,8 @@ from coherl.errors import UserError, require
 from coherl.gin_text.syntax import Binding, Statement
 from coherl.loops import inputs, training
 from coherl.loops.run import Request
-from coherl.runs import checkpoints
+from coherl.loops.settings import Settings
+from coherl.runs import checkpoints, sameness
 from coherl.runs.folder import Metrics, RunFolder
 from coherl.support import progress
 
@@ -71,13 +72,25 @@ def train_together(runs: Sequence[tuple[Config, Path]]) -> list[list[Metrics] | 
 def request(loaded: Config, base_dir: Path) -> Request:
     folder = RunFolder(base_dir)
     checked = inputs.check(
-        loaded.settings, torso_for=loaded.default_torso, begun_with=_begun_with(folder)
+        _with_its_rewards(loaded.settings, folder),
+        torso_for=loaded.default_torso,
+        begun_with=_begun_with(folder),
     )
     in_force = dataclasses.replace(loaded, settings=checked.settings)
     idle = notices.reasons(in_force, loaded.typed, is_offline=checked.settings.is_offline)
     for notice in (*checked.notices, *notices.of_idle([idle])):
         progress.say(notice)
     return Request(checked, folder, in_force.bindings(), in_force.text(), in_force.preset())
+
+
+def _with_its_rewards(settings: Settings, folder: RunFolder) -> Settings:
+    """A run that began on the rewards as stored, as all of the first release did, goes on with them."""
+    with contextlib.suppress(UserError):
+        if settings.offline.align_rewards is None and checkpoints.kept(folder.checkpoints):
+            aligns = folder.record()["settings"].get(sameness.ALIGN_REWARDS) == "True"
+            offline = dataclasses.replace(settings.offline, align_rewards=aligns)
+            return dataclasses.replace(settings, offline=offline)
+    return settings
 
 
 def _begun_with(folder: RunFolder) -> Spec | None:

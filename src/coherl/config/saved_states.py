@@ -7,7 +7,7 @@ from coherl.agents import inspecting
 from coherl.config.saved import SavedRun
 from coherl.errors import require
 from coherl.loops import collect, inputs, probing, settings
-from coherl.replay import Dataset, dataset, formats
+from coherl.replay import Dataset, alignment, dataset, formats
 from coherl.replay.formats.source import Source
 from coherl.support import progress
 
@@ -44,7 +44,7 @@ def _own_data(trained: SavedRun, record: dict[str, Any], percent: float | None) 
     source = inputs.for_game(formats.open_source(folder), record["game"], trained.spec)
     chosen = (used or {}).get("selection", {"rule": "rows", "seed": 0})
     data = dataset.from_source(
-        source,
+        alignment.as_recorded(source, (used or {}).get("rewards")),
         own_percent if percent is None else percent,
         selection=chosen["rule"],
         selection_seed=chosen["seed"],

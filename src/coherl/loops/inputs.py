@@ -1,19 +1,21 @@
 """Checking a run's game and data against each other, before any long work."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from coherl import envs, probe
 from coherl.agents import agent as agents
 from coherl.agents import torsos
 from coherl.batch import Spec
-from coherl.errors import require
+from coherl.errors import UserError, require
 from coherl.loops import limits, logged, probing
 from coherl.loops.settings import Settings
 from coherl.replay import formats
 from coherl.replay.formats.source import Source
 from coherl.runs import tracking
+from coherl.runs.folder import RunFolder
 
 # A sweep checks many runs of each game.
 _warn_of_other_rom_once = functools.cache(envs.warn_of_other_rom)
@@ -26,7 +28,7 @@ class Inputs:
     spec: Spec
     data: Source | None
     probe_data: Source | None
-    notices: tuple[str, ...] = ()  # on how the game's observations are read
+    notices: tuple[str, ...] = ()  # on the data, and on how the game's observations are read
 
 
 def check(
@@ -51,6 +53,9 @@ def check(
     )
     data = open_source(offline.data) if offline.data else None
     probe_data = open_source(probed.data) if probed.data and probed.states else None
+    for source in filter(None, (data, probe_data)):
+        if not settings.run.allow_missing_shards:
+            formats.require_all_shards(source, "bind Run.allow_missing_shards = True")
     name = settings.environment.game or (data and data.game)
     require(
         name,
@@ -67,6 +72,7 @@ def check(
     if recorded := begun_with or (data and data.spec):
         game = envs.as_recorded(game, recorded)
     spec, notices = envs.examine(game)
+    notices += (*_of_growing_log(data), *_of_growing_log(probe_data))
     rom = _absolute(settings.environment.rom)
     if rom:
         envs.rom_md5(game, rom)
@@ -83,12 +89,14 @@ def check(
         probe.require_enough_states(probed.states, probing.most_units(agent, spec, probed))
     if settings.run.wandb:
         tracking.require_client()
+    # An online run has no stored rewards, and records what the first release would have.
+    aligns = data is not None and offline.align_rewards is not False
     settings = dataclasses.replace(
         settings,
         run=dataclasses.replace(settings.run, init_from=_absolute(settings.run.init_from)),
         environment=dataclasses.replace(settings.environment, game=game, rom=rom),
         agent=agent,
-        offline=dataclasses.replace(offline, data=_absolute(offline.data)),
+        offline=dataclasses.replace(offline, data=_absolute(offline.data), align_rewards=aligns),
         probe=dataclasses.replace(probed, data=_absolute(probed.data)),
     )
     return Inputs(settings, spec, data, probe_data and for_game(probe_data, game, spec), notices)
@@ -114,6 +122,18 @@ def _has_users_parts(value: object) -> bool:
     if type(value).__module__.startswith("coherl."):
         return _has_users_parts(tuple(vars(value).values()))
     return not isinstance(value, int | float | str | None)
+
+
+def _of_growing_log(source: Source | None) -> Iterator[str]:
+    if source is None or source.path != (logger := RunFolder(source.path.parent)).experience:
+        return
+    with contextlib.suppress(UserError, KeyError, ValueError):  # the log can do without its run
+        done, planned = len(logger.metrics()), int(logger.record()["settings"]["Run.iterations"])
+        if done < planned:
+            yield (
+                f"Warning: the run that logs {source.path} has done {done} of its {planned} iterations. Once the log "
+                "grows, runs that read it now cannot resume."
+            )
 
 
 def _absolute(path: str | None) -> str | None:

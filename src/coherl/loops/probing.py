@@ -18,7 +18,8 @@ from coherl.errors import require
 from coherl.loops import seeds
 from coherl.loops.settings import Probe
 from coherl.probe import diagnostics, matrix, measuring
-from coherl.replay import Dataset, store
+from coherl.replay import Dataset, excerpt, store
+from coherl.replay.formats.source import Source
 from coherl.replay.ring_io import RingView
 from coherl.replay.rows import CUT, LAST, Columns, Rows, Window, transitions
 from coherl.runs.folder import Metrics
@@ -115,7 +116,16 @@ def most_units(agent: agents.Agent, spec: Spec, settings: Probe) -> int:
 
 def choose(dataset: Dataset, count: int, units: int) -> ProbeStates:
     """`count` states that depend on the data alone, so that all runs and agents on it are compared alike."""
-    rows = _draw(dataset.state_rows(), count)
+    return _enough(dataset, _draw(dataset.state_rows(), count), count, units)
+
+
+def choose_in(source: Source, settings: Probe, units: int) -> ProbeStates:
+    """The same states as `choose` takes, from data that is only probed. Keeps no other frames."""
+    dataset, rows = excerpt.states(source, settings.percent, settings.states, _draw)
+    return _enough(dataset, rows, settings.states, units)
+
+
+def _enough(dataset: Dataset, rows: np.ndarray, count: int, units: int) -> ProbeStates:
     probe.require_enough_states(len(rows), units)
     if len(rows) < count:
         progress.say(

@@ -20,6 +20,7 @@ from coherl.loops.inputs import Inputs
 from coherl.loops.learner import Learner, initial_state
 from coherl.loops.online import OnlineLearner
 from coherl.loops.sums import diverged
+from coherl.replay import alignment
 from coherl.replay.dataset import from_source
 from coherl.runs import checkpoints, curves, sameness, tracking
 from coherl.runs.claim import Claim
@@ -49,18 +50,21 @@ class Data:
     @staticmethod
     def load(inputs: Inputs) -> "Data":
         settings, offline = inputs.settings, inputs.settings.offline
-        dataset = probed = None
+        dataset = None
         if inputs.data:
-            dataset = probed = from_source(
-                inputs.data,
+            aligns, rom = bool(offline.align_rewards), settings.environment.rom
+            dataset = from_source(
+                alignment.settled(inputs.data, align=aligns, rom=rom),
                 offline.percent,
                 selection=offline.selection,
                 selection_seed=offline.selection_seed,
             )
         if inputs.probe_data:
-            probed = from_source(inputs.probe_data, settings.probe.percent)
-        if settings.probe.states and probed is not None:
-            return Data(dataset, probing.choose(probed, settings.probe.states, _units(inputs)))
+            return Data(
+                dataset, probing.choose_in(inputs.probe_data, settings.probe, _units(inputs))
+            )
+        if settings.probe.states and dataset is not None:
+            return Data(dataset, probing.choose(dataset, settings.probe.states, _units(inputs)))
         if settings.probe.states:
             progress.say(
                 "The probe will use a fixed set of states from this run's own play. To compare runs on the same "

@@ -40,6 +40,7 @@ class Run:
     require_gpu: bool | None = None  # None requires one if Slurm or a sweep gave the run one
     init_from: str | None = None  # a run whose newest weights this one starts from
     wandb: str | None = None  # a project of Weights & Biases, to send the metrics to
+    allow_missing_shards: bool = False  # a gap in DQN-Replay's shard numbers, in either dataset
 
     def __post_init__(self) -> None:
         _shares(self, "alpha")
@@ -67,6 +68,8 @@ class Offline:
     percent: float = 100.0
     selection: Rule = "rows"  # what percent counts
     selection_seed: int = 0  # apart from Run.seed, so that a sweep's seeds share their data
+    # Moves RL Unplugged's rewards if they are one row early. None does, unless the run began without.
+    align_rewards: bool | None = None
     iteration_updates: int = 62_500
     placement: Literal["auto", "device", "stream"] = "auto"
     device_bytes: int | None = None  # the data's budget; None is 60% of what is free

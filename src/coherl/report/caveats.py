@@ -35,7 +35,7 @@ def demonstration(analysis: Analysis) -> str | None:
 
 
 def all_of(analysis: Analysis, found: Found) -> list[str]:
-    checks = (_returns, _lengths, _seeds, _games, _data, _histories, _probes)
+    checks = (_returns, _lengths, _seeds, _games, _data, _rewards, _histories, _probes)
     unreadable = [f"Not read: {problem}" for problem in found.unreadable]
     left_out = [f"Found but not shown: {listed(found.left_out_games)}. --games chooses the games."]
     notes = unreadable + [text for check in checks for text in check(analysis)]
@@ -208,9 +208,9 @@ def _games(analysis: Analysis) -> Iterator[str]:
 
 
 def _data(analysis: Analysis) -> Iterator[str]:
-    # A fingerprint also changes with the percentage, which does separate groups.
+    # A fingerprint also changes with the percentage and the rewards' alignment, which do separate groups.
     datasets = (
-        (run.game, run.settings.get("Offline.percent", ""), run.data)
+        (run.game, f"{run.settings.get('Offline.percent')} {run.rewards == 'unchecked'}", run.data)
         for run in analysis.runs
         if run.data
     )
@@ -218,6 +218,20 @@ def _data(analysis: Analysis) -> Iterator[str]:
         yield (
             f"Runs on {listed(games)} were trained on different data, which does not separate groups. runs.csv has "
             "each run's fingerprint."
+        )
+
+
+def _rewards(analysis: Analysis) -> Iterator[str]:
+    if undecided := sorted({run.game for run in analysis.runs if run.rewards == "undecided"}):
+        yield (
+            f"The emulator could not check RL Unplugged's rewards for {listed(undecided)}, so runs there trained on "
+            "them as stored, which may be one row early. That does not separate groups."
+        )
+    unknown = [run.name for run in analysis.runs if run.rewards == "unknown"]
+    if unknown and any(run.rewards == "moved" for run in analysis.runs):
+        yield (
+            f"Some runs trained on RL Unplugged with aligned rewards, but an earlier coherl made {listed(unknown)}. "
+            "If their data was converted from RL Unplugged, its rewards were one row early: report them apart."
         )
 
 

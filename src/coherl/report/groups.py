@@ -111,7 +111,10 @@ def form(runs: list[LoggedRun], returns: Literal["eval", "train"] | None = None)
 
 
 def _effective(run: LoggedRun) -> Bindings:
-    return {_MODE: run.mode} | sameness.of_group(run.settings, is_offline=run.mode == "offline")
+    settings = sameness.of_group(run.settings, is_offline=run.mode == "offline")
+    if sameness.ALIGN_REWARDS in settings:  # it parts runs only where it had an effect
+        settings[sameness.ALIGN_REWARDS] = str(run.rewards != "unchecked")
+    return {_MODE: run.mode} | settings
 
 
 def _pool(runs: list[LoggedRun], settings: Bindings) -> _Pool:

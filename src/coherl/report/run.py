@@ -43,6 +43,8 @@ class LoggedRun:
     probe_states: int | None = None
     changes: tuple[str, ...] = ()  # of its code or its evaluation, made when it was resumed
     spec: str | None = None  # how it saw its game
+    # Where RL Unplugged's rewards stood: one of `replay.formats.source.Rewards`, or "unknown". None for other data.
+    rewards: str | None = None
 
     @property
     def iterations(self) -> int:
@@ -72,6 +74,14 @@ def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dic
         for metric, curve in zip(metrics, table, strict=True)
         if np.isfinite(curve).any()
     }
+
+
+def _rewards(dataset: dict[str, Any]) -> str | None:
+    if "rewards" in dataset:
+        return dataset["rewards"]
+    # The first release took all rewards as stored, and did not record what converted data came from.
+    by_format = {"rl-unplugged": "unchecked", "tfds": "unchecked", "coherl": "unknown"}
+    return by_format.get(dataset.get("format", ""))
 
 
 def read(folder: RunFolder, name: str) -> LoggedRun:
@@ -106,6 +116,7 @@ def read(folder: RunFolder, name: str) -> LoggedRun:
             probe_states=int(states) if "d_eff_fraction" in curves else None,
             changes=tuple(attempts.changes_in_mid_run(record)),
             spec=json.dumps(record.get("spec"), sort_keys=True),
+            rewards=_rewards(record.get("dataset") or {}),
         )
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else error

@@ -13,6 +13,8 @@ Bindings = dict[str, str]  # every setting in force: its gin name, and its value
 
 # Each setting that the first release lacked, with the value that behaves as that release did.
 ADDED: Bindings = {
+    "Offline.align_rewards": "False",
+    "Run.allow_missing_shards": "False",
     "Run.keep_final_replay": "True",
     "Run.require_gpu": "None",
     "Run.init_from": "None",
@@ -29,6 +31,7 @@ ADDED: Bindings = {
     "Probe.layers": "()",
 }
 
+ALIGN_REWARDS = "Offline.align_rewards"
 DATA_PATHS = ("Offline.data", "Probe.data")
 EVALUATION = (
     "Evaluation.steps",
@@ -42,6 +45,7 @@ FREE = frozenset({
     "Run.iterations", "Run.keep_checkpoints", "Run.keep_weights_every", "Run.keep_final_replay", "Run.require_gpu",
     "Run.wandb", "Probe.layers",
     "Offline.placement", "Offline.device_bytes", "Offline.dispatch_updates",
+    "Run.allow_missing_shards",
     "Environment.rom", *DATA_PATHS, *EVALUATION,
 })  # fmt: skip
 

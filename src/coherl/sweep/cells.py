@@ -110,7 +110,9 @@ class Cells:
         )
         settings, agent = checked.settings, _agent(point)
         if self.lacks_data:
-            settings = dataclasses.replace(settings, offline=built.settings.offline)
+            given = built.settings.offline
+            offline = dataclasses.replace(given, align_rewards=given.align_rewards is not False)
+            settings = dataclasses.replace(settings, offline=offline)
         in_force = dataclasses.replace(built, settings=settings)
         bindings = in_force.bindings()
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from coherl.errors import UserError, require
-from coherl.gin_text.syntax import from_text
+from coherl.gin_text.syntax import Binding, from_text
+from coherl.replay import alignment
 from coherl.replay.dataset import from_source
 from coherl.runs import checkpoints, sameness
 from coherl.runs.folder import RunFolder
@@ -16,6 +17,7 @@ from coherl.runs.sameness import Bindings
 from coherl.support import files, progress
 from coherl.sweep import jobs, status
 from coherl.sweep.cells import Cell, Cells
+from coherl.sweep.grid import Grid
 from coherl.sweep.jobs import Job, Order
 from coherl.sweep.status import Status
 
@@ -45,6 +47,17 @@ def locked(base_dir: Path) -> Iterator[None]:
             f"Another sweep is starting in {base_dir}. Wait for it.",
         )
         yield
+
+
+def with_its_rewards(grid: Grid, base_dir: Path) -> Grid:
+    """A sweep that began on the rewards as stored, as all of the first release did, gives them to new runs too."""
+    earlier = [held.settings for job in jobs.under(base_dir) if (held := _earlier(job))]
+    offline = [settings for settings in earlier if settings.get("Offline.data", "None") != "None"]
+    if {settings.get(sameness.ALIGN_REWARDS) for settings in offline} != {"False"}:
+        return grid
+    # First, so that whatever the user has bound outranks it.
+    kept = Binding.of(sameness.ALIGN_REWARDS, False, "the sweep's earlier runs", is_shipped=True)
+    return dataclasses.replace(grid, shared=[kept, *grid.shared])
 
 
 def place(cells: Cells, base_dir: Path) -> list[Status]:
@@ -222,9 +235,11 @@ class _SameData:
         seed = from_text(before.settings["Offline.selection_seed"])
         if name == "Probe.data":
             rule, seed = "rows", 0
-        return self._fingerprint(path, saved["percent"], rule, seed) == saved["fingerprint"]
+        found = self._fingerprint(path, saved["percent"], rule, seed, saved.get("rewards"))
+        return found == saved["fingerprint"]
 
-    def _read_fingerprint(self, path: str, percent: float, rule: Any, seed: int) -> str:
-        return from_source(
-            self._cells.datasets.open(path), percent, selection=rule, selection_seed=seed
-        ).fingerprint
+    def _read_fingerprint(
+        self, path: str, percent: float, rule: Any, seed: int, rewards: str | None
+    ) -> str:
+        source = alignment.as_recorded(self._cells.datasets.open(path), rewards)
+        return from_source(source, percent, selection=rule, selection_seed=seed).fingerprint
