@@ -1,31 +1,103 @@
-"""Importing DQN-Replay, against the standard library's time to inflate the same bytes.
+"""Importing data: DQN-Replay against the time to inflate it, a second start, and the check of the rewards.
 
 Times are CPU times of the whole process, so that reading in parallel earns nothing here.
 """
 
+import contextlib
 import functools
 import gzip
+import io
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
+from PIL import Image
+from tensorboardX.record_writer import RecordWriter
 
 from coherl import replay
 from coherl.bench.harness import Context, Figure
-from coherl.replay import copying, formats
-from coherl.replay.rows import TERMINAL
+from coherl.replay import cache, checking, copying, formats
+from coherl.replay.formats import example
+from coherl.replay.rows import LAST, TERMINAL
 from coherl.replay.selection import Selection
 
 # The quickest of the benchmark's games to inflate, and a busier one.
 _GAMES = ("Breakout", "Seaquest")
 _PLAY_STEPS = 40_000
 _SHARDS = 10
+# With frequent rewards, with rare ones, and with so few that the check does all the work that it may.
+_CHECKED_GAMES = ("Asterix", "Pong", "Zaxxon")
+_CHECKED_STEPS = 10_000
 
 
 def measure(context: Context) -> Iterator[Figure]:
+    yield from _imports(context)
+    yield from _second_starts(context)
+    yield from _short_checks(context)
+
+
+def _second_starts(context: Context) -> Iterator[Figure]:
+    """All that a run does with its data before it trains: find, check, load and fingerprint it."""
+    play = replay.load(context.play(_GAMES[-1], _PLAY_STEPS))
+    folders = {
+        "DQN-Replay": write_dqn_replay(play, context.scratch / "logs", _SHARDS),
+        "RL Unplugged": _write_rl_unplugged(play, context.scratch / "episodes"),
+    }
+    kept = {cache.FOLDER_VARIABLE: str(context.scratch / "cache"), cache.LIMIT_VARIABLE: "50"}
+
+    def start(folder: Path, is_first: bool) -> float:
+        with mock.patch.dict(os.environ, kept):
+            if is_first:
+                cache.clear()
+            return _cpu_seconds(lambda: replay.load(folder).record())
+
+    for name, folder in folders.items():
+        first, second = context.medians(*(functools.partial(start, folder, n == 0) for n in (0, 1)))
+        yield Figure(f"a second start on {name}, {play.game}", second, "s", first, "the first")
+
+
+def _short_checks(context: Context) -> Iterator[Figure]:
+    for game in _CHECKED_GAMES:
+        play = replay.load(context.play(game, _CHECKED_STEPS))
+        source = formats.open_source(_write_rl_unplugged(play, context.scratch / f"{game}-early"))
+        source.select(100)  # loading lists the episodes in any case
+        (seconds,) = context.medians(
+            functools.partial(_cpu_seconds, checking.check_rewards, source)
+        )
+        outcome = "finds them early" if checking.check_rewards(source).shift == 1 else "undecided"
+        yield Figure(f"the short check of rewards, {game} ({outcome})", seconds, "s", 5, "the goal")
+
+
+def _write_rl_unplugged(dataset: replay.Dataset, folder: Path) -> Path:
+    """One file of RL Unplugged's raw episodes, with each reward a row early."""
+    folder.mkdir()
+    action, reward, flags = dataset.columns
+    episodes = np.split(np.arange(len(dataset)), np.flatnonzero(flags & LAST)[:-1] + 1)
+    with contextlib.closing(RecordWriter(str(folder / "run_2-00000-of-00001"))) as writer:
+        for number, rows in enumerate(episodes):
+            features = {
+                "checkpoint_idx": ("integers", [0]),
+                "episode_idx": ("integers", [number]),
+                "observations": ("strings", map(_png, dataset.frames.get(rows))),
+                "actions": ("integers", action[rows].tolist()),
+                "unclipped_rewards": ("floats", [*reward[rows[1:]].clip(-1, 1).tolist(), 0]),
+                "discounts": ("floats", (flags[rows] & TERMINAL == 0).astype(float).tolist()),
+            }
+            writer.write(example.serialized(features))
+    return folder
+
+
+def _png(frame: np.ndarray) -> bytes:
+    Image.fromarray(frame).save(content := io.BytesIO(), "PNG")
+    return content.getvalue()
+
+
+def _imports(context: Context) -> Iterator[Figure]:
     for game in _GAMES:
         dataset = replay.load(context.play(game, _PLAY_STEPS))
         small, large = (

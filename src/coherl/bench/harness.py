@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from coherl.errors import require
 from coherl.support import progress
@@ -131,7 +132,11 @@ def run(suites: Iterable[str], rounds: int, seconds: int, dopamine: Path | None)
             "--dopamine needs benchmarks/dopamine_speed.py: run coherl from a checkout.",
         )
     figures = []
-    with tempfile.TemporaryDirectory(prefix="coherl-bench-") as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="coherl-bench-") as scratch,
+        # Imports are timed in full, and nothing is left in the user's cache.
+        mock.patch.dict(os.environ, {"COHERL_DATA_CACHE_GB": "0"}),
+    ):
         for suite in suites:
             for figure in importlib.import_module(f"coherl.bench.{suite}").measure(
                 Context(rounds, seconds, dopamine, Path(scratch))
