@@ -17,7 +17,6 @@ import pytest
 from coherl import replay
 from coherl.errors import UserError
 from coherl.loops import probing
-from coherl.loops.settings import Probe
 from coherl.replay import cache, checking, copying, formats, store
 from coherl.replay.formats import episodes
 
@@ -120,7 +119,7 @@ def test_without_locks_both_import_and_nothing_is_removed(logs, monkeypatch, kep
         assert [writers.steps_of(data) for data in pool.map(replay.load, [logs] * 2)] == [STEPS] * 2
     assert [path.name for path in kept.glob("*/*") if path.is_dir()] == ["whole"]
     gc.collect()
-    assert len(cache.clear()) == 1
+    assert len(cache.clear(cache.folder())) == 1
 
 
 def test_clearing_spares_what_is_in_use_and_what_is_not_ours(coherl, logs, kept):
@@ -145,20 +144,20 @@ def test_clearing_spares_what_is_in_use_and_what_is_not_ours(coherl, logs, kept)
 def test_the_limit_removes_what_was_used_longest_ago(logs, monkeypatch):
     for percent in (80, 90):
         replay.load(logs, percent)
-    for entry in cache.entries():
+    for entry in cache.entries(cache.folder()):
         for mark in entry.path.iterdir():
             os.utime(mark, (0, 0))
     replay.load(logs, 80)
-    limit = 1.2 * sum(entry.size_bytes for entry in cache.entries())
+    limit = 1.2 * sum(entry.size_bytes for entry in cache.entries(cache.folder()))
     monkeypatch.setenv("COHERL_DATA_CACHE_GB", str(limit / 1e9))
     replay.load(logs, 70)
-    assert sorted(entry.about[-11:] for entry in cache.entries()) == ["70% by rows", "80% by rows"]
+    assert sorted(entry.about[-11:] for entry in cache.entries(cache.folder())) == ["70% by rows", "80% by rows"]
 
     monkeypatch.setenv("COHERL_DATA_CACHE_GB", "1e-9")
     too_large = replay.load(logs)
-    assert len(cache.entries()) == 1
+    assert len(cache.entries(cache.folder())) == 1
     del too_large
-    assert not cache.entries()
+    assert not cache.entries(cache.folder())
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(logs, kept, capsys, monkeypatch):
@@ -174,9 +173,10 @@ def test_a_cache_that_cannot_be_written_is_done_without(logs, kept, capsys, monk
 def test_the_probe_keeps_only_its_states_and_they_are_those_of_the_whole(tmp_path, percent):
     logs = writers.dqn_replay(tmp_path / "logs", writers.play([700, 2, 900, 400]), 600)
     whole = probing.choose(replay.load(logs, percent), 30, 1)
-    part = probing.choose_in(formats.open_source(logs), Probe(30, percent=percent), 1)
+    part = probing.choose_in(formats.open_source(logs), percent, 30, 1)
     assert len(part.dataset) < len(whole.dataset) / 2
     assert part.dataset.record() == whole.dataset.record()
-    assert np.array_equal(part.dataset.states(part.rows), whole.dataset.states(whole.rows))
+    assert np.array_equal(part.rows_in_whole, whole.rows)
+    assert np.array_equal(part.decode(whole.rows), whole.dataset.states(whole.rows))
     successors = [each._next_states(each.rows[each._paired()]) for each in (part, whole)]
     assert np.array_equal(*successors)

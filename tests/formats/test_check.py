@@ -14,8 +14,8 @@ import writers
 
 @pytest.fixture
 def check(coherl, tmp_path, monkeypatch):
-    monkeypatch.setattr(checking, "_PATIENCE", 100)
-    monkeypatch.setattr(checking, "_SHORT_PATIENCE", 100)
+    monkeypatch.setattr(checking.full, "_PATIENCE", 100)
+    monkeypatch.setattr(checking.full, "_TRIAL_PATIENCE", 100)
 
     def run(episode, game="Asterix", status=1, rom_md5=None):
         flags = np.zeros(len(episode.frames), np.uint8)

@@ -3,10 +3,8 @@
 Times are CPU times of the whole process, so that reading in parallel earns nothing here.
 """
 
-import contextlib
 import functools
 import gzip
-import io
 import os
 import shutil
 import time
@@ -15,15 +13,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
-from PIL import Image
-from tensorboardX.record_writer import RecordWriter
-
 from coherl import replay
 from coherl.bench.harness import Context, Figure
+from coherl.bench.layouts import write_dqn_replay, write_rl_unplugged
 from coherl.replay import cache, checking, copying, formats
-from coherl.replay.formats import example
-from coherl.replay.rows import LAST, TERMINAL
 from coherl.replay.selection import Selection
 
 # The quickest of the benchmark's games to inflate, and a busier one.
@@ -46,55 +39,33 @@ def _second_starts(context: Context) -> Iterator[Figure]:
     play = replay.load(context.play(_GAMES[-1], _PLAY_STEPS))
     folders = {
         "DQN-Replay": write_dqn_replay(play, context.scratch / "logs", _SHARDS),
-        "RL Unplugged": _write_rl_unplugged(play, context.scratch / "episodes"),
+        "RL Unplugged": write_rl_unplugged(play, context.scratch / "episodes"),
     }
     kept = {cache.FOLDER_VARIABLE: str(context.scratch / "cache"), cache.LIMIT_VARIABLE: "50"}
 
     def start(folder: Path, is_first: bool) -> float:
         with mock.patch.dict(os.environ, kept):
             if is_first:
-                cache.clear()
+                cache.clear(cache.folder())
             return _cpu_seconds(lambda: replay.load(folder).record())
 
     for name, folder in folders.items():
-        first, second = context.medians(*(functools.partial(start, folder, n == 0) for n in (0, 1)))
+        first, second = context.medians(
+            functools.partial(start, folder, is_first=True),
+            functools.partial(start, folder, is_first=False),
+        )
         yield Figure(f"a second start on {name}, {play.game}", second, "s", first, "the first")
 
 
 def _short_checks(context: Context) -> Iterator[Figure]:
     for game in _CHECKED_GAMES:
         play = replay.load(context.play(game, _CHECKED_STEPS))
-        source = formats.open_source(_write_rl_unplugged(play, context.scratch / f"{game}-early"))
+        source = formats.open_source(write_rl_unplugged(play, context.scratch / f"{game}-early"))
         source.select(100)  # loading lists the episodes in any case
-        (seconds,) = context.medians(
-            functools.partial(_cpu_seconds, checking.check_rewards, source)
-        )
+        timed = functools.partial(_cpu_seconds, checking.check_rewards, source)
+        (seconds,) = context.medians(timed)
         outcome = "finds them early" if checking.check_rewards(source).shift == 1 else "undecided"
         yield Figure(f"the short check of rewards, {game} ({outcome})", seconds, "s", 5, "the goal")
-
-
-def _write_rl_unplugged(dataset: replay.Dataset, folder: Path) -> Path:
-    """One file of RL Unplugged's raw episodes, with each reward a row early."""
-    folder.mkdir()
-    action, reward, flags = dataset.columns
-    episodes = np.split(np.arange(len(dataset)), np.flatnonzero(flags & LAST)[:-1] + 1)
-    with contextlib.closing(RecordWriter(str(folder / "run_2-00000-of-00001"))) as writer:
-        for number, rows in enumerate(episodes):
-            features = {
-                "checkpoint_idx": ("integers", [0]),
-                "episode_idx": ("integers", [number]),
-                "observations": ("strings", map(_png, dataset.frames.get(rows))),
-                "actions": ("integers", action[rows].tolist()),
-                "unclipped_rewards": ("floats", [*reward[rows[1:]].clip(-1, 1).tolist(), 0]),
-                "discounts": ("floats", (flags[rows] & TERMINAL == 0).astype(float).tolist()),
-            }
-            writer.write(example.serialized(features))
-    return folder
-
-
-def _png(frame: np.ndarray) -> bytes:
-    Image.fromarray(frame).save(content := io.BytesIO(), "PNG")
-    return content.getvalue()
 
 
 def _imports(context: Context) -> Iterator[Figure]:
@@ -118,28 +89,6 @@ def _imports(context: Context) -> Iterator[Figure]:
         yield Figure(f"converting {frames}", convert, "s", inflate, "gzip alone")
         yield Figure(f"loading {more}, {game}", load_large, "s", load, "a tenth")
         yield Figure(f"loading 5% of {more}, {game}", load_part, "s", load_large, "all")
-
-
-def write_dqn_replay(dataset: replay.Dataset, folder: Path, shards: int) -> Path:
-    """Shards in DQN-Replay's layout that each repeat the dataset. They lack padding, so they only suit timing."""
-    folder.mkdir()
-    arrays = {
-        "observation": dataset.frames.get(np.arange(len(dataset))),
-        "action": dataset.columns.action,
-        "reward": dataset.columns.reward,
-        "terminal": np.uint8(dataset.columns.flags & TERMINAL > 0),
-    }
-    for name, array in arrays.items():
-        with gzip.open(
-            first := folder / f"$store$_{name}_ckpt.0.gz", "wb", compresslevel=6
-        ) as file:
-            np.save(file, array)
-        for shard in range(1, shards):
-            (folder / f"$store$_{name}_ckpt.{shard}.gz").hardlink_to(first)
-    for shard in range(shards):
-        with gzip.open(folder / f"add_count_ckpt.{shard}.gz", "wb") as file:
-            np.save(file, (shard + 1) * len(dataset) - 1)
-    return folder
 
 
 def _inflate(folder: Path) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from coherl import replay
-from coherl.bench.data import write_dqn_replay
+from coherl.bench.layouts import write_dqn_replay
 from coherl.bench.harness import Context, Figure, peak_megabytes
 
 _GAMES = ("Breakout", "Asterix", "Seaquest", "Enduro")

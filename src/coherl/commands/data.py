@@ -145,18 +145,18 @@ def _cache(args: argparse.Namespace) -> None:
     from coherl.replay import cache
     from coherl.support import progress
 
-    limit = cache.limit_bytes()
-    entries = cache.clear() if args.clear else cache.entries()
+    root, limit = cache.folder(), cache.limit_bytes()
+    entries = cache.clear(root) if args.clear else cache.entries(root)
     total = sum(entry.size_bytes for entry in entries)
     if args.json:
         listed = [vars(entry) | {"path": str(entry.path)} for entry in entries]
-        whole = {"folder": str(cache.folder()), "size_bytes": total, "limit_bytes": limit}
+        whole = {"folder": str(root), "size_bytes": total, "limit_bytes": limit}
         flags.show(whole | {"entries": listed}, args)
     else:
         for entry in entries:
             used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
             print(f"{used}  {entry.size_bytes / 1e9:8.3f} GB  {entry.about}")
-        print(f"{cache.folder()} holds {total / 1e9:.3f} GB, and its limit is {limit / 1e9:g} GB.")
+        print(f"{root} holds {total / 1e9:.3f} GB, and its limit is {limit / 1e9:g} GB.")
     if args.clear and entries:
         progress.say(
             "What is left may be in use. On a file system without locks coherl cannot tell: there, remove the "

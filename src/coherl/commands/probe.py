@@ -171,6 +171,6 @@ def _show(
     if args.out:
         from coherl.report import probe_page
 
-        shown = probe_page.States(states.rows, states.dataset.states) if states else None
+        shown = probe_page.States(states.rows_in_whole, states.decode) if states else None
         probe_page.write(args.out.expanduser(), title, features, result, shown)
         progress.say(f"Wrote {args.out}")

@@ -20,16 +20,16 @@ def choose(
     units = inspecting.units(trained.settings.agent, trained.spec, layer)
     if source:
         source = inputs.for_game(source, str(trained.settings.environment.game), trained.spec)
-        data = dataset.from_source(source, 100.0 if percent is None else percent)
-    elif trained.record:
-        data = _own_data(trained, trained.record, percent)
-    else:
-        require(percent is None, "--percent is a part of a dataset. Name one with --data.")
-        data = _own_play(trained, count, units)
-    return probing.choose(data, count, units)
+        return probing.choose_in(source, 100.0 if percent is None else percent, count, units)
+    if trained.record:
+        return _own_states(trained, trained.record, percent, count, units)
+    require(percent is None, "--percent is a part of a dataset. Name one with --data.")
+    return probing.choose(_own_play(trained, count, units), count, units)
 
 
-def _own_data(trained: SavedRun, record: dict[str, Any], percent: float | None) -> Dataset:
+def _own_states(
+    trained: SavedRun, record: dict[str, Any], percent: float | None, count: int, units: int
+) -> probing.ProbeStates:
     """The states that the run was probed on."""
     used = record["probe_dataset"] or record["dataset"]
     folder, own_percent = (
@@ -42,18 +42,21 @@ def _own_data(trained: SavedRun, record: dict[str, Any], percent: float | None) 
     if not used:
         probing.require_own_play(trained.folder.probe_states, record.get("id"))
     source = inputs.for_game(formats.open_source(folder), record["game"], trained.spec)
-    chosen = (used or {}).get("selection", {"rule": "rows", "seed": 0})
-    data = dataset.from_source(
-        alignment.as_recorded(source, (used or {}).get("rewards")),
-        own_percent if percent is None else percent,
-        selection=chosen["rule"],
-        selection_seed=chosen["seed"],
-    )
+    share = own_percent if percent is None else percent
+    if used and used == record["dataset"]:  # training has left it in the cache
+        chosen = used.get("selection", {"rule": "rows", "seed": 0})
+        source = alignment.as_recorded(source, used.get("rewards"))
+        data = dataset.from_source(
+            source, share, selection=chosen["rule"], selection_seed=chosen["seed"]
+        )
+        states = probing.choose(data, count, units)
+    else:
+        states = probing.choose_in(source, share, count, units)
     require(
-        percent or not used or data.fingerprint == used["fingerprint"],
+        percent or not used or states.dataset.fingerprint == used["fingerprint"],
         f"The data in {folder} has changed since the run used it. To probe it all the same, name it with --data.",
     )
-    return data
+    return states
 
 
 def _own_play(trained: SavedRun, count: int, units: int) -> Dataset:

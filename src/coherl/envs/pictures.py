@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import io
+from collections.abc import Collection
 
 import numpy as np
 from PIL import Image
@@ -19,6 +20,11 @@ class Camera:
     colour: bool = False  # colour screens were stored, and turned grey afterwards
     jpeg_before: bool = False  # stored as JPEG at the screen's size
     jpeg_after: bool = False  # stored as JPEG at 84 x 84
+
+    @staticmethod
+    def having(traits: Collection[str]) -> "Camera":
+        """The camera of which just the fields with these names are true."""
+        return Camera(*(field.name in traits for field in dataclasses.fields(Camera)))
 
     def frame(self, screen: np.ndarray) -> np.ndarray:
         """[84, 84] of a screen [H, W], or [H, W, 3] if in colour."""

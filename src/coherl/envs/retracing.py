@@ -55,6 +55,10 @@ class Trace:
     def rewards(self) -> np.ndarray:
         return np.array([step.reward for step in self.steps], np.float32)
 
+    def reaches(self, num_frames: int) -> bool:
+        """Whether it leads from the first frame to the last of so many."""
+        return len(self.steps) >= num_frames - 1
+
 
 class _Point(NamedTuple):
     """A moment of play that fits the log so far."""
@@ -69,8 +73,8 @@ class _Point(NamedTuple):
 class Console:
     """An emulator that is stepped frame by frame. Its actions are the joystick's 18."""
 
-    def __init__(self, game: str, rom: RomPath = None, camera: Camera | None = None) -> None:
-        self._camera = camera or Camera()
+    def __init__(self, game: str, rom: RomPath, camera: Camera) -> None:
+        self._camera, self._rom_md5 = camera, roms.md5(game, rom)
         self._ale = ale_py.ALEInterface()
         self._ale.setFloat("repeat_action_probability", 0)
         self._ale.loadROM(roms.playable(game, rom))
@@ -163,6 +167,9 @@ class Console:
             held = point.held if step.delay == FRAMES_PER_STEP else action
             point = _Point(self._ale.cloneState(), held)
         return evidence
+
+    def is_other_rom(self, rom_md5: str | None) -> bool:
+        return rom_md5 not in (None, self._rom_md5)
 
     def is_about_to_end(self, trace: Trace) -> bool:
         """Whether one more step ends the game."""

@@ -16,7 +16,6 @@ from coherl.agents.networks import FEATURES
 from coherl.batch import Spec
 from coherl.errors import require
 from coherl.loops import seeds
-from coherl.loops.settings import Probe
 from coherl.probe import diagnostics, matrix, measuring
 from coherl.replay import Dataset, excerpt, store
 from coherl.replay.formats.source import Source
@@ -44,6 +43,7 @@ class ProbeStates:
 
     dataset: Dataset
     rows: np.ndarray
+    rows_in_whole: np.ndarray  # the same, unless the dataset is an excerpt
     _warned: list[str] = dataclasses.field(default_factory=list, compare=False)
 
     def measure(
@@ -98,6 +98,10 @@ class ProbeStates:
         )
         return Findings(features, result, diagnostics.dormancy(activity))
 
+    def decode(self, rows_in_whole: np.ndarray) -> np.ndarray:
+        """The states of some of `self.rows_in_whole`."""
+        return self.dataset.states(self.rows[np.searchsorted(self.rows_in_whole, rows_in_whole)])
+
     def _paired(self) -> np.ndarray:
         """Positions in `rows`, evenly spread, of states whose successor was recorded."""
         going_on = np.flatnonzero(self.dataset.columns.flags[self.rows] & LAST == 0)
@@ -116,22 +120,23 @@ def most_units(agent: agents.Agent, spec: Spec, settings: Probe) -> int:
 
 def choose(dataset: Dataset, count: int, units: int) -> ProbeStates:
     """`count` states that depend on the data alone, so that all runs and agents on it are compared alike."""
-    return _enough(dataset, _draw(dataset.state_rows(), count), count, units)
+    rows = _draw(dataset.state_rows(), count)
+    return _enough(ProbeStates(dataset, rows, rows), count, units)
 
 
-def choose_in(source: Source, settings: Probe, units: int) -> ProbeStates:
+def choose_in(source: Source, percent: float, count: int, units: int) -> ProbeStates:
     """The same states as `choose` takes, from data that is only probed. Keeps no other frames."""
-    dataset, rows = excerpt.states(source, settings.percent, settings.states, _draw)
-    return _enough(dataset, rows, settings.states, units)
+    return _enough(ProbeStates(*excerpt.states(source, percent, count, _draw)), count, units)
 
 
-def _enough(dataset: Dataset, rows: np.ndarray, count: int, units: int) -> ProbeStates:
-    probe.require_enough_states(len(rows), units)
-    if len(rows) < count:
+def _enough(states: ProbeStates, count: int, units: int) -> ProbeStates:
+    found = len(states.rows)
+    probe.require_enough_states(found, units)
+    if found < count:
         progress.say(
-            f"The probe asked for {count:,} states, but the data has only {len(rows):,}: using them all."
+            f"The probe asked for {count:,} states, but the data has only {found:,}: using them all."
         )
-    return ProbeStates(dataset, rows)
+    return states
 
 
 def save_from_play(

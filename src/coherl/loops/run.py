@@ -60,9 +60,9 @@ class Data:
                 selection_seed=offline.selection_seed,
             )
         if inputs.probe_data:
-            return Data(
-                dataset, probing.choose_in(inputs.probe_data, settings.probe, _units(inputs))
-            )
+            percent, count = settings.probe.percent, settings.probe.states
+            states = probing.choose_in(inputs.probe_data, percent, count, _units(inputs))
+            return Data(dataset, states)
         if settings.probe.states and dataset is not None:
             return Data(dataset, probing.choose(dataset, settings.probe.states, _units(inputs)))
         if settings.probe.states:

@@ -1,4 +1,4 @@
-"""RL Unplugged stores each reward one row before the step that earns it. We check that in the emulator, and mend it."""
+"""RL Unplugged's published files hold each reward one row early. Loading checks for that, and mends it."""
 
 import dataclasses
 import importlib.metadata
@@ -27,16 +27,20 @@ def settled(source: Source, *, align: bool, rom: "RomPath" = None) -> Source:
             "them.\nUse the original data, or convert it again with --stored_rewards.",
         )
         progress.say(f"The rewards in {source.path} were aligned when it was converted.")
-    elif source.rewards in ("unchecked", "undecided"):
-        if align:
-            return _aligned(source, _checked(source, rom))
+        return source
+    is_in_doubt = source.rewards in ("unchecked", "undecided")
+    if is_in_doubt and align:
+        return _aligned(source, _checked(source, rom))
+    if is_in_doubt:
         progress.say(
             f"Keeping the rewards in {source.path} as stored (Offline.align_rewards = False). The published files of "
             "RL Unplugged hold each reward one row early."
         )
         return source.with_rewards("unchecked")
-    elif align and _has_lost_its_origin(source) and (found := _checked(source, rom))["shift"] == 1:
-        return _aligned(source, found)
+    if align and _has_lost_its_origin(source):
+        found = _checked(source, rom)
+        if found["shift"] == 1:
+            return _aligned(source, found)
     return source
 
 
@@ -70,12 +74,12 @@ def _checked(source: Source, rom: "RomPath") -> dict[str, Any]:
     from coherl import envs
     from coherl.replay import checking
 
+    def check() -> dict[str, Any]:
+        return dataclasses.asdict(checking.check_rewards(source, rom))
+
     rom_md5 = source.game and envs.rom_md5(source.game, rom)
-    return cache.value(
-        source,
-        {"check of the rewards": [rom_md5, importlib.metadata.version("ale-py")]},
-        lambda: dataclasses.asdict(checking.check_rewards(source, rom)),
-    )
+    emulator = [rom_md5, importlib.metadata.version("ale-py")]
+    return cache.value(source, "check of the rewards", emulator, check)
 
 
 def _has_lost_its_origin(source: Source) -> bool:

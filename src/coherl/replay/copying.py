@@ -54,12 +54,7 @@ def convert(
     """
     files.require_vacant(destination)
     spans = selection.spans(source)
-    stats = [
-        (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in source.files
-    ]
-    # Shards that were finished with other rewards are of no use.
-    made_of = (stats, spans, source.spec, *(["moved"] if source.rewards == "moved" else []))
-    stamp = {"stamp": hashlib.sha256(repr(made_of).encode()).hexdigest()}
+    stamp = _stamp(source, spans)
     workshop = workshops.workshop_for(
         destination, "shards", lambda folder: _may_work_in(folder, source)
     )
@@ -76,11 +71,10 @@ def convert(
             if part not in finished:
                 # Where locks are lacking, a second process must not write the same files.
                 own = draft / part.name
-                with store.Writer(
-                    own, source.spec, source.game, slot_bits=_WORKER_SLOT_BITS
-                ) as part_writer:
-                    rows = _copy(source, *parts[part], part_writer, advance)
-                    part_writer.commit(stamp)
+                copier = store.Writer(own, source.spec, source.game, slot_bits=_WORKER_SLOT_BITS)
+                with copier:
+                    rows = _copy(source, *parts[part], copier, advance)
+                    copier.commit(stamp)
                 if not rows:
                     shutil.rmtree(own)
                     return None
@@ -100,13 +94,17 @@ def convert(
             threads.mapped(make, parts, advance, workers) as made,
         ):
             shard_rows = [writer.merge(part) if part else 0 for part in made]
-            _commit(
-                writer,
-                source,
-                spans,
-                shard_rows,
-                selection=dataclasses.asdict(selection.of_original(source)),
-            )
+            of_original = dataclasses.asdict(selection.of_original(source))
+            _commit(writer, source, spans, shard_rows, selection=of_original)
+
+
+def _stamp(source: Source, spans: list[Span]) -> dict[str, str]:
+    """What a finished shard must have been made of, to be of use."""
+    stats = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in source.files]
+    made_of: tuple[object, ...] = (stats, spans, source.spec)
+    if source.rewards == "moved":  # otherwise as the first release stamped them
+        made_of += ("moved",)
+    return {"stamp": hashlib.sha256(repr(made_of).encode()).hexdigest()}
 
 
 def _total_rows(spans: list[Span]) -> int:
@@ -149,14 +147,12 @@ def _copy(
     """Appends a span, checked, and returns its number of rows."""
     rows_before = writer.rows
     held: Rows | None = None  # until the next chunk tells whether its last row is an edge
-    for chunk in itertools.chain(
-        (chunk for chunk in source.read(span) if len(chunk.frames)), [None]
-    ):
+    chunks = (chunk for chunk in source.read(span) if len(chunk.frames))
+    for chunk in itertools.chain(chunks, [None]):
         if held is not None:
             require_sound(source, span, held.columns)
-            mark_edges(
-                held.columns.flags, cut if chunk is None else bool(chunk.columns.flags[0] & FIRST)
-            )
+            is_edge = cut if chunk is None else bool(chunk.columns.flags[0] & FIRST)
+            mark_edges(held.columns.flags, is_edge)
             writer.append(held)
             advance(len(held.frames))
         held = chunk

@@ -57,9 +57,8 @@ class Dataset:
         window = Window(self.spec.stack, n_step, gamma, clip_rewards)
         valid = self.transition_rows(window)
         for start in range(0, len(valid), batch_size):
-            yield rows.transitions(
-                self.frames.get, self.columns, valid[start : start + batch_size], window
-            )
+            numbers = valid[start : start + batch_size]
+            yield rows.transitions(self.frames.get, self.columns, numbers, window)
 
     def transition_rows(self, window: Window) -> np.ndarray:
         flags = self.columns.flags
@@ -170,12 +169,12 @@ def from_source(
         rows_selected = sum(span.rows for span in spans())
         if rows_selected == source.stored.manifest["rows"]:
             return _dataset(source, chosen, spans(), source.stored)
-    stored = cache.dataset(
-        source,
-        {str(chosen): [float(percent), chosen.rule, chosen.seed]},
-        lambda writer: copying.copy(source, spans(), writer),
-    )
-    return of_copy(source, chosen, stored)
+
+    def write(writer: store.Writer) -> None:
+        copying.copy(source, spans(), writer)
+
+    # The words for a selection round its percentage.
+    return of_copy(source, chosen, cache.dataset(source, str(chosen), float(percent), write))
 
 
 def of_copy(source: Source, chosen: Selection, stored: store.Stored) -> Dataset:

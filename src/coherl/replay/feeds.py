@@ -30,9 +30,11 @@ _STREAM_BYTES = 64 << 20  # of one run's batches in one transfer
 
 def _draw(key: Array, ticks: Array, count: int, batch_size: int) -> Array:
     """[ticks, B] numbers below `count`."""
-    return jax.vmap(
-        lambda tick: jax.random.randint(jax.random.fold_in(key, tick), (batch_size,), 0, count)
-    )(ticks)
+
+    def draw(tick: Array) -> Array:
+        return jax.random.randint(jax.random.fold_in(key, tick), (batch_size,), 0, count)
+
+    return jax.vmap(draw)(ticks)
 
 
 class Resident(NamedTuple):
@@ -85,12 +87,8 @@ class Feed:
         placement: Placement = "auto",
         device_bytes: int | None = None,
     ) -> None:
-        self._dataset, self._window, self._batch_size, self.device = (
-            dataset,
-            window,
-            batch_size,
-            device,
-        )
+        self._dataset, self._window, self._batch_size = dataset, window, batch_size
+        self.device = device
         self._valid_rows = dataset.transition_rows(window)
         require(
             len(self._valid_rows),
@@ -98,11 +96,9 @@ class Feed:
             "transition. Raise --percent, or collect more steps.",
         )
         needed = dataset.nbytes + self._valid_rows.nbytes
-        budget = (
-            int(_DEVICE_SHARE * memory.available_on(device))
-            if device_bytes is None
-            else device_bytes
-        )
+        budget = device_bytes
+        if budget is None:
+            budget = int(_DEVICE_SHARE * memory.available_on(device))
         require(
             placement != "device" or needed <= budget,
             f"The data needs {memory.describe(needed)} on the device, and its budget (Offline.device_bytes) is "
@@ -113,17 +109,14 @@ class Feed:
             batch_bytes = 2 * batch_size * window.stack * dataset.spec.frame_bytes
             dispatch_updates = min(dispatch_updates, max(_STREAM_BYTES // batch_bytes, 1))
         else:
-            self.resident = jax.device_put(
-                Resident(dataset.frames, dataset.columns, self._valid_rows), device
-            )
+            on_host = Resident(dataset.frames, dataset.columns, self._valid_rows)
+            self.resident = jax.device_put(on_host, device)
         self.dispatch_updates = dispatch_updates
 
     def dispatches(self, ticks: range, keys: Array) -> Iterator[tuple[range, Resident | Streamed]]:
         """For the lanes that have these `keys`."""
-        parts = (
-            ticks[start : start + self.dispatch_updates]
-            for start in range(0, len(ticks), self.dispatch_updates)
-        )
+        size = self.dispatch_updates
+        parts = (ticks[start : start + size] for start in range(0, len(ticks), size))
         if self.resident is not None:
             yield from ((part, self.resident) for part in parts)
             return
@@ -138,12 +131,9 @@ class Feed:
 
     def _stream(self, first_tick: int, keys: Array) -> Streamed:
         ticks = np.arange(first_tick, first_tick + self.dispatch_updates, dtype=np.int32)
-        drawn = self._valid_rows[
-            np.asarray(_draw_for_lanes(keys, ticks, len(self._valid_rows), self._batch_size))
-        ]
-        batch = rows.transitions(
-            self._dataset.frames.get, self._dataset.columns, drawn.ravel(), self._window
-        )
+        places = _draw_for_lanes(keys, ticks, len(self._valid_rows), self._batch_size)
+        drawn, data = self._valid_rows[np.asarray(places)], self._dataset
+        batch = rows.transitions(data.frames.get, data.columns, drawn.ravel(), self._window)
         built = Batch(*(field.reshape(*drawn.shape, *field.shape[1:]) for field in batch))
         return jax.device_put(Streamed(built), self.device)
 

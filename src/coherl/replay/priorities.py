@@ -31,9 +31,8 @@ def put(old: Priorities, rows: Array, values: Array, where: AnyArray = True) -> 
     groups = rows // _FAN_OUT
     sums = leaves.reshape(-1, _FAN_OUT)[groups].sum(axis=1)
     largest = jnp.maximum(old.largest, jnp.where(where, values, 0).max())
-    return Priorities(
-        leaves, old.sums.at[jnp.where(where, groups, len(old.sums))].set(sums, mode="drop"), largest
-    )
+    all_sums = old.sums.at[jnp.where(where, groups, len(old.sums))].set(sums, mode="drop")
+    return Priorities(leaves, all_sums, largest)
 
 
 def sum_tree(held: Priorities) -> list[Array]:

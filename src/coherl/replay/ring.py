@@ -60,11 +60,12 @@ def empty(
     capacity: int, spec: Spec, *, prioritized: bool, max_added_rows: int | None = None
 ) -> Ring:
     """A ring that will never be given more than `max_added_rows` takes memory for only so many frames."""
-    frames = jnp.zeros(
-        (min(capacity, max_added_rows or capacity), math.prod(spec.frame_shape)), spec.dtype
-    )
+    num_frames = min(capacity, max_added_rows or capacity)
+    frames = jnp.zeros((num_frames, math.prod(spec.frame_shape)), spec.dtype)
     columns = Columns(
-        jnp.zeros(capacity, jnp.int32), jnp.zeros(capacity), jnp.full(capacity, CUT, jnp.uint8)
+        action=jnp.zeros(capacity, jnp.int32),
+        reward=jnp.zeros(capacity),
+        flags=jnp.full(capacity, CUT, jnp.uint8),
     )
     ranking = priorities.blank(capacity) if prioritized else None
     return Ring(frames, columns, ranking, jnp.int32(0), jnp.int32(0))
@@ -84,9 +85,8 @@ def add(ring: Ring, turn: Turn, frame: Array, stack: int) -> Ring:
     numbers = (ring.cursor + offsets) % capacity
 
     def put(array: Array, where: Array, values: AnyArray) -> Array:
-        return array.at[jnp.where(where, numbers, len(array))].set(
-            jnp.asarray(values).astype(array.dtype), mode="drop"
-        )
+        places = jnp.where(where, numbers, len(array))  # past the end, a value is dropped
+        return array.at[places].set(jnp.asarray(values).astype(array.dtype), mode="drop")
 
     flags = jnp.where(is_closed, turn.flags, CUT | FIRST * (has_frame & turn.is_first))
     columns = Columns(
@@ -94,13 +94,11 @@ def add(ring: Ring, turn: Turn, frame: Array, stack: int) -> Ring:
         put(ring.columns.reward, is_closed, turn.reward),
         put(ring.columns.flags, is_closed | is_opened, flags),
     )
-    ranking = ring.priorities and priorities.put(
-        ring.priorities, numbers, has_frame * ring.priorities.largest, is_opened
-    )
-    cursor, held_rows = (
-        (ring.cursor + count) % capacity,
-        jnp.minimum(ring.held_rows + count, capacity),
-    )
+    ranking = ring.priorities
+    if ranking is not None:
+        ranking = priorities.put(ranking, numbers, has_frame * ranking.largest, is_opened)
+    cursor = (ring.cursor + count) % capacity
+    held_rows = jnp.minimum(ring.held_rows + count, capacity)
     return Ring(put(ring.frames, has_frame, frame.ravel()), columns, ranking, cursor, held_rows)
 
 
@@ -138,10 +136,12 @@ def _in_turn(draw: Draw, batch_size: int) -> tuple[Array, Array]:
         fresh, is_fresh_valid = draw(attempt)
         return attempt + 1, jnp.where(is_valid, drawn, fresh), is_valid | is_fresh_valid
 
+    def goes_on(carry: tuple[Array, Array, Array]) -> Array:
+        attempt, _, is_valid = carry
+        return (attempt < _MAX_DRAWS) & ~is_valid.all()
+
     none_yet = jnp.int32(0), jnp.zeros(batch_size, jnp.int32), jnp.zeros(batch_size, bool)
-    return jax.lax.while_loop(
-        lambda carry: (carry[0] < _MAX_DRAWS) & ~carry[2].all(), redraw, none_yet
-    )[1:]
+    return jax.lax.while_loop(goes_on, redraw, none_yet)[1:]
 
 
 def _all_at_once(draw: Draw) -> tuple[Array, Array]:

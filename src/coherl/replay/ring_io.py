@@ -18,7 +18,7 @@ from coherl.replay import rows, store
 from coherl.replay.formats.source import CHUNK_ROWS
 from coherl.replay.priorities import Priorities
 from coherl.replay.ring import Ring
-from coherl.replay.rows import Columns, Rows
+from coherl.replay.rows import Rows
 from coherl.support import files
 
 _PRIORITIES = "priorities.safetensors"
@@ -45,12 +45,7 @@ class RingView:
         with store.Writer(folder, self.spec, game=None) as writer:
             for numbers in _chunks(int(small.held_rows)):
                 part = np.unique(numbers)
-                writer.append(
-                    Rows(
-                        self._frames(numbers)[: len(part)],
-                        Columns(*(c[part] for c in small.columns)),
-                    )
-                )
+                writer.append(Rows(self._frames(numbers)[: len(part)], small.columns.at(part)))
             writer.commit({"cursor": int(small.cursor)})
         if small.priorities is not None:
             files.write_arrays(folder / _PRIORITIES, small.priorities._asdict())
@@ -61,9 +56,8 @@ class RingView:
         return jax.device_get(lanes.take(self.rings._replace(frames=None), self.lane))
 
     def _frames(self, numbers: np.ndarray) -> np.ndarray:
-        return np.asarray(_read(self.rings.frames, self.lane, numbers)).reshape(
-            -1, *self.spec.frame_shape
-        )
+        flat = np.asarray(_read(self.rings.frames, self.lane, numbers))
+        return flat.reshape(-1, *self.spec.frame_shape)
 
 
 def restore(rings: Ring, lane: int, folder: Path) -> Ring:
@@ -73,13 +67,9 @@ def restore(rings: Ring, lane: int, folder: Path) -> Ring:
     for numbers in _chunks(held_rows):
         frames, columns = stored.rows(numbers[0], numbers[-1] + 1)
         places = numbers - numbers[0]
-        values = (
-            frames[places].reshape(len(places), -1),
-            Columns(*(column[places] for column in columns)),
-        )
-        frames, columns = jax.block_until_ready(
-            _write((rings.frames, rings.columns), (lane, numbers), values)
-        )
+        values = frames[places].reshape(len(places), -1), columns.at(places)
+        written = _write((rings.frames, rings.columns), (lane, numbers), values)
+        frames, columns = jax.block_until_ready(written)
         rings = rings._replace(frames=frames, columns=columns)
     ranking = rings.priorities and Priorities(**safetensors.numpy.load_file(folder / _PRIORITIES))
     rest = ranking, stored.manifest["origin"]["cursor"], held_rows

@@ -5,7 +5,7 @@ or JAX arrays, so the same code runs on the host and inside a compiled update. R
 which makes a ring buffer just rows whose newest is cut.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,6 +30,13 @@ class Columns(NamedTuple):
     action: AnyArray  # [N] int32
     reward: AnyArray  # [N] float32, as the source gave it
     flags: AnyArray  # [N] uint8
+
+    @staticmethod
+    def joined(parts: Iterable["Columns"]) -> "Columns":
+        return Columns(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def at(self, rows: AnyArray | slice) -> "Columns":
+        return Columns(*(column[rows] for column in self))
 
 
 class Rows(NamedTuple):
@@ -80,10 +87,8 @@ def has_state(flags: AnyArray, rows: AnyArray, stack: int) -> AnyArray:
 
 def has_transition(flags: AnyArray, rows: AnyArray, window: Window) -> AnyArray:
     """[B] whether each row has a state, and reaches a terminal or n steps on without meeting a cut."""
-    known, ended = (
-        has_state(flags, rows, window.stack),
-        rows.__array_namespace__().zeros(len(rows), bool),
-    )
+    known = has_state(flags, rows, window.stack)
+    ended = rows.__array_namespace__().zeros(len(rows), bool)
     for ahead in range(window.n_step):
         flags_ahead = flags[(rows + ahead) % len(flags)]
         ended |= flags_ahead & TERMINAL > 0
@@ -118,25 +123,23 @@ def transitions(
     `settle` gets [B, *frame, stack], or [B, *frame] where a word holds each pixel's stack.
     """
     xp, size = rows.__array_namespace__(), len(columns.flags)
-    reward, ended, steps = (
-        xp.zeros(rows.shape, xp.float32),
-        xp.zeros(rows.shape, bool),
-        xp.zeros_like(rows),
-    )
+    reward = xp.zeros(rows.shape, xp.float32)
+    ended = xp.zeros(rows.shape, bool)
+    steps = xp.zeros_like(rows)
     for ahead in range(window.n_step):
         row = (rows + ahead) % size
         gain = xp.clip(columns.reward[row], -1, 1) if window.clip_rewards else columns.reward[row]
         reward = reward + xp.where(ended, 0, np.float32(window.gamma**ahead) * gain)
         steps = steps + ~ended
         ended = ended | (columns.flags[row] & TERMINAL > 0)
+    state = states(get_frames, columns.flags, rows, window.stack, settle)
+    next_frames, next_masks = _history(get_frames, columns.flags, rows + steps, window.stack, ended)
     return Batch(
-        state=states(get_frames, columns.flags, rows, window.stack, settle),
+        state=state,
         action=columns.action[rows],
         reward=reward,
         discount=xp.where(ended, 0, np.float32(window.gamma**window.n_step)),
-        next_state=_stack(
-            *_history(get_frames, columns.flags, rows + steps, window.stack, ended), settle
-        ),
+        next_state=_stack(next_frames, next_masks, settle),
     )
 
 
@@ -165,9 +168,5 @@ def _stack(frames: list[AnyArray], masks: list[AnyArray], settle: Settle) -> Any
         kept = sum(mask * np.uint32(255 << 8 * age) for age, mask in enumerate(masks))
         return settle(word & kept)[..., None].view(xp.uint8)
     blank = xp.zeros((), frames[0].dtype)
-    return settle(
-        xp.stack(
-            [xp.where(mask, frame, blank) for frame, mask in zip(frames, masks, strict=True)],
-            axis=-1,
-        )
-    )
+    masked = [xp.where(mask, frame, blank) for frame, mask in zip(frames, masks, strict=True)]
+    return settle(xp.stack(masked, axis=-1))

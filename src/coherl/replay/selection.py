@@ -166,10 +166,9 @@ def _from_random_shards(
 
 
 def _span(shard: str, pieces: _Pieces) -> Span:
-    gaps = (
+    gaps = tuple(
         (start + length, following)
         for (start, length), (following, _) in itertools.pairwise(pieces)
+        if start + length < following
     )
-    return Span(
-        shard, pieces[0][0], sum(pieces[-1]), gaps=tuple(gap for gap in gaps if gap[0] < gap[1])
-    )
+    return Span(shard, pieces[0][0], sum(pieces[-1]), gaps=gaps)

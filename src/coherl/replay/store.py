@@ -63,10 +63,9 @@ class Writer:
         if self._encoder is None:
             self._write("frames", rows.frames.astype(self._spec.dtype, copy=False))
         else:
-            for start in range(0, len(rows.frames), self._encoder.max_frames):
-                new_tiles, index = self._encoder.encode(
-                    rows.frames[start : start + self._encoder.max_frames]
-                )
+            step = self._encoder.max_frames
+            for start in range(0, len(rows.frames), step):
+                new_tiles, index = self._encoder.encode(rows.frames[start : start + step])
                 self._write("tiles", new_tiles)
                 self._write("index", index)
                 self._tiles += len(new_tiles)
@@ -78,14 +77,11 @@ class Writer:
         if self._encoder is None:
             self._write("frames", table)
         else:
-            numbers, step = (
-                np.empty(len(table), "<i4"),
-                self._encoder.max_frames * tiles.TILES_PER_FRAME,
-            )
+            numbers = np.empty(len(table), "<i4")
+            step = self._encoder.max_frames * tiles.TILES_PER_FRAME
             for start in range(0, len(table), step):
-                new_tiles, numbers[start : start + step] = self._encoder.number(
-                    table[start : start + step]
-                )
+                part = slice(start, start + step)
+                new_tiles, numbers[part] = self._encoder.number(table[part])
                 self._write("tiles", new_tiles)
                 self._tiles += len(new_tiles)
             for start in range(0, len(index), _MERGE_ROWS):
@@ -241,11 +237,10 @@ def _map(file: Path | IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.
 
 
 def _stored(manifest: Manifest, spec: Spec, arrays: dict[str, np.ndarray]) -> Stored:
-    frames = (
-        tiles.Frames(arrays["tiles"], arrays["index"])
-        if "index" in arrays
-        else tiles.Frames(arrays["frames"])
-    )
+    if "index" in arrays:
+        frames = tiles.Frames(arrays["tiles"], arrays["index"])
+    else:
+        frames = tiles.Frames(arrays["frames"])
     return Stored(manifest, spec, frames, Columns(*(arrays[name] for name in Columns._fields)))
 
 

@@ -63,10 +63,9 @@ def _frame_bytes(source: Source, spans: list[Span], frames: int, exact: bool) ->
     encoder = tiles.Encoder()
     sampled, distinct = 0, 0  # frames so far, and their distinct tiles
     history = [(sampled, distinct)]
+    chunks = (chunk.frames for span in spans for chunk in source.read(span) if len(chunk.frames))
     with progress.track("Measuring memory", sum(span.rows for span in spans), "frames") as advance:
-        for chunk in (
-            chunk.frames for span in spans for chunk in source.read(span) if len(chunk.frames)
-        ):
+        for chunk in chunks:
             new_tiles, _ = encoder.encode(chunk)
             sampled += len(chunk)
             distinct += len(new_tiles)

@@ -49,11 +49,8 @@ def suits(spec: Spec) -> bool:
 def untiled(pixels: AnyArray) -> AnyArray:
     """[B, 84, 84, ...] from [B, 49, 144, ...]."""
     rest = pixels.shape[3:]
-    return (
-        pixels.reshape(-1, GRID, GRID, SIDE, SIDE, *rest)
-        .swapaxes(2, 3)
-        .reshape(-1, GRID * SIDE, GRID * SIDE, *rest)
-    )
+    lines = pixels.reshape(-1, GRID, GRID, SIDE, SIDE, *rest).swapaxes(2, 3)
+    return lines.reshape(-1, GRID * SIDE, GRID * SIDE, *rest)
 
 
 def _regroup(pixels: AnyArray) -> AnyArray:
@@ -133,9 +130,8 @@ class Encoder:
             self._slots[claimed] = self._count + 1 + np.arange(len(claimed))
             self._count += len(claimed)
             positions[pending] = self._slots[slot[pending]] - 1
-            differing = (
-                np.flatnonzero(self._known.take(positions[pending], axis=0) != tiles) // _WORDS
-            )
+            in_slots = self._known.take(positions[pending], axis=0)
+            differing = np.flatnonzero(in_slots != tiles) // _WORDS
             unlike = np.zeros(len(pending), bool)
             unlike[differing] = True
             pending, tiles = pending[unlike], tiles[unlike]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from coherl import games
 from coherl.errors import UserError, require
-from coherl.replay.formats import dqn_replay, minari_data, native, rl_unplugged, streams, tfds
+from coherl.replay.formats import dqn_replay, minari_data, minari_ids, native, rl_unplugged, streams, tfds
 from coherl.replay.formats.source import Published, Source, listed
 from coherl.support import progress
 
@@ -17,6 +17,7 @@ __all__ = ["absolute", "exists", "open_source", "require_all_shards"]
 
 _READERS = (native, dqn_replay, minari_data, rl_unplugged)
 _SEARCH_DEPTH = 4  # as in DOWNLOAD/dqn/Pong/1/replay_logs
+_RUN_FOLDER = re.compile(r"(|(?:.*_)?run_?)([0-9]+)")
 _EXPECTED = (
     "Expected DQN-Replay files (<Game>/<run>/replay_logs/$store$_observation_ckpt.0.gz, ...), RL Unplugged's episodes, "
     "a Minari dataset, or a folder with dataset.json, which `coherl collect --game GAME --out DIR --steps N` records."
@@ -56,10 +57,12 @@ def _is_first_run_of_asterix(source: Source) -> bool:
 def _folder(path: str) -> Path:
     if path.startswith(tfds.PREFIX):
         return tfds.prepare(path)
-    if path.startswith(minari_data.PREFIX):
-        return minari_data.prepare(path)
+    if path.startswith(minari_ids.PREFIX):
+        return minari_ids.prepare(path)
     folder = Path(path).expanduser()
-    return folder if folder.exists() else minari_data.local(path) or folder
+    if not folder.exists() and (by_id := minari_ids.local(path)):
+        return by_id
+    return folder
 
 
 def _recognize(path: str | os.PathLike[str]) -> Source:
@@ -70,8 +73,8 @@ def _recognize(path: str | os.PathLike[str]) -> Source:
         hint = _EXPECTED
         if str(path).startswith("rlu_atari"):
             hint = f"To fetch a dataset by name, write {tfds.PREFIX}{path}."
-        elif minari_data.ID.fullmatch(str(path)):
-            hint += f"\nTo fetch a Minari dataset by its id, write {minari_data.PREFIX}{path}."
+        elif minari_ids.ID.fullmatch(str(path)):
+            hint += f"\nTo fetch a Minari dataset by its id, write {minari_ids.PREFIX}{path}."
         problem = "is a file" if folder.exists() else "does not exist"
         raise UserError(f"The data folder {folder} {problem}.\n{hint}")
     folder = _descend(folder)
@@ -83,7 +86,7 @@ def _recognize(path: str | os.PathLike[str]) -> Source:
 
 def absolute(path: str) -> str:
     """What `open_source` takes for the same data from any working folder."""
-    is_name = path.startswith((tfds.PREFIX, minari_data.PREFIX))
+    is_name = path.startswith((tfds.PREFIX, minari_ids.PREFIX))
     return path if is_name else str(_folder(path).absolute())
 
 
@@ -93,17 +96,14 @@ def exists(path: str | os.PathLike[str]) -> bool:
 
 def _names_a_run(path: Path) -> bool:
     """RL Unplugged's raw runs share a folder, so Pong/run_2 stands for the files Pong/run_2-*."""
-    return (
-        not path.exists()
-        and bool(rl_unplugged.RUN_NAME.fullmatch(path.name))
-        and path.parent.is_dir()
-    )
+    has_its_name = bool(rl_unplugged.RUN_NAME.fullmatch(path.name))
+    return has_its_name and not path.exists() and path.parent.is_dir()
 
 
 def _holds(folder: Path, depth: int = 0) -> bool:
-    return any(reader.holds(folder) for reader in _READERS) or (
-        depth > 0 and any(_holds(child, depth - 1) for child in streams.subfolders(folder))
-    )
+    if any(reader.holds(folder) for reader in _READERS):
+        return True
+    return depth > 0 and any(_holds(child, depth - 1) for child in streams.subfolders(folder))
 
 
 def _descend(folder: Path, depth: int = _SEARCH_DEPTH) -> Path:
@@ -113,9 +113,7 @@ def _descend(folder: Path, depth: int = _SEARCH_DEPTH) -> Path:
     found = {child.name: child for child in streams.subfolders(folder) if _holds(child, depth - 1)}
     if not found:
         return folder
-    runs = {
-        name: match for name in found if (match := re.fullmatch(r"(|(?:.*_)?run_?)([0-9]+)", name))
-    }
+    runs = {name: match for name in found if (match := _RUN_FOLDER.fullmatch(name))}
     versions = [name for name in found if re.fullmatch(r"[0-9]+\.[0-9]+\.[0-9]+", name)]
     if "experience" in found and (folder / "run.json").is_file():  # beside the run's replay
         return found["experience"]

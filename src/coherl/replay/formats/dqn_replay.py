@@ -63,34 +63,29 @@ class DqnReplay(Published):
         if self.counted or len(self.found) < 2:
             return self.found
         *_, (_, before), (name, last) = self.found.items()
-        cursor = last.cursor_after(before) if last.oldest == before.add_count + 1 else None
-        return (
-            self.found
-            if cursor is None
-            else self.found | {name: dataclasses.replace(last, add_count=cursor)}
-        )
+        if last.oldest != before.add_count + 1 or (cursor := last.cursor_after(before)) is None:
+            return self.found
+        return self.found | {name: dataclasses.replace(last, add_count=cursor)}
 
     def select(self, percent: float) -> list[Span]:
         """Spans count rows from the buffer's start: row r is at r mod capacity in the shard's arrays."""
-        spans = []
-        for before, (name, shard) in zip(
-            [None, *self.shards.values()], self.shards.items(), strict=False
-        ):
+        spans, before = [], None
+        for name, shard in self.shards.items():
             start = _first_new_row(shard, before) if before else shard.oldest
             joined = percent == 100 and start > shard.oldest
             if percent < 100 and (start + 1) % shard.capacity == 0:
                 start += 1  # the array's last row is not worth inflating the whole file for
             if start < shard.add_count:
-                spans.append(
-                    Span(name, start, start + leading(shard.add_count - start, percent), joined)
-                )
+                stop = start + leading(shard.add_count - start, percent)
+                spans.append(Span(name, start, stop, joined))
+            before = shard
         return spans
 
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
         shard, numbers = self.shards[span.shard], span.numbers()
         columns, padding = shard.columns()
         numbers = numbers[~padding[numbers - shard.oldest]]
-        return numbers, Columns(*(column[numbers - shard.oldest] for column in columns))
+        return numbers, columns.at(numbers - shard.oldest)
 
     def read(self, span: Span) -> Iterator[Rows]:
         shard, row = self.shards[span.shard], span.start
@@ -98,7 +93,7 @@ class DqnReplay(Published):
         for frames in shard.frames(span.start, span.stop, verify=span.stop == shard.add_count):
             kept = slice(*np.searchsorted(numbers, [row, row + len(frames)]))
             real = frames if len(numbers[kept]) == len(frames) else frames[numbers[kept] - row]
-            yield Rows(real, Columns(*(column[kept] for column in columns)))
+            yield Rows(real, columns.at(kept))
             row += len(frames)
 
     def verify(self) -> None:
@@ -133,20 +128,16 @@ def _first_new_row(shard: Snapshot, before: Snapshot) -> int:
 def holds(folder: Path) -> bool:
     names = [file.name for file in folder.iterdir()]
     patterns = (_FILE_NAME, _NAME_THAT_A_SHELL_ATE)
-    return any(pattern.fullmatch(name) for pattern in patterns for name in names) or bool(
-        _d4rl_paths(folder)
-    )
+    has_checkpoints = any(pattern.fullmatch(name) for pattern in patterns for name in names)
+    return has_checkpoints or bool(_d4rl_paths(folder))
 
 
 def recognize(folder: Path) -> DqnReplay | None:
     paths = _checkpoint_paths(folder)
     counted = bool(paths)
     paths = paths or _d4rl_paths(folder)
-    eaten = [
-        file.name
-        for file in sorted(folder.iterdir())
-        if _NAME_THAT_A_SHELL_ATE.fullmatch(file.name)
-    ]
+    names = sorted(file.name for file in folder.iterdir())
+    eaten = list(filter(_NAME_THAT_A_SHELL_ATE.fullmatch, names))
     require(
         not eaten or any("observation" in arrays for arrays in paths.values()),
         f"{folder} holds {listed(eaten)}: a shell expanded $store$ in the files' names, and they overwrote each other."
@@ -184,9 +175,8 @@ def _checkpoint_paths(folder: Path) -> _Paths:
 def _d4rl_paths(folder: Path) -> _Paths:
     """A folder to a shard, named by its number. `folder` may itself be one."""
     paths: _Paths = {}
-    shards = [child for child in streams.subfolders(folder) if child.name.isdecimal()] or [
-        folder.absolute()
-    ]
+    numbered = [child for child in streams.subfolders(folder) if child.name.isdecimal()]
+    shards = numbered or [folder.absolute()]
     for shard in shards:
         for file in sorted(shard.iterdir()):
             if match := _D4RL_FILE_NAME.fullmatch(file.name):

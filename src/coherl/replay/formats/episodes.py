@@ -101,7 +101,7 @@ class Episodes(Published):
 
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
         parts = [episode.columns(steps, self.rewards) for episode, steps in self._steps(span)]
-        return span.numbers(), Columns(*map(np.concatenate, zip(*parts, strict=True)))
+        return span.numbers(), Columns.joined(parts)
 
     def read(self, span: Span) -> Iterator[Rows]:
         for path, group in itertools.groupby(self._steps(span), lambda part: part[0].path):
@@ -126,9 +126,8 @@ class Episodes(Published):
     def _steps(self, span: Span) -> Iterator[tuple[Episode, np.ndarray]]:
         """The episodes that a span touches, and which steps of each."""
         numbers = span.numbers()
-        owners, firsts = np.unique(
-            np.searchsorted(self._edges, numbers, "right") - 1, return_index=True
-        )
+        owner_of_each = np.searchsorted(self._edges, numbers, "right") - 1
+        owners, firsts = np.unique(owner_of_each, return_index=True)
         for owner, rows in zip(owners, np.split(numbers, firsts[1:]), strict=True):
             yield self._index[owner], rows - self._edges[owner]
 
@@ -171,10 +170,9 @@ class Episodes(Published):
             episodes.append(parse(record, path, position))
             advance(0)  # the chance to be stopped
         promised = self.counts[path]
-        require(
-            len(episodes) == promised if promised is not None else episodes,
-            f"{path} is cut off: it holds {len(episodes):,} episodes{f' of {promised:,}' if promised else ''}. {FIX}",
-        )
+        is_whole = bool(episodes) if promised is None else len(episodes) == promised
+        of_all = f" of {promised:,}" if promised else ""
+        require(is_whole, f"{path} is cut off: it holds {len(episodes):,} episodes{of_all}. {FIX}")
         advance(1)
         return episodes
 
@@ -193,19 +191,19 @@ def open_episodes(
         features = example.Example(first[1])
         keys = _keys(features, path)
         opening = example.frames(features.strings(keys.observation)[:1])
-    return Episodes(
-        folder, counts, keys.format, games.opened_by(opening) or game or games.named_in(folder)
-    )
+    game = games.opened_by(opening) or game or games.named_in(folder)
+    return Episodes(folder, counts, keys.format, game)
 
 
 def starts_with_play(path: Path) -> bool:
     """Whether a file of any name is RL Unplugged's. A TensorBoard log, say, is a TFRecord file too."""
+    if not records.looks_like(path):
+        return False
+    frame_keys = _RAW.observation, _PREPARED.observation, "o_tp1"
     with contextlib.suppress(ValueError):
-        for _, record in records.scan(path) if records.looks_like(path) else ():
+        for _, record in records.scan(path):
             features = example.Example(record)
-            return any(
-                key in features for key in (_RAW.observation, _PREPARED.observation, "o_tp1")
-            )
+            return any(key in features for key in frame_keys)
     return False
 
 
@@ -214,25 +212,21 @@ def parse(record: bytes, path: Path, position: int) -> Episode:
         features = example.Example(record)
         keys = _keys(features, path)
         action, reward = features.integers(keys.action), features.floats(keys.reward)
-        # TFDS shifts the discounts of an ended episode, so only its own flag can be trusted.
-        ended = (
-            features.floats("discounts") == 0
-            if keys is not _PREPARED
-            else features.integers("steps/is_terminal") != 0
-        )
+        if keys is _PREPARED:  # TFDS shifts the discounts of an ended episode
+            ended = features.integers("steps/is_terminal") != 0
+        else:
+            ended = features.floats("discounts") == 0
         if not len(action) == len(reward) == len(ended) > 0:
-            raise ValueError(
-                f"an episode's lists have {listed([len(action), len(reward), len(ended)])} steps"
-            )
+            lengths = listed([len(action), len(reward), len(ended)])
+            raise ValueError(f"an episode's lists have {lengths} steps")
         if action.min() < 0 or action.max() >= FULL_ACTION_SET:
             raise ValueError(f"its actions run from {action.min()} to {action.max()}")
-        checkpoint = (
-            features.integers(keys.checkpoint).item() if keys.checkpoint in features else None
-        )
+        checkpoint = None
+        if keys.checkpoint in features:
+            checkpoint = features.integers(keys.checkpoint).item()
         number = features.integers(keys.episode).item()
-    return Episode(
-        path, position, checkpoint, number, action.astype(np.uint8), reward, bool(ended[-1])
-    )
+    action, terminal = action.astype(np.uint8), bool(ended[-1])
+    return Episode(path, position, checkpoint, number, action, reward, terminal)
 
 
 def _keys(features: example.Example, path: Path) -> _Keys:

@@ -8,44 +8,29 @@ import dataclasses
 import functools
 import importlib
 import json
-import os
-import re
-import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from coherl import games
 from coherl.batch import Spec
 from coherl.errors import UserError, require
-from coherl.replay.formats.source import (
-    CHUNK_ROWS,
-    Files,
-    Span,
-    equal_blocks,
-    leading_spans,
-)
+from coherl.replay.formats import minari_views
+from coherl.replay.formats.source import CHUNK_ROWS, Files, Span, equal_blocks, leading_spans
 from coherl.replay.formats.streams import FIX
 from coherl.replay.rows import CUT, FIRST, TERMINAL, Columns, Rows
 from coherl.support import progress
 
-PREFIX = "minari:"
 METADATA = "metadata.json"
-ID = re.compile(r"([-\w]+/)*[-\w]+-v[0-9]+")
 _INSTALL = "Install the extra: pip install '.[minari]'."
-_SCREEN_WIDTH = 160
-
-# An episode's observations, as minari gives them, and how many to keep -> [T, *frame]
-_ToFrames = Callable[[Any, int], np.ndarray]
 
 
 class _Episodes:
     """minari decodes whole episodes, of up to gigabytes. So one thread reads at a time, and the last is kept."""
 
-    def __init__(self, storage: Any, to_frames: _ToFrames) -> None:
+    def __init__(self, storage: Any, to_frames: minari_views.ToFrames) -> None:
         self._storage, self._to_frames, self._lock = storage, to_frames, threading.Lock()
         self._last_frames = functools.lru_cache(1)(self._read_frames)
 
@@ -65,7 +50,7 @@ class _Episodes:
                 advance(1)
         edges = np.cumsum([0, *(len(part.flags) for part in parts)])
         require(edges[-1], f"{path.parent} holds no episodes.")
-        return edges, Columns(*map(np.concatenate, zip(*parts, strict=True)))
+        return edges, Columns.joined(parts)
 
     def _read(self, number: int) -> dict[str, Any]:
         (episode,) = self._storage.get_episodes([number])
@@ -113,7 +98,7 @@ class Minari(Files):
 
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
         numbers = span.numbers()
-        return numbers, Columns(*(column[numbers] for column in self.episodes.listing[1]))
+        return numbers, self.episodes.listing[1].at(numbers)
 
     def read(self, span: Span) -> Iterator[Rows]:
         (edges, columns), numbers = self.episodes.listing, span.numbers()
@@ -121,43 +106,15 @@ class Minari(Files):
         for owner in np.unique(owners).tolist():
             frames, rows = self.episodes.frames(owner), numbers[owners == owner]
             for chunk in np.split(rows, range(CHUNK_ROWS, len(rows), CHUNK_ROWS)):
-                yield Rows(frames[chunk - edges[owner]], Columns(*(c[chunk] for c in columns)))
+                yield Rows(frames[chunk - edges[owner]], columns.at(chunk))
 
     def verify(self) -> None:
         """Minari keeps no checksums. Listing the episodes decodes them all."""
         self.select(100)
 
 
-def local(name: str) -> Path | None:
-    """The folder of the dataset with this id, if minari has it on this machine."""
-    root = os.environ.get("MINARI_DATASETS_PATH") or os.path.expanduser("~/.minari/datasets")
-    folder = Path(root, name)
-    return folder if ID.fullmatch(name) and holds(folder) else None
-
-
-def prepare(name: str) -> Path:
-    """The folder of `minari:ID`. minari downloads it unless it is there."""
-    dataset_id = name.removeprefix(PREFIX)
-    require(
-        ID.fullmatch(dataset_id),
-        f"{name} is not the id of a Minari dataset. Name one such as {PREFIX}atari/pong/expert-v0.",
-    )
-    if not local(dataset_id):
-        minari = _library(name)
-        progress.say(f"Fetching {name}.")
-        try:
-            with contextlib.redirect_stdout(sys.stderr):
-                minari.download_dataset(dataset_id)
-        except Exception as error:  # its servers' clients have no narrower common class
-            reason = str(error).strip().partition("\n")[0][:300]
-            raise UserError(f"minari could not fetch {dataset_id}: {reason}") from error
-    if not (folder := local(dataset_id)):
-        raise UserError(f"minari did not fetch {dataset_id}. Try `minari download {dataset_id}`.")
-    return folder
-
-
 def holds(folder: Path) -> bool:
-    return any(_is_data(data) for data in (folder / "data", folder) if data.name == "data")
+    return _is_data(folder / "data") or (folder.name == "data" and _is_data(folder))
 
 
 def _is_data(data: Path) -> bool:
@@ -174,7 +131,7 @@ def recognize(folder: Path) -> Minari | None:
     from gymnasium import spaces
 
     folder = folder if _is_data(folder / "data") else folder.absolute().parent
-    minari, data = _library(folder), folder / "data"
+    minari, data = library(folder), folder / "data"
     with _reading(data):
         metadata = json.loads((data / METADATA).read_bytes())
         # To find them, minari would import and run whatever environment the file names.
@@ -188,119 +145,11 @@ def recognize(folder: Path) -> Minari | None:
             isinstance(storage.action_space, spaces.Discrete),
             f"{folder} has actions {storage.action_space}, and value-based agents need Discrete ones.",
         )
-        name = env.get("id")
-        if game := games.find(name) if name else _atari_named_in(folder, storage):
-            return _atari(folder, game, env, storage)
-        return _other(folder, name, env, storage)
-
-
-def _atari_named_in(folder: Path, storage: Any) -> str | None:
-    return games.named_in(folder) if len(storage.observation_space.shape or ()) > 1 else None
-
-
-def _other(folder: Path, name: str | None, env: dict[str, Any], storage: Any) -> Minari:
-    from coherl.envs import observations
-
-    layout = observations.layout(name or folder.name, storage.observation_space)
-
-    def to_frames(shown: Any, count: int) -> np.ndarray:
-        return np.concatenate([layout.stack_of_one(_at(shown, step)) for step in range(count)])
-
-    changes = [*_wrappers(env), *sorted(set(env.get("kwargs") or {}) - {"render_mode"})]
-    if changes:
-        progress.say(
-            f"Warning: {folder} was recorded in {name} with {', '.join(changes)}. Runs are evaluated in {name} as it "
-            "is registered."
-        )
-    spec = Spec(int(storage.action_space.n), layout.shape, str(layout.dtype), stack=1)
-    return Minari(folder, name, spec, _Episodes(storage, to_frames))
-
-
-def _at(shown: Any, step: int) -> Any:
-    """One observation of an episode's, which minari nests as their space is nested."""
-    if isinstance(shown, dict):
-        return {key: _at(inner, step) for key, inner in shown.items()}
-    return tuple(_at(inner, step) for inner in shown) if isinstance(shown, tuple) else shown[step]
-
-
-def _atari(folder: Path, game: str, env: dict[str, Any], storage: Any) -> Minari:
-    from coherl.envs import pictures
-
-    space, spec = storage.observation_space, games.spec(game)
-    require(
-        storage.action_space.n == spec.num_actions,
-        f"{folder} has {storage.action_space.n} actions, and coherl plays {game} with its minimal set of "
-        f"{spec.num_actions}. Record it without full_action_space.",
-    )
-    shape = tuple(space.shape or ())
-    is_screen = shape[1:] in ((_SCREEN_WIDTH,), (_SCREEN_WIDTH, 3))
-    is_stack = len(shape) == 3 and shape[1:] == spec.frame_shape
-    require(
-        space.dtype == np.uint8
-        and (is_screen or is_stack or shape in (spec.frame_shape, (*spec.frame_shape, 1))),
-        f"{folder} shows {game} as {space.dtype} {shape}. coherl needs uint8 screens, or 84 x 84 grey frames.",
-    )
-
-    def to_frames(shown: np.ndarray, count: int) -> np.ndarray:
-        if is_screen:
-            return np.array([pictures.shrunk(screen) for screen in shown[:count]])
-        return (shown[:count, -1] if is_stack else shown[:count]).reshape(-1, *spec.frame_shape)
-
-    is_image_space = importlib.import_module("minari.dataset.minari_storage").is_image_space
-    is_jpeg, wrappers = storage.jpeg_encoding and is_image_space(space), _wrappers(env)
-    traits = {
-        "pooled": wrappers.get("AtariPreprocessing", {}).get("frame_skip", 1) > 1,
-        "colour": shape[1:] == (_SCREEN_WIDTH, 3),
-        "jpeg_before": is_jpeg and is_screen,
-        "jpeg_after": is_jpeg and not is_screen,
-    }
-    camera = tuple(trait for trait, is_so in traits.items() if is_so)
-    if differences := list(_departures(env, camera, shape if is_screen else None)):
-        progress.say(
-            f"Warning: {folder} differs from coherl's Atari protocol, under which runs are evaluated: "
-            f"{'; '.join(differences)}."
-        )
+        game, spec, to_frames, camera = minari_views.view(folder, env, storage)
     return Minari(folder, game, spec, _Episodes(storage, to_frames), camera)
 
 
-def _departures(
-    env: dict[str, Any], camera: tuple[str, ...], screen: tuple[int, ...] | None
-) -> Iterator[str]:
-    if screen:
-        yield f"its screens of {screen[0]} x {screen[1]} are brought to 84 x 84 grey here"
-    if "jpeg_before" in camera or "jpeg_after" in camera:
-        yield "they were stored as JPEG, which changes pixels"
-    if not env:
-        yield "it does not record its frame skip, max-pooling or sticky actions"
-        return
-    if "pooled" not in camera:
-        yield "its frames are not max-pooled"
-    options, wrappers = env.get("kwargs") or {}, _wrappers(env)
-    preprocessing = wrappers.pop("AtariPreprocessing", {})
-    if (sticky := options.get("repeat_action_probability", games.STICKY)) != games.STICKY:
-        yield f"its sticky actions are {sticky:g}, not {games.STICKY} (Environment.sticky sets ours)"
-    skip = options.get("frameskip", 4)
-    if not isinstance(skip, int):
-        yield "its frame skip is random, not 4"
-    elif (frames := skip * preprocessing.get("frame_skip", 1)) != 4:
-        yield f"its frame skip is {frames}, not 4"
-    if preprocessing.get("noop_max"):
-        yield "its episodes start with no-ops"
-    if preprocessing.get("terminal_on_life_loss"):
-        yield "its episodes end with each life"
-    for option in ("mode", "difficulty"):
-        if options.get(option):
-            yield f"its {option} is {options[option]}"
-    if others := sorted(wrappers.keys() - {"FrameStackObservation", "RecordEpisodeStatistics"}):
-        yield f"it was played through {', '.join(others)}"
-
-
-def _wrappers(env: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The arguments of each wrapper, by its name."""
-    return {each["name"]: each["kwargs"] or {} for each in env.get("additional_wrappers") or ()}
-
-
-def _library(what: object) -> Any:
+def library(what: object) -> Any:
     try:
         return importlib.import_module("minari")
     except ImportError as error:

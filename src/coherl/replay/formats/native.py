@@ -76,21 +76,17 @@ class Native:
         if self.game or not games.find(game):
             return self
         spec = replace(self.spec, num_actions=games.spec(game).num_actions)
-        return replace(
-            self,
-            stored=replace(self.stored, manifest=self.stored.manifest | {"game": game}, spec=spec),
-        )
+        manifest = self.stored.manifest | {"game": game}
+        return replace(self, stored=replace(self.stored, manifest=manifest, spec=spec))
 
     def select(self, percent: float | Fraction) -> list[Span]:
-        shards = {
-            f"shard {number}": rows
-            for number, rows in enumerate(self.stored.manifest["shard_rows"] or [])
-        }
+        shard_rows = self.stored.manifest["shard_rows"] or []
+        shards = {f"shard {number}": rows for number, rows in enumerate(shard_rows)}
         return leading_spans(shards or equal_blocks(self.stored.manifest["rows"]), percent)
 
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
         numbers = span.numbers()
-        return numbers, Columns(*(column[numbers] for column in self.stored.columns))
+        return numbers, self.stored.columns.at(numbers)
 
     def read(self, span: Span) -> Iterator[Rows]:
         for first, stop in span.pieces:

@@ -18,6 +18,8 @@ from coherl.replay.formats.streams import FIX
 
 MAX_ROWS = 100_000_000
 _MAX_HEADER_BYTES = 4096
+# A header is a Python literal, and NumPy lets the errors of Python's parser through.
+_PARSER_ERRORS = (SyntaxError, RecursionError, MemoryError, tokenize.TokenError)
 _MAX_GZIP_RATIO = 1032  # deflate cannot shrink anything further
 _HEADER_READERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
 
@@ -70,23 +72,13 @@ def _from_header(path: Path, content: bytes) -> ArrayFile:
     try:
         # NumPy warns about headers that Python 2 wrote, as DQN-Replay's may be.
         with warnings.catch_warnings(action="ignore"):
-            shape, fortran_order, dtype = _HEADER_READERS[np.lib.format.read_magic(header)[0]](
-                header
-            )
-    except (
-        ValueError,
-        LookupError,
-        SyntaxError,
-        TypeError,
-        RecursionError,
-        MemoryError,
-        tokenize.TokenError,
-    ) as error:
+            version, _ = np.lib.format.read_magic(header)
+            shape, fortran_order, dtype = _HEADER_READERS[version](header)
+    except (ValueError, LookupError, TypeError, *_PARSER_ERRORS) as error:
         raise UserError(f"{path} is cut off or is not a NumPy array. {FIX}") from error
+    is_in_row_order = not fortran_order or len(shape) <= 1
     require(
-        dtype.kind in "buif"
-        and min(shape, default=1) > 0
-        and not (fortran_order and len(shape) > 1),
+        dtype.kind in "buif" and min(shape, default=1) > 0 and is_in_row_order,
         f"{path} holds {dtype} of shape {shape}, where plain numbers in row order belong.",
     )
     require(

@@ -21,9 +21,8 @@ _HEADER = struct.Struct("<QI")  # the length, and its checksum
 def looks_like(path: Path) -> bool:
     with contextlib.suppress(UserError, OSError), streams.opened(path) as file:
         header = streams.read_exactly(file, _HEADER.size)
-        return header.startswith(_ARRAY_RECORD_MAGIC) or _HEADER.unpack(header)[1] == _checksum(
-            header[:8]
-        )
+        _, checksum = _HEADER.unpack(header)
+        return header.startswith(_ARRAY_RECORD_MAGIC) or checksum == _checksum(header[:8])
     return False
 
 
@@ -31,9 +30,8 @@ def scan(path: Path) -> Generator[tuple[int, bytes], None, None]:
     """Every record, checked, with the position at which `fetch` finds it again."""
     if _is_array_record(path):
         with _array_reader(path) as reader:
-            yield from (
-                (position, reader.read([position])[0]) for position in range(reader.num_records())
-            )
+            for position in range(reader.num_records()):
+                yield position, reader.read([position])[0]
         return
     with streams.opened(path) as file:
         position = 0
@@ -95,9 +93,8 @@ def _array_reader(path: Path) -> Iterator[Any]:
             f"{path} is an array_record file. Install the extra: pip install '.[tfds]'."
         ) from error
     try:
-        reader = ArrayRecordReader(
-            str(path.absolute()), "readahead_buffer_size:0,max_parallelism:0"
-        )
+        options = "readahead_buffer_size:0,max_parallelism:0"
+        reader = ArrayRecordReader(str(path.absolute()), options)
         try:
             # It opens all the same, as if empty.
             require(reader.ok(), f"{path} is cut off or damaged. {FIX}")

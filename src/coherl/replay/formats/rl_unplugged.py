@@ -19,6 +19,7 @@ _FILE_NAME = re.compile(
 )
 _UNFINISHED = (".gstmp", ".part", ".partial", ".crdownload", ".download", ".tmp")
 _MAX_UNNAMED_FILES = 1000
+_BAD_JSON = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
 # The start of the files' names -> number -> the file, if it is there.
 _Series = dict[str, dict[int, Path | None]]
@@ -96,19 +97,10 @@ def _prepared(folder: Path, series: _Series) -> Episodes:
         game = games.find(info.get("configName", "").partition("_run_")[0])
         suffix = info.get("fileFormat", "tfrecord")
         lengths = {
-            f"{info['name']}-{split['name']}.{suffix}": [
-                int(length) for length in split["shardLengths"]
-            ]
+            f"{info['name']}-{split['name']}.{suffix}": list(map(int, split["shardLengths"]))
             for split in info["splits"]
         }
-    except (
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except _BAD_JSON as error:
         raise UserError(f"{folder / INFO} is damaged ({error!r}). {FIX}") from error
     counts: dict[Path, int | None] = {}
     for name, promised in lengths.items():

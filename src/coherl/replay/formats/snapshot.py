@@ -56,11 +56,8 @@ class Snapshot:
         flags = flag(False, terminal != 0, cut)
         order = np.arange(self.oldest, self.add_count) % self.capacity
         # The row at the cursor still tells whether an episode ended on it.
-        ended = (
-            np.append(self.oldest > 0 and flags[self.add_count % self.capacity], flags[order])
-            & LAST
-            > 0
-        )
+        at_cursor = flags[self.add_count % self.capacity] if self.oldest > 0 else 0
+        ended = np.append(at_cursor, flags[order]) & LAST > 0
         padding = np.zeros(len(ended), bool)
         for lag in range(1, PADDING_ROWS + 1):
             padding[lag:] |= ended[:-lag]
@@ -70,17 +67,15 @@ class Snapshot:
             padding[:PADDING_ROWS] |= not any(chunk.any() for chunk in self.frames(0, PADDING_ROWS))
         first = np.zeros(len(order), bool)
         first[1:] = padding[:-1] & ~padding[1:]
-        return Columns(
-            action[order], reward[order], flags[order] | flag(first, False, False)
-        ), padding
+        flags = flags[order] | flag(first, False, False)
+        return Columns(action[order], reward[order], flags), padding
 
     def agrees_with(self, other: "Snapshot") -> np.ndarray:
         """[capacity] where the two hold the same action, reward and terminal."""
         if other.capacity != self.capacity:
             return np.zeros(self.capacity, bool)
-        return np.all(
-            [self.arrays[name].whole() == other.arrays[name].whole() for name in ARRAYS[1:]], axis=0
-        )
+        same = [self.arrays[name].whole() == other.arrays[name].whole() for name in ARRAYS[1:]]
+        return np.all(same, axis=0)
 
     def cursor_after(self, before: "Snapshot") -> int | None:
         """The row from which this snapshot only repeats the lap `before`, if it does."""
@@ -110,10 +105,9 @@ def open_snapshot(where: str, paths: dict[str, list[Path]], lap: int | None = No
         require(name in paths, f"{where} lacks its {name} file. {FIX}")
     arrays = {name: _open_any(paths[name]) for name in needed}
     frames = arrays["observation"]
+    is_atari = frames.shape[1:] == (84, 84) and frames.dtype == np.uint8
     require(
-        frames.shape[1:] == (84, 84)
-        and frames.dtype == np.uint8
-        and frames.shape[0] > PADDING_ROWS,
+        is_atari and frames.shape[0] > PADDING_ROWS,
         f"{where} holds {frames.dtype} observations of shape {frames.shape}, not 84 x 84 uint8 frames.",
     )
     for name in ARRAYS[1:]:

@@ -38,10 +38,7 @@ def prepare(name: str) -> Path:
             standard_name = f"{match[1]}/{game}_run_{match[3]}{match[4] or ''}"
             builder = tfds.builder(standard_name, data_dir=os.environ.get("TFDS_DATA_DIR"))
             if not builder.is_prepared():
-                is_ordered = match[1].endswith("_ordered")
-                _require_fetchers(
-                    name, ["tensorflow"] if is_ordered else ["tensorflow", "apache_beam"]
-                )
+                _require_fetchers(name, is_shuffled=not match[1].endswith("_ordered"))
                 progress.say(
                     f"Fetching {name} into {builder.data_dir}. A run takes tens of gigabytes."
                 )
@@ -55,7 +52,8 @@ def prepare(name: str) -> Path:
     return Path(builder.data_dir)
 
 
-def _require_fetchers(name: str, modules: list[str]) -> None:
+def _require_fetchers(name: str, *, is_shuffled: bool) -> None:
+    modules = ["tensorflow", "apache_beam"] if is_shuffled else ["tensorflow"]
     missing = [
         module.replace("_", "-") for module in modules if not importlib.util.find_spec(module)
     ]
