@@ -46,6 +46,7 @@ def find(
         for folder in folders:
             runs += attempt(run.read, folder, names[folder.path])
             advance(1)
+        runs = run.with_known_rewards(runs)
         top = Path(os.path.commonpath(bases or [Path()]))
         for files, base in zip(logs, bases, strict=True):
             # A job that was killed while writing leaves its newest log cut off, and the one before it whole.

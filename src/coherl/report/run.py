@@ -1,7 +1,7 @@
 """What the report knows about one run, whoever trained it."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,7 @@ class LoggedRun:
     probe_states: int | None = None
     changes: tuple[str, ...] = ()  # of its code or its evaluation, made when it was resumed
     spec: str | None = None  # how it saw its game
+    data_path: str | None = None
     # Where RL Unplugged's rewards stood: one of `replay.formats.source.Rewards`, or "unknown". None for other data.
     rewards: str | None = None
 
@@ -74,6 +75,17 @@ def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dic
         for metric, curve in zip(metrics, table, strict=True)
         if np.isfinite(curve).any()
     }
+
+
+def with_known_rewards(runs: list[LoggedRun]) -> list[LoggedRun]:
+    """Where one run found a folder's rewards early, the first release's runs on it had them early."""
+    early = {run.data_path for run in runs if run.rewards == "moved"}
+
+    def known(run: LoggedRun) -> LoggedRun:
+        was_early = run.rewards == "unknown" and run.data_path in early
+        return replace(run, rewards="unchecked") if was_early else run
+
+    return list(map(known, runs))
 
 
 def _rewards(dataset: dict[str, Any]) -> str | None:
@@ -116,6 +128,7 @@ def read(folder: RunFolder, name: str) -> LoggedRun:
             probe_states=int(states) if "d_eff_fraction" in curves else None,
             changes=tuple(attempts.changes_in_mid_run(record)),
             spec=json.dumps(record.get("spec"), sort_keys=True),
+            data_path=(record.get("dataset") or {}).get("path"),
             rewards=_rewards(record.get("dataset") or {}),
         )
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
