@@ -29,9 +29,10 @@ class View(NamedTuple):
 def view(folder: Path, env: EnvSpec, storage: Any) -> View:
     """`storage` is minari's, of a dataset with discrete actions."""
     game = None
-    if env.get("id"):
+    # The id alone does not tell: Blackjack-v1 is Gymnasium's own game.
+    if str(env.get("entry_point")).endswith(":AtariEnv"):
         game = games.find(env["id"])
-    elif len(storage.observation_space.shape or ()) > 1:
+    elif not env and len(storage.observation_space.shape or ()) > 1:
         game = games.named_in(folder)
     return _atari(folder, game, env, storage) if game else _other(folder, env, storage)
 
@@ -95,7 +96,9 @@ def _atari(folder: Path, game: str, env: EnvSpec, storage: Any) -> View:
     is_pooled = _preprocessing(env).get("frame_skip", 1) > 1
     differences = []
     if is_screen:
-        differences.append(f"its screens of {shape[0]} x {shape[1]} are brought to 84 x 84 grey here")
+        differences.append(
+            f"its screens of {shape[0]} x {shape[1]} are brought to 84 x 84 grey here"
+        )
     if is_jpeg:
         differences.append("its pictures were stored as JPEG, which changes pixels")
     if env and not is_pooled:
