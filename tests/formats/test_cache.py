@@ -151,7 +151,10 @@ def test_the_limit_removes_what_was_used_longest_ago(logs, monkeypatch):
     limit = 1.2 * sum(entry.size_bytes for entry in cache.entries(cache.folder()))
     monkeypatch.setenv("COHERL_DATA_CACHE_GB", str(limit / 1e9))
     replay.load(logs, 70)
-    assert sorted(entry.about[-11:] for entry in cache.entries(cache.folder())) == ["70% by rows", "80% by rows"]
+    assert sorted(entry.about[-11:] for entry in cache.entries(cache.folder())) == [
+        "70% by rows",
+        "80% by rows",
+    ]
 
     monkeypatch.setenv("COHERL_DATA_CACHE_GB", "1e-9")
     too_large = replay.load(logs)

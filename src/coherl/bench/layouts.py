@@ -57,5 +57,3 @@ def write_rl_unplugged(dataset: replay.Dataset, folder: Path) -> Path:
 def _png(frame: np.ndarray) -> bytes:
     Image.fromarray(frame).save(content := io.BytesIO(), "PNG")
     return content.getvalue()
-
-

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from coherl import replay
-from coherl.bench.layouts import write_dqn_replay
 from coherl.bench.harness import Context, Figure, peak_megabytes
+from coherl.bench.layouts import write_dqn_replay
 
 _GAMES = ("Breakout", "Asterix", "Seaquest", "Enduro")
 _PLAY_STEPS = 40_000

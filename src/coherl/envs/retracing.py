@@ -65,7 +65,7 @@ class _Point(NamedTuple):
 
     state: ale_py.ALEState
     held: int  # the action that a delay would repeat
-    count: int = 0  # of the steps so far
+    num_steps: int = 0
     last: Step | None = None
     start: "_Point | None" = None
 
@@ -115,7 +115,7 @@ class Console:
         queue: list[tuple[float, int, _Point, int]] = []
 
         def add(point: _Point, cost: float) -> None:
-            for delay in _DELAYS if point.held != actions[point.count] else [0]:
+            for delay in _DELAYS if point.held != actions[point.num_steps] else [0]:
                 heapq.heappush(queue, (cost + delay * _DELAY_COST, next(order), point, delay))
 
         for start in starts:
@@ -125,9 +125,9 @@ class Console:
         while queue and tries < min(max_tries, tries_at_best + patience):
             cost, _, point, delay = heapq.heappop(queue)
             tries += 1
-            action = int(actions[point.count])
+            action = int(actions[point.num_steps])
             step, screen = self._play(point, action, delay)
-            count = point.count + 1
+            count = point.num_steps + 1
             # A game over leaves no picture to compare. It fits only at the log's end, or a row before it.
             if step.is_over and count < len(frames) - 1:
                 continue
@@ -136,11 +136,11 @@ class Console:
                 continue
             held = point.held if delay == FRAMES_PER_STEP else action
             reached = _Point(self._ale.cloneState(), held, count, step, point.start)
-            if count > best.count:
+            if count > best.num_steps:
                 advance(1)
                 best, tries_at_best = reached, tries
                 if count % _MEMORY_STEPS == 0:
-                    queue[:] = sorted(e for e in queue if e[2].count >= count - _MEMORY_STEPS)
+                    queue[:] = sorted(e for e in queue if e[2].num_steps >= count - _MEMORY_STEPS)
             if count >= wanted and step.is_over == ends:
                 best = reached
                 break

@@ -51,7 +51,7 @@ def _write(source: Source, spans: list[Span], count: int, draw: Draw, writer: st
     needed = np.concatenate([around.ravel(), sampled, edges[1:] - 1])
     wanted = np.unique(needed.clip(0, edges[-1] - 1))
 
-    sampled_frames = {}
+    sampled_frames: dict[int, np.ndarray] = {}
     with progress.track(f"Reading {source.path.name}", len(wanted), "frames") as advance:
         for span, start, stop in zip(spans, edges, edges[1:], strict=False):
             inside = wanted[(start <= wanted) & (wanted < stop)]

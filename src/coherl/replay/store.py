@@ -237,10 +237,8 @@ def _map(file: Path | IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.
 
 
 def _stored(manifest: Manifest, spec: Spec, arrays: dict[str, np.ndarray]) -> Stored:
-    if "index" in arrays:
-        frames = tiles.Frames(arrays["tiles"], arrays["index"])
-    else:
-        frames = tiles.Frames(arrays["frames"])
+    table = arrays["tiles" if "index" in arrays else "frames"]
+    frames = tiles.Frames(table, arrays.get("index"))
     return Stored(manifest, spec, frames, Columns(*(arrays[name] for name in Columns._fields)))
 
 

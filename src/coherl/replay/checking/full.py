@@ -127,7 +127,9 @@ def _spread(source: Source, count: int, max_steps: int) -> list[Episode]:
     # The longest episode may be under way when a shard starts.
     lists = episodes.by_shard(source, count, envs.MAX_EPISODE_STEPS + max_steps)
     chosen = list(itertools.islice(episodes.in_turn(lists), count))
-    require(chosen, f"No episode of two or more steps starts in {source.path}: none can be replayed.")
+    require(
+        chosen, f"No episode of two or more steps starts in {source.path}: none can be replayed."
+    )
     return [episode[: max_steps + 1] for episode in chosen]
 
 

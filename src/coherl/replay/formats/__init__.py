@@ -9,7 +9,15 @@ from pathlib import Path
 
 from coherl import games
 from coherl.errors import UserError, require
-from coherl.replay.formats import dqn_replay, minari_data, minari_ids, native, rl_unplugged, streams, tfds
+from coherl.replay.formats import (
+    dqn_replay,
+    minari_data,
+    minari_ids,
+    native,
+    rl_unplugged,
+    streams,
+    tfds,
+)
 from coherl.replay.formats.source import Published, Source, listed
 from coherl.support import progress
 

@@ -212,10 +212,7 @@ def parse(record: bytes, path: Path, position: int) -> Episode:
         features = example.Example(record)
         keys = _keys(features, path)
         action, reward = features.integers(keys.action), features.floats(keys.reward)
-        if keys is _PREPARED:  # TFDS shifts the discounts of an ended episode
-            ended = features.integers("steps/is_terminal") != 0
-        else:
-            ended = features.floats("discounts") == 0
+        ended = _ended(features, keys)
         if not len(action) == len(reward) == len(ended) > 0:
             lengths = listed([len(action), len(reward), len(ended)])
             raise ValueError(f"an episode's lists have {lengths} steps")
@@ -227,6 +224,13 @@ def parse(record: bytes, path: Path, position: int) -> Episode:
         number = features.integers(keys.episode).item()
     action, terminal = action.astype(np.uint8), bool(ended[-1])
     return Episode(path, position, checkpoint, number, action, reward, terminal)
+
+
+def _ended(features: example.Example, keys: _Keys) -> np.ndarray:
+    """[T] whether each step ends the game."""
+    if keys is _PREPARED:  # TFDS shifts the discounts of an ended episode
+        return features.integers("steps/is_terminal") != 0
+    return features.floats("discounts") == 0
 
 
 def _keys(features: example.Example, path: Path) -> _Keys:
