@@ -24,7 +24,11 @@ def test_a_sweep_of_logs_serves_as_data_and_as_probe_data(coherl, tmp_path, monk
     logs, runs = tmp_path / "logs", tmp_path / "runs"
     # Both have six actions, so they share what is compiled.
     games = "--gin_bindings", "sweep.games = ['Pong', 'Qbert']"
-    small = "Online.replay_frames = 200", "Online.warmup_steps = 180"
+    small = (
+        "Online.replay_frames = 200",
+        "Online.warmup_steps = 180",
+        "Environment.max_episode_steps = 50",  # an iteration plays its last episode out
+    )
     recipe = "--gin_files", "dqn_replay_sweep.gin", *TINY, "--steps", 100
     coherl("sweep", "--base_dir", logs, *recipe, *games, *small)
     (pong,) = logs.glob("*Pong*")
