@@ -39,14 +39,13 @@ def run(args: argparse.Namespace) -> None:
     rng = seeds.generator(args.seed, seeds.Purpose.EVALUATION)
     returns, lengths, capped = trained.evaluate(args.episodes, epsilon, rng)
     mean = statistics.fmean(returns)
+    standard_error = statistics.stdev(returns) / len(returns) ** 0.5 if len(returns) > 1 else None
     result = {
         "game": environment.game,
         "iteration": trained.iteration,
         "epsilon": epsilon,
         "mean_return": mean,
-        "standard_error": statistics.stdev(returns) / len(returns) ** 0.5
-        if len(returns) > 1
-        else None,
+        "standard_error": standard_error,
         "human_normalized": games.human_normalized(str(environment.game), mean),
         "capped_episodes": sum(capped),
         "returns": returns,
