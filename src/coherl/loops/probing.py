@@ -16,6 +16,7 @@ from coherl.agents.networks import FEATURES
 from coherl.batch import Spec
 from coherl.errors import require
 from coherl.loops import seeds
+from coherl.loops.settings import Probe
 from coherl.probe import diagnostics, matrix, measuring
 from coherl.replay import Dataset, excerpt, store
 from coherl.replay.formats.source import Source
