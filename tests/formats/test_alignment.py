@@ -23,7 +23,7 @@ def edit(path, change):
 
 def as_released(folder):
     """Strips a run of all that the first release did not write."""
-    added = r'Offline\.align_rewards = \w+|"Offline\.align_rewards": "\w+",|"rewards": "\w+",'
+    added = r'Offline\.align_rewards = \w+|"Offline\.align_rewards": "\w+",|"rewards": "?\w+"?,'
     for path in folder.glob("*.*"):
         if path.suffix in (".json", ".gin"):
             path.write_text(re.sub(added, "", path.read_text()))
@@ -81,12 +81,19 @@ def test_what_the_release_converted_gets_the_check(
     assert stored.fingerprint == replay.load(early, align_rewards=False).fingerprint
 
 
-def test_a_released_run_on_converted_data_is_not_pooled_with_a_new_seed(coherl, early, tmp_path):
+@pytest.mark.parametrize("is_released", [True, False])
+def test_a_run_on_stored_rewards_of_converted_data_is_not_pooled_with_a_new_seed(
+    coherl, early, tmp_path, is_released
+):
     data, runs = tmp_path / "data", tmp_path / "runs"
     coherl("data", "convert", early, data, "--stored_rewards")
+    # As if the release had converted it twice, so that nothing tells of RL Unplugged.
+    origin = {"converted_from": "coherl"}
+    edit(data / "dataset.json", lambda manifest: manifest.update(origin=origin))
     train = "train", "--agent", "dqn_adam", *TINY, "--data", data, "--iterations", 1
     coherl(*train, "--base_dir", runs / "old", "--gin_bindings", "Offline.align_rewards = False")
-    as_released(runs / "old")
+    if is_released:
+        as_released(runs / "old")
     coherl(*train, "--base_dir", runs / "new", "--seed", 1)
     formed = groups.form(finding.find([runs]).runs)
     assert [[run.rewards for run in group.runs] for group in formed] == [["unchecked"], ["moved"]]

@@ -83,11 +83,11 @@ def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dic
 
 
 def with_known_rewards(runs: list[LoggedRun]) -> list[LoggedRun]:
-    """Where one run found a folder's rewards early, the first release's runs on it had them early."""
+    """Where one run found a folder's rewards early, runs that took them as stored had them early."""
     early = {run.data_path for run in runs if run.rewards == "moved"}
 
     def known(run: LoggedRun) -> LoggedRun:
-        was_early = run.rewards == "unknown" and run.data_path in early
+        was_early = run.rewards in ("unknown", None) and run.data_path in early
         return replace(run, rewards="unchecked") if was_early else run
 
     return list(map(known, runs))
