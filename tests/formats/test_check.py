@@ -62,6 +62,14 @@ def test_wrong_rewards_are_named(check, asterix, spoil, words):
     assert (found["frames"], found["rewards"]) == ("agree", words)
 
 
+def test_episodes_with_rewards_are_replayed_first(coherl, asterix, tmp_path):
+    rewarded = np.flatnonzero(asterix.rewards)
+    log = [start(asterix, rewarded[0]), start(asterix, rewarded[1] + 5)]
+    folder = writers.rl_unplugged(tmp_path / "Asterix", [log], run=2)
+    found = json.loads(coherl("data", "check", folder, "--episodes", 1, "--json").out)
+    assert (found["rewards"], found["rewards_compared"]) == ("agree", 2)
+
+
 def test_shifted_actions_are_named(check, asterix):
     episode = start(asterix)
     found = check(episode._replace(actions=np.roll(episode.actions, 1)))

@@ -126,6 +126,8 @@ def _report(source: Source, console: Console, reading: _Reading, replays: list[_
 def _spread(source: Source, count: int, max_steps: int) -> list[Episode]:
     # The longest episode may be under way when a shard starts.
     lists = episodes.by_shard(source, count, envs.MAX_EPISODE_STEPS + max_steps)
+    # Those without a reward come last, since they cannot show a shift.
+    lists = [sorted(each, key=lambda e: not e.columns.reward[:max_steps].any()) for each in lists]
     chosen = list(itertools.islice(episodes.in_turn(lists), count))
     require(
         chosen, f"No episode of two or more steps starts in {source.path}: none can be replayed."
