@@ -70,6 +70,11 @@ def test_episodes_with_rewards_are_replayed_first(coherl, asterix, tmp_path):
     assert (found["rewards"], found["rewards_compared"]) == ("agree", 2)
 
 
+def test_a_game_that_opens_on_half_drawn_screens_replays_twice(check):
+    # The check first tries an episode's start, and then replays it.
+    assert check(writers.emulated("qbert", 50), "Qbert", status=0)["frames"] == "agree"
+
+
 def test_shifted_actions_are_named(check, asterix):
     episode = start(asterix)
     found = check(episode._replace(actions=np.roll(episode.actions, 1)))

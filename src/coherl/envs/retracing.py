@@ -111,6 +111,7 @@ class Console:
         ]
         if not starts:
             return Trace(None, [], 0)
+        self._wipe_screen()
         wanted, order = len(frames) - (not ends), itertools.count()
         queue: list[tuple[float, int, _Point, int]] = []
 
@@ -154,6 +155,7 @@ class Console:
     def sticky_evidence(self, trace: Trace, frames: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """[rates] the log-likelihood of each of `RATES`, from which delays give each step's picture."""
         evidence, point = np.zeros(len(RATES)), trace.end and trace.end.start
+        self._wipe_screen()
         for count, (step, frame) in enumerate(zip(trace.steps, frames[1:], strict=False)):
             assert point is not None
             action = int(actions[count])
@@ -196,6 +198,10 @@ class Console:
             if (memory := self._ale.getRAM().tobytes()) not in seen:
                 seen.add(memory)
                 yield self._ale.cloneState(), self._camera.frame(self._screen())
+
+    def _wipe_screen(self) -> None:
+        """A saved state lacks the screen, and Qbert's first frames do not draw over all of the old one."""
+        self._ale.reset_game()
 
     def _screen(self) -> np.ndarray:
         return self._ale.getScreenRGB() if self._camera.colour else self._ale.getScreenGrayscale()
