@@ -18,6 +18,11 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.03"
 # The command would set this only after the tests have imported JAX. It is in each entry's key, so children would miss.
 os.environ["JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES"] = "none"
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # only profilers read them
+_imports = tempfile.TemporaryDirectory(prefix="coherl-tests-")
+os.environ["COHERL_DATA_CACHE"] = _imports.name
+os.environ["MINARI_DATASETS_PATH"] = os.path.join(_imports.name, "minari")
+os.environ["HF_HUB_OFFLINE"] = "1"  # minari would fetch from there
+os.environ.pop("COHERL_DATA_CACHE_GB", None)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers already fill the cores
 # Compiling is most of the tests' time, and these halve it. `make test-slow`, parity and the wheel's check do without.
 # They slow the compiled code down, so a test that makes many updates on Atari's frames should use a small batch.

@@ -1,31 +1,74 @@
-"""Importing DQN-Replay, against the standard library's time to inflate the same bytes.
+"""Importing data: DQN-Replay against the time to inflate it, a second start, and the check of the rewards.
 
 Times are CPU times of the whole process, so that reading in parallel earns nothing here.
 """
 
 import functools
 import gzip
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-
-import numpy as np
+from unittest import mock
 
 from coherl import replay
 from coherl.bench.harness import Context, Figure
-from coherl.replay import copying, formats
-from coherl.replay.rows import TERMINAL
+from coherl.bench.layouts import write_dqn_replay, write_rl_unplugged
+from coherl.replay import cache, checking, copying, formats
 from coherl.replay.selection import Selection
 
 # The quickest of the benchmark's games to inflate, and a busier one.
 _GAMES = ("Breakout", "Seaquest")
 _PLAY_STEPS = 40_000
 _SHARDS = 10
+# With frequent rewards, with rare ones, and with so few that the check does all the work that it may.
+_CHECKED_GAMES = ("Asterix", "Pong", "Zaxxon")
+_CHECKED_STEPS = 10_000
 
 
 def measure(context: Context) -> Iterator[Figure]:
+    yield from _imports(context)
+    yield from _second_starts(context)
+    yield from _short_checks(context)
+
+
+def _second_starts(context: Context) -> Iterator[Figure]:
+    """All that a run does with its data before it trains: find, check, load and fingerprint it."""
+    play = replay.load(context.play(_GAMES[-1], _PLAY_STEPS))
+    folders = {
+        "DQN-Replay": write_dqn_replay(play, context.scratch / "logs", _SHARDS),
+        "RL Unplugged": write_rl_unplugged(play, context.scratch / "episodes"),
+    }
+    kept = {cache.FOLDER_VARIABLE: str(context.scratch / "cache"), cache.LIMIT_VARIABLE: "50"}
+
+    def start(folder: Path, is_first: bool) -> float:
+        with mock.patch.dict(os.environ, kept):
+            if is_first:
+                cache.clear(cache.folder())
+            return _cpu_seconds(lambda: replay.load(folder).record())
+
+    for name, folder in folders.items():
+        first, second = context.medians(
+            functools.partial(start, folder, is_first=True),
+            functools.partial(start, folder, is_first=False),
+        )
+        yield Figure(f"a second start on {name}, {play.game}", second, "s", first, "the first")
+
+
+def _short_checks(context: Context) -> Iterator[Figure]:
+    for game in _CHECKED_GAMES:
+        play = replay.load(context.play(game, _CHECKED_STEPS))
+        source = formats.open_source(write_rl_unplugged(play, context.scratch / f"{game}-early"))
+        source.select(100)  # loading lists the episodes in any case
+        timed = functools.partial(_cpu_seconds, checking.check_rewards, source)
+        (seconds,) = context.medians(timed)
+        outcome = "finds them early" if checking.check_rewards(source).shift == 1 else "undecided"
+        yield Figure(f"the short check of rewards, {game} ({outcome})", seconds, "s", 5, "the goal")
+
+
+def _imports(context: Context) -> Iterator[Figure]:
     for game in _GAMES:
         dataset = replay.load(context.play(game, _PLAY_STEPS))
         small, large = (
@@ -46,28 +89,6 @@ def measure(context: Context) -> Iterator[Figure]:
         yield Figure(f"converting {frames}", convert, "s", inflate, "gzip alone")
         yield Figure(f"loading {more}, {game}", load_large, "s", load, "a tenth")
         yield Figure(f"loading 5% of {more}, {game}", load_part, "s", load_large, "all")
-
-
-def write_dqn_replay(dataset: replay.Dataset, folder: Path, shards: int) -> Path:
-    """Shards in DQN-Replay's layout that each repeat the dataset. They lack padding, so they only suit timing."""
-    folder.mkdir()
-    arrays = {
-        "observation": dataset.frames.get(np.arange(len(dataset))),
-        "action": dataset.columns.action,
-        "reward": dataset.columns.reward,
-        "terminal": np.uint8(dataset.columns.flags & TERMINAL > 0),
-    }
-    for name, array in arrays.items():
-        with gzip.open(
-            first := folder / f"$store$_{name}_ckpt.0.gz", "wb", compresslevel=6
-        ) as file:
-            np.save(file, array)
-        for shard in range(1, shards):
-            (folder / f"$store$_{name}_ckpt.{shard}.gz").hardlink_to(first)
-    for shard in range(shards):
-        with gzip.open(folder / f"add_count_ckpt.{shard}.gz", "wb") as file:
-            np.save(file, (shard + 1) * len(dataset) - 1)
-    return folder
 
 
 def _inflate(folder: Path) -> None:

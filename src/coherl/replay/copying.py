@@ -1,11 +1,9 @@
 """Copying part of any source into coherl's format: in one go, or in parallel and resumably."""
 
 import dataclasses
-import errno
 import hashlib
 import itertools
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -23,23 +21,27 @@ from coherl.support import files, progress, workshops
 _WORKER_SLOT_BITS = 21
 
 
-def temporary_copy(source: Source, spans: list[Span]) -> store.Stored:
-    """Copies spans into coherl's format, a chunk at a time. The copy is mapped, so the system can page it out."""
-    try:
-        with (
-            store.TemporaryWriter(source.spec, source.game) as writer,
-            progress.track(f"Reading {source.path.name}", _total_rows(spans), "frames") as advance,
-        ):
-            shard_rows = [
-                _copy(source, span, cut, writer, advance) for span, cut in with_cuts(spans)
-            ]
-            _commit(writer, source, spans, shard_rows)
-            return writer.stored()
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            # Otherwise the message would not say which disk is full.
-            error.filename = f"TMPDIR={tempfile.gettempdir()}"
-        raise
+def copy(source: Source, spans: list[Span], writer: store.Writer) -> None:
+    """Copies spans into coherl's format, a chunk at a time, and commits them."""
+    with progress.track(f"Reading {source.path.name}", _total_rows(spans), "frames") as advance:
+        shard_rows = [_copy(source, span, cut, writer, advance) for span, cut in with_cuts(spans)]
+    _commit(writer, source, spans, shard_rows)
+
+
+def outlines(source: Source, spans: list[Span]) -> list[Columns]:
+    """The columns that a copy of each span would have. Decodes no frames."""
+    found = []
+    with progress.track("Counting", len(spans), "shards") as advance:
+        for span, cut in with_cuts(spans):
+            found.append(source.outline(span)[1])
+            require_sound(source, span, found[-1])
+            mark_edges(found[-1].flags, cut)
+            advance(1)
+    require(
+        any(len(columns.flags) for columns in found),
+        f"The selected part of {source.path} holds no frames. Raise --percent.",
+    )
+    return found
 
 
 def convert(
@@ -52,10 +54,7 @@ def convert(
     """
     files.require_vacant(destination)
     spans = selection.spans(source)
-    stats = [
-        (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in source.files
-    ]
-    stamp = {"stamp": hashlib.sha256(repr((stats, spans, source.spec)).encode()).hexdigest()}
+    stamp = _stamp(source, spans)
     workshop = workshops.workshop_for(
         destination, "shards", lambda folder: _may_work_in(folder, source)
     )
@@ -72,11 +71,10 @@ def convert(
             if part not in finished:
                 # Where locks are lacking, a second process must not write the same files.
                 own = draft / part.name
-                with store.Writer(
-                    own, source.spec, source.game, slot_bits=_WORKER_SLOT_BITS
-                ) as part_writer:
-                    rows = _copy(source, *parts[part], part_writer, advance)
-                    part_writer.commit(stamp)
+                copier = store.Writer(own, source.spec, source.game, slot_bits=_WORKER_SLOT_BITS)
+                with copier:
+                    rows = _copy(source, *parts[part], copier, advance)
+                    copier.commit(stamp)
                 if not rows:
                     shutil.rmtree(own)
                     return None
@@ -96,13 +94,17 @@ def convert(
             threads.mapped(make, parts, advance, workers) as made,
         ):
             shard_rows = [writer.merge(part) if part else 0 for part in made]
-            _commit(
-                writer,
-                source,
-                spans,
-                shard_rows,
-                selection=dataclasses.asdict(selection.of_original(source)),
-            )
+            of_original = dataclasses.asdict(selection.of_original(source))
+            _commit(writer, source, spans, shard_rows, selection=of_original)
+
+
+def _stamp(source: Source, spans: list[Span]) -> dict[str, str]:
+    """What a finished shard must have been made of, to be of use."""
+    stats = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in source.files]
+    made_of: tuple[object, ...] = (stats, spans, source.spec)
+    if source.rewards == "moved":  # otherwise as the first release stamped them
+        made_of += ("moved",)
+    return {"stamp": hashlib.sha256(repr(made_of).encode()).hexdigest()}
 
 
 def _total_rows(spans: list[Span]) -> int:
@@ -145,14 +147,12 @@ def _copy(
     """Appends a span, checked, and returns its number of rows."""
     rows_before = writer.rows
     held: Rows | None = None  # until the next chunk tells whether its last row is an edge
-    for chunk in itertools.chain(
-        (chunk for chunk in source.read(span) if len(chunk.frames)), [None]
-    ):
+    chunks = (chunk for chunk in source.read(span) if len(chunk.frames))
+    for chunk in itertools.chain(chunks, [None]):
         if held is not None:
             require_sound(source, span, held.columns)
-            mark_edges(
-                held.columns.flags, cut if chunk is None else bool(chunk.columns.flags[0] & FIRST)
-            )
+            is_edge = cut if chunk is None else bool(chunk.columns.flags[0] & FIRST)
+            mark_edges(held.columns.flags, is_edge)
             writer.append(held)
             advance(len(held.frames))
         held = chunk
@@ -164,10 +164,13 @@ def _commit(
 ) -> None:
     require(writer.rows, f"The selected part of {source.path} holds no frames. Raise --percent.")
     rows = [dataclasses.asdict(span) for span in spans]
-    writer.commit(
-        {"converted_from": source.format, "rom_md5": source.rom_md5, **notes, "rows": rows},
-        shard_rows,
-    )
+    origin = {
+        "converted_from": source.format,
+        "rom_md5": source.rom_md5,
+        "rewards": source.rewards,
+        "camera": list(source.camera),
+    }
+    writer.commit({**origin, **notes, "rows": rows}, shard_rows)
 
 
 def _is_finished(part: Path, stamp: dict[str, str]) -> bool:

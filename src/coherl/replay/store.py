@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import errno
 import math
 import os
 import tempfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -61,10 +63,9 @@ class Writer:
         if self._encoder is None:
             self._write("frames", rows.frames.astype(self._spec.dtype, copy=False))
         else:
-            for start in range(0, len(rows.frames), self._encoder.max_frames):
-                new_tiles, index = self._encoder.encode(
-                    rows.frames[start : start + self._encoder.max_frames]
-                )
+            step = self._encoder.max_frames
+            for start in range(0, len(rows.frames), step):
+                new_tiles, index = self._encoder.encode(rows.frames[start : start + step])
                 self._write("tiles", new_tiles)
                 self._write("index", index)
                 self._tiles += len(new_tiles)
@@ -76,14 +77,11 @@ class Writer:
         if self._encoder is None:
             self._write("frames", table)
         else:
-            numbers, step = (
-                np.empty(len(table), "<i4"),
-                self._encoder.max_frames * tiles.TILES_PER_FRAME,
-            )
+            numbers = np.empty(len(table), "<i4")
+            step = self._encoder.max_frames * tiles.TILES_PER_FRAME
             for start in range(0, len(table), step):
-                new_tiles, numbers[start : start + step] = self._encoder.number(
-                    table[start : start + step]
-                )
+                part = slice(start, start + step)
+                new_tiles, numbers[part] = self._encoder.number(table[part])
                 self._write("tiles", new_tiles)
                 self._tiles += len(new_tiles)
             for start in range(0, len(index), _MERGE_ROWS):
@@ -182,6 +180,19 @@ class Stored:
         return Rows(self.frames.get(np.arange(start, stop)), columns)
 
 
+def temporary(spec: Spec, game: str | None, write: Callable[[Writer], object]) -> Stored:
+    """The rows that `write` commits, in TMPDIR. They are mapped, so the system can page them out."""
+    try:
+        with TemporaryWriter(spec, game) as writer:
+            write(writer)
+            return writer.stored()
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            # Otherwise the message would not say which disk is full.
+            error.filename = f"TMPDIR={tempfile.gettempdir()}"
+        raise
+
+
 def read(folder: Path, verify_up_to_bytes: float = 4e9) -> Stored:
     """Maps a dataset. Checks every file's size, and the checksum of each up to the given size."""
     manifest = files.read_versioned(folder / MANIFEST, FORMAT_VERSION)
@@ -226,11 +237,8 @@ def _map(file: Path | IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.
 
 
 def _stored(manifest: Manifest, spec: Spec, arrays: dict[str, np.ndarray]) -> Stored:
-    frames = (
-        tiles.Frames(arrays["tiles"], arrays["index"])
-        if "index" in arrays
-        else tiles.Frames(arrays["frames"])
-    )
+    table = arrays["tiles" if "index" in arrays else "frames"]
+    frames = tiles.Frames(table, arrays.get("index"))
     return Stored(manifest, spec, frames, Columns(*(arrays[name] for name in Columns._fields)))
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,9 @@ class LoggedRun:
     probe_states: int | None = None
     changes: tuple[str, ...] = ()  # of its code or its evaluation, made when it was resumed
     spec: str | None = None  # how it saw its game
+    data_path: str | None = None
+    # Where RL Unplugged's rewards stood: one of `replay.formats.source.Rewards`, or "unknown". None for other data.
+    rewards: str | None = None
     logged_names: frozenset[str] = frozenset()  # of all its numbers, with or without a curve here
     plotted: tuple[str, ...] = ()  # those of its curves that get a panel of their own
 
@@ -77,6 +80,25 @@ def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dic
         for metric, curve in zip(metrics, table, strict=True)
         if np.isfinite(curve).any()
     }
+
+
+def with_known_rewards(runs: list[LoggedRun]) -> list[LoggedRun]:
+    """Where one run found a folder's rewards early, runs that took them as stored had them early."""
+    early = {run.data_path for run in runs if run.rewards == "moved"}
+
+    def known(run: LoggedRun) -> LoggedRun:
+        was_early = run.rewards in ("unknown", None) and run.data_path in early
+        return replace(run, rewards="unchecked") if was_early else run
+
+    return list(map(known, runs))
+
+
+def _rewards(dataset: dict[str, Any]) -> str | None:
+    if "rewards" in dataset:
+        return dataset["rewards"]
+    # The first release took all rewards as stored, and did not record what converted data came from.
+    by_format = {"rl-unplugged": "unchecked", "tfds": "unchecked", "coherl": "unknown"}
+    return by_format.get(dataset.get("format", ""))
 
 
 def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> LoggedRun:
@@ -116,6 +138,8 @@ def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> 
             probe_states=int(states) if "d_eff_fraction" in curves else None,
             changes=tuple(attempts.changes_in_mid_run(record)),
             spec=json.dumps(record.get("spec"), sort_keys=True),
+            data_path=(record.get("dataset") or {}).get("path"),
+            rewards=_rewards(record.get("dataset") or {}),
             logged_names=names,
             plotted=plotted,
         )

@@ -19,13 +19,13 @@ from coherl.replay.formats.snapshot import (
     Snapshot,
     open_snapshot,
 )
-from coherl.replay.formats.source import Published, Span, leading, listed
-from coherl.replay.formats.streams import FIX
+from coherl.replay.formats.source import Published, Span, leading, listed, states_of
 from coherl.replay.rows import FIRST, Columns, Rows
 from coherl.support import progress
 
 _PUBLIC_CAPACITY, _PUBLIC_SHARDS = 1_000_000, 50
 _D4RL_SHARDS = {1, 10, 50}  # d4rl-atari's mixed, medium and expert
+_MAX_NAMED_SHARDS = 1000
 _OPENING_ROWS = 4096  # how far into a file we look for the start of an episode
 
 _NAMES = "|".join((*ARRAYS, "add_count", "invalid_range", EPISODE_ENDS))
@@ -43,10 +43,16 @@ class DqnReplay(Published):
     counted: bool  # whether the shards come with add_count
     game: str | None = None
     format: str = "dqn-replay"
+    missing_shards: tuple[int, ...] = ()
 
     @property
     def files(self) -> list[Path]:
         return [array.path for shard in self.found.values() for array in shard.arrays.values()]
+
+    def identity(self) -> object:
+        ends = [shard.episode_ends for shard in self.found.values() if shard.episode_ends]
+        counts = {name: shard.add_count for name, shard in self.found.items()}
+        return [states_of([*self.files, *ends]), counts, self.counted]
 
     def of_game(self, game: str) -> "DqnReplay":
         return dataclasses.replace(self, game=self.game or games.find(game))
@@ -57,34 +63,29 @@ class DqnReplay(Published):
         if self.counted or len(self.found) < 2:
             return self.found
         *_, (_, before), (name, last) = self.found.items()
-        cursor = last.cursor_after(before) if last.oldest == before.add_count + 1 else None
-        return (
-            self.found
-            if cursor is None
-            else self.found | {name: dataclasses.replace(last, add_count=cursor)}
-        )
+        if last.oldest != before.add_count + 1 or (cursor := last.cursor_after(before)) is None:
+            return self.found
+        return self.found | {name: dataclasses.replace(last, add_count=cursor)}
 
     def select(self, percent: float) -> list[Span]:
         """Spans count rows from the buffer's start: row r is at r mod capacity in the shard's arrays."""
-        spans = []
-        for before, (name, shard) in zip(
-            [None, *self.shards.values()], self.shards.items(), strict=False
-        ):
+        spans, before = [], None
+        for name, shard in self.shards.items():
             start = _first_new_row(shard, before) if before else shard.oldest
             joined = percent == 100 and start > shard.oldest
             if percent < 100 and (start + 1) % shard.capacity == 0:
                 start += 1  # the array's last row is not worth inflating the whole file for
             if start < shard.add_count:
-                spans.append(
-                    Span(name, start, start + leading(shard.add_count - start, percent), joined)
-                )
+                stop = start + leading(shard.add_count - start, percent)
+                spans.append(Span(name, start, stop, joined))
+            before = shard
         return spans
 
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
         shard, numbers = self.shards[span.shard], span.numbers()
         columns, padding = shard.columns()
         numbers = numbers[~padding[numbers - shard.oldest]]
-        return numbers, Columns(*(column[numbers - shard.oldest] for column in columns))
+        return numbers, columns.at(numbers - shard.oldest)
 
     def read(self, span: Span) -> Iterator[Rows]:
         shard, row = self.shards[span.shard], span.start
@@ -92,7 +93,7 @@ class DqnReplay(Published):
         for frames in shard.frames(span.start, span.stop, verify=span.stop == shard.add_count):
             kept = slice(*np.searchsorted(numbers, [row, row + len(frames)]))
             real = frames if len(numbers[kept]) == len(frames) else frames[numbers[kept] - row]
-            yield Rows(real, Columns(*(column[kept] for column in columns)))
+            yield Rows(real, columns.at(kept))
             row += len(frames)
 
     def verify(self) -> None:
@@ -127,20 +128,16 @@ def _first_new_row(shard: Snapshot, before: Snapshot) -> int:
 def holds(folder: Path) -> bool:
     names = [file.name for file in folder.iterdir()]
     patterns = (_FILE_NAME, _NAME_THAT_A_SHELL_ATE)
-    return any(pattern.fullmatch(name) for pattern in patterns for name in names) or bool(
-        _d4rl_paths(folder)
-    )
+    has_checkpoints = any(pattern.fullmatch(name) for pattern in patterns for name in names)
+    return has_checkpoints or bool(_d4rl_paths(folder))
 
 
 def recognize(folder: Path) -> DqnReplay | None:
     paths = _checkpoint_paths(folder)
     counted = bool(paths)
     paths = paths or _d4rl_paths(folder)
-    eaten = [
-        file.name
-        for file in sorted(folder.iterdir())
-        if _NAME_THAT_A_SHELL_ATE.fullmatch(file.name)
-    ]
+    names = sorted(file.name for file in folder.iterdir())
+    eaten = list(filter(_NAME_THAT_A_SHELL_ATE.fullmatch, names))
     require(
         not eaten or any("observation" in arrays for arrays in paths.values()),
         f"{folder} holds {listed(eaten)}: a shell expanded $store$ in the files' names, and they overwrote each other."
@@ -149,20 +146,22 @@ def recognize(folder: Path) -> DqnReplay | None:
     if not paths:
         return None
     numbers = sorted(paths)
-    for number, following in itertools.pairwise(numbers):
-        require(
-            following == number + 1 or (not counted and set(numbers) <= _D4RL_SHARDS),
-            f"{folder} lacks shard {listed(range(number + 1, following))}. {FIX}",
-        )
     shards = {
         f"shard {n}": open_snapshot(f"Shard {n} in {folder}", paths[n], None if counted else n)
         for n in numbers
     }
     first = shards[f"shard {numbers[0]}"]
     _name_absent_shards(folder, numbers, counted, first.capacity)
-    return DqnReplay(
-        folder, shards, counted, games.opened_by(_opening(first)) or games.named_in(folder)
-    )
+    game = games.opened_by(_opening(first)) or games.named_in(folder)
+    return DqnReplay(folder, shards, counted, game, missing_shards=_gaps(numbers, counted))
+
+
+def _gaps(numbers: list[int], counted: bool) -> tuple[int, ...]:
+    """The numbers that are skipped, though no more than a message can use."""
+    if not counted and set(numbers) <= _D4RL_SHARDS:
+        return ()
+    skipped = (range(one + 1, other) for one, other in itertools.pairwise(numbers))
+    return tuple(itertools.islice(itertools.chain(*skipped), _MAX_NAMED_SHARDS))
 
 
 def _checkpoint_paths(folder: Path) -> _Paths:
@@ -176,9 +175,8 @@ def _checkpoint_paths(folder: Path) -> _Paths:
 def _d4rl_paths(folder: Path) -> _Paths:
     """A folder to a shard, named by its number. `folder` may itself be one."""
     paths: _Paths = {}
-    shards = [child for child in streams.subfolders(folder) if child.name.isdecimal()] or [
-        folder.absolute()
-    ]
+    numbered = [child for child in streams.subfolders(folder) if child.name.isdecimal()]
+    shards = numbered or [folder.absolute()]
     for shard in shards:
         for file in sorted(shard.iterdir()):
             if match := _D4RL_FILE_NAME.fullmatch(file.name):
@@ -193,7 +191,7 @@ def _name_absent_shards(folder: Path, numbers: list[int], counted: bool, capacit
     """A copy may lack shards at either end on purpose: Dopamine itself keeps only its last checkpoints."""
     begun = {int(match[2]) for file in folder.iterdir() if (match := _FILE_NAME.match(file.name))}
     public = range(_PUBLIC_SHARDS if capacity == _PUBLIC_CAPACITY else 0)
-    expected = begun.union(public, range(min(numbers[-1], 1000)))
+    expected = begun.union(public, range(min(numbers[-1], _MAX_NAMED_SHARDS)))
     if absent := sorted(expected - {*numbers} - (set() if counted else {0})):
         progress.say(
             f"Warning: {folder} has no whole shard {listed(absent)}, so it covers only part of the play. "
