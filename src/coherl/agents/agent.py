@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from coherl.agents import heads, hooks, objective, optimizers
+from coherl.agents import heads, hooks, objective, optimizers, wiring
 from coherl.agents.definition import LOSS_PARAMS, Agent, Params, TrainState, key_for, trainable
 from coherl.agents.networks import Outputs
 from coherl.agents.objective import Losses, Minibatch
@@ -27,14 +27,14 @@ def init(
     params = _network_params(agent, spec, key) if start is None else start
     if own := objective.initial_loss_params(agent, spec, params, key_for(key, "losses")):
         params = params | {LOSS_PARAMS: own}
-    width = agent.network(spec).torso.width
+    width, weights = agent.network(spec).torso.width, {"params": params["params"]}
     return TrainState(
         params,
         jax.tree.map(jnp.copy, params),
         optimizers.initial_state(agent.optimizer, trainable(params)),
         jnp.float32(alpha),
-        penalties.initial_state(agent.regularizer, width),
-        tuple(penalties.initial_state(part, width) for part, _ in agent.losses),
+        penalties.initial_state(agent.regularizer, width, weights),
+        tuple(penalties.initial_state(part, width, weights) for part, _ in agent.losses),
     )
 
 
@@ -168,4 +168,5 @@ def _hook_inputs(
     outputs = apply(agent, spec, state.params, batch.state, None)
     fresh = init(agent, spec, key_for(key, "fresh"), state.alpha)
     optimizer = optimizers.transformation(agent.optimizer)
-    return hooks.HookInputs(fresh, batch, outputs.layers, outputs.wiring, optimizer, updates, key)
+    wired = wiring.find(agent.network(spec), agent.head, spec)
+    return hooks.HookInputs(fresh, batch, outputs.layers, wired, optimizer, updates, key)

@@ -1,7 +1,7 @@
 """The changes on either side of a gradient step: to the batch before it, and to the state after it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +10,10 @@ import optax
 from jax import Array
 
 from coherl.agents.definition import IDLE, Agent, Hook, TrainState, key_for
-from coherl.agents.networks import Wiring
+from coherl.agents.wiring import Wiring
 from coherl.backend import compiling
 from coherl.batch import Batch
+from coherl.errors import require, suggest
 from coherl.support import seams
 from coherl.support.seams import Scalars, Seam
 
@@ -28,10 +29,24 @@ class HookInputs(NamedTuple):
     fresh: TrainState  # newly initialized, with other random numbers each time
     batch: Batch  # of the update, after any augmentation
     layers: dict[str, Array]  # the network's activations on its states, [B, ...] by name
-    wiring: dict[str, Wiring]
+    wiring: dict[str, Wiring]  # of the layers whose units have weights of their own
     optimizer: optax.GradientTransformation
     updates: Array  # made so far
     key: Array
+
+    def require_wired(self, names: Iterable[str], setting: str) -> None:
+        """Refuses the name of a layer that the network lacks, or that is not in `wiring`."""
+        usable = f"These can be used: {', '.join(self.wiring) or 'none'}."
+        for name in names:
+            require(
+                name in self.layers,
+                f"{setting}: the network has no layer {name!r}.{suggest(name, self.layers)} {usable}",
+            )
+            require(
+                name in self.wiring,
+                f"{setting}: the units of {name!r} have no weights of their own. One layer must make them, "
+                f"they must pass through layers.activate, and only kernels may read them.\n{usable}",
+            )
 
 
 def augmented(agent: Agent, batch: Batch, key: Array) -> tuple[Batch, Scalars]:

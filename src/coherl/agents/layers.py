@@ -29,8 +29,9 @@ class Record:
     """What one pass through the network has met so far."""
 
     activations: dict[str, Array] = field(default_factory=dict)
-    # The path of each layer with weights, and the name of each activated layer, in order.
-    order: list[Path | str] = field(default_factory=list)
+    activated: dict[str, Array] = field(default_factory=dict)  # those that `activate` gave
+    # Each array that was multiplied unit by unit, as by IQN's embedding, and the product.
+    scaled: list[tuple[Array, Array]] = field(default_factory=list)
 
     def unused(self, name: str) -> str:
         """A name that comes again, as when a torso calls another twice, gets a number."""
@@ -83,11 +84,12 @@ class Layers:
     def activate(self, name: str, x: Array) -> Array:
         """Applies the agent's activation to the outputs of the last layer, and keeps the result."""
         name = self.record.unused(name)
-        self.record.order.append(name)
         if self.activation is None:
-            return self.keep(name, nn.relu(x))
-        activated, _ = _ACTIVATION.call(self.activation, x, self)
-        _ACTIVATION.require_shape(self.activation, activated, x.shape)
+            activated = nn.relu(x)
+        else:
+            activated, _ = _ACTIVATION.call(self.activation, x, self)
+            _ACTIVATION.require_shape(self.activation, activated, x.shape)
+        self.record.activated[name] = activated
         return self.keep(name, activated)
 
     def keep(self, name: str, x: Array) -> Array:

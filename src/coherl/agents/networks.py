@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from coherl.agents import products
-from coherl.agents.layers import INITIALIZERS, Activation, DenseLayer, Layers, Path, Record
+from coherl.agents.layers import INITIALIZERS, Activation, DenseLayer, Layers, Record
 from coherl.agents.products import Precision
 from coherl.agents.torsos import Torso
 from coherl.support import seams
@@ -33,15 +33,6 @@ _OUTPUT_LAYER = Seam(
 )
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Wiring:
-    """The weights on either side of an activated layer, going by the order of the calls."""
-
-    incoming: Path
-    outgoing: tuple[Path, ...]
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Outputs:
@@ -50,7 +41,6 @@ class Outputs:
     features: Array
     taus: Array | None  # [N] as given
     layers: dict[str, Array] = field(default_factory=dict)  # [B, ...] by name; the features too
-    wiring: dict[str, Wiring] = field(default_factory=dict)
     scalars: Scalars = field(default_factory=dict)
     statistics: dict[str, Any] = field(default_factory=dict)  # such as BatchNorm's, after this pass
 
@@ -77,20 +67,26 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(
-        self, states: Array, taus: Array | None, *, training: bool = False, exploring: bool = False
+        self,
+        states: Array,
+        taus: Array | None,
+        *,
+        training: bool = False,
+        exploring: bool = False,
+        record: Record | None = None,  # an empty one, for a caller that wants to read it afterwards
     ) -> Outputs:
         kernel_init = INITIALIZERS[self.initializer]
         layers = Layers(kernel_init, self.precision, training, exploring, self.activation)
-        with _noting_weights(layers.record):
-            x, of_torso = _TORSO.call(self.torso, states, layers)
+        layers = replace(layers, record=record or Record())
+        x, of_torso = _TORSO.call(self.torso, states, layers)
         _TORSO.require_shape(self.torso, x, (len(states), None))
         x = x.astype(jnp.float32)
         if taus is not None:  # one embedding serves the whole batch, which shares its taus
             cosines = jnp.cos(jnp.pi * jnp.arange(1, self.cosines + 1) * taus[:, None])
-            x = products.pairwise(x, nn.relu(layers.dense(x.shape[-1])(cosines)))  # [B, N, F]
-            x = x.reshape(-1, x.shape[-1])
-        with _noting_weights(layers.record):
-            values, of_top = _top(self, x, replace(layers, dense_layer=self.dense_layer))
+            by_tau = products.pairwise(x, nn.relu(layers.dense(x.shape[-1])(cosines)))  # [B, N, F]
+            layers.record.scaled.append((x, by_tau))
+            x = by_tau.reshape(-1, x.shape[-1])
+        values, of_top = _top(self, x, replace(layers, dense_layer=self.dense_layer))
         values = values.reshape(len(states), -1, *values.shape[1:]).swapaxes(1, 2)
         # From the embedding on, there is a row for each state and tau.
         by_state = {
@@ -102,7 +98,6 @@ class Network(nn.Module):
             by_state[FEATURES],
             taus,
             by_state,
-            _wiring(layers.record),
             seams.merged(of_torso, of_top),
         )
 
@@ -118,26 +113,3 @@ def _top(network: Network, x: Array, layers: Layers) -> tuple[Array, Scalars]:
     values, of_outputs = _OUTPUT_LAYER.call(network.output_layer, features, *shape, exact)
     _OUTPUT_LAYER.require_shape(network.output_layer, values, (len(x), *shape))
     return values, seams.merged(of_features, of_outputs)
-
-
-def _noting_weights(record: Record) -> Any:
-    """A block in which each call of a layer with a kernel goes on `record`."""
-
-    def noting(call: Callable[..., Any], arguments: Any, keywords: Any, context: Any) -> Any:
-        result = call(*arguments, **keywords)
-        if context.method_name == "__call__" and context.module.has_variable("params", "kernel"):
-            record.order.append(context.module.path)
-        return result
-
-    return nn.intercept_methods(noting)
-
-
-def _wiring(record: Record) -> dict[str, Wiring]:
-    """A layer feeds the next one that has weights. The features feed all that follow."""
-    found = {}
-    for place, name in enumerate(record.order):
-        before = [path for path in record.order[:place] if isinstance(path, tuple)]
-        after = [path for path in record.order[place:] if isinstance(path, tuple)]
-        if isinstance(name, str) and before:
-            found[name] = Wiring(before[-1], tuple(after if name == FEATURES else after[:1]))
-    return found

@@ -96,7 +96,7 @@ def initial_loss_params(agent: Agent, spec: Spec, params: Params, key: Array) ->
     found = {}
     for name, part in _parts(agent).items():
         with _seam(name).blaming(part):
-            memory = penalties.initial_state(part, outputs.features.shape[1])
+            memory = penalties.initial_state(part, outputs.features.shape[1], inputs.params)
             function, _ = penalties.advance(part, inputs, memory)
             variables = _WithLayers(function).init(key_for(key, name), inputs)
         if variables.keys() - {"params"}:

@@ -72,6 +72,11 @@ def initial_state(optimizer: Optimizer, params: optax.Params) -> optax.OptState:
         return transformation(optimizer).init(params)
 
 
+def scalars(optimizer: Optimizer, state: optax.OptState) -> Scalars:
+    """What an optimizer logs of its state, if anything."""
+    return optimizer.scalars(state) if hasattr(optimizer, "scalars") else {}
+
+
 def step(
     optimizer: Optimizer,
     params: optax.Params,
@@ -87,6 +92,6 @@ def step(
             gradients, state, params, value=value, grad=gradients, value_fn=lambda p: loss(p)[0]
         )
         params = optax.apply_updates(params, steps)
-        own = optimizer.scalars(state) if hasattr(optimizer, "scalars") else {}
+        own = scalars(optimizer, state)
     norm = {"gradient_norm": optax.tree.norm(gradients)}
     return params, state, seams.merged(norm, _OPTIMIZER.scalars(optimizer, own))

@@ -11,7 +11,7 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from coherl import agents, losses
+from coherl import agents, losses, remedies
 from coherl.dopamine import table
 from coherl.errors import UserError, suggest
 from coherl.gin_text.syntax import Import
@@ -19,7 +19,8 @@ from coherl.loops.settings import Settings
 
 SECTIONS: dict[str, type] = typing.get_type_hints(Settings)
 _REGULARIZERS = (losses.LogSumExp, losses.Leverage, losses.FeatureNorm, losses.DR3, losses.CQL)
-_PARTS = [*(getattr(agents, name) for name in agents.__all__), *_REGULARIZERS]
+_REMEDIES = [getattr(remedies, name) for name in remedies.__all__]
+_PARTS = [*(getattr(agents, name) for name in agents.__all__), *_REGULARIZERS, *_REMEDIES]
 BUILT_IN: dict[str, type] = {part.__name__: part for part in (*SECTIONS.values(), *_PARTS)}
 _BUILT_IN_CLASSES = frozenset(BUILT_IN.values())
 

@@ -52,11 +52,24 @@ class Stateful(Protocol):
         """The penalty to call on this minibatch, and the state for the next. No gradient passes through `inputs`."""
 
 
-Regularizer = Stateless | Stateful
+@runtime_checkable
+class Anchored(Protocol):
+    """As `Stateful`, with a state that starts from the network's weights."""
+
+    def state_from_weights(self, params: Any) -> State:
+        """`params` are the weights before the first update, in the form of `PenaltyInputs.params`."""
+
+    def advance(self, inputs: PenaltyInputs, state: State) -> tuple[Stateless, State]: ...
 
 
-def initial_state(regularizer: Regularizer | None, width: int) -> State:
+Regularizer = Stateless | Stateful | Anchored
+
+
+def initial_state(regularizer: Regularizer | None, width: int, params: Any = None) -> State:
     """None for a stateless regularizer, which so adds nothing to a checkpoint."""
+    if isinstance(regularizer, Anchored):
+        # A copy, since the update overwrites the weights in place.
+        return regularizer.state_from_weights(jax.tree.map(jnp.copy, params))
     return regularizer.initial_state(width) if isinstance(regularizer, Stateful) else None
 
 
@@ -64,7 +77,7 @@ def advance(
     regularizer: Regularizer, inputs: PenaltyInputs, state: State
 ) -> tuple[Stateless, State]:
     """The penalty for this minibatch as a plain function, and the state for the next."""
-    if not isinstance(regularizer, Stateful):
+    if not isinstance(regularizer, Stateful | Anchored):
         return regularizer, state
     return regularizer.advance(*jax.lax.stop_gradient((inputs, state)))
 

@@ -1,0 +1,28 @@
+"""Gradient clipping, as an `Agent.optimizer` around another."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import optax
+
+from coherl.agents import optimizers
+from coherl.errors import require
+from coherl.support.seams import Scalars
+
+
+@dataclass(frozen=True)
+class Clipped:
+    """Scales the whole gradient down to a norm of at most `max_norm`, before `optimizer` sees it."""
+
+    optimizer: optimizers.Optimizer  # no default, which would silently replace a preset's RMSProp
+    max_norm: float = 10.0
+
+    def __post_init__(self) -> None:
+        require(self.max_norm > 0, f"Clipped.max_norm must be positive, not {self.max_norm}.")
+
+    def __call__(self) -> optax.GradientTransformation:
+        clip = optax.clip_by_global_norm(self.max_norm)
+        return optax.chain(clip, optimizers.transformation(self.optimizer))
+
+    def scalars(self, state: Any) -> Scalars:
+        return optimizers.scalars(self.optimizer, state[1])
