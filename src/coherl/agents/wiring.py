@@ -114,7 +114,8 @@ def _wiring(jaxpr: Jaxpr, seen: _Pass, result: Var) -> Wiring | None:
     ends = {*(call.input for call in kernels), *seen.activated.values(), seen.values}
     fed = [_downstream(jaxpr, jax.tree.leaves(call.output), ends) for call in kernels]
     makers = [(call, arrays) for call, arrays in zip(kernels, fed, strict=True) if result in arrays]
-    if len(makers) != 1:
+    has_skip = result in _downstream(jaxpr, list(seen.activated.values()), ends)
+    if len(makers) != 1 or has_skip:
         return None
     maker, made = makers[0]
     between = [call for call in seen.calls if call.input in made]

@@ -121,7 +121,7 @@ def _probe_file(path: Path, args: argparse.Namespace) -> None:
     if args.next or args.next_key:
         successors = formats.read(Path(args.next or path).expanduser(), args.next_key, **layout)
     features, result = measuring.measure_sample(features, successors, args.states, args.cutoff)
-    _show(path.resolve().name, features, result, None, args)
+    _show(path.resolve().name, features, result, {}, None, args)
 
 
 def _probe_run(path: Path, args: argparse.Namespace) -> None:
@@ -150,25 +150,27 @@ def _probe_run(path: Path, args: argparse.Namespace) -> None:
         title += f", iteration {trained.iteration}"
     if args.layer:
         title += f", {layer}"
-    _show(title, matrix.of(found.features), found.result, states, args)
+    _show(title, matrix.of(found.features), found.result, found.dormancy, states, args)
 
 
 def _show(
     title: str,
     features: "Matrix",
     result: "Result",
+    dormancy: dict[str, float],
     states: "ProbeStates | None",
     args: argparse.Namespace,
 ) -> None:
     from coherl.probe import diagnostics
     from coherl.support import progress
 
-    flags.show(result.summary() if args.json else diagnostics.explained(result.summary()), args)
+    summary = result.summary() if args.json else diagnostics.explained(result.summary())
+    flags.show({**summary, **dormancy}, args)
     for warning in result.warnings:
         progress.say(f"Warning: {warning}")
     if args.out:
         from coherl.report import probe_page
 
         shown = probe_page.States(states.rows, states.dataset.states) if states else None
-        probe_page.write(args.out.expanduser(), title, features, result, shown)
+        probe_page.write(args.out.expanduser(), title, features, result, shown, dormancy)
         progress.say(f"Wrote {args.out}")

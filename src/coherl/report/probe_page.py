@@ -41,13 +41,23 @@ class States(NamedTuple):
     decode: Callable[[np.ndarray], np.ndarray]  # rows [B] to states [B, *frame, stack]
 
 
-def write(out: Path, name: str, features: Matrix, result: Result, states: States | None) -> None:
+def write(
+    out: Path,
+    name: str,
+    features: Matrix,
+    result: Result,
+    states: States | None,
+    dormancy: dict[str, float] | None = None,
+) -> None:
     title = f"Effective dimension of {name}"
     sections: dict[str, list[Html]] = {}
     if result.rank:
         sections["Where the number comes from"] = list(_figures(features, result))
         sections["States with the highest leverage"] = list(_states(features, result, states))
     sections["All values"] = [_values(result)]
+    if dormancy:
+        rows = ([label, number(share)] for label, share in dormancy.items())
+        sections["Dormant units of each layer"] = [table(["name", "share"], rows)]
     footer = [tag("p", f"Made by coherl {__version__}. States and units count from 0.")]
     page = markup.page(
         title, _headline(result), map(markup.banner, result.warnings), sections, footer
