@@ -244,7 +244,7 @@ class TestSubclasses:
 
 
 def test_every_setting_is_documented():
-    page = (ROOT / "docs" / "settings.md").read_text()
+    page = "".join((ROOT / "docs" / name).read_text() for name in ("settings.md", "remedies.md"))
     names = [
         f"{name}.{field.name}"
         for name, part in building.BUILT_IN.items()

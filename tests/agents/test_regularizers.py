@@ -236,6 +236,17 @@ def atari_batch(seed):
     return Batch(state, rng.integers(3, size=8), *rng.random((2, 8), np.float32), next_state)
 
 
+def test_dr3_is_dopamines_on_relu_features_and_counts_pairs_that_end_an_episode():
+    features, following = np.float32([[1, 2], [0, 3], [4, 0]]), np.float32([[2, 1], [5, 0], [2, 7]])
+    batch = Batch(None, None, None, np.float32([0.99, 0.99, 0]), None)
+    inputs = losses.PenaltyInputs(features, following, None, None, batch=batch)
+    assert losses.DR3()(inputs) == pytest.approx((4 + 0 + 8) / 3)
+    # Dopamine takes each product's absolute value. That changes no gradient, even at a product of 0.
+    ours = jax.grad(lambda x: losses.DR3()(inputs._replace(features=x)))(features)
+    theirs = jax.grad(lambda x: jnp.abs(jnp.einsum("ij,ij->i", x, following)).mean())(features)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-6)
+
+
 def test_the_update_gives_a_regularizer_the_online_networks_view_of_the_minibatch():
     agent = tiny(lambda inputs: losses.DR3()(inputs) + losses.CQL()(inputs))
     batch, state = atari_batch(0), core.init(agent, SPEC, KEY, 0.1)

@@ -202,6 +202,16 @@ def test_the_other_diagnostics_by_hand():
         probe.effective_dimension(features, next_features=features[1:])
 
 
+def test_the_ranks_match_their_definitions_on_a_plain_svd():
+    features = np.float32(relu(500, 40) * np.logspace(0, -3, 40))
+    values = np.linalg.svd(np.float64(features), compute_uv=False)  # neither centred nor squared
+    shares, result = values / values.sum(), probe.effective_dimension(features)
+    assert result.srank == next(k for k in range(41) if shares[:k].sum() >= 0.99)
+    assert result.feature_rank == np.linalg.matrix_rank(features / np.sqrt(500), tol=0.01)
+    assert result.effective_rank == pytest.approx(np.exp(-shares @ np.log(shares)))
+    assert len({result.srank, result.feature_rank, result.rank}) == 3
+
+
 def with_unit(values, rows=2048):
     features = relu(rows, 16)
     features[:, 7] = 0

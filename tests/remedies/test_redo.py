@@ -208,7 +208,7 @@ def test_layers_that_cannot_be_recycled_are_told_of_or_refused(capsys):
     assert capsys.readouterr().err.count("ReDo leaves out pixels,") == 1
     with pytest.raises(UserError, match=r"(?s)'pixels' have no weights of their own.*: features"):
         check(agent, layers=("pixels",))
-    with pytest.raises(UserError, match="no layer 'feature'. Did you mean features"):
+    with pytest.raises(UserError, match=r"no layer 'feature'. Did you mean features"):
         check(agent, layers=("feature",))
     bare = dataclasses.replace(agent, feature_layer=lambda x, width, layers: nn.Dense(width)(x))
     with pytest.raises(UserError, match="can be used: none"):

@@ -6,6 +6,7 @@ SUITES = (
     "iteration",
     "choices",
     "penalties",
+    "remedies",
     "probe",
     "memory",
     "data",

@@ -16,6 +16,7 @@ from coherl.dopamine import table
 from coherl.errors import UserError, suggest
 from coherl.gin_text.syntax import Import
 from coherl.loops.settings import Settings
+from coherl.support import progress
 
 SECTIONS: dict[str, type] = typing.get_type_hints(Settings)
 _REGULARIZERS = (losses.LogSumExp, losses.Leverage, losses.FeatureNorm, losses.DR3, losses.CQL)
@@ -63,9 +64,12 @@ def import_module(statement: Import) -> types.ModuleType:
 
 def lookup(selector: str, modules: Modules, where: str) -> Maker:
     prefix, _, name = selector.rpartition(".")
-    if prefix not in modules and name in BUILT_IN:
-        return BUILT_IN[name]
     reached = [module for bound_to, module in modules.items() if prefix in ("", bound_to)]
+    if prefix not in modules and name in BUILT_IN:
+        for module in reached:
+            if getattr(getattr(module, name, None), "__module__", None) == module.__name__:
+                _tell_of_namesake(name, module.__name__)
+        return BUILT_IN[name]
     for module in reached:
         if callable(maker := getattr(module, name, None)):
             return maker
@@ -79,6 +83,12 @@ def lookup(selector: str, modules: Modules, where: str) -> Maker:
         or " Import your own module in the gin file; docs/settings.md lists the rest."
     )
     raise UserError(f"In {where}: there is nothing named {selector}.{hint}")
+
+
+@functools.cache
+def _tell_of_namesake(name: str, module: str) -> None:
+    """A bare name may have meant the user's part, before coherl had one of that name."""
+    progress.say(f"Warning: in gin, {name} alone is coherl's. For your own, write {module}.{name}.")
 
 
 def gin_name(maker: Maker) -> str:

@@ -20,7 +20,10 @@ class FeatureNorm:
 
 @dataclass(frozen=True)
 class DR3:
-    """The mean of phi(s) . phi(s') (Kumar et al. 2022). The gradient flows through both."""
+    """The mean of phi(s) . phi(s') (Kumar et al. 2022). The gradient flows through both.
+
+    As in Dopamine's DR3 agent, a pair that ends an episode counts like any other.
+    """
 
     def __call__(self, inputs: PenaltyInputs) -> Array:
         return _mean_dot(inputs.features, inputs.next_features)

@@ -27,6 +27,18 @@ ADDED: Bindings = {
     "Agent.augmentation": "None",
     "Agent.hooks": "()",
     "Probe.layers": "()",
+    "Clipped.optimizer": "@Adam()",
+    "Clipped.max_norm": "10.0",
+    "WeightDecay.optimizer": "@Adam()",
+    "WeightDecay.decay": "0.1",
+    "ReDo.period_updates": "1000",
+    "ReDo.threshold": "0.025",
+    "ReDo.layers": "None",
+    "ShrinkAndPerturb.period_updates": "40000",
+    "ShrinkAndPerturb.shrink": "0.5",
+    "ShrinkAndPerturb.perturb": "0.5",
+    "ShrinkAndPerturb.reset_layers": "()",
+    "ShrinkAndPerturb.until_updates": "None",
 }
 
 DATA_PATHS = ("Offline.data", "Probe.data")
