@@ -40,10 +40,11 @@ def main(folder):
     before, kept = run(params)
     results = recycler.log_dead_neurons_count(kept["intermediates"])
     moments = jax.tree.map(jax.numpy.ones_like, optax.adam(1.0).init(params))
-    params, moments = recycler.update_weights(
-        kept["intermediates"], params, jax.random.key(1), moments
-    )
-    results |= {"q_before": before.q_values, "q_after": run(params)[0].q_values}
+    arguments = kept["intermediates"], params, jax.random.key(1), moments
+    params, moments = recycler.update_weights(*arguments)
+    recycler.dead_neurons_threshold = 0.0
+    silent_only, _ = recycler.update_weights(*arguments)
+    results |= {"q_before": before.q_values, "q_silent_only": run(silent_only)[0].q_values}
     results |= flatten_dict(params, sep="/")
     results |= flatten_dict({"nu": flax.core.unfreeze(moments[0].nu)["params"]}, sep="/")
     np.savez(folder / "theirs.npz", **results)

@@ -38,7 +38,8 @@ def both(tmp_path_factory):
     # An update at this learning rate only recycles.
     agent = agents.Agent(agents.Scalar(), optimizer=agents.Adam(0.0), batch_size=512, hooks=(redo,))
     state, probed = core.init(agent, data.spec, KEY, 0.0), probing.choose(data, 512, 512)
-    params = jax.tree.map(np.array, state.params)
+    # Among four million draws, one may be 0 by chance.
+    params = jax.tree.map(lambda x: np.where(x == 0, np.float32(1e-9), x), state.params)
     for layer in LAYERS.values():
         params["params"][layer]["bias"] += 0.01
         params["params"][layer]["bias"][SILENT] = -100
@@ -58,15 +59,12 @@ def both(tmp_path_factory):
         ours=named(after.params | {"nu": after.optimizer_state[0].nu["params"]}),
         theirs=dict(np.load(folder / "theirs.npz")),
         dormancy=probed.examine(agent, data.spec, params, 1e-5).dormancy,
-        q_values=[
-            core.apply(agent, data.spec, each, states, None).values[:, :, 0]
-            for each in (params, after.params)
-        ],
+        q_values=core.apply(agent, data.spec, params, states, None).values[:, :, 0],
     )
 
 
 def test_dormancy_is_dopamines(both):
-    np.testing.assert_allclose(both.q_values[0], both.theirs["q_before"], atol=1e-6)
+    np.testing.assert_allclose(both.q_values, both.theirs["q_before"], atol=1e-6)
     for name, layer in LAYERS.items():
         theirs = both.theirs[f"dead_feature_percentage/{layer}_act"] / 100
         assert both.dormancy[f"{name}/dormant_fraction"] == pytest.approx(theirs)
@@ -90,8 +88,9 @@ def test_the_same_weights_are_redrawn_and_zeroed(both, layer):
         np.testing.assert_array_equal(ours, theirs)
 
 
-def test_dopamines_order_of_rows_moves_the_values_far_more(both):
-    ours = np.abs(both.q_values[1] - both.q_values[0]).max()
-    theirs = np.abs(both.theirs["q_after"] - both.theirs["q_before"]).max()
-    print(f"\nRecycling moves a Q-value by up to {ours:.2g} here, and {theirs:.2g} in Dopamine.")
-    assert theirs > 10 * ours
+def test_dopamines_order_of_rows_moves_the_values_even_for_units_that_never_fire(both):
+    """Which is why coherl departs from it. `tests/remedies` holds ours to no change at all."""
+    moved = np.abs(both.theirs["q_silent_only"] - both.theirs["q_before"]).max()
+    size = np.abs(both.theirs["q_before"]).max()
+    print(f"\nDopamine's recycling moves Q-values of up to {size:.2g} by up to {moved:.2g}.")
+    assert moved > 0.01 * size

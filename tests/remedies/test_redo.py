@@ -106,7 +106,7 @@ CONVOLUTIONS = ["Conv_0", "Conv_1", "Conv_2"]
 NETWORKS = {
     "flattening": (DQN, [*CONVOLUTIONS, "Dense_0"]),
     "embedding": (IQN, [*CONVOLUTIONS, "Dense_1"]),
-    "residual": (with_torso(residual), ["Conv_0", "Conv_1", "Dense_0"]),
+    "residual": (with_torso(residual), ["Conv_0", "Conv_2", "Dense_0"]),
 }
 
 
