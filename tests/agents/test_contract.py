@@ -1,4 +1,4 @@
-"""What holds for all five agents."""
+"""What holds for every preset."""
 
 import dataclasses
 import functools

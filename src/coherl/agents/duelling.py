@@ -1,0 +1,17 @@
+"""Duelling streams (Wang et al. 2016), for `Agent.output_layer`."""
+
+from dataclasses import dataclass
+
+from jax import Array
+
+from coherl.agents.layers import Layers
+
+
+@dataclass(frozen=True)
+class Duelling:
+    """A state's value plus each action's centred advantage. As in Dopamine, one feature layer feeds both."""
+
+    def __call__(self, features: Array, actions: int, per_action: int, layers: Layers) -> Array:
+        advantages = layers.dense(actions * per_action)(features).reshape(-1, actions, per_action)
+        value = layers.dense(per_action)(features)[:, None]
+        return value + (advantages - advantages.mean(axis=1, keepdims=True))
