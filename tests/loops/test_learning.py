@@ -1,5 +1,7 @@
 """Every agent learns: the known values of `toy_envs.Fork`, and, slowly, CartPole."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -25,6 +27,11 @@ RMSProp.learning_rate = 2e-4
 Categorical.atoms = 9
 Categorical.v_min = -0.5
 Categorical.v_max = 1.5
+HLGauss.bins = 16
+HLGauss.v_min = -0.5
+HLGauss.v_max = 1.5
+FixedQuantile.atoms = 4
+FixedQuantile.kappa = 0.1
 Quantile.online_samples = 8
 Quantile.target_samples = 8
 Quantile.cosines = 8
@@ -40,6 +47,8 @@ Evaluation.episodes = 20
 Evaluation.epsilon = 0.0
 Probe.states = 0
 """
+LEARNERS = {name: ("--agent", name) for name in config.AGENTS}
+LEARNERS["hl_gauss"] = ("--agent", "dqn_adam", "--gin_bindings", "Agent.head = @HLGauss()")
 TRUE_VALUES = np.array([[0.25, 0.375], [0.0, 0.75]])
 
 
@@ -59,16 +68,19 @@ def random_play(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    ("mode", "precision"),
-    [
-        ("online", "float32"),
-        ("offline", "float32"),
-        ("offline", "bfloat16"),
-        pytest.param("online", "bfloat16", marks=pytest.mark.slow),
-    ],
-)
-@pytest.mark.parametrize("name", config.AGENTS)
+def learning_cases():
+    """The later agents share their parts, so one quick case for each covers them."""
+    for name, mode, precision in itertools.product(
+        LEARNERS, ("online", "offline"), ("float32", "bfloat16")
+    ):
+        if name in config.presets.FIRST_RELEASED:
+            is_quick = (mode, precision) != ("online", "bfloat16")
+        else:
+            is_quick = (mode, precision) == ("online" if name == "der" else "offline", "float32")
+        yield pytest.param(name, mode, precision, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "mode", "precision"), list(learning_cases()))
 def test_learns_the_true_values(coherl, random_play, tmp_path, name, mode, precision):
     flags = ("--data", random_play) if mode == "offline" else ()
     bindings = SETTINGS, "Munchausen.bonus_scale = 0.5"  # converges within 20 target copies
@@ -77,8 +89,7 @@ def test_learns_the_true_values(coherl, random_play, tmp_path, name, mode, preci
         "train",
         "--base_dir",
         tmp_path,
-        "--agent",
-        name,
+        *LEARNERS[name],
         "--game",
         GAME,
         *flags,
@@ -94,22 +105,28 @@ def test_learns_the_true_values(coherl, random_play, tmp_path, name, mode, preci
     np.testing.assert_allclose(
         head.q_values(values), munchausen_values() if name == "miqn" else TRUE_VALUES, atol=0.06
     )
-    if name == "rainbow":  # the coin toss, and the same a discounted step earlier
+    if name in (
+        "rainbow",
+        "full_rainbow",
+        "der",
+    ):  # the coin toss, and the same a discounted step earlier
         tosses = np.array(
             [np.isin(head.support, outcomes) / 2 for outcomes in ([0.25, 0.5], [0.5, 1.0])]
         )
         np.testing.assert_allclose(jax.nn.softmax(values[:, 1]), tosses, atol=0.1)
+    if name == "qr_dqn":  # at the levels 1/8 and 7/8
+        np.testing.assert_allclose(values[:, 1, [0, 3]], [[0.25, 0.5], [0.5, 1.0]], atol=0.06)
     if name in ("iqn", "miqn"):  # at the levels near 1/5 and 4/5
         np.testing.assert_allclose(values[:, 1, [6, 25]], [[0.25, 0.5], [0.5, 1.0]], atol=0.06)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("name", config.AGENTS)
+@pytest.mark.parametrize("name", LEARNERS)
 def test_solves_cartpole(coherl, tmp_path, name, seed):
     """An iteration at a time, which trains exactly as one command does, so as to stop once it is solved."""
-    flags = "--base_dir", tmp_path, "--agent", name, "--gin_files", "cartpole.gin", "--seed", seed
-    for iterations in range(1, 1 + config.load(name, ["cartpole.gin"]).settings.run.iterations):
+    flags = "--base_dir", tmp_path, *LEARNERS[name], "--gin_files", "cartpole.gin", "--seed", seed
+    for iterations in range(1, 1 + config.load(None, ["cartpole.gin"]).settings.run.iterations):
         coherl("train", *flags, "--iterations", iterations)
         if metrics(tmp_path)[-1]["eval_return"] >= 195:
             return

@@ -10,6 +10,7 @@ import numpy as np
 
 from coherl import games
 from coherl.bench.harness import Context, Figure, peak_megabytes
+from coherl.gin_text import presets
 from coherl.runs.folder import FORMAT_VERSION, RunFolder
 
 _GAMES, _SEEDS, _ITERATIONS, _STATES = 60, 5, 200, 2**15
@@ -44,7 +45,7 @@ def _report(runs: Path, out: Path) -> None:
 def _write_runs(root: Path) -> int:
     from coherl import config
 
-    settings = {agent: config.load(agent).bindings() for agent in config.AGENTS}
+    settings = {agent: config.load(agent).bindings() for agent in presets.FIRST_RELEASED}
     names = sorted(games.names(), key=lambda game: games.human_normalized(game, 0) is None)
     cells = list(itertools.product(enumerate(settings), names[:_GAMES], range(_SEEDS)))
     rng = np.random.default_rng(0)

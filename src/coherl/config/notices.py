@@ -14,11 +14,15 @@ from coherl.loops.settings import Environment, Settings
 
 # A run uses one of each at most, by the setting that chooses it.
 _RIVALS = {
-    "Agent.head": {"Scalar", "Categorical", "Quantile"},
+    "Agent.head": {"Scalar", "Categorical", "Quantile", "FixedQuantile", "HLGauss"},
     "Agent.optimizer": {"Adam", "RMSProp"},
-    "Agent.torso": {"NatureTorso", "GridTorso", "MlpTorso", "TinyTorso"},
+    "Agent.torso": {"NatureTorso", "GridTorso", "MlpTorso", "TinyTorso", "ImpalaTorso"},
     "Agent.regularizer": {"LogSumExp", "Leverage", "FeatureNorm", "DR3", "CQL"},
 }
+_ATARI_ONLY = {
+    "Environment.sticky", "Environment.noop_frames", "Environment.full_action_set",
+    "Online.terminal_on_life_loss",
+}  # fmt: skip
 _MODES = {"Online", "Offline"}
 _STEPS_FLAG = {"Online.iteration_steps", "Offline.iteration_updates"}
 
@@ -96,6 +100,8 @@ def of_game_id(config: Config) -> Iterator[str]:
         yield f"Warning: the game's id means sticky actions at {sticky}, but {where} sets them to {environment.sticky}."
     elif not sticky:
         yield f"An id in -v4 turns sticky actions off. To play with them, bind Environment.sticky = {games.STICKY}."
+    elif (preset := config.bound.settings.get((Environment, "sticky"))) and preset.value == 0:
+        yield f"Warning: the game's id means sticky actions at {sticky}, which {preset.where} would turn off."
     if games.id_skips_at_random(name):
         yield "Warning: the game's id means a random skip of 2 to 4 frames, but coherl always skips 4."
 
@@ -209,7 +215,9 @@ def _why_unread(settings: Settings, section: str, parameter: str, is_offline: bo
         return "Probe.states is 0, which turns the probe off"
     if name == "Probe.percent" and not settings.probe.data:
         return "it selects part of --probe_data, which is not given"
-    if name == "Environment.sticky" and not games.find(str(settings.environment.game)):
+    if name == "Online.importance_weights" and not settings.online.prioritized:
+        return "Online.prioritized is False"
+    if name in _ATARI_ONLY and not games.find(str(settings.environment.game)):
         return f"{settings.environment.game} is not an Atari game"
     if name in ("Agent.penalty_scale", "Agent.alpha_schedule") and not settings.run.alpha:
         return "Run.alpha is 0"

@@ -43,6 +43,8 @@ def make(
     max_episode_steps: int = MAX_EPISODE_STEPS,
     autoreset_mode: AutoresetMode = AutoresetMode.NEXT_STEP,
     rom: RomPath = None,
+    noop_frames: int = 0,
+    full_action_set: bool = False,
 ) -> VectorEnv:
     """A Gymnasium vector environment. On Atari, observations are [E, 4, 84, 84] uint8.
 
@@ -54,6 +56,8 @@ def make(
         max_episode_steps: the cap. Reaching it sets `truncated`, never `terminated`.
         autoreset_mode: when an ended environment restarts, as in Gymnasium.
         rom: a file to play instead of the ROM that ale-py bundles.
+        noop_frames: an Atari game starts with a random number of idle frames, fewer than this.
+        full_action_set: whether Atari offers all of the joystick's actions, or only those of the game.
     """
     if sticky is None:
         sticky = games.sticky_of_id(game)
@@ -62,11 +66,13 @@ def make(
     game = resolve(game)
     require(num_envs >= 1, f"num_envs must be at least 1, not {num_envs}.")
     require(0 <= sticky <= 1, f"sticky is a probability, so it must lie in [0, 1], not {sticky}.")
+    require(noop_frames >= 0, f"noop_frames must not be negative: {noop_frames}.")
     if not games.find(game):
         rom_md5(game, rom)  # refuses a ROM
         make_one = functools.partial(_gymnasium_env, game, max_episode_steps)
         return SyncVectorEnv([make_one] * num_envs, autoreset_mode=autoreset_mode)
-    return _atari_env(game, num_envs, sticky, max_episode_steps, autoreset_mode, rom)
+    rules = {"noop_max": noop_frames, "full_action_space": full_action_set}
+    return _atari_env(game, num_envs, sticky, max_episode_steps, autoreset_mode, rom, **rules)
 
 
 def screens(
@@ -77,13 +83,16 @@ def screens(
     actions: list[int],
     *,
     rom: RomPath = None,
+    noop_frames: int = 0,
+    full_action_set: bool = False,
 ) -> Iterator[np.ndarray]:
     """The [H, W, 3] pictures of an episode that `make` played with these actions after `reset(env, rng)`."""
     env: VectorEnv
     if is_atari := bool(games.find(game)):
         picture = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
+        rules = {"noop_max": noop_frames, "full_action_space": full_action_set}
         env = _atari_env(
-            game, 1, sticky, max_episode_steps, AutoresetMode.NEXT_STEP, rom, **picture
+            game, 1, sticky, max_episode_steps, AutoresetMode.NEXT_STEP, rom, **rules, **picture
         )
     else:
         env = SyncVectorEnv(
@@ -127,15 +136,15 @@ def resolve(name: str) -> str:
     return name
 
 
-def spec(game: str) -> Spec:
+def spec(game: str, *, full_action_set: bool = False) -> Spec:
     """The shapes of a resolved game."""
-    return examine(game)[0]
+    return examine(game, full_action_set=full_action_set)[0]
 
 
-def examine(game: str) -> tuple[Spec, tuple[str, ...]]:
+def examine(game: str, *, full_action_set: bool = False) -> tuple[Spec, tuple[str, ...]]:
     """The shapes of a resolved game, and notices on how its observations are read."""
     if games.find(game):
-        return games.spec(game), ()
+        return games.spec(game, full_action_set=full_action_set), ()
     with _registered_env(game) as env:
         layout, actions = _layout(game, env.observation_space), env.action_space
     assert isinstance(actions, spaces.Discrete)
@@ -192,7 +201,7 @@ def _atari_env(
     max_episode_steps: int,
     autoreset_mode: AutoresetMode,
     rom: RomPath,
-    **picture: Any,
+    **options: Any,
 ) -> VectorEnv:
     with roms.substituted(game, rom):
         env = AtariVectorEnv(
@@ -200,11 +209,10 @@ def _atari_env(
             num_envs,
             repeat_action_probability=sticky,
             max_num_frames_per_episode=FRAMES_PER_STEP * max_episode_steps,
-            noop_max=0,
             use_fire_reset=False,
             reward_clipping=False,
             autoreset_mode=autoreset_mode,
-            **picture,
+            **options,
         )
     # ale-py shares one dict between all instances.
     env.metadata = {"autoreset_mode": autoreset_mode}

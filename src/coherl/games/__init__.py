@@ -21,6 +21,7 @@ _ID = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _MAX_WORDS_IN_A_NAME = 3
+_WITHOUT_FIRE = ("LostLuggage", "Skiing")  # even in the full action set
 
 
 @functools.cache
@@ -81,7 +82,9 @@ def public_rom_md5(game: str) -> str | None:
     return _table("games")[game].get("public_md5")
 
 
-def spec(game: str) -> Spec:
+def spec(game: str, *, full_action_set: bool = False) -> Spec:
+    if full_action_set:
+        return Spec(num_actions=9 if game in _WITHOUT_FIRE else 18)
     return Spec(num_actions=_table("games")[game]["actions"])
 
 

@@ -28,7 +28,7 @@ def collect(
 ) -> None:
     """Writes exactly `steps` rows, episode after episode. Without `greedy` the policy is uniform."""
     assert environment.game is not None
-    spec = envs.spec(environment.game)
+    spec = envs.spec(environment.game, full_action_set=environment.full_action_set)
     with (
         workshops.new_folder(folder) as draft,
         store.Writer(draft, spec, environment.game) as writer,
@@ -46,7 +46,8 @@ def temporary(
 ) -> dataset.Dataset:
     """The play that `collect` would record, without a folder that would have to be removed."""
     assert environment.game is not None
-    with store.TemporaryWriter(envs.spec(environment.game), environment.game) as writer:
+    spec = envs.spec(environment.game, full_action_set=environment.full_action_set)
+    with store.TemporaryWriter(spec, environment.game) as writer:
         writer.commit(_record(writer, environment, steps, seed, greedy, epsilon))
         return dataset.from_source(Native(Path("play"), writer.stored()), percent=100)
 

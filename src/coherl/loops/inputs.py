@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from coherl import envs, probe
+from coherl import envs, games, probe
 from coherl.agents import agent as agents
 from coherl.agents import torsos
 from coherl.batch import Spec
@@ -66,7 +66,7 @@ def check(
     game = envs.resolve(str(name))
     if recorded := begun_with or (data and data.spec):
         game = envs.as_recorded(game, recorded)
-    spec, notices = envs.examine(game)
+    spec, notices = envs.examine(game, full_action_set=settings.environment.full_action_set)
     rom = _absolute(settings.environment.rom)
     if rom:
         envs.rom_md5(game, rom)
@@ -74,6 +74,7 @@ def check(
         _check_bundled_rom_once(game)
     if data:
         data = for_game(data, game, spec)
+        _require_same_actions(data, game, spec)
         _warn_of_other_rom_once(game, data.rom_md5, rom)
     agent = dataclasses.replace(settings.agent, torso=settings.agent.torso or torso_for(spec))
     limits.check(dataclasses.replace(settings, agent=agent))
@@ -95,17 +96,30 @@ def check(
 
 
 def for_game(source: Source, game: str, spec: Spec) -> Source:
-    """The source, told its game if it did not know. Refuses data of another game."""
+    """The source, told its game if it did not know. Refuses data of another game, or with other frames."""
     require(
         source.game is None or source.game.rpartition(":")[2] == game.rpartition(":")[2],
         f"The data in {source.path} is from {source.game}, not {game}. Change --game or the data.",
     )
     source = source.of_game(game)
+    # The probe reads no actions, so Atari's may be from either set.
+    actions = source.spec.num_actions if games.find(game) else spec.num_actions
     require(
-        source.spec == spec,
+        source.spec == dataclasses.replace(spec, num_actions=actions),
         f"The data in {source.path} has {source.spec}, but the run sees {game} as {spec}. Record the data again.",
     )
     return source
+
+
+def _require_same_actions(data: Source, game: str, spec: Spec) -> None:
+    recorded, advice = data.spec.num_actions, "Record the data again."
+    for is_full in (True, False):
+        if games.find(game) and games.spec(game, full_action_set=is_full).num_actions == recorded:
+            advice = f"Bind Environment.full_action_set = {is_full}."
+    require(
+        recorded == spec.num_actions,
+        f"The data in {data.path} has {recorded} actions, but the run gives {game} {spec.num_actions}. {advice}",
+    )
 
 
 def _has_users_parts(value: object) -> bool:

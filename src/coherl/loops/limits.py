@@ -21,8 +21,10 @@ def check(settings: Settings) -> None:
             all(1 <= units <= _MAX_SIZE for units in agent.torso.hidden),
             f"Each layer in MlpTorso.hidden must have 1 to {_MAX_SIZE:,} units, not {agent.torso.hidden}.",
         )
-    if isinstance(agent.head, agents.Categorical):
+    if isinstance(agent.head, agents.Categorical | agents.FixedQuantile):
         _at_most(_MAX_SIZE, agent.head, "atoms")
+    if isinstance(agent.head, agents.HLGauss):
+        _at_most(_MAX_SIZE, agent.head, "bins")
     if isinstance(agent.head, agents.Quantile):
         _at_most(
             _MAX_SIZE, agent.head, "online_samples", "target_samples", "policy_samples", "cosines"
@@ -37,7 +39,9 @@ def check(settings: Settings) -> None:
         per_iteration = settings.offline.iteration_updates
     else:
         _at_most(_MAX_COUNTER, settings.online, "replay_frames")
-        per_iteration = settings.online.iteration_steps
+        online = settings.online
+        updates = online.iteration_steps * online.updates_per_period // online.update_period_steps
+        per_iteration = max(online.iteration_steps, updates)
     require(
         settings.run.iterations * per_iteration <= _MAX_COUNTER,
         "A run is limited to 2^31 steps or updates. Lower --iterations or --steps.",

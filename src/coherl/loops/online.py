@@ -43,7 +43,7 @@ Carry = tuple[agents.TrainState, Priorities | None, LossSums]
 
 
 class OnlineLearner:
-    """An iteration plays whole episodes in a freshly seeded emulator, so no emulator state needs saving."""
+    """Each iteration plays in a newly made emulator, so no emulator state needs saving."""
 
     def __init__(
         self,
@@ -63,11 +63,7 @@ class OnlineLearner:
         self._counters = [Counters() for _ in runs]
         self.state = jax.device_put(state, device)
         self.listeners: dict[int, Listener] = {}
-        # At worst every episode lasts one step, but for the last, which runs to the cap.
-        iteration_rows = (
-            spec.stack * (online.iteration_steps + 1) + settings.environment.max_episode_steps
-        )
-        max_rows = iteration_rows * max(run.run.iterations for run in runs)
+        max_rows = _most_rows_of_iteration(settings, spec) * max(run.run.iterations for run in runs)
         self._rings = _empty_rings(
             online.replay_frames, spec, online.prioritized, max_rows, self._keys
         )
@@ -115,8 +111,10 @@ class OnlineLearner:
 
     def restore(self, lane: int, checkpoint: Checkpoint) -> None:
         self._rings = ring_io.restore(self._rings, lane, checkpoint.path / checkpoints.REPLAY)
+        # The first release kept no tape.
+        notes = {"tape_seed": None, "tape": []} | checkpoint.notes
         self._counters[lane] = Counters(
-            *(checkpoint.notes[field.name] for field in dataclasses.fields(Counters))
+            *(notes[field.name] for field in dataclasses.fields(Counters))
         )
         if log := self._logs[lane]:
             log.require_sound(self._counters[lane].experience)
@@ -127,12 +125,12 @@ class OnlineLearner:
         sums = LossSums.zero(agent, self._spec, len(actors), self._device)
         watches = [Watch(self.listeners.get(lane)) for lane in range(len(actors))]
         stacks = jax.device_put(
-            np.zeros_like([actor.player.observation for actor in actors]), self._device
+            np.array([actor.earlier_frames() for actor in actors]), self._device
         )
         while not all(actor.is_done for actor in actors):
             turns = [actor.observe() for actor in actors]
             frames = np.array([actor.player.observation[-1] for actor in actors])
-            cues = np.array([(actor.seed, actor.player.is_first) for actor in actors], np.uint32)
+            cues = np.array([(actor.seed, actor.is_first) for actor in actors], np.uint32)
             params = self.state.params if any(actor.needs_network for actor in actors) else None
             stacks, greedy = act(agent, self._spec, stacks, params, frames, cues)
             yield sum(turn.opens for turn in turns)
@@ -141,8 +139,7 @@ class OnlineLearner:
                 actor.act(action)
             # The emulators are now running. The turns go as one array, since each transfer has a fixed cost.
             self._rings = store(self._rings, stacks, np.array(turns, np.float32))
-            due = [actor.claim_update() for actor in actors]
-            if any(due):
+            while any(due := [actor.claim_update() for actor in actors]):
                 sums = self._learn(sums, due)
             rounds += 1
             if rounds % _CHECK_PERIOD_ROUNDS == 0 or all(actor.is_done for actor in actors):
@@ -176,13 +173,22 @@ class OnlineLearner:
     def _metrics(self, actor: Actor, sums: Sums, seconds: float) -> Metrics:
         now, before = actor.counters, actor.at_start
         return sums.means() | {
-            "train_return": float(np.mean(actor.returns)),
+            "train_return": float(np.mean(actor.returns)) if actor.returns else None,
             "train_episodes": len(actor.returns),
             "train_capped_episodes": actor.capped_episodes,
             "steps": now.steps,
             "updates": now.updates,
             "steps_per_second": (now.steps - before.steps) / seconds,
         }
+
+
+def _most_rows_of_iteration(settings: Settings, spec: Spec) -> int:
+    """At worst every episode lasts one step, and the last game runs to the cap."""
+    online = settings.online
+    overshoot = 0 if online.exact_steps else settings.environment.max_episode_steps
+    if online.terminal_on_life_loss:
+        overshoot *= spec.stack
+    return spec.stack * (online.iteration_steps + 1) + overshoot
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), keep_unused=True)

@@ -46,6 +46,16 @@ class Player:
     """
 
     def __init__(self, environment: Environment, rng: np.random.Generator) -> None:
+        self._environment = environment
+        self._start(rng)
+
+    def restart(self, seed: int) -> None:
+        """Starts over in a new environment, so that all that follows depends on `seed` and the actions alone."""
+        self.close()
+        self._start(np.random.default_rng(seed))
+
+    def _start(self, rng: np.random.Generator) -> None:
+        environment = self._environment
         assert environment.game is not None
         with _MAKING:
             self._env: Any = envs.make(
@@ -54,11 +64,15 @@ class Player:
                 max_episode_steps=environment.max_episode_steps,
                 autoreset_mode=AutoresetMode.SAME_STEP,
                 rom=environment.rom,
+                noop_frames=environment.noop_frames,
+                full_action_set=environment.full_action_set,
             )
         self.has_thread = hasattr(self._env, "recv")
         self.num_actions = int(self._env.single_action_space.n)  # type: ignore[attr-defined]
         self.observation = envs.reset(self._env, rng)[0]  # [stack, *frame]
         self.is_first = True
+        self.has_lost_life = False  # on the last step, in an Atari game that goes on
+        self._lives = 0  # unknown until the first step, which is too early to lose one
         self._action = np.zeros(1, np.int32)  # the last one sent
 
     def random_action(self, epsilon: float, rng: np.random.Generator) -> int | None:
@@ -73,7 +87,7 @@ class Player:
     def receive(self) -> Step:
         """Waits for the outcome of the action sent, and moves `observation` on."""
         action = self._action
-        observations, reward, terminated, truncated, _ = (
+        observations, reward, terminated, truncated, info = (
             self._env.recv() if self.has_thread else self._env.step(action)
         )
         # A game over that falls on the time limit is a game over.
@@ -84,6 +98,9 @@ class Player:
             flags |= rows.CUT
         step = Step(self.observation[-1].copy(), int(action[0]), float(reward[0]), flags)
         self.observation, self.is_first = observations[0], step.ended
+        if self.has_thread:
+            before, self._lives = self._lives, int(info["lives"][0])
+            self.has_lost_life = self._lives < before and not step.ended
         return step
 
     def close(self) -> None:

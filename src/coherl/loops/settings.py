@@ -54,11 +54,14 @@ class Environment:
     sticky: float = 0.25
     max_episode_steps: int = 27_000
     rom: str | None = None  # a file; None is the ROM that ale-py bundles
+    noop_frames: int = 0  # an Atari game starts with a random number of idle frames below this
+    full_action_set: bool = False
 
     def __post_init__(self) -> None:
         _shares(self, "sticky")
-        _at_least(self, max_episode_steps=1)
+        _at_least(self, max_episode_steps=1, noop_frames=0)
         require(self.max_episode_steps < 2**29, "Environment.max_episode_steps must be below 2^29.")
+        require(self.noop_frames < 2**20, "Environment.noop_frames must be below 2^20.")
 
 
 @dataclass(frozen=True)
@@ -91,11 +94,15 @@ class Online:
     epsilon: float = 0.01
     epsilon_decay_steps: int | None = 250_000  # None holds `epsilon` from the first step
     log_experience: bool = False
+    updates_per_period: int = 1
+    importance_weights: bool = True  # whether the loss corrects for sampling by priority
+    terminal_on_life_loss: bool = False  # for the replay only: scores are of whole games
+    exact_steps: bool = False  # False plays an iteration's last game to its end
 
     def __post_init__(self) -> None:
         _shares(self, "epsilon")
         _at_least(self, iteration_steps=1, replay_frames=1, warmup_steps=0, update_period_steps=1)
-        _at_least(self, epsilon_decay_steps=1)
+        _at_least(self, epsilon_decay_steps=1, updates_per_period=1)
 
     def epsilon_at(self, step: int) -> float:
         """1 through the warm-up, then linear down to `epsilon`.
@@ -161,4 +168,5 @@ class Settings:
         return self.offline.data is not None
 
     def window(self, spec: Spec) -> Window:
-        return Window(spec.stack, self.agent.n_step, self.agent.gamma, self.agent.clip_rewards)
+        agent, is_weighted = self.agent, self.online.importance_weights
+        return Window(spec.stack, agent.n_step, agent.gamma, agent.clip_rewards, is_weighted)

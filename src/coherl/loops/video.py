@@ -56,6 +56,8 @@ def record(
         replay_rng,
         actions,
         rom=environment.rom,
+        noop_frames=environment.noop_frames,
+        full_action_set=environment.full_action_set,
     )
     write = _write_gif if path.suffix.lower() == ".gif" else _write_mp4
     with files.staged_file(path) as partial:

@@ -120,7 +120,7 @@ def sample(ring: Ring, spec: Spec, window: Window, key: Array, batch_size: int) 
 
     drawn, is_valid = _in_turn(draw, batch_size) if compiling.for_cpu() else _all_at_once(draw)
     weights = jnp.ones(batch_size)
-    if ring.priorities is not None:
+    if ring.priorities is not None and window.importance_weights:
         weights = priorities.importance_weights(ring.priorities.leaves[drawn])
 
     def get_frames(numbers: Array) -> Array:

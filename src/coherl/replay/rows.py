@@ -45,6 +45,7 @@ class Window:
     n_step: int = 1
     gamma: float = 0.99
     clip_rewards: bool = True
+    importance_weights: bool = True  # whether one that is drawn by priority gets its weight
 
     def __post_init__(self) -> None:
         require(self.n_step >= 1, f"n_step must be at least 1, not {self.n_step}.")
