@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from fixtures.make_dopamine_checkpoints import STATES
 
-from coherl import probe, replay
+from coherl import config, probe, replay
 from coherl.agents import agent as agents
 from coherl.config import saved
 from coherl.dopamine import checkpoints
@@ -60,6 +60,28 @@ def test_layers_from_before_linen_are_named_as_flax_converts_them(tmp_path):
     assert found.iteration == 3
     values = {name: layer["kernel"].item() for name, layer in found.layers.items()}
     assert values == {"Conv_0": 1, "Conv_1": 3, "Dense_0": 2, "Dense_1": 0}
+
+
+@pytest.mark.parametrize(
+    ("preset", "kind", "sizes"),
+    [
+        ("qr_dqn", "Dense", [800]),
+        ("full_rainbow", "NoisyNetwork", [204, 51]),
+        ("drq_eps", "Dense", [4, 1]),
+    ],
+)
+def test_the_later_agents_are_told_by_their_layers(tmp_path, preset, kind, sizes):
+    layers = [layer(64, 16), *(layer(16, size) for size in sizes)]
+    if kind == "NoisyNetwork":
+        layers = [
+            {f"{part}_{end}": array for part, array in each.items() for end in ("mu", "sigma")}
+            for each in layers
+        ]
+    params = {f"{kind}_{number}": each for number, each in enumerate(layers)}
+    (tmp_path / "ckpt.0").write_bytes(pickle.dumps({"online_params": {"params": params}}))
+    found = saved.open_run(tmp_path, game="Breakout", gin=syntax.read_file(NETWORK[1]))
+    wanted = config.load(preset, NETWORK[1:]).settings.agent
+    assert found.settings.agent.network(found.spec) == wanted.network(found.spec)
 
 
 def test_the_newest_finished_checkpoint_is_taken(tmp_path):

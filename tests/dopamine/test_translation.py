@@ -17,6 +17,7 @@ NEW_BUFFER = "ReplayBuffer.max_capacity = 1_000_000"
 DQN, RAINBOW, IQN = (
     f"create_agent.agent_name = 'jax_{name}'" for name in ("dqn", "rainbow", "implicit_quantile")
 )
+FULL = "create_agent.agent_name = 'full_rainbow'"
 
 # In the style of Dopamine's files, with no value at its default or at ours.
 RAINBOW_FILE = """
@@ -222,10 +223,12 @@ def test_seeds(capsys):
 @pytest.mark.parametrize(
     "bindings",
     [
-        [IQN, "JaxImplicitQuantileAgent.double_dqn = True"],
-        [DQN, "AtariPreprocessing.terminal_on_life_loss = True"],
+        [IQN, "JaxImplicitQuantileAgent.double_dqn = 'yes'"],
+        [FULL, "JaxFullRainbowAgent.distributional = False"],  # with 51 atoms
+        [FULL, "JaxFullRainbowAgent.gamma = 0.9"],
+        [FULL, "JaxFullRainbowAgent.num_updates_per_train_step = 0"],
         [DQN, "AtariPreprocessing.frame_skip = 3"],
-        [DQN, "JaxDQNAgent.network = @networks.ImpalaDQNNetwork"],
+        [DQN, "JaxDQNAgent.network = @networks.BasicDiscreteDomainNetwork"],
         [DQN, "JaxDQNAgent.optimizer = 'sgd'"],
         [DQN, "JaxDQNAgent.stack_size = %gym_lib.CARTPOLE_STACK_SIZE"],
         [DQN, "JaxDQNAgent.target_update_period = 10"],
@@ -238,7 +241,7 @@ def test_seeds(capsys):
         [RAINBOW, "JaxDQNAgent.preprocess_fn = @networks.identity_preprocess_fn"],
         [RAINBOW, "JaxRainbowAgent.vmax = 'ten'"],
         [RAINBOW, "PrioritizedSamplingDistribution.priority_exponent = 0.5"],
-        ["create_agent.agent_name = 'jax_quantile'"],
+        ["create_agent.agent_name = 'ppo'"],
         ["DQNAgent.gamma = 0.9"],
         ["JaxRainbowAgent.num_atoms = 3"],  # the default agent is IQN
         ["sweep.Runner.num_iterations = [1, 2]"],

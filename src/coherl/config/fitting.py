@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from coherl import envs, games
 from coherl.agents import agent as agents
@@ -15,6 +18,8 @@ from coherl.gin_text import syntax
 from coherl.loops.settings import Settings
 from coherl.replay import formats
 from coherl.support import progress
+
+_WHERE = "the checkpoint"
 
 
 def fit(
@@ -33,34 +38,58 @@ def fit(
     """
     if game:  # as a binding, so that an id such as PongNoFrameskip-v4 sets sticky actions
         gin = [*gin, syntax.Binding.of("Environment.game", game, syntax.FLAGS)]
-    candidates = {}
-    for name in table.AGENT_NAMES:
-        named = syntax.Binding.of(translation.AGENT_NAME, name, "the checkpoint")
-        candidates[name] = building.build(translation.translate([], [named, *gin])[0])
-    bound_game = next(iter(candidates.values())).settings.environment.game
+    gin = [
+        *gin,
+        syntax.Binding.of("Offline.data", None, _WHERE),
+    ]  # an offline file would ask for it
+    bound_game = _built("jax_dqn", {}, gin).settings.environment.game
     game = envs.resolve(game or _unstated_game(checkpoint.path, bound_game, likely_game))
-    spec = envs.spec(game)
-    for candidate in candidates.values():
+    for name, changes in _networks():
+        try:
+            candidate = _built(name, changes, gin)
+        except UserError:  # the user's settings are sound, so they rule this one out
+            continue
+        environment = dataclasses.replace(candidate.settings.environment, game=game)
+        spec = envs.spec(game, full_action_set=environment.full_action_set)
         settings = candidate.with_torso(spec).settings
         params = agents.network_shapes(settings.agent, spec).params
         if _shapes(params["params"]) == _shapes(checkpoint.layers):
-            environment = dataclasses.replace(settings.environment, game=game)
-            head = settings.agent.head
-            kind = next(
-                agent
-                for agent, name in table.HEADS.items()
-                if isinstance(head, building.BUILT_IN[name])
-            )
             progress.say(
-                f"Taking {checkpoint.path} as a {kind} on {game}, with sticky actions at {environment.sticky}."
+                f"Taking {checkpoint.path} as a {_kind(settings.agent)} on {game}, "
+                f"with sticky actions at {environment.sticky}."
             )
             return dataclasses.replace(settings, environment=environment), spec
     outputs = [layer["bias"].size for layer in checkpoint.layers.values() if "bias" in layer][-1:]
     raise UserError(
-        f"{checkpoint.path} has {len(checkpoint.layers)} layers and {sum(outputs)} outputs, which fits no DQN, C51, "
-        f"Rainbow or IQN network for {game} and its {spec.num_actions} actions.\n"
+        f"{checkpoint.path} has {len(checkpoint.layers)} layers and {sum(outputs)} outputs, which fits no network "
+        f"of Dopamine's for {game} and its {envs.spec(game).num_actions} actions.\n"
         "Check --game, or give the --gin_files and --gin_bindings that it was trained with."
     )
+
+
+def _networks() -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each agent's name, with the bindings that give it another network."""
+    for name in ("jax_dqn", "jax_rainbow", "jax_implicit_quantile", "jax_quantile"):
+        yield name, {}
+    for noisy, dueling, atoms in itertools.product((True, False), (True, False), (51, 1)):
+        own = {"noisy": noisy, "dueling": dueling, "num_atoms": atoms, "distributional": atoms > 1}
+        yield "full_rainbow", {f"{table.FULL}.{name}": value for name, value in own.items()}
+    yield "jax_dqn", {f"{table.DQN}.network": syntax.Reference("ImpalaDQNNetwork", called=False)}
+
+
+def _built(name: str, changes: dict[str, Any], gin: list[syntax.Statement]) -> building.Config:
+    values = {table.AGENT_NAME: name} | changes
+    first = [syntax.Binding.of(setting, value, _WHERE) for setting, value in values.items()]
+    return building.build(translation.translate([], [*first, *gin])[0])
+
+
+def _kind(agent: agents.Agent) -> str:
+    if agent.dense_layer or agent.output_layer:
+        return table.FULL
+    fitting = (
+        k for k, head in table.HEADS.items() if isinstance(agent.head, building.BUILT_IN[head])
+    )
+    return next(fitting, type(agent.head).__name__)
 
 
 def _shapes(layers: agents.Params) -> dict[str, dict[str, tuple[int, ...]]]:

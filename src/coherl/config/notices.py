@@ -23,6 +23,7 @@ _ATARI_ONLY = {
     "Environment.sticky", "Environment.noop_frames", "Environment.full_action_set",
     "Online.terminal_on_life_loss",
 }  # fmt: skip
+_CLOCKS = {"Online.update_period_steps", "Online.updates_per_period"}
 _MODES = {"Online", "Offline"}
 _STEPS_FLAG = {"Online.iteration_steps", "Offline.iteration_updates"}
 
@@ -49,9 +50,9 @@ def typed(statements: Iterable[Statement]) -> list[Binding]:
         is_steps = binding.name in _STEPS_FLAG and flags >= _STEPS_FLAG
         return binding.where == syntax.FLAGS and (is_steps or binding.value is None)
 
-    # Offline too, it turns Dopamine's steps into updates.
+    # Offline too, they turn Dopamine's steps into updates.
     if any(binding.dopamine_name for binding in bindings):
-        bindings = [binding for binding in bindings if binding.name != "Online.update_period_steps"]
+        bindings = [binding for binding in bindings if binding.name not in _CLOCKS]
     return [
         binding
         for binding in bindings

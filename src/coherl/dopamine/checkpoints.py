@@ -68,10 +68,10 @@ def _finished(run: Path) -> dict[int, Path]:
 
 
 def _layers(params: dict[Any, Any], path: Path) -> Layers:
-    layers = params.get("params", params)
+    layers = _unnested(params.get("params", params))
     require(
         isinstance(layers, dict) and all(_is_layer(name, layer) for name, layer in layers.items()),
-        f"{path} holds a network other than those of Dopamine's DQN, C51, Rainbow and IQN.",
+        f"{path} holds a network other than those of Dopamine's value-based Atari agents.",
     )
     require(
         all(np.isfinite(array).all() for layer in layers.values() for array in layer.values()),
@@ -80,12 +80,24 @@ def _layers(params: dict[Any, Any], path: Path) -> Layers:
     # Until early 2021 Flax gave all layers one count: Conv_2 was followed by Dense_3, where now it is Dense_0.
     renamed: Layers = {}
     for name in sorted(layers, key=lambda name: int(name.partition("_")[2])):
-        kind = name.partition("_")[0]
+        kind = name.partition("_")[0].replace("NoisyNetwork", "NoisyDense")
         number = sum(other.startswith(f"{kind}_") for other in renamed)
         renamed[f"{kind}_{number}"] = {
-            part: array.astype(np.float32) for part, array in layers[name].items()
+            str(part).removesuffix("_mu"): array.astype(np.float32)
+            for part, array in layers[name].items()
         }
     return renamed
+
+
+def _unnested(layers: Any) -> Any:
+    """Impala's convolutions lie within numbered stacks. Ours are numbered straight through."""
+    try:
+        stacks = [layers["encoder"][f"_stacks_{n}"] for n in range(len(layers["encoder"]))]
+        convolutions = [stack[f"Conv_{n}"] for stack in stacks for n in range(len(stack))]
+    except (LookupError, TypeError):
+        return layers
+    rest = {name: layer for name, layer in layers.items() if name != "encoder"}
+    return {f"Conv_{n}": layer for n, layer in enumerate(convolutions)} | rest
 
 
 def _is_layer(name: Any, layer: Any) -> bool:

@@ -11,15 +11,35 @@ from typing import Any
 from coherl.errors import UserError, require
 
 DQN, RAINBOW, IQN = "JaxDQNAgent", "JaxRainbowAgent", "JaxImplicitQuantileAgent"
-AGENT_NAMES = {"jax_dqn": DQN, "jax_rainbow": RAINBOW, "jax_implicit_quantile": IQN}
-HEADS = {DQN: "Scalar", RAINBOW: "Categorical", IQN: "Quantile"}
+QR, FULL = "JaxQuantileAgent", "JaxFullRainbowAgent"
+# These two add a few settings to FULL and to DQN.
+ATARI_100K_AGENT, DR3_AGENT = "Atari100kRainbowAgent", "OfflineJaxDR3Agent"
+
+AGENT_NAME = "create_agent.agent_name"
+AGENT_NAMES = {
+    "jax_dqn": DQN,
+    "jax_rainbow": RAINBOW,
+    "jax_implicit_quantile": IQN,
+    "jax_quantile": QR,
+    "full_rainbow": FULL,
+    "jax_dr3": DQN,
+}
+HEADS = {
+    DQN: "Scalar",
+    RAINBOW: "Categorical",
+    IQN: "Quantile",
+    QR: "FixedQuantile",
+    FULL: "Categorical",
+}
 
 # The agents that read each buffer's settings. Only the files of late 2024 and after name ReplayBuffer.
 BUFFERS = {
     "OutOfGraphReplayBuffer": (DQN, IQN),
-    "OutOfGraphPrioritizedReplayBuffer": (RAINBOW,),
-    "ReplayBuffer": (DQN, RAINBOW, IQN),
+    "OutOfGraphPrioritizedReplayBuffer": (RAINBOW, QR, FULL),
+    "ReplayBuffer": tuple(HEADS),
 }
+_FIXED_BUFFERS = ("JaxFixedReplayBuffer", "FixedReplayBuffer")  # Dopamine's, and Le Lan et al.'s
+SHARD_ROWS = 1_000_000  # in DQN-Replay
 
 
 @dataclass(frozen=True)
@@ -69,12 +89,16 @@ def _target_period(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
         not rest,
         f"The target is copied only after an update. Use a multiple of update_period, which is {period}.",
     )
-    return {"Agent.target_period_updates": updates}
+    return {"Agent.target_period_updates": updates * _repeats(bound)}
+
+
+def _repeats(bound: Mapping[str, Any]) -> int:
+    return _count(bound.get("num_updates_per_train_step", 1), "num_updates_per_train_step")
 
 
 def _training_steps(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
     updates = math.ceil(_count(value, "It") / _count(bound["update_period"], "update_period"))
-    return {"Online.iteration_steps": value, "Offline.iteration_updates": updates}
+    return {"Online.iteration_steps": value, "Offline.iteration_updates": updates * _repeats(bound)}
 
 
 def _evaluation_steps(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,19 +109,54 @@ def _evaluation_steps(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _decay_period(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        "Online.epsilon_decay_steps": None if bound["epsilon_fn"] == "@identity_epsilon" else value
-    }
+    is_held = bound["epsilon_fn"] == "@identity_epsilon" or bound.get("noisy")
+    return {"Online.epsilon_decay_steps": None if is_held else value}
+
+
+def _agent_name(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
+    _choice({name: {} for name in AGENT_NAMES}, _NOT_JAX)(value, bound)
+    head = HEADS[AGENT_NAMES[value]]
+    return {"Agent.head": Part(head if bound.get("distributional", True) else "Scalar")}
+
+
+def _part_if(setting: str, part: str) -> Rule:
+    return _choice({True: {setting: Part(part)}, False: {setting: None}})
+
+
+def _noisy(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
+    layer = _part_if("Agent.dense_layer", "Noisy")(value, bound)
+    return layer | _decay_period(bound["epsilon_decay_period"], bound)
+
+
+def _distributional(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
+    require(
+        value or bound.get("num_atoms", 1) == 1,
+        f"Dopamine would sum several outputs for each action. Bind {FULL}.num_atoms = 1.",
+    )
+    heads = {True: {"Agent.head": Part("Categorical")}, False: {"Agent.head": Part("Scalar")}}
+    return _choice(heads)(value, bound)
+
+
+def _coefficients(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
+    """Dopamine adds these terms to the TD loss, where alpha would take a share of it."""
+    weights = {name: bound.get(f"{name.lower()}_coefficient", 0) for name in ("DR3", "CQL")}
+    return {"Agent.losses": tuple((Part(name), w) for name, w in weights.items() if w != 0)}
+
+
+def _leading_rows(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
+    return {"Offline.percent": min(100 * _count(value, "It") / SHARD_ROWS, 100)}
 
 
 def _vmax(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
     require(type(value) in (int, float), f"vmax must be a number, not {value!r}.")
-    return {"Categorical.v_max": value} | ({} if bound["vmin"] else {"Categorical.v_min": -value})
+    return {"Categorical.v_max": value} | (
+        {} if bound.get("vmin") else {"Categorical.v_min": -value}
+    )
 
 
 def _vmin(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
     # Dopamine takes 0 for unset.
-    return {"Categorical.v_min": value} if value else _vmax(bound["vmax"], bound)
+    return {"Categorical.v_min": value} if value else _vmax(bound.get("vmax", 10.0), bound)
 
 
 def _switch(other: str, rule: Rule, options: tuple[str, ...]) -> Rule:
@@ -118,12 +177,21 @@ def _no_effect(selector: str, parameters: str) -> dict[str, Rule]:
 
 
 _ATARI_ONLY = (
-    "Dopamine's names cover Atari only; for CartPole, use --agent with --gin_files cartpole.gin."
+    "Dopamine's names cover Atari only. Elsewhere use --agent and --game, "
+    "with --gin_files cartpole.gin or minatar.gin."
 )
 _OWN_NETWORK = f"Bind Agent.torso for another. {_ATARI_ONLY}"
-_NOT_JAX = "Use one of those agents' files under dopamine/jax, or --agent: its dqn is the TensorFlow dqn.gin."
+_NOT_JAX = "Use a file for one of those, or a preset by --agent: its dqn is the TensorFlow dqn.gin."
+_LACKS_OFFLINE = "coherl lacks that agent. The nearest is"
+_WITH_CQL = "and 'Agent.losses = [(@CQL(), 0.1)]'."
 
-# Each agent takes these itself, so Rainbow and IQN override what is bound on JaxDQNAgent.
+_SCHEME = _choice(
+    {"uniform": {"Online.prioritized": False}, "prioritized": {"Online.prioritized": True}}
+)
+_MSE = _choice({True: {"Scalar.loss": "mse"}, False: {"Scalar.loss": "huber"}})
+_PREPROCESSING = _choice({None: {}, "@preprocess_atari_inputs": {}})
+
+# Each agent but FULL takes these itself, and so overrides what is bound on JaxDQNAgent.
 BASE: dict[str, Rule] = {
     "gamma": _to("Agent.gamma"),
     "update_horizon": _to("Agent.n_step"),
@@ -145,31 +213,55 @@ BASE: dict[str, Rule] = {
 }
 
 RULES: dict[str, Rule] = {
-    "create_agent.agent_name": _choice(
-        {name: {"Agent.head": Part(HEADS[agent])} for name, agent in AGENT_NAMES.items()}, _NOT_JAX
-    ),
-    **{f"{agent}.{parameter}": rule for agent in HEADS for parameter, rule in BASE.items()},
+    AGENT_NAME: _agent_name,
+    **{f"{agent}.{name}": rule for agent in (DQN, RAINBOW, IQN, QR) for name, rule in BASE.items()},
     **{
         f"{agent}.seed": lambda value, _: {} if value is None else {"Run.seed": value}
-        for agent in HEADS
+        for agent in (*HEADS, ATARI_100K_AGENT)
     },
-    f"{DQN}.network": _only("@NatureDQNNetwork", _OWN_NETWORK),
-    f"{DQN}.loss_type": _to("Scalar.loss"),
-    f"{DQN}.preprocess_fn": _choice({None: {}, "@preprocess_atari_inputs": {}}),
-    f"{RAINBOW}.network": _only("@RainbowNetwork", _OWN_NETWORK),
-    f"{RAINBOW}.num_atoms": _to("Categorical.atoms"),
-    f"{RAINBOW}.vmin": _vmin,
-    f"{RAINBOW}.vmax": _vmax,
-    f"{RAINBOW}.replay_scheme": _choice(
-        {"uniform": {"Online.prioritized": False}, "prioritized": {"Online.prioritized": True}}
+    f"{DQN}.network": _choice(
+        {
+            "@NatureDQNNetwork": {},
+            "@JAXDQNNetworkWithRepresentations": {},
+            "@ImpalaDQNNetwork": {"Agent.torso": Part("ImpalaTorso")},
+        },
+        _OWN_NETWORK,
     ),
+    "ImpalaDQNNetwork.nn_scale": _to("ImpalaTorso.scale"),
+    "ImpalaDQNNetwork.inputs_preprocessed": _only(False),
+    f"{DQN}.loss_type": _to("Scalar.loss"),
+    f"{DQN}.preprocess_fn": _PREPROCESSING,
+    f"{RAINBOW}.network": _only("@RainbowNetwork", _OWN_NETWORK),
+    **{f"{agent}.num_atoms": _to("Categorical.atoms") for agent in (RAINBOW, FULL)},
+    **{f"{agent}.vmin": _vmin for agent in (RAINBOW, FULL)},
+    **{f"{agent}.vmax": _vmax for agent in (RAINBOW, FULL)},
+    **{f"{agent}.replay_scheme": _SCHEME for agent in (RAINBOW, QR, FULL)},
+    f"{QR}.network": _only("@QuantileNetwork", _OWN_NETWORK),
+    f"{QR}.num_atoms": _to("FixedQuantile.atoms"),
+    f"{QR}.kappa": _to("FixedQuantile.kappa"),
+    f"{FULL}.network": _only("@FullRainbowNetwork", _OWN_NETWORK),
+    f"{FULL}.noisy": _noisy,
+    f"{FULL}.dueling": _part_if("Agent.output_layer", "Duelling"),
+    f"{FULL}.double_dqn": _part_if("Agent.bootstrap", "DoubleQ"),
+    f"{FULL}.distributional": _distributional,
+    f"{FULL}.mse_loss": _MSE,
+    f"{FULL}.num_updates_per_train_step": lambda value, _: {
+        "Online.updates_per_period": _count(value, "It")
+    },
+    f"{FULL}.epsilon_fn": BASE["epsilon_fn"],
+    f"{FULL}.preprocess_fn": _only(None),
+    f"{ATARI_100K_AGENT}.network": _only("@FullRainbowNetwork", _OWN_NETWORK),
+    f"{ATARI_100K_AGENT}.data_augmentation": _part_if("Agent.augmentation", "RandomShift"),
+    f"{ATARI_100K_AGENT}.mse_loss": _MSE,
+    f"{DR3_AGENT}.dr3_coefficient": _coefficients,
+    f"{DR3_AGENT}.cql_coefficient": _coefficients,
     f"{IQN}.network": _only("@ImplicitQuantileNetwork", _OWN_NETWORK),
     f"{IQN}.kappa": _to("Quantile.kappa"),
     f"{IQN}.num_tau_samples": _to("Quantile.online_samples"),
     f"{IQN}.num_tau_prime_samples": _to("Quantile.target_samples"),
     f"{IQN}.num_quantile_samples": _to("Quantile.policy_samples"),
     f"{IQN}.quantile_embedding_dim": _to("Quantile.cosines"),
-    f"{IQN}.double_dqn": _only(False),
+    f"{IQN}.double_dqn": _part_if("Agent.bootstrap", "DoubleQ"),
     f"{IQN}.replay_scheme": _choice({"uniform": {}, "prioritized": {}}),  # Dopamine never reads it
     "create_optimizer.name": _to(),  # the agent's `optimizer` overrides it
     "create_optimizer.learning_rate": _to("Adam.learning_rate", "RMSProp.learning_rate"),
@@ -185,7 +277,7 @@ RULES: dict[str, Rule] = {
     "create_atari_environment.use_ppo_preprocessing": _only(False),
     "create_atari_environment.continuous_action_threshold": _only(None),
     "AtariPreprocessing.frame_skip": _only(4),
-    "AtariPreprocessing.terminal_on_life_loss": _only(False),
+    "AtariPreprocessing.terminal_on_life_loss": _to("Online.terminal_on_life_loss"),
     "AtariPreprocessing.screen_size": _only(84),
     "create_runner.schedule": _switch(
         "evaluation_steps", _evaluation_steps, ("continuous_train_and_eval", "continuous_train")
@@ -196,11 +288,14 @@ RULES: dict[str, Rule] = {
     "Runner.max_steps_per_episode": _to("Environment.max_episode_steps"),
     "Runner.clip_rewards": _to("Agent.clip_rewards"),
     "Runner.create_environment_fn": _only("@create_atari_environment", _ATARI_ONLY),
+    "MaxEpisodeEvalRunner.num_eval_episodes": _to("Evaluation.episodes"),
+    "MaxEpisodeEvalRunner.max_noops": _to("Environment.noop_frames"),
     "TrainRunner.create_environment_fn": _only("@create_atari_environment", _ATARI_ONLY),
     "Checkpointer.checkpoint_duration": _to("Run.keep_checkpoints"),
     "Checkpointer.keep_every": lambda value, _: {"Run.keep_weights_every": value or 0},
     "get_latest_checkpoint_number.override_number": _only(None),
-    **{f"{buffer}.batch_size": _to("Agent.batch_size") for buffer in BUFFERS},
+    **{f"{buffer}.batch_size": _to("Agent.batch_size") for buffer in (*BUFFERS, *_FIXED_BUFFERS)},
+    **{f"{buffer}.replay_capacity": _leading_rows for buffer in _FIXED_BUFFERS},
     "OutOfGraphReplayBuffer.replay_capacity": _to("Online.replay_frames"),
     "OutOfGraphPrioritizedReplayBuffer.replay_capacity": _to("Online.replay_frames"),
     "ReplayBuffer.max_capacity": _to("Online.replay_frames"),
@@ -213,6 +308,7 @@ RULES: dict[str, Rule] = {
     **_no_effect(DQN, "eval_mode"),  # the runner sets it for each phase
     **_no_effect(RAINBOW, "summary_writing_frequency allow_partial_reload use_new_replay_buffer"),
     **_no_effect(IQN, "summary_writing_frequency use_new_replay_buffer"),
+    **_no_effect(QR, "summary_writing_frequency allow_partial_reload"),
     **_no_effect("create_agent", "debug_mode"),
     **_no_effect("create_optimizer", "anneal_steps"),
     **_no_effect("create_atari_environment", "use_legacy_gym"),
@@ -232,21 +328,30 @@ RULES: dict[str, Rule] = {
     **_no_effect("PrioritizedSamplingDistribution", "max_capacity"),
 }
 
-# Dopamine's classes of which no setting can be honoured, and why.
+# Dopamine's classes of which no setting can be honoured, and what to do instead.
 FOREIGN = {
+    **{
+        name: f"It is a setting of Dopamine's TensorFlow agents. Use {instead}."
+        for name, instead in {
+            "DQNAgent": f"--agent dqn, which has the settings of their dqn.gin, and the name {DQN}",
+            "RainbowAgent": f"--agent rainbow, and the name {RAINBOW}",
+            "ImplicitQuantileAgent": f"--agent iqn, and the name {IQN}",
+            "WrappedReplayBuffer": "Online.replay_frames and Agent.batch_size",
+            "WrappedPrioritizedReplayBuffer": "Online.replay_frames and Agent.batch_size",
+        }.items()
+    },
+    **dict.fromkeys(("PPOAgent", "SACAgent"), "coherl has only value-based agents."),
+    "SPRAgent": "coherl lacks SPR. For Atari-100k it has --agent der and --agent drq_eps.",
+    "DataEfficientAtariRunner": "Bind Evaluation.episodes, Environment.noop_frames or Environment.game.",
+    "OfflineJaxRainbowAgent": f"{_LACKS_OFFLINE} --agent full_rainbow with --data, {_WITH_CQL}",
+    "OfflineClassyCQLAgent": f"{_LACKS_OFFLINE} --agent dqn_adam with --data, 'Agent.head = @HLGauss()' {_WITH_CQL}",
     **dict.fromkeys(
-        (
-            "DQNAgent",
-            "RainbowAgent",
-            "ImplicitQuantileAgent",
-            "WrappedReplayBuffer",
-            "WrappedPrioritizedReplayBuffer",
-        ),
-        "It is a setting of Dopamine's TensorFlow agents. Use the JAX agent's name for it.",
+        ("RecycledDQNAgent", "RecycledRainbowAgent", "RecycledAtari100kRainbowAgent"),
+        "Use --agent with coherl's own ReDo, as docs/remedies.md shows.",
     ),
     **dict.fromkeys(
-        ("JaxQuantileAgent", "JaxFullRainbowAgent", "PPOAgent", "SACAgent"),
-        "coherl lacks that agent.",
+        ("IncoherentImplicitQuantileAgent", "IncoherentDQNAgent"),
+        "Give the penalty's weight as --alpha. coherl has no orthogonality term.",
     ),
     **dict.fromkeys(
         ("create_gym_environment", "ClassicControlDQNNetwork", "ClassicControlRainbowNetwork"),
@@ -254,7 +359,8 @@ FOREIGN = {
     ),
 }
 
-SELECTORS = frozenset({name.partition(".")[0] for name in RULES} | FOREIGN.keys())
+# Those that work, and so may be suggested for a misspelt name.
+SELECTORS = frozenset(name.partition(".")[0] for name in RULES)
 
 
 def defaults(agent: str, *, is_todays: bool) -> dict[str, Any]:
@@ -266,13 +372,25 @@ def defaults(agent: str, *, is_todays: bool) -> dict[str, Any]:
             "kappa": 1.0, "num_tau_samples": 32, "num_tau_prime_samples": 32, "num_quantile_samples": 32,
             "quantile_embedding_dim": 64,
         },
-    }  # fmt: skip
-    by_selector: dict[str, dict[str, Any]] = {
-        agent: {
-            "gamma": 0.99, "update_horizon": 1, "min_replay_history": 20_000, "update_period": 4,
-            "target_update_period": 8000, "epsilon_fn": "@linearly_decaying_epsilon", "epsilon_train": 0.01,
-            "epsilon_eval": 0.001, "epsilon_decay_period": 250_000, "optimizer": "adam", **own[agent],
+        QR: {
+            "kappa": 1.0, "num_atoms": 200, "replay_scheme": "prioritized", "min_replay_history": 50_000,
+            "target_update_period": 10_000, "epsilon_train": 0.1, "epsilon_eval": 0.05,
+            "epsilon_decay_period": 1_000_000,
         },
+        FULL: {
+            "num_atoms": 51, "vmin": None, "vmax": 10.0, "replay_scheme": "prioritized", "noisy": True,
+            "dueling": True, "double_dqn": True, "distributional": True, "mse_loss": False,
+            "num_updates_per_train_step": 1,
+        },
+    }  # fmt: skip
+    base = {
+        "gamma": 0.99, "update_horizon": 1, "min_replay_history": 20_000, "update_period": 4,
+        "target_update_period": 8000, "epsilon_fn": "@linearly_decaying_epsilon", "epsilon_train": 0.01,
+        "epsilon_eval": 0.001, "epsilon_decay_period": 250_000, "optimizer": "adam",
+    }  # fmt: skip
+    of_agent = {DQN: base, FULL: own[FULL]} if agent == FULL else {agent: base | own[agent]}
+    by_selector: dict[str, dict[str, Any]] = {
+        **of_agent,
         "create_optimizer": {"learning_rate": 6.25e-5, "eps": 1.5e-4, "beta1": 0.9, "beta2": 0.999, "centered": False},
         "create_atari_environment": {"sticky_actions": True},
         "create_runner": {"schedule": "continuous_train_and_eval"},
@@ -291,6 +409,19 @@ def defaults(agent: str, *, is_todays: bool) -> dict[str, Any]:
 def built_in(agent: str) -> dict[str, Any]:
     """What Dopamine fixes in `agent`'s code, by our names."""
     return {
-        "Agent.initializer": "glorot" if agent == DQN else "fan_in",
+        "Agent.initializer": "glorot" if agent in (DQN, FULL) else "fan_in",
         "Online.prioritized": False,
+        "Online.importance_weights": agent != QR,
     }
+
+
+# What Dopamine's agents have unless they are told otherwise, for the settings that only our later presets bind.
+PLAIN = {
+    "Agent.bootstrap": None,
+    "Agent.dense_layer": None,
+    "Agent.output_layer": None,
+    "Agent.augmentation": None,
+    "Environment.noop_frames": 0,
+    "Online.terminal_on_life_loss": False,
+    "Online.exact_steps": False,
+}

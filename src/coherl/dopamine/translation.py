@@ -1,20 +1,26 @@
 """Rewrites Dopamine's gin statements as ours, each in its place, so that later ones still override earlier ones."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
-from coherl.dopamine import table
-from coherl.dopamine.table import DQN, IQN
+from coherl.dopamine import labs, table
+from coherl.dopamine.table import AGENT_NAME, ATARI_100K_AGENT, DQN, DR3_AGENT, FULL, IQN, RAINBOW
 from coherl.errors import UserError, require, suggest
 from coherl.gin_text import macros
 from coherl.gin_text.syntax import Binding, Import, Macro, Reference, Statement
 
-AGENT_NAME = "create_agent.agent_name"
 _DEFAULTS = "Dopamine's defaults"
 _SWEEP = "sweep"  # the prefix of an axis
 _NAME_AN_AGENT = (
     f"Bind {AGENT_NAME} to {' or '.join(map(repr, table.AGENT_NAMES))}, or give --agent."
 )
+
+# Other settings are worked out from these.
+_SOURCES = ("update_period", "vmax", "num_updates_per_train_step")
+_CLOCKS = {
+    "Online.update_period_steps": "update_period",
+    "Online.updates_per_period": "num_updates_per_train_step",
+}
 
 
 class _Theirs(Binding):
@@ -27,14 +33,16 @@ def translate(preset: list[Statement], given: list[Statement]) -> tuple[list[Sta
     Naming one of Dopamine's agents brings its defaults, which go above `preset` and below all that is `given`.
     Otherwise Dopamine's names are just other names for our settings.
     """
-    imports = [
-        s for s in given if isinstance(s, Import) and s.module.partition(".")[0] == "dopamine"
-    ]
-    given = _marked([statement for statement in given if statement not in imports])
+    imports = [s for s in given if isinstance(s, Import) and labs.is_theirs(s)]
+    given = _marked(list(_without(imports, given)))
     last = {binding.name: binding for binding in given if isinstance(binding, _Theirs)}
     if not last:
         return preset + given, []
-    is_named = AGENT_NAME in last
+    # First, since what to do instead says more than any other fault of such a file.
+    for binding in last.values():
+        if binding.selector in table.FOREIGN:
+            _refuse(binding, table.FOREIGN[binding.selector])
+    is_named, lab = AGENT_NAME in last, labs.find(imports, last)
     if is_named:
         agent = _named_agent(last[AGENT_NAME])
     else:
@@ -42,7 +50,7 @@ def translate(preset: list[Statement], given: list[Statement]) -> tuple[list[Sta
     unread = {
         name: reason
         for name, binding in last.items()
-        if (reason := _why_unread(binding, last, agent))
+        if (reason := lab.unread.get(name) or _why_unread(binding, last, agent))
     }
     given = [
         s
@@ -54,20 +62,24 @@ def translate(preset: list[Statement], given: list[Statement]) -> tuple[list[Sta
     buffer = next(
         (binding.selector for binding in last.values() if binding.selector in table.BUFFERS), None
     )
-    by_default = table.defaults(agent, is_todays=buffer == "ReplayBuffer")
-    unbound = {name: value for name, value in by_default.items() if name not in last}
+    by_default = table.defaults(agent, is_todays=buffer == "ReplayBuffer") | lab.defaults
+    unbound = {
+        name: value for name, value in by_default.items() if name not in last or name in unread
+    }
     defaults = [
         _Theirs.of(name, value, _DEFAULTS, is_shipped=True) for name, value in unbound.items()
     ]
-    bound = _by_parameter([*defaults, *given])
+    bound = _by_parameter([*defaults, *([] if is_named else preset), *given])
     # Checked first, or a setting that is worked out from them would take the blame.
     for binding in given:
-        if isinstance(binding, _Theirs) and binding.parameter in ("update_period", "vmax"):
+        if isinstance(binding, _Theirs) and binding.parameter in _SOURCES:
             _apply(binding, bound)
     if is_named:
+        of_preset = {s.name for s in preset if isinstance(s, Binding)}
+        undone = {name: value for name, value in table.PLAIN.items() if name in of_preset}
         fixed = [
             Binding.of(name, value, _DEFAULTS, is_shipped=True)
-            for name, value in table.built_in(agent).items()
+            for name, value in (undone | table.built_in(agent) | lab.built_in).items()
         ]
         given = [*fixed, *defaults, *given]
     ours = [
@@ -77,7 +89,17 @@ def translate(preset: list[Statement], given: list[Statement]) -> tuple[list[Sta
         f"Warning: {name} has no effect, as in Dopamine: {reason}."
         for name, reason in unread.items()
     ]
-    return ours, notices + list(_surprises(ours, bound, is_named))
+    final = {statement.name: statement for statement in ours if isinstance(statement, Binding)}
+    notices += _surprises(final, bound, lab, is_named)
+    return ours, [*notices, *labs.notices(lab, agent, final)]
+
+
+def _without(imports: list[Import], statements: list[Statement]) -> Iterator[Statement]:
+    for statement in statements:
+        if not (isinstance(statement, Import) and statement in imports):
+            yield statement
+        elif labs.names_atari_100k(statement):
+            yield Binding.of(AGENT_NAME, "full_rainbow", statement.where)
 
 
 def _marked(statements: list[Statement]) -> list[Statement]:
@@ -94,7 +116,8 @@ def _marked(statements: list[Statement]) -> list[Statement]:
     for statement in statements:
         if isinstance(statement, Binding) and statement.parameter:
             prefix, _, selector = statement.selector.rpartition(".")
-            is_theirs = selector in table.SELECTORS and prefix not in users_modules
+            is_known = selector in table.SELECTORS or selector in table.FOREIGN
+            is_theirs = is_known and prefix not in users_modules
             used = used_by_them if is_theirs else used_by_us
             used.update(macros.used_by(statement.value, defined))
             if is_theirs:
@@ -142,45 +165,58 @@ def _our_agent(statements: list[Statement], *, is_their_file: bool) -> str:
 
 def _why_unread(binding: Binding, last: dict[str, _Theirs], agent: str) -> str | None:
     """Why Dopamine itself would not read this binding, if it would not. Refuses a name that is not in the table."""
-    selector, parameter, where = binding.selector, binding.parameter, binding.where
+    selector, parameter = binding.selector, binding.parameter
+    # The class on which this agent's shared settings are bound.
+    base = DQN if agent == FULL else agent
+    owner = FULL if selector == ATARI_100K_AGENT else selector
     if binding.name not in table.RULES:
         near = [name for name in table.RULES if name.startswith(f"{selector}.")]
         guess = suggest(parameter, (name.partition(".")[2] for name in near)).strip()
-        hint = table.FOREIGN.get(selector, guess or "docs/dopamine.md lists the names.")
-        raise UserError(f"In {where}: cannot honour {binding.name}. {hint}")
+        if selector == FULL and parameter in table.BASE:
+            guess = f"Bind {DQN}.{parameter}."
+        _refuse(binding, guess or "docs/dopamine.md lists the names.")
     if binding.name == "create_optimizer.name":
-        optimizer = last[f"{agent}.optimizer"].value if f"{agent}.optimizer" in last else "adam"
+        optimizer = last[f"{base}.optimizer"].value if f"{base}.optimizer" in last else "adam"
         if AGENT_NAME in last and binding.value == optimizer:
             return None
-        return f"{agent}.optimizer overrides it"
+        return f"{base}.optimizer overrides it"
     if binding.name == f"{IQN}.replay_scheme" and binding.value == "prioritized":
         return "IQN always samples uniformly"
     if AGENT_NAME not in last:
         is_of_another = selector != agent and (selector != DQN or parameter == "loss_type")
+        if selector == FULL:  # it has either of these heads
+            is_of_another = agent not in (DQN, RAINBOW)
         require(
             not (selector in table.HEADS and is_of_another),
-            f"In {where}: {binding.name} is a setting of another agent than this run's. {_NAME_AN_AGENT}",
+            f"In {binding.where}: {binding.name} is a setting of another agent than this run's. {_NAME_AN_AGENT}",
         )
     elif selector == DQN != agent:
         # An unbound seed is the clock's, so the one on JaxDQNAgent is as good as any.
-        if parameter in (*table.BASE, "network") or f"{agent}.{parameter}" in last:
+        overridden = ("epsilon_fn", "preprocess_fn") if agent == FULL else table.BASE
+        if parameter in (*overridden, "network") or f"{agent}.{parameter}" in last:
             return f"{agent}.{parameter} overrides it, whether bound or not"
         return f"the agent is {agent}" if parameter == "loss_type" else None
-    elif selector in table.HEADS and selector != agent:
+    elif owner in table.HEADS and owner != agent:
         return f"the agent is {agent}"
+    elif selector == DR3_AGENT and last[AGENT_NAME].value != "jax_dr3":
+        return f"{AGENT_NAME} is not 'jax_dr3'"
     elif agent not in table.BUFFERS.get(selector, [agent]):
         return f"{agent} takes its replay's settings from another class, such as ReplayBuffer"
     return None
 
 
+def _refuse(binding: Binding, advice: str) -> NoReturn:
+    raise UserError(f"In {binding.where}: cannot honour {binding.name}. {advice}")
+
+
 def _by_parameter(statements: list[Statement]) -> dict[str, Any]:
-    """The values that the table's rules may look up. The update period turns steps into updates, by either name."""
+    """The values that the table's rules may look up. The clocks turn steps into updates, by either name."""
     bound = {}
     for statement in statements:
         if isinstance(statement, _Theirs):
             bound[statement.parameter] = statement.value
-        elif isinstance(statement, Binding) and statement.name == "Online.update_period_steps":
-            bound["update_period"] = _plain(
+        elif isinstance(statement, Binding) and statement.name in _CLOCKS:
+            bound[_CLOCKS[statement.name]] = _plain(
                 macros.expand_known(statement.value, macros.definitions(statements))
             )
     return bound
@@ -196,8 +232,7 @@ def _apply(binding: Binding, bound: dict[str, Any]) -> list[Binding]:
     where = f"{binding.where} ({binding.name})"
     ours = []
     for name, value in settings.items():
-        if isinstance(value, table.Part):
-            value = Reference(value.name)
+        value = _with_references(value)
         selector, _, parameter = name.partition(".")
         ours.append(
             Binding(
@@ -207,25 +242,36 @@ def _apply(binding: Binding, bound: dict[str, Any]) -> list[Binding]:
     return ours
 
 
+def _with_references(value: Any) -> Any:
+    if isinstance(value, table.Part):
+        return Reference(value.name)
+    return tuple(map(_with_references, value)) if isinstance(value, tuple) else value
+
+
 def _shown(value: Any) -> str:
     return f"%{value.name}" if isinstance(value, Macro) else table.shown(value)
 
 
-def _surprises(ours: list[Statement], bound: dict[str, Any], is_named: bool) -> Iterator[str]:
+def _surprises(
+    final: dict[str, Binding], bound: dict[str, Any], lab: labs.Lab, is_named: bool
+) -> Iterator[str]:
     """What a user might not expect of the settings that end up in force."""
-    final = {statement.name: statement for statement in ours if isinstance(statement, Binding)}
 
     def comes_from(setting: str, *endings: str) -> bool:
         return setting in final and final[setting].where.endswith(endings)
 
     if is_named and not final.keys() & {"Run.seed", f"{_SWEEP}.seeds"}:
-        yield "Dopamine would seed from the clock, but Run.seed is 0 unless set. Give each repeat its own seed."
+        source = "--run_number" if lab is labs.ATARI_100K else "the clock"
+        yield f"Dopamine would seed from {source}, but Run.seed is 0 unless set. Give each repeat its own seed."
     is_skipped = bound["schedule"] == "continuous_train"
     if is_skipped and comes_from("Evaluation.steps", ".schedule)", ".evaluation_steps)"):
         yield "Schedule 'continuous_train' leaves Runner.evaluation_steps unused. To evaluate, add --eval_steps."
-    if bound.get("loss_type") == "huber" and comes_from(
-        "Scalar.loss", f"{_DEFAULTS} ({DQN}.loss_type)"
-    ):
+    is_unbound = comes_from("Scalar.loss", f"{_DEFAULTS} ({DQN}.loss_type)")
+    if is_unbound and bound.get("loss_type") == "huber" and lab is not labs.DR3:
         yield f"{DQN}.loss_type is unbound: using 'huber', as in 2021. Since April 2022 Dopamine's default is 'mse'."
+    if bound.get("noisy") and comes_from(
+        "Online.epsilon_decay_steps", ".epsilon_decay_period)", ".noisy)", ".epsilon_fn)"
+    ):
+        yield "With noisy layers, epsilon is epsilon_train from the first step, as in 2021. Today's Dopamine uses 0."
     if bound.get("vmin") == 0 and comes_from("Categorical.v_min", ".vmin)", ".vmax)"):
         yield "Warning: vmin = 0 means -vmax, as in Dopamine. For a support that starts at 0, bind Categorical.v_min."
