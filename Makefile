@@ -11,10 +11,11 @@ EXTRAS := dev,minatar,tfds,video,wandb
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]' || { touch -t 200001010000 .venv; false; }
 	touch .venv
 
-# Dopamine brings TensorFlow (3.3 GB), so it lives apart.
+# Dopamine brings TensorFlow (3.3 GB), so it lives apart. The file pins all that is needed: rlax's own
+# dependencies would add a nightly TensorFlow Probability, which its TD losses do not use.
 .venv-dopamine: benchmarks/dopamine-requirements.txt
 	$(PYTHON) -m venv $@
-	$@/bin/pip install --quiet --requirement $< || { touch -t 200001010000 $@; false; }
+	$@/bin/pip install --quiet --no-deps --requirement $< || { touch -t 200001010000 $@; false; }
 	touch $@
 
 # CUDA's libraries (3 GB) live apart too. Compiling for a GPU needs them, but no card.
@@ -45,4 +46,4 @@ gpu-audit: .venv-cuda
 	.venv-cuda/bin/python benchmarks/gpu_audit.py
 
 parity: .venv .venv-dopamine
-	DOPAMINE_PYTHON=.venv-dopamine/bin/python $(BIN)/pytest -q -s parity/test_parity.py
+	DOPAMINE_PYTHON=.venv-dopamine/bin/python $(BIN)/pytest -q -s parity

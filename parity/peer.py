@@ -1,12 +1,15 @@
 """Dopamine's side of the parity suite. It runs in Dopamine's environment: python peer.py FOLDER
 
 FOLDER holds `inputs.npz` and a gin file for each case. Dopamine's own runner trains each case briefly in
-FOLDER/<case>, and what its agent then computes goes to FOLDER/<case>.npz.
+FOLDER/<case>, and what its agent then computes goes to FOLDER/<case>.npz. The weights after those
+updates, and their target, go to <case>.next and <case>.target, as checkpoints.
 """
 
 import contextlib
 import inspect
+import itertools
 import json
+import pickle
 import sys
 from pathlib import Path
 from unittest import mock
@@ -21,6 +24,13 @@ dopamine_speed.apply_workarounds()
 import gin  # noqa: E402
 import jax  # noqa: E402
 from dopamine.discrete_domains import run_experiment  # noqa: E402
+from dopamine.jax import networks  # noqa: E402
+from dopamine.jax.agents.full_rainbow import full_rainbow_agent  # noqa: E402
+from dopamine.labs.atari_100k import (  # noqa: E402
+    atari_100k_rainbow_agent,
+    atari_100k_runner,
+    eval_run_experiment,  # noqa: F401  It registers a gin name.
+)
 
 
 def train(gin_text, base_dir, network=None):
@@ -29,9 +39,18 @@ def train(gin_text, base_dir, network=None):
     gin.parse_config(gin_text)
     if network:
         gin.bind_parameter(*network)
-    runner = run_experiment.create_runner(str(base_dir))
+    if "atari_100k" in gin_text:
+        runner = atari_100k_runner.DataEfficientAtariRunner(
+            str(base_dir), atari_100k_agent, num_eval_episodes=1, num_eval_envs=1
+        )
+    else:
+        runner = run_experiment.create_runner(str(base_dir))
     runner.run_experiment()
     return runner
+
+
+def atari_100k_agent(_, environment, summary_writer=None):
+    return atari_100k_rainbow_agent.Atari100kRainbowAgent(environment.action_space.n, seed=1)
 
 
 @contextlib.contextmanager
@@ -41,6 +60,29 @@ def fixed_taus(*draws):
     jax.clear_caches()  # what was compiled before draws at random
     with mock.patch(
         "jax.random.uniform", lambda _, shape: jax.numpy.asarray(by_length[shape[0]])[:, None]
+    ):
+        yield
+    jax.clear_caches()
+
+
+@contextlib.contextmanager
+def fixed_noise(inputs, normals):
+    """Each noisy layer gets the same normal draws in every pass, and each batch the same crops and brightness."""
+
+    def noise(_, shape):
+        rows, columns = shape
+        return (
+            inputs["unit_noise"][None, :columns]
+            if rows == 1
+            else inputs["input_noise"][:rows, None]
+        )
+
+    corners = itertools.cycle(inputs["corners"].T)  # it draws the rows, and then the columns
+    jax.clear_caches()
+    with (
+        mock.patch.object(networks.NoisyNetwork, "sample_noise", staticmethod(noise)),
+        mock.patch("jax.random.randint", lambda *_, **__: next(corners)),
+        mock.patch("jax.random.normal", lambda _, shape: normals.reshape(shape)),
     ):
         yield
     jax.clear_caches()
@@ -57,6 +99,8 @@ def q_values(agent, states):
     if count := getattr(agent, "num_quantile_samples", None):
         with fixed_taus((np.arange(count, dtype=np.float32) + 0.5) / count):
             return np.asarray(outputs(count, agent._rng).quantile_values.mean(axis=1))
+    if isinstance(agent, full_rainbow_agent.JaxFullRainbowAgent):
+        return np.asarray(outputs(agent._support, True, agent._rng).q_values)  # without noise
     return np.asarray(
         (outputs(agent._support) if hasattr(agent, "_support") else outputs()).q_values
     )
@@ -64,23 +108,27 @@ def q_values(agent, states):
 
 def update(agent, inputs):
     """Runs the agent's own `_train_step` once on each batch, from a fresh optimizer and an unrelated target."""
-    module = sys.modules[type(agent).__module__]
+    is_full = isinstance(agent, full_rainbow_agent.JaxFullRainbowAgent)
+    module = full_rainbow_agent if is_full else sys.modules[type(agent).__module__]
     agent.optimizer_state = agent.optimizer.init(agent.online_params)
     agent.target_network_params = jax.tree.map(lambda array: 1.5 * array[::-1], agent.online_params)
-    if hasattr(agent, "_support"):  # 4.1.2's base class resets the scheme, so it never weights
-        agent._replay_scheme = gin.query_parameter("JaxRainbowAgent.replay_scheme")
+    # 4.1.2's base class resets the scheme, so it never prioritizes.
+    if ".replay_scheme = 'prioritized'" in gin.config_str():
+        agent._replay_scheme = "prioritized"
     agent._replay = mock.Mock(add_count=10**9)
     agent._sample_from_replay_buffer = lambda: None
     stock_train, losses = module.train, []
 
     def recording_train(*arguments):
         results = stock_train(*arguments)
-        losses.append(results[-1])
+        losses.append(results[-2 if is_full else -1])
         return results
 
     fields = ("state", "action", "reward", "terminal", "next_state", "sampling_probabilities")
     taus = (inputs[f"{name}_taus"] for name in ("online", "policy", "target"))
-    with mock.patch.object(module, "train", recording_train), fixed_taus(*taus):
+    draws = fixed_noise(inputs, 0 * inputs["brightness"]) if is_full else fixed_taus(*taus)
+    agent.target_update_period = 10**9
+    with mock.patch.object(module, "train", recording_train), draws:
         for step in range(len(inputs["state"])):
             agent.replay_elements = {"indices": None} | {
                 name: inputs[name][step] for name in fields
@@ -89,14 +137,6 @@ def update(agent, inputs):
             agent._train_step()
     priorities = [call.kwargs["priorities"] for call in agent._replay.update.call_args_list]
     return {"losses": np.array(losses), "priorities": np.array(priorities)}
-
-
-def named(prefix, params):
-    return {
-        f"{prefix}/{name}/{part}": array
-        for name, layer in params["params"].items()
-        for part, array in layer.items()
-    }
 
 
 def parameters(selectors):
@@ -122,8 +162,15 @@ def main(folder):
     for path in sorted(folder.glob("*.gin")):
         agent = train(path.read_text(), path.with_suffix(""))._agent
         results = {"q_values": q_values(agent, inputs["state"][0])} | update(agent, inputs)
-        results |= named("next", agent.online_params) | named("target", agent.target_network_params)
         np.savez(path.with_suffix(".npz"), **results)
+        for name, params in (
+            ("next", agent.online_params),
+            ("target", agent.target_network_params),
+        ):
+            path.with_suffix(f".{name}").write_bytes(pickle.dumps({"online_params": params}))
+    with fixed_noise(inputs, inputs["brightness"]):
+        augment = atari_100k_rainbow_agent.preprocess_inputs_with_augmentation
+        np.save(folder / "augmented.npy", augment(inputs["state"][0], True, jax.random.key(0)))
     selectors = json.loads((folder / "selectors.json").read_text())
     (folder / "parameters.json").write_text(json.dumps(parameters(selectors)))
 

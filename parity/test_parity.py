@@ -5,6 +5,7 @@ Both sides read the same gin text, so the translation and Dopamine's defaults ar
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -13,15 +14,17 @@ import numpy as np
 import pytest
 
 from coherl import cli, config, replay
+from coherl.agents import Quantile, RandomShift, noisy
 from coherl.agents import agent as agents
 from coherl.batch import Batch
 from coherl.config import saved
-from coherl.dopamine import table
+from coherl.dopamine import checkpoints, table
 from coherl.replay import priorities
 
 UPDATES, BATCH = 3, 8
 N, K, N_PRIME = 8, 4, 6  # all different, which is how the peer tells the draws apart
 KEY = jax.random.key(0)
+FIELDS = ("state", "action", "reward", "terminal", "next_state", "sampling_probabilities")
 
 COMMON = """
 atari_lib.create_atari_environment.game_name = 'Breakout'
@@ -38,6 +41,23 @@ RMSPROP = """
 JaxDQNAgent.optimizer = 'rmsprop'
 create_optimizer.learning_rate = 2.5e-4
 create_optimizer.eps = 1e-5
+"""
+IQN = f"""
+JaxImplicitQuantileAgent.update_horizon = 3
+JaxImplicitQuantileAgent.kappa = 0.5
+JaxImplicitQuantileAgent.num_tau_samples = {N}
+JaxImplicitQuantileAgent.num_quantile_samples = {K}
+JaxImplicitQuantileAgent.num_tau_prime_samples = {N_PRIME}
+create_optimizer.learning_rate = 5e-5
+create_optimizer.eps = 3.125e-4
+"""
+ATARI_100K = """
+import dopamine.labs.atari_100k.atari_100k_rainbow_agent
+JaxDQNAgent.update_horizon = 10
+JaxDQNAgent.update_period = 1
+create_optimizer.learning_rate = 1e-4
+create_atari_environment.sticky_actions = False
+AtariPreprocessing.terminal_on_life_loss = True
 """
 CASES = {
     "dqn-adam-mse": ("jax_dqn", ""),
@@ -61,23 +81,34 @@ CASES = {
         "jax_rainbow",
         "JaxRainbowAgent.replay_scheme = 'prioritized'\nJaxRainbowAgent.update_horizon = 3",
     ),
-    "iqn": (
-        "jax_implicit_quantile",
-        f"""
-        JaxImplicitQuantileAgent.update_horizon = 3
-        JaxImplicitQuantileAgent.kappa = 0.5
-        JaxImplicitQuantileAgent.num_tau_samples = {N}
-        JaxImplicitQuantileAgent.num_quantile_samples = {K}
-        JaxImplicitQuantileAgent.num_tau_prime_samples = {N_PRIME}
-        create_optimizer.learning_rate = 5e-5
-        create_optimizer.eps = 3.125e-4
+    "iqn": ("jax_implicit_quantile", IQN),
+    "double-iqn": ("jax_implicit_quantile", f"{IQN}JaxImplicitQuantileAgent.double_dqn = True"),
+    "qr-dqn": (
+        "jax_quantile",
+        "JaxQuantileAgent.replay_scheme = 'prioritized'\nJaxQuantileAgent.kappa = 0.5",
+    ),
+    "full-rainbow": (
+        "full_rainbow",
+        "JaxFullRainbowAgent.replay_scheme = 'prioritized'\nJaxDQNAgent.update_horizon = 3",
+    ),
+    "der": ("full_rainbow", f"{ATARI_100K}JaxFullRainbowAgent.replay_scheme = 'prioritized'"),
+    "drq": (
+        "full_rainbow",
+        f"""{ATARI_100K}
+        JaxFullRainbowAgent.noisy = False
+        JaxFullRainbowAgent.distributional = False
+        JaxFullRainbowAgent.num_atoms = 1
+        JaxFullRainbowAgent.replay_scheme = 'uniform'
+        Atari100kRainbowAgent.data_augmentation = True
         """,
     ),
+    "impala": ("jax_dqn", "JaxDQNAgent.network = @dopamine.jax.networks.ImpalaDQNNetwork"),
 }
 # What one part of Dopamine hands to another. A gin file has no use for these.
 WIRING = {
     "sess", "environment", "base_dir", "base_directory", "logging_dir", "create_agent_fn", "num_actions",
     "summary_writer", "transition_accumulator", "sampling_distribution",
+    "parent", "name",  # Flax's
 }  # fmt: skip
 
 
@@ -99,6 +130,10 @@ def inputs(tmp_path_factory):
         "reward": rng.uniform(-2.5, 2.5, shape).astype(np.float32),
         "terminal": rng.random(shape) < 0.25,
         "sampling_probabilities": rng.uniform(0.001, 0.1, shape),
+        "input_noise": rng.normal(size=7744).astype(np.float32),
+        "unit_noise": rng.normal(size=512).astype(np.float32),
+        "corners": rng.integers(8, size=(BATCH, 2), dtype=np.int32),
+        "brightness": np.linspace(-2.5, 2.5, BATCH, dtype=np.float32),
         **{
             f"{name}_taus": draw
             for name, draw in zip(("online", "policy", "target"), taus, strict=True)
@@ -118,14 +153,15 @@ def peer(tmp_path_factory, inputs):
         agent = table.AGENT_NAMES[name]
         lines = [
             f"create_agent.agent_name = {name!r}",
-            f"{agent}.min_replay_history = 20",
+            f"{table.DQN if agent == table.FULL else agent}.min_replay_history = 20",
             f"{agent}.seed = 1",
         ]
         (folder / f"{case}.gin").write_text(
             "\n".join([*lines, *map(str.strip, (COMMON + text).splitlines())])
         )
+    # The wheel has no offline agents, and its JAX agents none of these buffers.
     selectors = {
-        name.partition(".")[0] for name in table.RULES if not name.startswith("OutOfGraph")
+        name for name in table.SELECTORS if not re.search("OutOfGraph|Fixed|Offline", name)
     }
     (folder / "selectors.json").write_text(json.dumps(sorted(selectors)))
     done = subprocess.run(
@@ -139,13 +175,22 @@ def opened(peer, case):
     return saved.open_run(peer / case, gin=config.syntax.read_file(peer / f"{case}.gin"))
 
 
-def tree(results, prefix, like):
-    return {
-        "params": {
-            name: {part: results[f"{prefix}/{name}/{part}"] for part in layer}
-            for name, layer in like["params"].items()
-        }
-    }
+def weights_in(path):
+    return {"params": checkpoints.read(path).layers}
+
+
+@pytest.fixture
+def fixed_draws(inputs, monkeypatch):
+    """Our parts get the random numbers that the peer gave Dopamine's. Brightness has a test of its own."""
+
+    def factors(_, fan_in, units):
+        normals = inputs["input_noise"][:fan_in], inputs["unit_noise"][:units]
+        return [np.sign(normal) * np.sqrt(np.abs(normal)) for normal in normals]
+
+    draws = np.array([inputs["corners"]] * 2), np.zeros((2, BATCH), np.float32)
+    monkeypatch.setattr(noisy, "factors", factors)
+    monkeypatch.setattr(RandomShift, "draws", lambda *_: draws)
+    monkeypatch.setattr(Quantile, "taus", lambda *_: inputs["policy_taus"])
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -161,20 +206,21 @@ def test_a_checkpoint_gives_the_same_q_values(peer, inputs, case):
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=5e-6)
 
 
+@pytest.mark.usefixtures("fixed_draws")
 @pytest.mark.parametrize("case", CASES)
 def test_updates_give_the_same_losses_and_parameters(peer, inputs, case):
     run, theirs = opened(peer, case), np.load(peer / f"{case}.npz")
     agent, is_prioritized = run.settings.agent, run.settings.online.prioritized
-    target = tree(theirs, "target", run.params)
+    target = weights_in(peer / f"{case}.target")
     state = agents.TrainState(run.params, target, agent.optimizer().init(run.params), np.float32(0))
     update, losses = jax.jit(agents.update, static_argnums=(0, 1)), []
     for step in range(UPDATES):
-        row = {name: array[step] for name, array in inputs.items()}
+        row = {name: array[step] for name, array in inputs.items() if name in FIELDS}
         discount = np.float32(agent.gamma**agent.n_step) * ~row["terminal"]
         batch = Batch(row["state"], row["action"], row["reward"], discount, row["next_state"])
-        weights = (
-            priorities.importance_weights(row["sampling_probabilities"]) if is_prioritized else 1.0
-        )
+        weights = 1.0
+        if is_prioritized and run.settings.online.importance_weights:
+            weights = priorities.importance_weights(row["sampling_probabilities"])
         state, loss = update(agent, run.spec, state, batch, weights, KEY, 1)
         losses.append(loss)
 
@@ -182,7 +228,7 @@ def test_updates_give_the_same_losses_and_parameters(peer, inputs, case):
         return np.linalg.norm(ours - expected) / np.linalg.norm(expected - before)
 
     errors = jax.tree.leaves(
-        jax.tree.map(error_of_step, run.params, state.params, tree(theirs, "next", run.params))
+        jax.tree.map(error_of_step, run.params, state.params, weights_in(peer / f"{case}.next"))
     )
     loss_error = np.abs(np.array([loss.total for loss in losses]) / theirs["losses"] - 1).max()
     print(
@@ -190,13 +236,27 @@ def test_updates_give_the_same_losses_and_parameters(peer, inputs, case):
     )
     assert loss_error < 1e-5
     assert np.max(errors) < 1e-4
-    assert is_prioritized == (case == "rainbow") == bool(len(theirs["priorities"]))
+    assert (
+        is_prioritized
+        == (case in ("rainbow", "qr-dqn", "full-rainbow", "der"))
+        == bool(len(theirs["priorities"]))
+    )
     if is_prioritized:
         ours = [priorities.from_losses(np.asarray(loss.td)) for loss in losses]
         np.testing.assert_allclose(ours, theirs["priorities"], rtol=1e-5)
 
 
-@pytest.mark.parametrize("case", ["dqn-adam-mse", "rainbow", "iqn"])
+def test_the_augmentation_differs_only_by_rounding_to_pixels(peer, inputs, monkeypatch):
+    draws = np.array([inputs["corners"]] * 2), np.array([inputs["brightness"]] * 2)
+    monkeypatch.setattr(RandomShift, "draws", lambda *_: draws)
+    states = inputs["state"][0]
+    ours = RandomShift()(Batch(states, None, None, None, states), KEY).state
+    assert np.abs(ours - 255 * np.load(peer / "augmented.npy")).max() <= 0.5001
+
+
+@pytest.mark.parametrize(
+    "case", ["dqn-adam-mse", "rainbow", "iqn", "qr-dqn", "full-rainbow", "der", "drq", "impala"]
+)
 def test_the_commands_open_a_run_given_only_its_game(peer, case, capsys):
     run = [
         str(peer / case),
@@ -208,7 +268,7 @@ def test_the_commands_open_a_run_given_only_its_game(peer, case, capsys):
     ]
     assert cli.main(["eval", *run, "--episodes", "1"]) == 0
     assert json.loads(capsys.readouterr().out)["lengths"] == [30]
-    if case != "iqn":  # whose probe costs 32 times as much
+    if case not in ("iqn", "impala"):  # whose probes cost many times as much
         assert cli.main(["probe", *run, "--states", "512"]) == 0
         assert json.loads(capsys.readouterr().out)["states"] == 512
 

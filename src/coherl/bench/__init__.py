@@ -3,6 +3,7 @@
 QUICK_SUITES = ("offline", "online", "evaluation", "startup")
 SUITES = (
     *QUICK_SUITES,
+    "rainbows",
     "iteration",
     "choices",
     "penalties",

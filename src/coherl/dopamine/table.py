@@ -346,7 +346,7 @@ FOREIGN = {
     "OfflineJaxRainbowAgent": f"{_LACKS_OFFLINE} --agent full_rainbow with --data, {_WITH_CQL}",
     "OfflineClassyCQLAgent": f"{_LACKS_OFFLINE} --agent dqn_adam with --data, 'Agent.head = @HLGauss()' {_WITH_CQL}",
     **dict.fromkeys(
-        ("RecycledDQNAgent", "RecycledRainbowAgent", "RecycledAtari100kRainbowAgent"),
+        ("RecycledDQNAgent", "RecycledRainbowAgent"),
         "Use --agent with coherl's own ReDo, as docs/remedies.md shows.",
     ),
     **dict.fromkeys(
