@@ -81,7 +81,7 @@ def fixed_noise(inputs, normals):
     jax.clear_caches()
     with (
         mock.patch.object(networks.NoisyNetwork, "sample_noise", staticmethod(noise)),
-        mock.patch("jax.random.randint", lambda *_, **__: next(corners)),
+        mock.patch("jax.random.randint", side_effect=corners),
         mock.patch("jax.random.normal", lambda _, shape: normals.reshape(shape)),
     ):
         yield

@@ -134,18 +134,15 @@ def test_noisy_duelling_layers_suit_each_head_and_are_quiet_in_evaluation(head):
     np.testing.assert_allclose(values, expected, atol=1e-4)
 
 
-def test_impala_wires_only_the_layers_that_one_convolution_writes_and_one_reads():
-    agent, spec = agents.Agent(agents.Scalar(), agents.ImpalaTorso(scale=2)), Spec(4)
-    shapes, states = core.network_shapes(agent, spec), np.zeros((1, 84, 84, 4), np.uint8)
+def test_impala_has_fifteen_convolutions_and_names_its_layers():
+    shapes = core.network_shapes(
+        agents.Agent(agents.Scalar(), agents.ImpalaTorso(scale=2)), Spec(4)
+    )
+    layers = shapes.params["params"]
+    channels = [layers[f"Conv_{number}"]["bias"].size for number in range(len(layers) - 2)]
+    assert channels == [32] * 5 + [64] * 10
+    assert shapes.layers["stack1_block2"] == (42, 42, 32)
     assert (shapes.layers["stacks"], shapes.layers["features"]) == ((11, 11, 64), (512,))
-    wiring = jax.eval_shape(
-        lambda p: core.apply(agent, spec, p, states, None), shapes.params
-    ).wiring
-    assert {name: wires.incoming[0] for name, wires in wiring.items()} == {
-        "stack1_block1": "Conv_1", "stack1_block2": "Conv_3", "stack2_block1": "Conv_6",
-        "stack2_block2": "Conv_8", "stack3_block1": "Conv_11", "stack3_block2": "Conv_13",
-        "features": "Dense_0",
-    }  # fmt: skip
 
 
 def augmented(part, states):

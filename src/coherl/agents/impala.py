@@ -34,12 +34,12 @@ class ImpalaTorso:
             x = nn.max_pool(x, (3, 3), strides=(2, 2), padding="SAME")
             for block in range(1, self.blocks + 1):
                 x = x + _residual(f"stack{stack}_block{block}", x, layers)
-        return layers.activate("stacks", x, has_own_weights=False).reshape(len(x), -1)
+        return layers.activate("stacks", x).reshape(len(x), -1)
 
 
 def _residual(name: str, x: Array, layers: Layers) -> Array:
     # Dopamine leaves these two convolutions at Flax's default initializer.
     layers, channels = replace(layers, kernel_init=INITIALIZERS["lecun"]), x.shape[-1]
-    x = layers.activate(f"{name}_input", x, has_own_weights=False)
+    x = layers.activate(f"{name}_input", x)
     x = layers.activate(name, layers.conv(channels, size=3)(x))
     return layers.conv(channels, size=3)(x)

@@ -80,14 +80,10 @@ class Layers:
             channels, (size, size), kernel_init=self.kernel_init, conv_general_dilated=product
         )
 
-    def activate(self, name: str, x: Array, *, has_own_weights: bool = True) -> Array:
-        """Applies the agent's activation to the outputs of the last layer, and keeps the result.
-
-        A residual sum has no weights of its own, since other paths also write and read it. It gets no `Wiring`.
-        """
+    def activate(self, name: str, x: Array) -> Array:
+        """Applies the agent's activation to the outputs of the last layer, and keeps the result."""
         name = self.record.unused(name)
-        if has_own_weights:
-            self.record.order.append(name)
+        self.record.order.append(name)
         if self.activation is None:
             return self.keep(name, nn.relu(x))
         activated, _ = _ACTIVATION.call(self.activation, x, self)
