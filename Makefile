@@ -46,4 +46,4 @@ gpu-audit: .venv-cuda
 	.venv-cuda/bin/python benchmarks/gpu_audit.py
 
 parity: .venv .venv-dopamine
-	DOPAMINE_PYTHON=.venv-dopamine/bin/python $(BIN)/pytest -q -s parity
+	DOPAMINE_PYTHON=.venv-dopamine/bin/python $(BIN)/pytest -q -s parity/test_parity.py parity/test_rlax.py
