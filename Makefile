@@ -12,7 +12,7 @@ EXTRAS := dev,minatar,tfds,video,wandb
 	touch .venv
 
 # Dopamine brings TensorFlow (3.3 GB), so it lives apart. The file pins all that is needed: rlax's own
-# dependencies would add a nightly TensorFlow Probability, which its TD losses do not use.
+# dependencies would add a nightly TensorFlow Probability over the one that Dopamine has.
 .venv-dopamine: benchmarks/dopamine-requirements.txt
 	$(PYTHON) -m venv $@
 	$@/bin/pip install --quiet --no-deps --requirement $< || { touch -t 200001010000 $@; false; }

@@ -23,6 +23,7 @@ dopamine_speed.apply_workarounds()
 
 import gin  # noqa: E402
 import jax  # noqa: E402
+import tensorflow as tf  # noqa: E402
 from dopamine.discrete_domains import run_experiment  # noqa: E402
 from dopamine.jax import networks  # noqa: E402
 from dopamine.jax.agents.full_rainbow import full_rainbow_agent  # noqa: E402
@@ -43,6 +44,7 @@ def train(gin_text, base_dir, network=None):
         runner = atari_100k_runner.DataEfficientAtariRunner(
             str(base_dir), atari_100k_agent, num_eval_episodes=1, num_eval_envs=1
         )
+        runner._summary_writer = tf.summary.create_noop_writer()  # it uses one, and makes none
     else:
         runner = run_experiment.create_runner(str(base_dir))
     runner.run_experiment()

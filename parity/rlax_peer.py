@@ -10,9 +10,15 @@ from unittest import mock
 
 import jax
 import numpy as np
+import optax
 
-sys.modules["distrax"] = mock.MagicMock()  # rlax imports it, but no TD loss uses it
+# distrax needs a nightly TensorFlow Probability. The TD losses take only a cross-entropy from it, so Optax's stands in.
+sys.modules["distrax"] = mock.MagicMock()
 import rlax  # noqa: E402
+
+rlax._src.distributions.categorical_cross_entropy = lambda labels, logits: (
+    optax.softmax_cross_entropy(logits, labels)
+)
 
 
 def loss(name, is_double, inputs, online, action, reward, discount, next_online, next_target):
