@@ -35,6 +35,12 @@ def cases() -> Iterator[tuple[str, steps.CompiledStep]]:
         yield name, steps.offline_step(settings, SPEC, num_lanes, OFFLINE_FRAMES, "gpu")
     for step in steps.online_steps(config.load("rainbow").settings, SPEC, num_lanes=1):
         yield f"online Rainbow: {step.name}", step
+    # Acting and storing are as without ReDo, and so are the updates between two recyclings.
+    for name, bindings in (("DER", []), ("DER with ReDo due", ["Agent.hooks = [@ReDo()]"])):
+        settings = config.load("der", bindings=bindings).settings
+        for step in steps.online_steps(settings, SPEC, num_lanes=1):
+            if not bindings or step.name == "update":
+                yield f"online {name}: {step.name}", step
 
 
 def h100() -> jax.sharding.Sharding:

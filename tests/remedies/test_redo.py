@@ -25,6 +25,13 @@ STATES = np.random.default_rng(0).integers(256, size=(64, *SPEC.state_shape), dt
 SILENT = [1, 2, 5]  # in every layer
 DQN = agents.Agent(head=agents.Scalar(), torso=agents.NatureTorso(width=16))
 IQN = dataclasses.replace(DQN, head=agents.Quantile(4, 4, 4, cosines=8))
+RAINBOW = agents.Agent(
+    agents.Categorical(5),
+    agents.GridTorso(width=16),
+    dense_layer=agents.Noisy(),
+    output_layer=agents.Duelling(),
+)
+IMPALA = dataclasses.replace(DQN, torso=agents.ImpalaTorso(16, channels=(8, 8), blocks=1))
 NORMED = dataclasses.replace(DQN, activation=remedies.LayerNorm())
 
 
@@ -78,9 +85,10 @@ def silenced(agent, layers):
     return params
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def outputs_of(agent, params, exploring=False):
-    return core.apply(agent, SPEC, params, STATES, None, exploring)
+@functools.partial(jax.jit, static_argnums=0)
+def outputs_of(agent, params):
+    """With the same noise each time, where there is any."""
+    return core.apply(agent, SPEC, params, STATES, None, exploring=True)
 
 
 def recycled(agent, params, redo=remedies.ReDo(threshold=0.0)):  # noqa: B008
@@ -106,7 +114,8 @@ CONVOLUTIONS = ["Conv_0", "Conv_1", "Conv_2"]
 NETWORKS = {
     "flattening": (DQN, [*CONVOLUTIONS, "Dense_0"]),
     "embedding": (IQN, [*CONVOLUTIONS, "Dense_1"]),
-    "residual": (with_torso(residual), ["Conv_0", "Conv_2", "Dense_0"]),
+    "noisy and duelling": (RAINBOW, ["Conv_0", "NoisyDense_0"]),
+    "residual": (IMPALA, ["Conv_1", "Conv_4", "Dense_0"]),
 }
 
 
@@ -118,6 +127,7 @@ def test_recycling_units_that_never_fire_keeps_every_value_and_wakes_them(name):
     before, after = outputs_of(agent, params), outputs_of(agent, state.params)
     assert np.ptp(before.values, axis=0).min() > 1e-3  # the values depend on the state
     np.testing.assert_array_equal(after.values, before.values)
+    assert len(logged) == len(layers)
     for layer in wired(agent):
         was, is_now = never_firing(before)[layer], never_firing(after)[layer]
         assert was[SILENT].all()
