@@ -3,9 +3,11 @@
 QUICK_SUITES = ("offline", "online", "evaluation", "startup")
 SUITES = (
     *QUICK_SUITES,
+    "rainbows",
     "iteration",
     "choices",
     "penalties",
+    "remedies",
     "probe",
     "memory",
     "data",
