@@ -168,5 +168,5 @@ def _hook_inputs(
     outputs = apply(agent, spec, state.params, batch.state, None)
     fresh = init(agent, spec, key_for(key, "fresh"), state.alpha)
     optimizer = optimizers.transformation(agent.optimizer)
-    wired = wiring.find(agent.network(spec), agent.head, spec)
+    wired = wiring.find(agent.network(spec), agent.head, spec)  # type: ignore[arg-type]
     return hooks.HookInputs(fresh, batch, outputs.layers, wired, optimizer, updates, key)

@@ -24,12 +24,6 @@ def multiply(left: Array, right: Array, precision: Precision, axes: str = "ij,jk
     return jnp.einsum(axes, left, right, preferred_element_type=jnp.float32)
 
 
-def sum_of_squares(x: Array) -> Array:
-    """As a product. The compiler would write plain squares out, to share them with Adam."""
-    rows = x.reshape(-1, *x.shape[-1:])
-    return jnp.einsum("i...,i...->...", rows, rows).sum()
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def dense(x: Array, kernel: Array, precision: Precision) -> Array:
     """[R, U] from `x` [R, F] and `kernel` [F, U]. The barriers keep the compiler from undoing the transposes."""

@@ -29,8 +29,9 @@ def pairwise(x: Array, y: Array) -> Array:
 
 def norm(arrays: Any) -> Array:
     """Of all the numbers in a tree of arrays."""
-    squares = cpu_products.sum_of_squares if compiling.for_cpu() else lambda x: jnp.sum(x * x)
-    return jnp.sqrt(sum(map(squares, jax.tree.leaves(arrays))))
+    # Without the barrier, a CPU writes the squares out to share them with Adam.
+    squares = [jnp.sum(x * compiling.cpu_barrier(x)) for x in jax.tree.leaves(arrays)]
+    return jnp.sqrt(sum(squares))
 
 
 def convolve(images: Array, kernel: Array, precision: Precision) -> Array:

@@ -86,7 +86,8 @@ def find(network: Network, head: heads.Head, spec: Spec) -> dict[str, Wiring]:
 
 def _run(network: Network, head: heads.Head, spec: Spec) -> _Pass:
     states, taus = jnp.zeros((1, *spec.state_shape), spec.dtype), heads.taus(head, None)
-    key, record, calls = jax.random.key(0), Record(), []
+    key, record = jax.random.key(0), Record()
+    calls: list[_Call] = []
 
     def noting(method: Callable[..., Any], arguments: Any, keywords: Any, context: Any) -> Any:
         if context.method_name != "__call__" or not arguments:

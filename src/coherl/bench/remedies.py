@@ -20,7 +20,7 @@ def measure(context: Context) -> Iterator[Figure]:
 
 def _redo(context: Context, mode: str, shared: dict[str, Any]) -> Iterator[Figure]:
     """On a CPU no window holds a whole period, so the recycling is timed at a short one and spread out."""
-    variants = ({}, _REDO, _REDO | {"ReDo.period_updates": _SHORT_PERIOD})
+    variants: list[dict[str, Any]] = [{}, _REDO, _REDO | {"ReDo.period_updates": _SHORT_PERIOD}]
     rigs = [Rig(context, "dqn_adam", (), shared | values) for values in variants]
     for rig in rigs:
         rig.rate()  # an update that recycles is compiled when it is first due

@@ -71,9 +71,9 @@ def translate(preset: list[Statement], given: list[Statement]) -> tuple[list[Sta
     ]
     bound = _by_parameter([*defaults, *([] if is_named else preset), *given])
     # Checked first, or a setting that is worked out from them would take the blame.
-    for binding in given:
-        if isinstance(binding, _Theirs) and binding.parameter in _SOURCES:
-            _apply(binding, bound)
+    for statement in given:
+        if isinstance(statement, _Theirs) and statement.parameter in _SOURCES:
+            _apply(statement, bound)
     if is_named:
         of_preset = {s.name for s in preset if isinstance(s, Binding)}
         undone = {name: value for name, value in table.PLAIN.items() if name in of_preset}

@@ -112,7 +112,7 @@ class OnlineLearner:
     def restore(self, lane: int, checkpoint: Checkpoint) -> None:
         self._rings = ring_io.restore(self._rings, lane, checkpoint.path / checkpoints.REPLAY)
         # The first release kept no tape.
-        notes = {"tape_seed": None, "tape": []} | checkpoint.notes
+        notes: dict[str, Any] = {"tape_seed": None, "tape": []} | checkpoint.notes
         self._counters[lane] = Counters(
             *(notes[field.name] for field in dataclasses.fields(Counters))
         )
