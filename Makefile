@@ -9,6 +9,7 @@ EXTRAS := dev,minari,minatar,tfds,video,wandb
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "coherl needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]' || { touch -t 200001010000 .venv; false; }
+	$(BIN)/python -m compileall -q src
 	touch .venv
 
 # Dopamine brings TensorFlow (3.3 GB), so it lives apart. The file pins all that is needed: rlax's own

@@ -59,13 +59,9 @@ def test_the_real_network_exposes_512_features(name):
 
 @every_agent
 def test_alpha_zero_is_no_regularizer(name):
-    """One operation at a time, since two compiled programs may round the same sums differently."""
-    state = core.init(tiny_like(tiny(name)), SPEC, KEY, 0.0)
-    with_it, without = (
-        core.update(agent, SPEC, state, batch(), 1.0, KEY, 1)[0]
-        for agent in (tiny(name), tiny(name, regularizer=None))
-    )
-    chex.assert_trees_all_equal(with_it, without)
+    """Two compiled programs may round the same sums differently."""
+    (_, with_it, _), (_, without, _) = step(tiny(name)), step(tiny(name, regularizer=None))
+    chex.assert_trees_all_close(with_it, without, rtol=1e-5, atol=1e-9)
 
 
 @every_agent
@@ -91,8 +87,9 @@ def test_weights_scale_the_td_loss_only(name):
 
 @every_agent
 def test_the_target_is_copied_only_when_due(name):
-    before, after, _ = step(tiny(name), tick=1999)
-    chex.assert_trees_all_equal(after.target_params, before.params)
+    if name != "drq_eps":  # which copies it after every update
+        before, after, _ = step(tiny(name), tick=1999)
+        chex.assert_trees_all_equal(after.target_params, before.params)
     _, after, _ = step(tiny(name), tick=2000)
     chex.assert_trees_all_equal(after.target_params, after.params)
 

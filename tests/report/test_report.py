@@ -213,7 +213,7 @@ def test_the_page_stands_alone_in_a_browser_and_names_stay_text(sweep, make_run,
     assert made.table("runs", run=f"'{name}")[0]["game"] == "'@<i>"
     assert name in made.text
     assert not re.search(r"<(script|i|b id|link)\b", made.page)
-    assert made.figures.keys() == figures.ALL.keys()
+    assert made.figures.keys() == figures.ALL.keys() - {"logged"}  # which --plot adds
     for kind, target in re.findall(r'(src|href)="([^"]*)"', made.page):
         if kind == "src":
             image = Image.open(
@@ -237,7 +237,7 @@ def test_the_page_stands_alone_in_a_browser_and_names_stay_text(sweep, make_run,
         (made.folder.parent / "report.html").as_uri(),
     ]
     dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
-    assert dom.count("<img ") == len(figures.ALL)
+    assert dom.count("<img ") == len(made.figures)
     assert '<td>=1+1,"&lt;script&gt;alert(1)&lt;é</td>' in dom
 
 

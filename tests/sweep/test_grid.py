@@ -10,6 +10,7 @@ from coherl.errors import UserError
 from coherl.sweep import grid
 from coherl.sweep.cells import Cells
 
+ONLINE = {"Offline.align_rewards": False}  # as training settles it for a run without data
 PONG = {"files": [], "flags": ["--game", "Pong"]}
 
 
@@ -99,9 +100,8 @@ def test_each_cell_is_what_train_would_load():
         "sweep.agents = ['dqn', 'rainbow']", "sweep.Agent.gamma = [0.5]", files=["cartpole.gin"]
     )
     for cell, agent in zip(found, ["dqn", "rainbow"], strict=True):
-        assert (
-            cell.bindings == config.load(agent, ["cartpole.gin"], ["Agent.gamma = 0.5"]).bindings()
-        )
+        alone = config.load(agent, ["cartpole.gin"], ["Agent.gamma = 0.5"], ONLINE)
+        assert cell.bindings == alone.bindings()
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_each_cell_is_what_train_would_load():
 def test_dopamines_names_mean_what_they_do_in_train(agent, binding):
     bindings = [binding, "Environment.game = 'Pong'", "Agent.torso = @NatureTorso()"]
     (cell,) = cells("sweep.seeds = [3]", *[f"sweep.agents = ['{agent}']"] * bool(agent), *bindings)
-    assert cell.bindings == config.load(agent, [], bindings, {"Run.seed": 3}).bindings()
+    assert cell.bindings == config.load(agent, [], bindings, ONLINE | {"Run.seed": 3}).bindings()
 
 
 def test_macros_feed_axes_and_can_be_axes():
@@ -282,12 +282,9 @@ def test_the_offline_files_are_iqn_offline_on_a_grid(sweep, file, runs, alphas):
     assert f"# {runs} runs" in (config.syntax.SHIPPED / file).read_text()
     assert len({cell.bindings["Run.alpha"] for cell in found}) == alphas
     values = {"Offline.data": None, "Environment.game": "Asterix", "Run.alpha": 0}
-    assert (
-        found[0].bindings
-        == config.load(
-            None, ["iqn_offline.gin"], ["Agent.torso = @NatureTorso()"], values
-        ).bindings()
-    )
+    values |= {"Offline.align_rewards": True}
+    alone = config.load(None, ["iqn_offline.gin"], ["Agent.torso = @NatureTorso()"], values)
+    assert found[0].bindings == alone.bindings()
     listed = sweep(files=[file], flags=["--dry_run", "--agent", "rainbow", "--seed", 0])
     assert listed.out.startswith("rainbow_Asterix")
     assert "No data was checked" in listed.err

@@ -9,7 +9,7 @@ from support import SMALL_BATCH
 
 SHRUNK = [
     "--seed", "0", "--iterations", "3", "--probe_states", "256", "--eval_steps", "20", "--gin_bindings",
-    "Online.iteration_steps = 400", "Online.warmup_steps = 1180", "Offline.iteration_updates = 5",
+    "Online.iteration_steps = 1400", "Online.warmup_steps = 4180", "Offline.iteration_updates = 5",
     "Environment.max_episode_steps = 20", "sweep.arms = [{'Run.alpha': 0.1}]", "Evaluation.max_envs = 1",
     SMALL_BATCH,
 ]  # fmt: skip
