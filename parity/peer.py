@@ -96,7 +96,7 @@ def q_values(agent, states):
     def outputs(*arguments):
         return jax.vmap(
             lambda state: agent.network_def.apply(agent.online_params, state, *arguments)
-        )(states)
+        )(agent.preprocess_fn(states))
 
     if count := getattr(agent, "num_quantile_samples", None):
         with fixed_taus((np.arange(count, dtype=np.float32) + 0.5) / count):

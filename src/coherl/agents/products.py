@@ -29,9 +29,11 @@ def pairwise(x: Array, y: Array) -> Array:
 
 def norm(arrays: Any) -> Array:
     """Of all the numbers in a tree of arrays."""
+    leaves = jax.tree.leaves(arrays)
+    if not compiling.for_cpu():  # a sum for each array would be a launch for each
+        leaves = [jnp.concatenate([x.ravel() for x in leaves])]
     # Without the barrier, a CPU writes the squares out to share them with Adam.
-    squares = [jnp.sum(x * compiling.cpu_barrier(x)) for x in jax.tree.leaves(arrays)]
-    return jnp.sqrt(sum(squares))
+    return jnp.sqrt(sum(jnp.sum(x * compiling.cpu_barrier(x)) for x in leaves))
 
 
 def convolve(images: Array, kernel: Array, precision: Precision) -> Array:
