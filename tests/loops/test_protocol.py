@@ -150,7 +150,7 @@ def test_data_keeps_its_action_set_and_the_probe_takes_either(coherl, breakout, 
 
 def test_an_id_that_turns_sticky_actions_back_on_draws_a_notice(capsys):
     config.load("der", values={"Environment.game": "ALE/Pong-v5"})
-    assert "would turn off" in capsys.readouterr().err
+    assert "this run has sticky actions at 0.25" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("file", "size"), [("atari_100k.gin", 26), ("atari_5.gin", 5)])

@@ -102,7 +102,10 @@ def of_game_id(config: Config) -> Iterator[str]:
     elif not sticky:
         yield f"An id in -v4 turns sticky actions off. To play with them, bind Environment.sticky = {games.STICKY}."
     elif (preset := config.bound.settings.get((Environment, "sticky"))) and preset.value == 0:
-        yield f"Warning: the game's id means sticky actions at {sticky}, which {preset.where} would turn off."
+        yield (
+            f"Warning: this run has sticky actions at {sticky}, as the game's id means, although {preset.where} "
+            "has none. To play without them, give the game's plain name, such as Pong."
+        )
     if games.id_skips_at_random(name):
         yield "Warning: the game's id means a random skip of 2 to 4 frames, but coherl always skips 4."
 
