@@ -23,7 +23,7 @@ from coherl.replay.selection import Selection
 _GAMES = ("Breakout", "Seaquest")
 _PLAY_STEPS = 40_000
 _SHARDS = 10
-# With frequent rewards, with rare ones, and with so few that the check does all the work that it may.
+# With frequent rewards, with rare ones, and with too few to decide on.
 _CHECKED_GAMES = ("Asterix", "Pong", "Zaxxon")
 _CHECKED_STEPS = 10_000
 
