@@ -19,6 +19,7 @@ from coherl.agents import agent as agents
 from coherl.batch import Batch
 from coherl.config import saved
 from coherl.dopamine import checkpoints, table
+from coherl.dopamine.defaults import defaults
 from coherl.replay import priorities
 
 UPDATES, BATCH = 3, 8
@@ -285,6 +286,6 @@ def test_the_table_has_every_setting(peer):
 def test_the_table_has_the_same_defaults(peer, agent):
     theirs, ours = (
         json.loads((peer / "parameters.json").read_text()),
-        table.defaults(agent, is_todays=True),
+        defaults(agent, is_todays=True),
     )
     assert ours == {name: theirs[name] for name in ours}

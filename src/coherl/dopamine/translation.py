@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from coherl.dopamine import labs, table
+from coherl.dopamine.defaults import PLAIN, built_in, defaults
 from coherl.dopamine.table import AGENT_NAME, ATARI_100K_AGENT, DQN, DR3_AGENT, FULL, IQN, RAINBOW
 from coherl.errors import UserError, require, suggest
 from coherl.gin_text import macros
@@ -62,26 +63,26 @@ def translate(preset: list[Statement], given: list[Statement]) -> tuple[list[Sta
     buffer = next(
         (binding.selector for binding in last.values() if binding.selector in table.BUFFERS), None
     )
-    by_default = table.defaults(agent, is_todays=buffer == "ReplayBuffer") | lab.defaults
+    by_default = defaults(agent, is_todays=buffer == "ReplayBuffer") | lab.defaults
     unbound = {
         name: value for name, value in by_default.items() if name not in last or name in unread
     }
-    defaults = [
+    implied = [
         _Theirs.of(name, value, _DEFAULTS, is_shipped=True) for name, value in unbound.items()
     ]
-    bound = _by_parameter([*defaults, *([] if is_named else preset), *given])
+    bound = _by_parameter([*implied, *([] if is_named else preset), *given])
     # Checked first, or a setting that is worked out from them would take the blame.
     for statement in given:
         if isinstance(statement, _Theirs) and statement.parameter in _SOURCES:
             _apply(statement, bound)
     if is_named:
         of_preset = {s.name for s in preset if isinstance(s, Binding)}
-        undone = {name: value for name, value in table.PLAIN.items() if name in of_preset}
+        undone = {name: value for name, value in PLAIN.items() if name in of_preset}
         fixed = [
             Binding.of(name, value, _DEFAULTS, is_shipped=True)
-            for name, value in (undone | table.built_in(agent) | lab.built_in).items()
+            for name, value in (undone | built_in(agent) | lab.built_in).items()
         ]
-        given = [*fixed, *defaults, *given]
+        given = [*fixed, *implied, *given]
     ours = [
         new for s in preset + given for new in (_apply(s, bound) if isinstance(s, _Theirs) else [s])
     ]
