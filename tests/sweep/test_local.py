@@ -89,6 +89,26 @@ done
     assert summary.count("its process got signal 9, perhaps for lack of memory") == 3
 
 
+@pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs cores"
+)
+def test_no_two_processes_share_a_core(sweep, monkeypatch, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f"""#!{sys.executable}
+import os, time
+time.sleep(1)  # as for the imports
+print(sorted(os.sched_getaffinity(0)))
+raise SystemExit(1)
+""")
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    sweep("sweep.seeds = [0, 1]", flags=["--workers", 2], status=1)
+    first, second = (
+        ast.literal_eval(log.read_text()) for log in sweep.base_dir.glob("*/train.log")
+    )
+    assert sorted(first + second) == sorted(os.sched_getaffinity(0))
+
+
 @pytest.mark.parametrize("file", ["alpha_sweep.gin", "paper_offline.gin", "paper_online.gin"])
 def test_each_shipped_file_runs(sweep, script, request, breakout, tmp_path, file):
     (tmp_path / "Breakout").symlink_to(breakout)
@@ -129,9 +149,18 @@ class TestSlots:
         assert len(local.slots(None, 100, 70 * 10**9)) == 1
         assert len(local.slots(12, 100, 7 * 10**9)) == 12
 
+    def test_the_cores_are_dealt_out_if_there_are_enough(self):
+        def cores(workers):
+            return [slot.cores for slot in local.slots(workers, 100, 0)]
+
+        assert cores(1) == [tuple(range(8))]
+        assert cores(3) == [(0, 3, 6), (1, 4, 7), (2, 5)]
+        assert cores(9) == [()] * 9
+
     def test_one_for_each_gpu(self, monkeypatch, tmp_path):
         def gpus(workers=None):
-            return [slot.get("CUDA_VISIBLE_DEVICES") for slot in local.slots(workers, 100, 0)]
+            pool = local.slots(workers, 100, 0)
+            return [slot.environment.get("CUDA_VISIBLE_DEVICES") for slot in pool]
 
         (tmp_path / "jax_plugins").mkdir()
         (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU-a\necho GPU-b\n")
@@ -147,7 +176,7 @@ class TestSlots:
         for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
             monkeypatch.delenv(name, raising=False)
         shares = [
-            (slot["XLA_CLIENT_MEM_FRACTION"], slot["COHERL_GIVEN_GPU"])
+            (slot.environment["XLA_CLIENT_MEM_FRACTION"], slot.environment["COHERL_GIVEN_GPU"])
             for slot in local.slots(3, 100, 0)
         ]
         assert shares == [("0.465", "1"), ("0.950", "1"), ("0.465", "1")]

@@ -40,7 +40,7 @@ def on_this_machine(grid: Grid, base_dir: Path, workers: int | None) -> list[Sta
         progress.say(
             f"Running {runs:,}{packed}, {len(pool)} at a time. Each writes train.log in its folder."
         )
-        uses_gpus = any(devices.POOL_VARIABLE in slot for slot in pool)
+        uses_gpus = any(devices.POOL_VARIABLE in slot.environment for slot in pool)
         if not uses_gpus and (warning := devices.idle_gpu_warning()):
             progress.say(warning)
         local.run(due, pool)

@@ -23,7 +23,13 @@ from coherl.sweep.status import Status
 _PROCESS_BYTES = 1_500_000_000  # allowed for a process, apart from its replays
 _POLL_SECONDS, _PROGRESS_SECONDS, _STOP_SECONDS = 0.1, 2.0, 5.0
 
-Slot = dict[str, str]  # a place in the pool, as the environment variables of its process
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """A place in the pool."""
+
+    environment: dict[str, str]
+    cores: tuple[int, ...] = ()  # to which its process keeps; without any, it may use all
 
 
 @dataclasses.dataclass
@@ -48,14 +54,24 @@ def slots(workers: int | None, packs: int, replay_bytes: int) -> list[Slot]:
     # The threads of the probe.
     threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // workers)))}
     if not gpus:
-        return [threads] * workers
+        return [Slot(threads, own) for own in _shares_of_cores(workers)]
     dealt = [gpus[number % len(gpus)] for number in range(workers)]
     return [
-        threads
-        | jax_defaults.card_share(dealt.count(gpu))
-        | {"CUDA_VISIBLE_DEVICES": gpu, POOL_VARIABLE: "1"}
+        Slot(
+            threads
+            | jax_defaults.card_share(dealt.count(gpu))
+            | {"CUDA_VISIBLE_DEVICES": gpu, POOL_VARIABLE: "1"}
+        )
         for gpu in dealt
     ]
+
+
+def _shares_of_cores(workers: int) -> list[tuple[int, ...]]:
+    """XLA starts a thread for each core that it may use, and those of several processes hinder each other."""
+    cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+    if workers > len(cores):
+        return [()] * workers
+    return [tuple(cores[number::workers]) for number in range(workers)]
 
 
 def _may_use(plugin: str) -> bool:
@@ -135,8 +151,10 @@ def _start(pack: Sequence[Status], slot: Slot) -> _Running | None:
             stdout=logs[0],
             stderr=logs[0],
             pass_fds=[log.fileno() for log in logs],  # an open log is the claim
-            env=os.environ | slot,
+            env=os.environ | slot.environment,
         )
+        if slot.cores:  # long before it has imported JAX
+            psutil.Process(process.pid).cpu_affinity(list(slot.cores))
     for status in taken:
         progress.say(
             f"{'Resumed' if status.iterations_done else 'Started'}  {status.job.path.name}"
