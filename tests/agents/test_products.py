@@ -1,5 +1,7 @@
 """The hand-written gradients, against NumPy."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -33,6 +35,25 @@ def test_dense(monkeypatch, rows, features, precision, is_native):
         assert ours.dtype == np.float32
         # Rounding to bfloat16 gives 2e-3.
         assert np.linalg.norm(ours - expected) < 2e-5 * np.linalg.norm(expected)
+
+
+@pytest.mark.skipif(not compiling.cpu_has_bfloat16(), reason="needs bfloat16 instructions")
+@pytest.mark.parametrize("rows", [32, 2048])
+def test_the_cpus_compiler_keeps_all_three_products_in_bfloat16(rows):
+    @compiling.jit(static=0)
+    def with_gradients(x, kernel, slopes):
+        product, backward = jax.vjp(lambda *pair: products.dense(*pair, "bfloat16"), x, kernel)
+        return product, *backward(slopes)
+
+    shapes = [
+        jax.ShapeDtypeStruct(shape, np.float32)
+        for shape in ((rows, 7744), (7744, 512), (rows, 512))
+    ]
+    with jax.default_device(jax.devices("cpu")[0]):
+        text = with_gradients.for_platform("cpu").lower(*shapes).compile().as_text()
+    types = dict(re.findall(r"(%\S+) = (\w+)\[", text))
+    operands = re.findall(r" dot\((%\S+), (%\S+)\)", text)
+    assert [(types[left], types[right]) for left, right in operands] == [("bf16", "bf16")] * 3
 
 
 @pytest.mark.parametrize(

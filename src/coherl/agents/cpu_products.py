@@ -27,7 +27,7 @@ def multiply(left: Array, right: Array, precision: Precision, axes: str = "ij,jk
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def dense(x: Array, kernel: Array, precision: Precision) -> Array:
     """[R, U] from `x` [R, F] and `kernel` [F, U]. The barriers keep the compiler from undoing the transposes."""
-    if _streams_kernel(x, kernel):
+    if _streams_kernel(x, kernel, precision):
         return multiply(_transposed(x), kernel, precision, "fr,fu->ru")
     return multiply(x, kernel, precision)
 
@@ -36,22 +36,27 @@ def _dense_backward(
     precision: Precision, operands: tuple[Array, Array], slopes: Array
 ) -> tuple[Array, Array]:
     x, kernel = operands
-    if _streams_kernel(x, kernel):
+    if _streams_kernel(x, kernel, precision):
         by_x = jax.lax.optimization_barrier(multiply(kernel, slopes, precision, "fu,ru->fr")).T
         return by_x, multiply(_transposed(x), slopes, precision)
-    by_kernel = jax.lax.optimization_barrier(multiply(_transposed(slopes), x, precision)).T
-    # Flattening writes it out in the kernel's order. The optimizer would otherwise read it in strides, twice.
-    by_kernel = jax.lax.optimization_barrier(by_kernel.ravel()).reshape(kernel.shape)
-    return multiply(slopes, kernel, precision, "ru,fu->rf"), by_kernel
+    by_kernel = jax.lax.optimization_barrier(multiply(_transposed(slopes), x, precision))
+    return multiply(slopes, kernel, precision, "ru,fu->rf"), _transposed(by_kernel)
 
 
-def _streams_kernel(x: Array, kernel: Array) -> bool:
-    """The usual routine repacks the kernel, which a few rows do not repay."""
+def _streams_kernel(x: Array, kernel: Array, precision: Precision) -> bool:
+    """The usual routine repacks the kernel, which a few rows do not repay. But only it has bfloat16 instructions."""
+    if precision == "bfloat16" and compiling.cpu_has_bfloat16():
+        return False
     return 1 < len(x) <= _FEW_ROWS and kernel.size > 2**20
 
 
 def _transposed(matrix: Array) -> Array:
-    return jax.lax.optimization_barrier(matrix.T)
+    """Flattening writes it out row by row.
+
+    The compiler would otherwise only relabel the axes. The optimizer then reads in strides, and a product in bfloat16
+    falls back to float32.
+    """
+    return jax.lax.optimization_barrier(matrix.T.ravel()).reshape(matrix.shape[::-1])
 
 
 @jax.custom_vjp
