@@ -23,7 +23,7 @@ from typing import Any
 from unittest import mock
 
 from coherl.errors import require
-from coherl.support import progress
+from coherl.support import cores, progress
 
 _PEER_SCRIPT = Path(__file__).parents[3] / "benchmarks" / "dopamine_speed.py"
 
@@ -151,7 +151,7 @@ def hardware() -> dict[str, Any]:
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     return {
         "cpu": model[1] if model else platform.processor(),
-        "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
+        "cores": len(cores.usable()),
         "device": jax.local_devices()[0].device_kind,
         "jax": jax.__version__,
     }

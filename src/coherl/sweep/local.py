@@ -16,7 +16,7 @@ import psutil
 
 from coherl.backend import jax_defaults
 from coherl.loops.devices import POOL_VARIABLE
-from coherl.support import memory, progress
+from coherl.support import cores, memory, progress
 from coherl.sweep.jobs import Attempt, Job
 from coherl.sweep.status import Status
 
@@ -42,17 +42,19 @@ class _Running:
 
 def slots(workers: int | None, packs: int, replay_bytes: int) -> list[Slot]:
     """By default one for each GPU, or else for each core, as far as memory goes."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    num_cores = len(cores.usable())
     gpus = _gpus()
     if workers is None:
-        places = 1 if _may_use("libtpu") else cores  # one process takes all of a host's TPUs
+        places = 1 if _may_use("libtpu") else num_cores  # one process takes all of a host's TPUs
         on_host = 0 if gpus else replay_bytes
         workers = max(
             1, min(len(gpus) or places, memory.available_bytes() // (_PROCESS_BYTES + on_host))
         )
     workers = min(workers, packs)
     # The threads of the probe.
-    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // workers)))}
+    threads = {
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, num_cores // workers)))
+    }
     if not gpus:
         return [Slot(threads, own) for own in _shares_of_cores(workers)]
     dealt = [gpus[number % len(gpus)] for number in range(workers)]
@@ -68,10 +70,10 @@ def slots(workers: int | None, packs: int, replay_bytes: int) -> list[Slot]:
 
 def _shares_of_cores(workers: int) -> list[tuple[int, ...]]:
     """XLA starts a thread for each core that it may use, and those of several processes hinder each other."""
-    cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
-    if workers > len(cores):
+    usable = cores.usable()
+    if sys.platform != "linux" or workers > len(usable):
         return [()] * workers
-    return [tuple(cores[number::workers]) for number in range(workers)]
+    return [tuple(usable[number::workers]) for number in range(workers)]
 
 
 def _may_use(plugin: str) -> bool:

@@ -1,14 +1,12 @@
 """Work on many files at once. Threads suffice: inflating and NumPy release the interpreter's lock."""
 
 import contextlib
-import os
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
-from coherl.support import progress
+from coherl.support import cores, progress
 
 MAX_DEFAULT_WORKERS = 8
 
@@ -32,8 +30,7 @@ def mapped(
         with lock:
             advance(amount)
 
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    pool = ThreadPoolExecutor(workers or min(cores, MAX_DEFAULT_WORKERS))
+    pool = ThreadPoolExecutor(workers or min(len(cores.usable()), MAX_DEFAULT_WORKERS))
     try:
         yield pool.map(lambda item: work(item, advance_or_stop), items)
     finally:
