@@ -137,3 +137,19 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(monkeypatch, termin
         assert re.search(r"\rWorking: +25%.*01:00.*steps/s", screen.getvalue())
     else:
         assert screen.getvalue() == "Working: 25/100 steps, 1.2/s, 01:00 left\n"
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+@pytest.mark.parametrize("in_bursts", [False, True])
+def test_work_that_ends_in_bursts_is_timed_by_its_mean_rate(monkeypatch, terminal, in_bursts):
+    clock, screen = [0.0], io.StringIO()
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(progress.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr("tqdm.std.time", lambda: clock[0])
+    with progress.track("Sweep", 100, "iterations", in_bursts) as advance:
+        for seconds, amount in (100.0, 1), (120.0, 19):
+            clock[0] = seconds
+            advance(amount)
+    # A fifth took two minutes.
+    assert ("08:00" in screen.getvalue()) == in_bursts

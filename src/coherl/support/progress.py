@@ -36,8 +36,11 @@ def cancelled_by(event: threading.Event) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def track(label: str, total: int, unit: str) -> Iterator[Advance]:
-    """Yields a function to call with each amount of work done; shows the rate and the time left."""
+def track(label: str, total: int, unit: str, in_bursts: bool = False) -> Iterator[Advance]:
+    """Yields a function to call with each amount of work done; shows the rate and the time left.
+
+    The rate is the recent one, since a warm-up is far faster. For work that ends `in_bursts`, it is the mean so far.
+    """
     cancelled = _cancelled.get()
 
     def advance(amount: int) -> None:
@@ -45,20 +48,27 @@ def track(label: str, total: int, unit: str) -> Iterator[Advance]:
             raise CancelledError
         show(amount)
 
-    with _shown(label, total, unit) as show:
+    with _shown(label, total, unit, in_bursts) as show:
         yield advance
 
 
 @contextlib.contextmanager
-def _shown(label: str, total: int, unit: str) -> Iterator[Advance]:
+def _shown(label: str, total: int, unit: str, in_bursts: bool) -> Iterator[Advance]:
     if sys.stderr.isatty():
         with tqdm(
-            desc=label, total=total, unit=f" {unit}", leave=False, delay=0.5, dynamic_ncols=True
+            desc=label,
+            total=total,
+            unit=f" {unit}",
+            leave=False,
+            delay=0.5,
+            dynamic_ncols=True,
+            smoothing=0 if in_bursts else 0.3,
         ) as bar:
             yield bar.update
         return
 
-    done, last_line = 0, (0, time.monotonic())
+    done, start = 0, (0, time.monotonic())
+    last_line = start
     next_line = last_line[1] + QUIET_SECONDS
 
     def advance(amount: int) -> None:
@@ -66,8 +76,8 @@ def _shown(label: str, total: int, unit: str) -> Iterator[Advance]:
         done += amount
         now = time.monotonic()
         if now >= next_line and done > last_line[0]:
-            # The recent rate, since a warm-up is far faster.
-            rate = (done - last_line[0]) / (now - last_line[1])
+            done_then, then = start if in_bursts else last_line
+            rate = (done - done_then) / (now - then)
             left = tqdm.format_interval(max(total - done, 0) / rate)
             estimate = f", {rate:{',.1f' if rate >= 1 else '.2g'}}/s, {left} left"
             # Its rate would promise weeks.

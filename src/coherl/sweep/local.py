@@ -102,7 +102,7 @@ def run(due: Sequence[Sequence[Status]], pool: Sequence[Slot]) -> None:
     iterations = sum(status.iterations - status.iterations_done for pack in due for status in pack)
     next_look = 0.0
     try:
-        with progress.track("Sweep", iterations, "iterations") as advance:
+        with progress.track("Sweep", iterations, "iterations", in_bursts=True) as advance:
             while waiting or running:
                 while waiting and free:
                     if started := _start(waiting.popleft(), free[0]):
