@@ -1,5 +1,6 @@
 """The MinAtar study: its design, and its script, shrunk."""
 
+import collections
 import csv
 import re
 
@@ -13,11 +14,11 @@ SHRUNK = [
     "Environment.max_episode_steps = 20", "sweep.arms = [{'Run.alpha': 0.1}]", "Evaluation.max_envs = 1",
     SMALL_BATCH,
 ]  # fmt: skip
-HELD_OUT = {"MinAtar/Freeway-v1", "MinAtar/SpaceInvaders-v1"}
+GAMES = {"MinAtar/Breakout-v1", "MinAtar/Freeway-v1"}
 
 
 def design(sweep, file):
-    """The games and the arms of a stage, in which every pair must have five seeds."""
+    """The games and the arms of a sweep, in which every pair must have five seeds."""
     cells = [
         re.fullmatch(r"iqn_(.+?)_(alpha=.+?)_seed=\d(.*)", name).groups()
         for name in sweep.names(files=[file])
@@ -27,22 +28,27 @@ def design(sweep, file):
     return games, arms
 
 
-def test_results_come_from_other_games_than_the_choice_of_alpha(sweep):
-    tuned_on, tried = design(sweep, "study_alpha.gin")
-    reported_on, chosen = design(sweep, "study.gin")
-    assert len(tuned_on) == 1
-    assert len(reported_on - tuned_on) == len(reported_on) == 2
-    assert ("alpha=0", "") in chosen
-    assert chosen < tried
-    assert len(chosen) == 4
+def test_every_penalty_gets_the_same_alphas(sweep):
+    games, arms = design(sweep, "study_controls.gin")
+    alphas = collections.defaultdict(set)
+    for alpha, rest in arms:
+        alphas[rest.rpartition("=")[2]].add(float(alpha.removeprefix("alpha=")))
+    tried = {0.003, 0.03, 0.3}
+    controls = dict.fromkeys(("FeatureNorm", "DR3", "Leverage"), tried)
+    assert games == {game.replace("/", "-") for game in GAMES}
+    assert alphas == {"": {0, *tried}, "LayerNorm": {0}, **controls}
+
+
+@pytest.mark.parametrize(("file", "count"), [("study_alpha.gin", 7), ("study.gin", 4)])
+def test_the_first_releases_sweeps_keep_their_arms(sweep, file, count):
+    assert len(design(sweep, file)[1]) == count
 
 
 @pytest.mark.usefixtures("started")
-def test_the_script_goes_from_logs_to_both_reports(script, tmp_path):
+def test_the_script_goes_from_logs_to_the_report(script, tmp_path):
     out = tmp_path / "my study"
     script("study.sh", out, *SHRUNK, overrides={"collect": ("--steps", 300)})
-    for stage, games in (("study_alpha", {"MinAtar/Breakout-v1"}), ("study", HELD_OUT)):
-        with (out / f"{stage}_files/runs.csv").open(encoding="utf-8-sig") as file:
-            runs = list(csv.DictReader(file))
-        assert {run["game"] for run in runs} == games
-        assert all(0 < float(run["d_eff_fraction"]) <= 1 + 1e-9 for run in runs)
+    with (out / "report_files/runs.csv").open(encoding="utf-8-sig") as file:
+        runs = list(csv.DictReader(file))
+    assert {run["game"] for run in runs} == GAMES
+    assert all(0 < float(run["d_eff_fraction"]) <= 1 + 1e-9 for run in runs)
