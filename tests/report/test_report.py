@@ -176,6 +176,23 @@ def test_a_baseline_that_never_scores_is_not_replaced_by_an_arm_that_does(make_r
     assert "“alpha = 0” has no mean return above 0 in MinAtar/A, MinAtar/B" in made.text
 
 
+@pytest.mark.parametrize(
+    "remedy",
+    [
+        {"Agent.activation": "@LayerNorm()"},
+        {"Agent.optimizer": "@Clipped()"},
+        {"Agent.hooks": "(@ReDo(),)"},
+    ],
+)
+def test_the_plain_agent_is_the_baseline_beside_a_remedy(make_run, report, remedy):
+    for game in ("MinAtar/A", "MinAtar/B"):
+        make_run(f"{game}/plain", game, agent="dqn", eval_return=2)
+        make_run(f"{game}/remedy", game, agent="dqn", settings=remedy, eval_return=3)
+    made = report()
+    assert [row["return_at_1"] for row in made.table("normalization")] == ["2", "2"]
+    assert [row["probability"] for row in made.table("improvement")] == ["1"]
+
+
 def test_each_penalty_is_set_against_its_own_baseline(make_run, report):
     for agent in ("dqn", "iqn"):
         make_run(agent, agent=agent, eval_return=1)

@@ -10,7 +10,7 @@ import numpy as np
 from coherl.errors import require
 from coherl.gin_text import presets
 from coherl.gin_text.presets import Preset
-from coherl.gin_text.syntax import Reference, from_text
+from coherl.gin_text.syntax import Reference, from_text, references_in
 from coherl.report.run import RETURNS, LoggedRun
 from coherl.runs import sameness
 from coherl.runs.sameness import Bindings
@@ -130,15 +130,18 @@ def _title(preset: Preset | None) -> str:
 
 
 def _order(pool: _Pool) -> tuple[object, ...]:
-    """By agent, mode and penalty, and then by the other settings."""
+    """By agent, mode, penalty and the number of parts beyond its preset's, and then by the other settings."""
     settings = pool.settings
     agent = presets.NAMES.index(pool.preset.name) if pool.preset else len(presets.NAMES)
     regularizer = settings.get(_REGULARIZER, "")
     # No penalty comes first, and then the paper's.
     is_other = regularizer != "" and from_text(regularizer) != Reference("LogSumExp")
     penalty = (is_other, regularizer, _numbers_first(settings[ALPHA]))
+    # The plain agent comes before one with LayerNorm, say, since the first group may be the baseline.
+    own = settings.keys() - (pool.preset.agreements(settings) if pool.preset else set())
+    other_parts = len(references_in([from_text(settings[name]) for name in own]))
     rest = [(name, _numbers_first(text)) for name, text in settings.items()]
-    return agent, settings[_MODE], penalty, rest
+    return agent, settings[_MODE], penalty, other_parts, rest
 
 
 def _numbers_first(text: str) -> tuple[float, str]:
