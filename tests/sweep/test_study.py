@@ -34,7 +34,7 @@ def test_every_penalty_gets_the_same_alphas(sweep):
     for alpha, rest in arms:
         alphas[rest.rpartition("=")[2]].add(float(alpha.removeprefix("alpha=")))
     tried = {0.003, 0.03, 0.3}
-    controls = dict.fromkeys(("FeatureNorm", "DR3", "Leverage"), tried)
+    controls = dict.fromkeys(("FeatureNorm", "DR3", "Leverage", "CQL"), tried)
     assert games == {game.replace("/", "-") for game in GAMES}
     assert alphas == {"": {0, *tried}, "LayerNorm": {0}, **controls}
 
