@@ -21,6 +21,8 @@ TINY = (
 )  # fmt: skip
 # A binding. Without the compiler's optimizations, most of a tiny run's time goes into stacking frames.
 SMALL_BATCH = "Agent.batch_size = 4"
+# Compiler options for a program that a test runs so often that it repays the optimizations.
+OPTIMIZED = {"xla_backend_optimization_level": 2}
 
 
 def watched_run(mode, data):

@@ -12,12 +12,13 @@ from coherl.replay.feeds import Feed
 from coherl.replay.rows import Window
 from coherl.replay.tiles import Frames
 
-from support import crc
+from support import OPTIMIZED, crc
 
 WINDOW = Window(4, 3)
 KEYS = jax.random.split(jax.random.key(0))
 batch_of = jax.jit(
-    lambda data, lane, ticks, offset: data.batches(lane, KEYS[lane], ticks, WINDOW, 32)(offset)
+    lambda data, lane, ticks, offset: data.batches(lane, KEYS[lane], ticks, WINDOW, 32)(offset),
+    compiler_options=OPTIMIZED,
 )
 
 

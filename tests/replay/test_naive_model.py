@@ -17,9 +17,10 @@ from coherl.backend import lanes
 from coherl.batch import Spec
 from coherl.replay import ring, ring_io, rows, store
 
-from support import play_into, sample
+from support import OPTIMIZED, play_into
 
 GAMMA = 0.5  # sums are then exact
+sample = jax.jit(ring.sample, static_argnums=(1, 2, 4), compiler_options=OPTIMIZED)
 
 # (length, game over).
 EPISODES = st.lists(st.tuples(st.integers(1, 12), st.booleans()), min_size=1, max_size=12)
