@@ -14,13 +14,12 @@ import numpy as np
 import pytest
 
 from coherl import cli, config, replay
-from coherl.agents import Quantile, RandomShift, noisy
-from coherl.agents import agent as agents
+from coherl.agents import Quantile, RandomShift, core, noisy
 from coherl.batch import Batch
-from coherl.config import saved
 from coherl.dopamine import checkpoints, table
 from coherl.dopamine.defaults import defaults
 from coherl.replay import priorities
+from coherl.training import saved
 
 UPDATES, BATCH = 3, 8
 N, K, N_PRIME = 8, 4, 6  # all different, which is how the peer tells the draws apart
@@ -197,7 +196,7 @@ def fixed_draws(inputs, monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_a_checkpoint_gives_the_same_q_values(peer, inputs, case):
     run = opened(peer, case)
-    outputs = agents.apply(run.settings.agent, run.spec, run.params, inputs["state"][0], None)
+    outputs = core.apply(run.settings.agent, run.spec, run.params, inputs["state"][0], None)
     ours, theirs = (
         run.settings.agent.head.q_values(outputs.values),
         np.load(peer / f"{case}.npz")["q_values"],
@@ -213,8 +212,8 @@ def test_updates_give_the_same_losses_and_parameters(peer, inputs, case):
     run, theirs = opened(peer, case), np.load(peer / f"{case}.npz")
     agent, is_prioritized = run.settings.agent, run.settings.online.prioritized
     target = weights_in(peer / f"{case}.target")
-    state = agents.TrainState(run.params, target, agent.optimizer().init(run.params), np.float32(0))
-    update, losses = jax.jit(agents.update, static_argnums=(0, 1)), []
+    state = core.TrainState(run.params, target, agent.optimizer().init(run.params), np.float32(0))
+    update, losses = jax.jit(core.update, static_argnums=(0, 1)), []
     for step in range(UPDATES):
         row = {name: array[step] for name, array in inputs.items() if name in FIELDS}
         discount = np.float32(agent.gamma**agent.n_step) * ~row["terminal"]

@@ -11,10 +11,10 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from coherl import agents, cli, remedies, replay
-from coherl.agents import agent as core
+from coherl.agents import core as core
 from coherl.agents import objective
-from coherl.loops import probing
 from coherl.probe import diagnostics
+from coherl.training import probing
 
 KEY, SILENT = jax.random.key(0), [1, 2, 5]
 LAYERS = {"conv1": "Conv_0", "conv2": "Conv_1", "conv3": "Conv_2", "features": "Dense_0"}

@@ -10,7 +10,7 @@ from coherl.cli import main
 
 # The server has done the imports, which are half of a short run's time. It computes nothing, so it is safe to fork.
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["coherl.cli", "coherl.config.launch", "pytest"])
+_SERVER.set_forkserver_preload(["coherl.cli", "coherl.training.launch", "pytest"])
 
 
 def run(command, pattern, nth):

@@ -22,10 +22,10 @@ with contextlib.ExitStack() as instrumented:
 
         instrumented.enter_context(atheris.instrument_imports(include=["coherl", "pickletools"]))
     from coherl.batch import Spec
+    from coherl.data import formats, store
+    from coherl.data.formats import npy, records, snapshot
+    from coherl.data.rows import Columns, Rows
     from coherl.errors import UserError
-    from coherl.replay import formats, store
-    from coherl.replay.formats import npy, records, snapshot
-    from coherl.replay.rows import Columns, Rows
 
 import writers
 from support import FIXTURES

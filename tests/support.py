@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from coherl.replay import ring, rows
+from coherl.data import rows
+from coherl.replay import ring
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -5,8 +5,9 @@ import textwrap
 import pytest
 
 from coherl import agents, config
-from coherl.config import building, launch
+from coherl.config import building
 from coherl.errors import UserError
+from coherl.training import launch
 
 from support import ROOT, TINY, metrics, same_arrays
 

@@ -8,10 +8,10 @@ from gymnasium import spaces
 
 from coherl import config, envs, games
 from coherl.batch import Spec
-from coherl.config import launch
 from coherl.envs import observations
 from coherl.errors import UserError
-from coherl.loops import play
+from coherl.play import acting
+from coherl.training import launch
 
 from support import DOPAMINE, crc
 
@@ -185,7 +185,7 @@ def test_a_run_of_the_first_release_goes_on_in_its_own_layout(
     fresh.folder.write_start("", {"spec": vars(released), "settings": fresh.bindings})
     resumed = launch.request(loaded, tmp_path)
     assert (resumed.inputs.spec, resumed.bindings["Environment.game"]) == (released, repr(game))
-    player = play.Player(resumed.inputs.settings.environment, np.random.default_rng(0))
+    player = acting.Player(resumed.inputs.settings.environment, np.random.default_rng(0))
     assert np.array_equal(player.observation[0], shown)
     assert "do not compare it with new runs" in capsys.readouterr().err
 

@@ -3,7 +3,7 @@
 import pytest
 
 from coherl import config
-from coherl.loops import training
+from coherl.training import packs
 
 OFFLINE = ("--data", "{data}")
 
@@ -11,7 +11,7 @@ OFFLINE = ("--data", "{data}")
 @pytest.fixture
 def said(coherl, breakout, tmp_path, monkeypatch):
     """The lines that `train` prints before it trains. Words with an equals sign are bindings."""
-    monkeypatch.setattr(training, "train", lambda jobs: [[] for _ in jobs])
+    monkeypatch.setattr(packs, "train", lambda jobs: [[] for _ in jobs])
 
     def train(*words):
         words = [

@@ -11,8 +11,8 @@ from coherl import config
 from coherl.gin_text import presets, syntax
 from coherl.report import groups
 from coherl.report.run import LoggedRun
-from coherl.sweep import worker
-from coherl.sweep.jobs import Job
+from coherl.sweeps import worker
+from coherl.sweeps.jobs import Job
 
 AS_DQN_ADAM = ["Agent.optimizer = @Adam()", "Adam.learning_rate = 6.25e-5", "Adam.eps = 1.5e-4"]
 AS_EAGER = ["Agent.n_step = 10", "Agent.batch_size = 16", "Agent.gamma = 0.9"]
@@ -92,7 +92,7 @@ def test_a_record_that_does_not_fit_the_settings_is_passed_over(recorded):
 
 @pytest.mark.usefixtures("eager")
 def test_a_sweep_hands_the_preset_to_its_run(coherl, tmp_path, monkeypatch):
-    monkeypatch.setattr("coherl.sweep.local.run", lambda *_: None)
+    monkeypatch.setattr("coherl.sweeps.local.run", lambda *_: None)
     flags = ["--game", "CartPole-v1", "--iterations", 1, "--steps", 4, "--eval_steps", 0]
     bindings = ["Agent.n_step = 3", "Probe.states = 0", "Online.replay_frames = 100"]
     given = ["--gin_files", "eager.gin", *flags, "--gin_bindings", *bindings]

@@ -15,8 +15,10 @@ class Batch(NamedTuple):
     state: AnyArray  # [B, *frame, stack], oldest frame first; Atari: [B, 84, 84, 4] uint8
     action: AnyArray  # [B] int32
     reward: AnyArray  # [B] float32, discounted sum of up to n rewards
-    discount: AnyArray  # [B] float32, gamma**n, or 0 where the episode really ended
-    next_state: AnyArray  # as `state`, n steps later
+    discount: (
+        AnyArray  # [B] float32, gamma to the steps summed, or 0 where the episode really ended
+    )
+    next_state: AnyArray  # as `state`, n steps later, or fewer at a time limit
 
 
 @dataclass(frozen=True)

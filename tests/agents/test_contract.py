@@ -12,7 +12,7 @@ import pytest
 from scipy import special
 
 from coherl import config
-from coherl.agents import agent as core
+from coherl.agents import core as core
 from coherl.agents import inspecting
 from coherl.batch import Batch, Spec
 

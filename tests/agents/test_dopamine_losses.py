@@ -10,7 +10,7 @@ import pytest
 from scipy import special
 
 from coherl import agents, config
-from coherl.agents import agent as core
+from coherl.agents import core as core
 from coherl.agents.networks import Outputs
 from coherl.batch import Batch, Spec
 from coherl.losses import td

@@ -7,7 +7,7 @@ import pytest
 from scipy import special, stats
 
 from coherl import agents
-from coherl.agents import agent as core
+from coherl.agents import core as core
 from coherl.agents.networks import Outputs
 from coherl.agents.noisy import NoisyDense
 from coherl.batch import Batch, Spec

@@ -12,7 +12,7 @@ import pytest
 from scipy import special
 
 from coherl import config, losses, probe
-from coherl.agents import agent as core
+from coherl.agents import core as core
 from coherl.batch import Batch, Spec
 from coherl.errors import UserError
 from coherl.losses import penalties

@@ -11,10 +11,10 @@ import pytest
 from fixtures.make_dopamine_checkpoints import STATES
 
 from coherl import config, probe, replay
-from coherl.agents import agent as agents
-from coherl.config import saved
+from coherl.agents import core
 from coherl.dopamine import checkpoints
 from coherl.gin_text import syntax
+from coherl.training import saved
 
 from support import DOPAMINE, FIXTURES
 
@@ -43,7 +43,7 @@ def layer(inputs, outputs, value=0.0):
 def test_the_same_q_values_as_the_writers_own_network(tmp_path, name):
     gin = syntax.read(["tiny_network.gin"], ["JaxImplicitQuantileAgent.num_quantile_samples = 32"])
     run = saved.open_run(dopamine_run(tmp_path, name), game="Breakout", gin=gin)
-    values = agents.apply(run.settings.agent, run.spec, run.params, STATES, None).values
+    values = core.apply(run.settings.agent, run.spec, run.params, STATES, None).values
     expected = np.load(DOPAMINE / "checkpoints" / f"{name}.npy")
     np.testing.assert_allclose(
         run.settings.agent.head.q_values(values), expected, rtol=0, atol=2e-6

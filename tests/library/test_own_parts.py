@@ -10,8 +10,8 @@ import pytest
 
 from coherl import config
 from coherl.cli import main
-from coherl.config import launch
-from coherl.loops import tuning
+from coherl.learners import tuning
+from coherl.training import launch
 
 from support import FIXTURES, assert_alike, metrics, same_arrays
 

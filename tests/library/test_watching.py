@@ -7,7 +7,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from coherl import replay
-from coherl.loops import online
+from coherl.learners import online
 
 from support import arrays
 

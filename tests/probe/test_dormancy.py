@@ -4,8 +4,8 @@ import jax
 import numpy as np
 
 from coherl import agents, replay
-from coherl.agents import agent as core
-from coherl.loops import probing
+from coherl.agents import core as core
+from coherl.training import probing
 
 
 def test_dormancy_counts_channels_on_every_state_once_and_pools_the_units(breakout):

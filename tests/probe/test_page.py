@@ -15,12 +15,11 @@ from coherl.agents import inspecting
 from coherl.api.run import Run
 from coherl.batch import Spec
 from coherl.cli import main
-from coherl.config import saved
-from coherl.loops import probing
+from coherl.data import store
+from coherl.data.rows import CUT, TERMINAL, Columns, Rows
 from coherl.probe import matrix, sensitivity
-from coherl.replay import store
-from coherl.replay.rows import CUT, TERMINAL, Columns, Rows
 from coherl.report import probe_figures, probe_page
+from coherl.training import probing, saved
 
 from support import TINY, metrics
 

@@ -13,7 +13,7 @@ import optax
 import pytest
 
 from coherl import agents, remedies
-from coherl.agents import agent as core
+from coherl.agents import core as core
 from coherl.agents import optimizers, wiring
 from coherl.agents.hooks import HookInputs
 from coherl.agents.wiring import Wiring

@@ -11,11 +11,11 @@ import optax
 import pytest
 
 from coherl import agents, config, remedies
-from coherl.agents import agent as core
+from coherl.agents import core as core
 from coherl.agents import objective
 from coherl.batch import Spec
-from coherl.config import launch
 from coherl.errors import UserError
+from coherl.training import launch
 
 from support import assert_alike, metrics, same_arrays
 

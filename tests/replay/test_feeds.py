@@ -7,10 +7,10 @@ from scipy import stats
 
 from coherl import replay
 from coherl.backend import compiling
-from coherl.replay import rows
+from coherl.data import rows
+from coherl.data.rows import Window
+from coherl.data.tiles import Frames
 from coherl.replay.feeds import Feed
-from coherl.replay.rows import Window
-from coherl.replay.tiles import Frames
 
 from support import OPTIMIZED, crc
 

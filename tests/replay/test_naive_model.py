@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from coherl import replay
 from coherl.backend import lanes
 from coherl.batch import Spec
-from coherl.replay import ring, ring_io, rows, store
+from coherl.data import rows, store
+from coherl.replay import ring, ring_io
 
 from support import OPTIMIZED, play_into
 

@@ -8,7 +8,8 @@ from scipy import stats
 
 from coherl.backend import compiling
 from coherl.batch import Spec
-from coherl.replay import priorities, ring, rows
+from coherl.data import rows
+from coherl.replay import priorities, ring
 
 from support import DOPAMINE, play_into, sample
 

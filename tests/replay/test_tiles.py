@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from coherl import replay
-from coherl.replay import tiles
+from coherl.data import tiles
 
 
 def round_trip(frames, encoder):

@@ -15,11 +15,12 @@ import safetensors.numpy
 from coherl import config
 from coherl.backend import jax_defaults
 from coherl.batch import Spec
-from coherl.config import launch
-from coherl.loops import devices, evaluate, online
-from coherl.replay import store
-from coherl.replay.rows import Columns, Rows
+from coherl.data import store
+from coherl.data.rows import Columns, Rows
+from coherl.learners import devices, online
+from coherl.play import evaluate
 from coherl.support import files, memory
+from coherl.training import launch
 
 from support import same_arrays
 

@@ -8,11 +8,13 @@ import sys
 
 import pytest
 
-from coherl.loops import evaluate, online, probing
+from coherl.learners import online
+from coherl.play import evaluate
 from coherl.report import finding
 from coherl.runs import checkpoints
 from coherl.runs.folder import RunFolder
-from coherl.sweep.jobs import Job
+from coherl.sweeps.jobs import Job
+from coherl.training import probing
 
 from support import metrics, same_arrays
 

@@ -6,12 +6,13 @@ import shutil
 import pytest
 
 from coherl import config
-from coherl.config import building, saved
+from coherl.config import building
 from coherl.report import finding, groups
-from coherl.runs import sameness
+from coherl.runs import identity
 from coherl.runs.folder import RunFolder
-from coherl.sweep import local, worker
-from coherl.sweep.jobs import Job
+from coherl.sweeps import local, worker
+from coherl.sweeps.jobs import Job
+from coherl.training import saved
 
 from support import FIXTURES, metrics
 
@@ -37,10 +38,10 @@ def test_every_setting_was_released_or_has_its_old_value():
         for field in part.__dataclass_fields__
     }
     first = set((RELEASED / "first_settings.txt").read_text().split())
-    assert now - first == sameness.ADDED.keys()
+    assert now - first == identity.ADDED.keys()
     assert first <= now
-    assert now >= sameness.FREE
-    config.load(bindings=[sameness.as_gin(sameness.ADDED)])
+    assert now >= identity.FREE
+    config.load(bindings=[identity.as_gin(identity.ADDED)])
 
 
 @pytest.mark.parametrize("mode", FLAGS)
@@ -79,7 +80,7 @@ def test_a_sweep_extends_and_its_old_and_new_seeds_share_a_group(coherl, old, mo
 def test_an_added_setting_reaches_old_runs_at_its_old_value(coherl, old, monkeypatch):
     """As if the release had lacked two settings, and had behaved otherwise than their defaults do."""
     monkeypatch.setattr(
-        sameness, "ADDED", sameness.ADDED | {"Adam.beta1": "0.5", "RMSProp.decay": "0.5"}
+        identity, "ADDED", identity.ADDED | {"Adam.beta1": "0.5", "RMSProp.decay": "0.5"}
     )
     run = old / "sweep" / "dqn_adam_Breakout_alpha=0_seed=0"
     for path in (run / "run.json", run / "job.json", run / "config.gin"):

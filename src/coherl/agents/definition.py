@@ -19,7 +19,7 @@ from coherl.agents.torsos import Torso, default_torso
 from coherl.batch import Batch, Spec
 from coherl.errors import require
 from coherl.losses import penalties
-from coherl.support import seams
+from coherl.support import contracts
 
 # Flax's variables: the weights under "params", statistics under names such as "batch_stats", and
 # the losses' own weights under `LOSS_PARAMS`.
@@ -96,7 +96,7 @@ class Agent:
         require(self.torso is None or self.torso.width >= 1, "A torso's width must be at least 1.")
         require(
             self.output_layer is None or not hasattr(self.head, "output_layer"),
-            f"{seams.name_of(self.head)} has its own output layer. Bind Agent.output_layer to None.",
+            f"{contracts.name_of(self.head)} has its own output layer. Bind Agent.output_layer to None.",
         )
         require(
             self.target_period_updates or self.hooks,
@@ -105,7 +105,7 @@ class Agent:
         for hook in self.hooks:
             require(
                 type(hook.period_updates) is int and 1 <= hook.period_updates < 2**31,
-                f"{seams.name_of(hook)}.period_updates must be an integer from 1 to 2^31 - 1, "
+                f"{contracts.name_of(hook)}.period_updates must be an integer from 1 to 2^31 - 1, "
                 f"not {hook.period_updates!r}.",
             )
 

@@ -12,16 +12,16 @@ from coherl.agents.networks import Outputs
 from coherl.batch import Batch
 from coherl.errors import require
 from coherl.losses import td
-from coherl.support.seams import Scalars, Seam
+from coherl.support.contracts import Contract, Scalars
 
 # A network with its parameters: (states, taus) -> outputs.
 Apply = Callable[[Array, Array | None], Outputs]
 
-_TD_LOSS = Seam(
+_TD_LOSS = Contract(
     "Agent.head",
     "have a td_loss(online, target, batch, key) that returns the losses [batch] and online(batch.state)",
 )
-_Q_VALUES = Seam("Agent.head", "have a q_values(values) that returns [batch, actions]")
+_Q_VALUES = Contract("Agent.head", "have a q_values(values) that returns [batch, actions]")
 
 
 @runtime_checkable

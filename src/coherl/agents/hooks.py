@@ -14,13 +14,15 @@ from coherl.agents.wiring import Wiring
 from coherl.backend import compiling
 from coherl.batch import Batch
 from coherl.errors import require, suggest
-from coherl.support import seams
-from coherl.support.seams import Scalars, Seam
+from coherl.support import contracts
+from coherl.support.contracts import Contract, Scalars
 
-_AUGMENTATION = Seam(
+_AUGMENTATION = Contract(
     "Agent.augmentation", "take (batch, key), and return a batch of the same shapes and types"
 )
-_HOOK = Seam("Agent.hooks", "take (state, inputs), and return a state of the same shapes and types")
+_HOOK = Contract(
+    "Agent.hooks", "take (state, inputs), and return a state of the same shapes and types"
+)
 
 
 class HookInputs(NamedTuple):
@@ -81,10 +83,10 @@ def after_update(
         state, scalars = _when(is_due, change, state)
         logged.append(scalars)
         measured |= dict.fromkeys(scalars, is_due)
-    return state, seams.merged(*logged), measured
+    return state, contracts.merged(*logged), measured
 
 
-def require_alike(seam: Seam, part: Any, found: Any, wanted: Any) -> None:
+def require_alike(seam: Contract, part: Any, found: Any, wanted: Any) -> None:
     """Holds a tree of arrays to the structure, shapes and types of another."""
     if len({jax.tree.structure(found), jax.tree.structure(wanted)}) > 1:
         seam.refuse(part, f"returned a {type(found).__name__} with another structure")

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from coherl.agents import agent as agents
+from coherl.agents import core
 from coherl.agents.definition import Agent, Params
 from coherl.backend import compiling
 from coherl.batch import Spec
@@ -26,7 +26,7 @@ class View(NamedTuple):
 def view(agent: Agent, spec: Spec, names: tuple[str, ...], params: Params, states: Array) -> View:
     """In true float32, since an accelerator's default rounding would add rank. IQN's taus are fixed."""
     with jax.default_matmul_precision("highest"):
-        outputs = agents.apply(replace(agent, precision="float32"), spec, params, states, None)
+        outputs = core.apply(replace(agent, precision="float32"), spec, params, states, None)
     count = len(states)
     return View(
         agent.head.q_values(outputs.values),
@@ -41,7 +41,7 @@ def view(agent: Agent, spec: Spec, names: tuple[str, ...], params: Params, state
 
 def units(agent: Agent, spec: Spec, layer: str) -> int:
     """How many numbers a layer has for one state. Refuses a name that the network lacks."""
-    layers = agents.network_shapes(agent, spec).layers
+    layers = core.network_shapes(agent, spec).layers
     require(
         layer in layers,
         f"The network has no layer {layer!r}.{suggest(str(layer), layers)} It has {', '.join(layers)}.",

@@ -9,7 +9,7 @@ from jax.nn.initializers import Initializer
 
 from coherl.agents import products
 from coherl.agents.products import Precision
-from coherl.support.seams import Seam
+from coherl.support.contracts import Contract
 
 INITIALIZERS = {
     "glorot": nn.initializers.xavier_uniform(),
@@ -20,8 +20,8 @@ INITIALIZERS = {
 Layer = Callable[[Array], Array]
 Path = tuple[str, ...]  # of a layer in the parameters, such as ("Conv_0",)
 
-_ACTIVATION = Seam("Agent.activation", "take (x, layers), and return an array of x's shape")
-_DENSE = Seam("Agent.dense_layer", "take (units, layers), and return a Flax layer")
+_ACTIVATION = Contract("Agent.activation", "take (x, layers), and return an array of x's shape")
+_DENSE = Contract("Agent.dense_layer", "take (units, layers), and return a Flax layer")
 
 
 @dataclass

@@ -13,8 +13,8 @@ from coherl.agents import products
 from coherl.agents.layers import INITIALIZERS, Activation, DenseLayer, Layers, Record
 from coherl.agents.products import Precision
 from coherl.agents.torsos import Torso
-from coherl.support import seams
-from coherl.support.seams import Scalars, Seam
+from coherl.support import contracts
+from coherl.support.contracts import Contract, Scalars
 
 FEATURES = "features"  # the feature layer's name
 
@@ -22,11 +22,11 @@ FeatureLayer = Callable[[Array, int, Layers], Array]
 OutputLayer = Callable[[Array, int, int, Layers], Array]
 
 _MODES = "; BatchNorm and Dropout take their mode from layers.training"
-_TORSO = Seam("Agent.torso", f"take (states, layers), and return [batch, any]{_MODES}")
-_FEATURE_LAYER = Seam(
+_TORSO = Contract("Agent.torso", f"take (states, layers), and return [batch, any]{_MODES}")
+_FEATURE_LAYER = Contract(
     "Agent.feature_layer", f"take (x, width, layers), and return [rows of x, width]{_MODES}"
 )
-_OUTPUT_LAYER = Seam(
+_OUTPUT_LAYER = Contract(
     "The output layer",
     "take (features, actions, outputs_per_action, layers), and return "
     f"[rows of features, actions, outputs_per_action]{_MODES}",
@@ -98,7 +98,7 @@ class Network(nn.Module):
             by_state[FEATURES],
             taus,
             by_state,
-            seams.merged(of_torso, of_top),
+            contracts.merged(of_torso, of_top),
         )
 
 
@@ -112,4 +112,4 @@ def _top(network: Network, x: Array, layers: Layers) -> tuple[Array, Scalars]:
     exact = replace(layers, precision="float32")
     values, of_outputs = _OUTPUT_LAYER.call(network.output_layer, features, *shape, exact)
     _OUTPUT_LAYER.require_shape(network.output_layer, values, (len(x), *shape))
-    return values, seams.merged(of_features, of_outputs)
+    return values, contracts.merged(of_features, of_outputs)

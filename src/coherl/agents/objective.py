@@ -19,16 +19,16 @@ from coherl.agents.networks import Outputs
 from coherl.batch import Batch, Spec
 from coherl.losses import penalties
 from coherl.losses.penalties import PenaltyInputs
-from coherl.support import seams
-from coherl.support.seams import Scalars, Seam
+from coherl.support import contracts
+from coherl.support.contracts import Contract, Scalars
 
 _REGULARIZER = "regularizer"  # its name among the losses
 _STATISTICS = flax.core.DenyList(["params", LOSS_PARAMS, "intermediates"])
 _A_NUMBER = "take (inputs), and return a number, or a number and a dict of named numbers"
-_REGULARIZER_SEAM = Seam("Agent.regularizer", _A_NUMBER)
-_LOSS = Seam("Agent.losses", _A_NUMBER)
-_SCHEDULE = Seam("Agent.alpha_schedule", "take (updates), and return the factor on alpha")
-_BOOTSTRAP = Seam(
+_REGULARIZER_SEAM = Contract("Agent.regularizer", _A_NUMBER)
+_LOSS = Contract("Agent.losses", _A_NUMBER)
+_SCHEDULE = Contract("Agent.alpha_schedule", "take (updates), and return the factor on alpha")
+_BOOTSTRAP = Contract(
     "Agent.bootstrap", "take (head, online, target, key), and return a function like `target`"
 )
 
@@ -86,7 +86,7 @@ def loss(
         regularizer_state=memory,
         loss_states=tuple(memories),
     )
-    return Losses(td, td_loss, penalty, total, seams.merged(*logged), {}), remembering
+    return Losses(td, td_loss, penalty, total, contracts.merged(*logged), {}), remembering
 
 
 def initial_loss_params(agent: Agent, spec: Spec, params: Params, key: Array) -> Params:
@@ -165,7 +165,7 @@ def _alpha(agent: Agent, alpha: Array, updates: Array) -> tuple[Array, Scalars]:
     factor, scalars = _SCHEDULE.call(agent.alpha_schedule, updates)
     _SCHEDULE.require_shape(agent.alpha_schedule, factor, ())
     scheduled = jnp.clip(alpha * factor, 0, 1)
-    return scheduled, seams.merged({"scheduled_alpha": scheduled}, scalars)
+    return scheduled, contracts.merged({"scheduled_alpha": scheduled}, scalars)
 
 
 def _value(
@@ -193,7 +193,7 @@ def _weights(agent: Agent) -> dict[str, float]:
     """Those of `Agent.losses`, by name. A name that comes again gets a number."""
     found: dict[str, float] = {}
     for number, (part, weight) in enumerate(agent.losses, 1):
-        name = seams.name_of(part)
+        name = contracts.name_of(part)
         found[f"{name}_{number}" if name in (*found, _REGULARIZER) else name] = weight
     return found
 
@@ -203,5 +203,5 @@ def _parts(agent: Agent) -> dict[str, penalties.Regularizer]:
     return further if agent.regularizer is None else {_REGULARIZER: agent.regularizer} | further
 
 
-def _seam(name: str) -> Seam:
+def _seam(name: str) -> Contract:
     return _REGULARIZER_SEAM if name == _REGULARIZER else _LOSS

@@ -9,13 +9,13 @@ from jax import Array
 
 from coherl.agents import products
 from coherl.errors import require
-from coherl.support import seams
-from coherl.support.seams import Scalars, Seam
+from coherl.support import contracts
+from coherl.support.contracts import Contract, Scalars
 
 # The second is for gin's `@optax.adamw()`.
 Optimizer: TypeAlias = Callable[[], optax.GradientTransformation] | optax.GradientTransformation
 
-_OPTIMIZER = Seam("Agent.optimizer", "take no arguments, and return an optax optimizer")
+_OPTIMIZER = Contract("Agent.optimizer", "take no arguments, and return an optax optimizer")
 
 
 @dataclass(frozen=True)
@@ -95,4 +95,4 @@ def step(
         params = optax.apply_updates(params, steps)
         own = scalars(optimizer, state)
     norm = {"gradient_norm": products.norm(gradients)}
-    return params, state, seams.merged(norm, _OPTIMIZER.scalars(optimizer, own))
+    return params, state, contracts.merged(norm, _OPTIMIZER.scalars(optimizer, own))

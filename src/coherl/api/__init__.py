@@ -49,7 +49,8 @@ def train(
     flags = {name: value for name, value in locals().items() if name in short_flags.SHORT_FLAGS}
     _set_up_jax()
     from coherl.api.run import Run
-    from coherl.config import launch, objects, saved
+    from coherl.config import objects
+    from coherl.training import launch, saved
 
     folder = Path(base_dir).expanduser()
     given = objects.statements(parts)
@@ -86,7 +87,8 @@ def load(
     """
     _set_up_jax()
     from coherl.api.run import Run
-    from coherl.config import objects, saved
+    from coherl.config import objects
+    from coherl.training import saved
 
     return Run(
         saved.open_run(

@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from coherl.agents import agent as agents
-from coherl.agents import inspecting
+from coherl.agents import core, inspecting
 from coherl.agents.networks import FEATURES
 from coherl.api import states as reading
 from coherl.api.states import States
-from coherl.config.saved import SavedRun
+from coherl.backend import seeds
 from coherl.errors import require
-from coherl.loops import seeds
 from coherl.report import dopamine
+from coherl.training.saved import SavedRun
 
 _BATCH_STATES = 128
 
@@ -57,7 +56,7 @@ class Run:
     @property
     def layers(self) -> tuple[str, ...]:
         """The names that `features` takes, from the input on."""
-        return tuple(agents.network_shapes(self._saved.settings.agent, self._saved.spec).layers)
+        return tuple(core.network_shapes(self._saved.settings.agent, self._saved.spec).layers)
 
     def q_values(self, states: States) -> np.ndarray:
         """[B, A]. For IQN, the mean over fixed, evenly spaced quantiles."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from coherl.support import progress
+from coherl.support.messages import log
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {
@@ -96,7 +96,7 @@ def _options(platform: str) -> dict[str, Any] | None:
         trial = jax.jit(jax.lax.optimization_barrier, compiler_options=OPTIONS.get(platform))
         trial.lower(0.0).compile()
     except jax.errors.JaxRuntimeError:
-        progress.say(
+        log.info(
             f"JAX {jax.__version__} refuses coherl's compiler options, so training will be slower."
         )
         return None

@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from coherl.agents import agent as agents
-from coherl.agents import objective
+from coherl.agents import core, objective
 from coherl.agents.products import Precision, dense
 from coherl.batch import Spec
 
@@ -30,12 +29,12 @@ def peak_flops(precision: Precision) -> float:
     return 2 * size**3 / min(times)
 
 
-def update_flops(agent: agents.Agent, spec: Spec) -> int:
+def update_flops(agent: core.Agent, spec: Spec) -> int:
     """Of the TD loss and its gradient."""
     agent = dataclasses.replace(agent, regularizer=None)
     batch = objective.blank_batch(agent, spec)
 
-    def update(state: agents.TrainState) -> object:
+    def update(state: core.TrainState) -> object:
         given = objective.Minibatch(batch, 1.0, jax.random.key(0), jnp.int32(0))
         return jax.grad(
             lambda params: (
@@ -46,15 +45,15 @@ def update_flops(agent: agents.Agent, spec: Spec) -> int:
     return _of(update, agent, spec)
 
 
-def action_flops(agent: agents.Agent, spec: Spec, batch_size: int = 1) -> float:
+def action_flops(agent: core.Agent, spec: Spec, batch_size: int = 1) -> float:
     """For each state of a batch."""
     states = jnp.zeros((batch_size, *spec.state_shape), spec.dtype)
-    flops = _of(lambda state: agents.apply(agent, spec, state.params, states, None), agent, spec)
+    flops = _of(lambda state: core.apply(agent, spec, state.params, states, None), agent, spec)
     return flops / batch_size
 
 
-def _of(function: Callable[[agents.TrainState], object], agent: agents.Agent, spec: Spec) -> int:
-    return _count(jax.make_jaxpr(function)(agents.shapes(agent, spec)).jaxpr)
+def _of(function: Callable[[core.TrainState], object], agent: core.Agent, spec: Spec) -> int:
+    return _count(jax.make_jaxpr(function)(core.shapes(agent, spec)).jaxpr)
 
 
 def _count(program: Jaxpr) -> int:

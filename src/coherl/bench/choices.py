@@ -8,7 +8,7 @@ import jax
 
 from coherl.bench.harness import Context, Figure
 from coherl.bench.rig import GAME, PLAY_STEPS, TINY, Rig
-from coherl.loops import tuning
+from coherl.learners import tuning
 
 _SEEDS = 5
 _CALL_UPDATES = (1, 2, 10, 250)

@@ -16,8 +16,8 @@ from unittest import mock
 from coherl import replay
 from coherl.bench.harness import Context, Figure
 from coherl.bench.layouts import write_dqn_replay, write_rl_unplugged
-from coherl.replay import cache, checking, copying, formats
-from coherl.replay.selection import Selection
+from coherl.data import cache, checking, copying, formats
+from coherl.data.selection import Selection
 
 # The quickest of the benchmark's games to inflate, and a busier one.
 _GAMES = ("Breakout", "Seaquest")

@@ -9,14 +9,15 @@ from coherl import config, envs
 from coherl.bench import arithmetic, window
 from coherl.bench.harness import Context, Figure, seconds_of
 from coherl.bench.rig import GAME
-from coherl.loops import evaluate, learner, play
+from coherl.learners import learner
+from coherl.play import acting, evaluate
 
 
 def measure(context: Context) -> Iterator[Figure]:
     for agent, name in (("dqn_adam", "DQN"), ("iqn", "IQN")):
         values = {"Environment.game": GAME, "Evaluation.steps": 10**9}
         settings, spec = config.load(agent, values=values).settings, envs.spec(GAME)
-        greedy = play.policy(settings.agent, spec, learner.initial_state(settings, spec).params)
+        greedy = acting.policy(settings.agent, spec, learner.initial_state(settings, spec).params)
         team = np.zeros(
             (settings.evaluation.max_envs // 2, spec.stack, *spec.frame_shape), spec.dtype
         )

@@ -23,7 +23,8 @@ from typing import Any
 from unittest import mock
 
 from coherl.errors import require
-from coherl.support import cores, progress
+from coherl.support import cores
+from coherl.support.messages import log
 
 _PEER_SCRIPT = Path(__file__).parents[3] / "benchmarks" / "dopamine_speed.py"
 
@@ -110,8 +111,8 @@ class Context:
 
     def play(self, game: str, steps: int) -> Path:
         """A dataset of random play, recorded once for all suites."""
-        from coherl.loops.collect import collect
-        from coherl.loops.settings import Environment
+        from coherl.play.collect import collect
+        from coherl.settings import Environment
 
         folder = self.scratch / f"{game}-{steps}"
         if not folder.exists():
@@ -139,7 +140,7 @@ def run(suites: Iterable[str], rounds: int, seconds: int, dopamine: Path | None)
             for figure in importlib.import_module(f"coherl.bench.{suite}").measure(
                 Context(rounds, seconds, dopamine, Path(scratch))
             ):
-                progress.say(str(figure))
+                log.info(str(figure))
                 figures.append(figure)
     return figures
 

@@ -9,15 +9,14 @@ from typing import Any
 from unittest import mock
 
 from coherl import config
-from coherl.agents import agent as agents
-from coherl.agents import inspecting
+from coherl.agents import core, inspecting
 from coherl.bench.harness import Context, Figure
 from coherl.bench.rig import GAME, PLAY_STEPS, TINY
-from coherl.config import launch
-from coherl.loops import offline, training, tuning
-from coherl.loops.run import ActiveRun, Data
-from coherl.loops.settings import Offline, Online
+from coherl.learners import offline, tuning
 from coherl.runs.claim import claim
+from coherl.settings import Offline, Online
+from coherl.training import launch, packs
+from coherl.training.run import ActiveRun, Data
 
 _ONLINE = {
     "Online.iteration_steps": 25_000,
@@ -61,7 +60,7 @@ class _StandInDevice:
         choose = tuning.dispatch_updates
         with (
             mock.patch.object(offline, "dispatch", dispatch),
-            mock.patch.object(agents, "greedy", functools.partial(after_the_queue, agents.greedy)),
+            mock.patch.object(core, "greedy", functools.partial(after_the_queue, core.greedy)),
             mock.patch.object(
                 inspecting, "view", functools.partial(after_the_queue, inspecting.view)
             ),
@@ -113,7 +112,7 @@ def _train(context: Context, agent: str, values: dict[str, Any]) -> ActiveRun:
     data = Data.load(request.inputs)
     with claim(request.folder) as claimed:
         run = ActiveRun(request, claimed, lambda: data)
-        for failure in training.train_in_step(
+        for failure in packs.train_in_step(
             [run], data, range(run.settings.run.iterations)
         ).values():
             raise failure

@@ -10,8 +10,8 @@ from PIL import Image
 from tensorboardX.record_writer import RecordWriter
 
 from coherl import replay
-from coherl.replay.formats import example
-from coherl.replay.rows import LAST, TERMINAL
+from coherl.data.formats import example
+from coherl.data.rows import LAST, TERMINAL
 
 
 def write_dqn_replay(dataset: replay.Dataset, folder: Path, shards: int) -> Path:

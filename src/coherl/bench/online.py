@@ -8,8 +8,8 @@ import numpy as np
 from coherl.bench import arithmetic, window
 from coherl.bench.harness import Context, Figure
 from coherl.bench.rig import GAME, TINY, Rig
-from coherl.loops import play
-from coherl.loops.settings import Environment
+from coherl.play import acting
+from coherl.settings import Environment
 from coherl.support.progress import Advance
 
 _SEEDS = 5
@@ -69,12 +69,12 @@ def _emulator_rate(num_envs: int, seconds: float) -> float:
 
     def loop(advance: Advance) -> None:
         rng = np.random.default_rng(0)
-        with play.players(Environment(GAME), [rng] * num_envs) as players:
-            play.act(players, None, 1.0, rng)
+        with acting.players(Environment(GAME), [rng] * num_envs) as players:
+            acting.act(players, None, 1.0, rng)
             while True:
                 for player in players:
                     player.receive()
-                    play.act([player], None, 1.0, rng)
+                    acting.act([player], None, 1.0, rng)
                 advance(num_envs)
 
     return window.rate(loop, seconds)

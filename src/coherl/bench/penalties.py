@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from coherl import config, losses
-from coherl.agents import agent as agents
+from coherl.agents import core
 from coherl.backend import compiling
 from coherl.batch import Batch, Spec
 from coherl.bench.harness import Context, Figure
@@ -50,7 +50,7 @@ def measure(context: Context) -> Iterator[Figure]:
     )
 
 
-def _update(agent: agents.Agent, context: Context) -> Timing:
+def _update(agent: core.Agent, context: Context) -> Timing:
     rng, key, size = np.random.default_rng(0), jax.random.key(0), agent.batch_size
     states, next_states = rng.integers(256, size=(2, size, *_SPEC.state_shape), dtype=np.uint8)
     rewards, discounts = rng.random((2, size), np.float32)
@@ -58,13 +58,13 @@ def _update(agent: agents.Agent, context: Context) -> Timing:
         states, rng.integers(_SPEC.num_actions, size=size), rewards, discounts, next_states
     )
 
-    def step(state: agents.TrainState, batch: Batch) -> tuple[agents.TrainState, agents.Losses]:
-        return agents.update(agent, _SPEC, state, batch, 1.0, key, jax.numpy.int32(1))
+    def step(state: core.TrainState, batch: Batch) -> tuple[core.TrainState, core.Losses]:
+        return core.update(agent, _SPEC, state, batch, 1.0, key, jax.numpy.int32(1))
 
-    return _timing(step, agents.init(agent, _SPEC, key, _ALPHA), batch, context.seconds)
+    return _timing(step, core.init(agent, _SPEC, key, _ALPHA), batch, context.seconds)
 
 
-def _leverage_alone(agent: agents.Agent, context: Context) -> Timing:
+def _leverage_alone(agent: core.Agent, context: Context) -> Timing:
     leverage, width = losses.Leverage(), agent.network(_SPEC).torso.width
 
     def step(state: penalties.State, features: Array) -> tuple[penalties.State, Any]:

@@ -13,13 +13,12 @@ import numpy as np
 from coherl import config
 from coherl.bench import window
 from coherl.bench.harness import Context
-from coherl.config import launch
-from coherl.loops import training
-from coherl.loops.run import ActiveRun, Data, Request
+from coherl.data.rows import Columns
+from coherl.data.tiles import Frames
 from coherl.replay import Dataset
-from coherl.replay.rows import Columns
-from coherl.replay.tiles import Frames
 from coherl.runs.claim import claim
+from coherl.training import launch, packs
+from coherl.training.run import ActiveRun, Data, Request
 
 GAME = "Breakout"
 PLAY_STEPS = 40_000  # in the offline dataset
@@ -28,11 +27,11 @@ TINY = ("tiny_network.gin",)
 _FILL_STEPS = 2000  # online, before the first update
 
 
-def pack(requests: Sequence[Request], data: Data) -> list[training.Group]:
+def pack(requests: Sequence[Request], data: Data) -> list[packs.Group]:
     """Learners for new runs that will write nothing."""
     with claim(requests[0].folder) as claimed:
         runs = [ActiveRun(request, claimed, lambda: data) for request in requests]
-        return training.pack({run: run.state() for run in runs}, data)
+        return packs.pack({run: run.state() for run in runs}, data)
 
 
 class Rig:
@@ -72,7 +71,7 @@ class Rig:
         return self._rate(self._seconds, skipped=1)
 
     def _rate(self, seconds: float, skipped: int) -> float:
-        loop = functools.partial(training.iterate, self._groups, next(self._iterations))
+        loop = functools.partial(packs.iterate, self._groups, next(self._iterations))
         return window.rate(
             loop,
             seconds,

@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from coherl.agents import agent as agents
+from coherl.agents import core
 from coherl.backend import compiling, lanes
 from coherl.batch import Spec
 from coherl.bench import hlo
-from coherl.loops import offline, online, tuning
-from coherl.loops.settings import Settings
-from coherl.loops.sums import LossSums
-from coherl.replay import feeds, ring, tiles
-from coherl.replay.rows import Columns
+from coherl.data import tiles
+from coherl.data.rows import Columns
+from coherl.learners import offline, online, tuning
+from coherl.learners.sums import LossSums
+from coherl.replay import feeds, ring
+from coherl.settings import Settings
 
 _TILES_PER_FRAME = 4  # distinct ones, about as in Seaquest
 
@@ -90,9 +91,7 @@ def copies_of_the_replay(step: CompiledStep, kernels: list[hlo.Kernel]) -> list[
 
 def _for_any_learner(
     settings: Settings, spec: Spec, num_lanes: int
-) -> tuple[agents.TrainState, LossSums, jax.Array]:
+) -> tuple[core.TrainState, LossSums, jax.Array]:
     keys = jax.random.split(jax.random.key(0), num_lanes)
-    state = lanes.stack(
-        [agents.init(settings.agent, spec, keys[0], settings.run.alpha)] * num_lanes
-    )
+    state = lanes.stack([core.init(settings.agent, spec, keys[0], settings.run.alpha)] * num_lanes)
     return state, LossSums.zero(settings.agent, spec, num_lanes, None), keys

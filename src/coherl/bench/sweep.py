@@ -8,8 +8,8 @@ from pathlib import Path
 
 from coherl.bench.harness import Context, Figure, seconds_of
 from coherl.runs.folder import RunFolder
-from coherl.sweep import grid, plan
-from coherl.sweep.cells import Cells
+from coherl.sweeps import grid, plan
+from coherl.sweeps.cells import Cells
 
 _FILE = "paper_online.gin"
 

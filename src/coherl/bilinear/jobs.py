@@ -8,7 +8,8 @@ import numpy as np
 
 from coherl import __version__
 from coherl.bilinear import experiment, models, studies
-from coherl.support import files, progress, workshops
+from coherl.support import files, workshops
+from coherl.support.messages import log
 
 FORMAT_VERSION = 1
 # heading: field of a record
@@ -48,7 +49,7 @@ def learn(
         result = experiment.run(problem, seed=seed, on_iteration=show, **learner)
         print(file=stream)
         if result.infeasible:
-            progress.say(
+            log.info(
                 f"No hypothesis is feasible after iteration {result.history[-1].iteration}: the class is not "
                 f"realizable, or the radius {result.radius:.3g} is too small. Returning the best policy so far. "
                 "Try a larger --radius."

@@ -34,10 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from coherl import envs, games
-    from coherl.config import saved
-    from coherl.loops.collect import collect
-    from coherl.loops.settings import Environment
-    from coherl.support import files, progress
+    from coherl.play.collect import collect
+    from coherl.settings import Environment
+    from coherl.support import files
+    from coherl.support.messages import log
+    from coherl.training import saved
 
     out = Path(args.out).expanduser()
     require(args.game or args.policy, "Name a --game, or a run to play with as --policy.")
@@ -64,4 +65,4 @@ def run(args: argparse.Namespace) -> None:
             args.steps,
             args.seed,
         )
-    progress.say(f"Recorded {args.steps:,} steps in {out}.")
+    log.info(f"Recorded {args.steps:,} steps in {out}.")

@@ -9,8 +9,8 @@ from coherl.commands import flags
 from coherl.errors import require, suggest
 
 if TYPE_CHECKING:
-    from coherl.replay.formats.source import Source
-    from coherl.replay.selection import Selection
+    from coherl.data.formats.source import Source
+    from coherl.data.selection import Selection
 
 _SOURCE = "a folder, tfds:NAME or minari:ID"
 
@@ -104,7 +104,7 @@ def run(args: argparse.Namespace) -> int | None:
 
 def _info(args: argparse.Namespace) -> None:
     from coherl import envs
-    from coherl.replay import summary
+    from coherl.data import summary
 
     selection, source = _selection(args), _source(args)
     flags.show(summary.summarize(source, selection, verify=args.verify), args)
@@ -113,7 +113,7 @@ def _info(args: argparse.Namespace) -> None:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from coherl.replay import checking
+    from coherl.data import checking
 
     report = checking.check(_source(args), args.episodes, args.steps, args.rom)
     if args.json:
@@ -125,25 +125,26 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _convert(args: argparse.Namespace) -> None:
-    from coherl.replay import alignment, copying, store
-    from coherl.support import files, progress
+    from coherl.data import alignment, copying, store
+    from coherl.support import files
+    from coherl.support.messages import log
 
     selection, destination = _selection(args), Path(args.destination).expanduser()
     files.require_vacant(destination)
     source = alignment.settled(_source(args), align=not args.stored_rewards, rom=args.rom)
     if destination.resolve().is_relative_to(Path(args.source).expanduser().resolve()):
-        progress.say(
-            f"Warning: {destination} lies inside {args.source}, which will then hold two datasets. "
+        log.warning(
+            f"{destination} lies inside {args.source}, which will then hold two datasets. "
             f"From now on, name the original as {source.path}."
         )
     copying.convert(source, selection, destination, args.workers)
     frames = store.read(destination, verify_up_to_bytes=0).manifest["rows"]
-    progress.say(f"Wrote {frames:,} frames to {destination}.")
+    log.info(f"Wrote {frames:,} frames to {destination}.")
 
 
 def _cache(args: argparse.Namespace) -> None:
-    from coherl.replay import cache
-    from coherl.support import progress
+    from coherl.data import cache
+    from coherl.support.messages import log
 
     root, limit = cache.folder(), cache.limit_bytes()
     entries = cache.clear(root) if args.clear else cache.entries(root)
@@ -158,14 +159,14 @@ def _cache(args: argparse.Namespace) -> None:
             print(f"{used}  {entry.size_bytes / 1e9:8.3f} GB  {entry.about}")
         print(f"{root} holds {total / 1e9:.3f} GB, and its limit is {limit / 1e9:g} GB.")
     if args.clear and entries:
-        progress.say(
+        log.info(
             "What is left may be in use. On a file system without locks coherl cannot tell: there, remove the "
             "folder yourself once no run is under way."
         )
 
 
 def _selection(args: argparse.Namespace) -> "Selection":
-    from coherl.replay.selection import Selection
+    from coherl.data.selection import Selection
 
     require(
         0 < args.percent <= 100, f"--percent must be above 0 and at most 100, not {args.percent}."
@@ -177,7 +178,7 @@ def _selection(args: argparse.Namespace) -> "Selection":
 
 def _source(args: argparse.Namespace) -> "Source":
     from coherl import games
-    from coherl.replay import formats
+    from coherl.data import formats
 
     game = args.game and games.find(args.game)
     require(

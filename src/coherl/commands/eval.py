@@ -29,7 +29,8 @@ def run(args: argparse.Namespace) -> None:
     from pathlib import Path
 
     from coherl import games
-    from coherl.loops import seeds, video
+    from coherl.backend import seeds
+    from coherl.play import video
 
     if args.video:
         video.require_writable(Path(args.video))

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from coherl.gin_text import presets, short_flags
-from coherl.support import progress
+from coherl.support.messages import log
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def warn_of_idle(args: argparse.Namespace, names: tuple[str, ...], reason: str) 
     """Says that these flags have no effect, if they were given."""
     for name in names:
         if getattr(args, name) is not None:
-            progress.say(f"Warning: --{name} has no effect: {reason}.")
+            log.warning(f"--{name} has no effect: {reason}.")
 
 
 def add_saved_run(parser: argparse.ArgumentParser) -> None:

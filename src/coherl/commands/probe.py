@@ -8,9 +8,9 @@ from coherl.commands import flags, trained_run
 from coherl.errors import require
 
 if TYPE_CHECKING:
-    from coherl.loops.probing import ProbeStates
     from coherl.probe import Result
     from coherl.probe.matrix import Matrix
+    from coherl.training.probing import ProbeStates
 
 _RUN_FLAGS = (
     "data",
@@ -128,10 +128,10 @@ def _probe_run(path: Path, args: argparse.Namespace) -> None:
     import numpy as np
 
     from coherl.agents.networks import FEATURES
-    from coherl.config import saved_states
+    from coherl.data import formats
     from coherl.probe import matrix
-    from coherl.replay import formats
     from coherl.support import files
+    from coherl.training import saved_states
 
     layer, copy = args.layer or FEATURES, args.save_features and args.save_features.expanduser()
     if copy:
@@ -162,15 +162,15 @@ def _show(
     args: argparse.Namespace,
 ) -> None:
     from coherl.probe import diagnostics
-    from coherl.support import progress
+    from coherl.support.messages import log
 
     summary = result.summary() if args.json else diagnostics.explained(result.summary())
     flags.show({**summary, **dormancy}, args)
     for warning in result.warnings:
-        progress.say(f"Warning: {warning}")
+        log.warning(f"{warning}")
     if args.out:
         from coherl.report import probe_page
 
         shown = probe_page.States(states.rows_in_whole, states.decode) if states else None
         probe_page.write(args.out.expanduser(), title, features, result, shown, dormancy)
-        progress.say(f"Wrote {args.out}")
+        log.info(f"Wrote {args.out}")

@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from coherl.report import analysis, caveats, finding, groups, writing
-    from coherl.support import progress
+    from coherl.support.messages import log
 
     out = Path(args.out).expanduser()
     writing.require_writable(out)
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     notes = caveats.all_of(result, found)
     writing.write(result, notes, out)
     for note in filter(None, (caveats.demonstration(result), *notes)):
-        progress.say(f"Note: {note}")
+        log.info(f"Note: {note}")
     print(
         f"Wrote {out}, with its figures as PDF and its numbers as CSV in {writing.folder_of(out)}."
     )

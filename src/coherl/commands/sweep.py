@@ -14,9 +14,9 @@ from coherl.commands import flags
 from coherl.errors import require
 
 if TYPE_CHECKING:
-    from coherl.sweep.grid import Grid
-    from coherl.sweep.launch import Backlog
-    from coherl.sweep.status import Status
+    from coherl.sweeps.grid import Grid
+    from coherl.sweeps.launch import Backlog
+    from coherl.sweeps.status import Status
 
 # flag: (type, placeholder, help)
 _SLURM_FLAGS: dict[str, tuple[type, str, str]] = {
@@ -69,8 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from coherl.support import progress
-    from coherl.sweep import costs, status, waiting
+    from coherl.support.messages import log
+    from coherl.sweeps import costs, status, waiting
 
     base_dir = Path(args.base_dir).expanduser().absolute()
     if args.dry_run:
@@ -91,14 +91,14 @@ def run(args: argparse.Namespace) -> int:
         table = status.table(statuses) if args.status else ()
         print(*table, *status.failures(statuses), status.count(statuses), sep="\n", flush=True)
         if args.status and (time_left := costs.time_left(statuses)):
-            progress.say(time_left)
+            log.info(time_left)
     only_looked = args.status and not args.wait
     return 0 if only_looked or not any(each.is_due for each in statuses) else 1
 
 
 def _dry_run(args: argparse.Namespace, base_dir: Path) -> int:
-    from coherl.support import progress
-    from coherl.sweep import launch, status
+    from coherl.support.messages import log
+    from coherl.sweeps import launch, status
 
     statuses, disk = launch.dry_run(_grid(args), base_dir)
     if args.json:
@@ -112,18 +112,18 @@ def _dry_run(args: argparse.Namespace, base_dir: Path) -> int:
             f"{each.job.path.name}  {each.state}".removesuffix("  waiting") for each in statuses
         ]
         print(*lines, status.count(statuses), sep="\n", flush=True)
-        progress.say(str(disk))
+        log.info(str(disk))
     return 0
 
 
 def _begin(args: argparse.Namespace, base_dir: Path) -> tuple[list["Status"], "Backlog | None"]:
     """Where the runs stand once they are started, and those for which Slurm had no room."""
-    from coherl.sweep import status
+    from coherl.sweeps import status
 
     if args.status:
         return status.of_folder(base_dir), None
 
-    from coherl.sweep import launch
+    from coherl.sweeps import launch
 
     if args.executor == "slurm":
         return launch.on_slurm(_grid(args), base_dir, args.workers)
@@ -131,7 +131,7 @@ def _begin(args: argparse.Namespace, base_dir: Path) -> tuple[list["Status"], "B
 
 
 def _grid(args: argparse.Namespace) -> "Grid":
-    from coherl.sweep import grid
+    from coherl.sweeps import grid
 
     given = {flag: getattr(args, flag) for flag in _SLURM_FLAGS if getattr(args, flag) is not None}
     require(

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from coherl.config import launch
+    from coherl.training import launch
 
     base_dir = Path(args.base_dir).expanduser()
     loaded = launch.configure(

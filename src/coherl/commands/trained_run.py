@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from coherl.commands import flags
 
 if TYPE_CHECKING:
-    from coherl.config.saved import SavedRun
+    from coherl.training.saved import SavedRun
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def open_run(
     path: str | Path, args: argparse.Namespace, likely_game: str | None = None
 ) -> "SavedRun":
-    from coherl.config import saved
     from coherl.gin_text import syntax
+    from coherl.training import saved
 
     gin = syntax.read(args.gin_files, args.gin_bindings)
     return saved.open_run(

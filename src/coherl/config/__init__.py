@@ -9,7 +9,7 @@ from coherl.config import notices
 from coherl.config.building import Config, build
 from coherl.dopamine import translation
 from coherl.gin_text import presets, syntax
-from coherl.support import progress
+from coherl.support.messages import log
 
 AGENTS = presets.NAMES
 
@@ -29,7 +29,7 @@ def load(
         *notices.of_game_id(built),
         *notices.of_subclasses(built),
     ):
-        progress.say(notice)
+        log.info(notice)
     # Which of these have no effect shows only once the game is known, so `launch.request` tells.
     return dataclasses.replace(built, typed=tuple(notices.typed(statements)))
 
@@ -51,5 +51,5 @@ def read(
     ]
     statements, surprises = translation.translate(preset, given)
     for notice in surprises:
-        progress.say(notice)
+        log.info(notice)
     return statements

@@ -14,8 +14,8 @@ from coherl.config.parts import BUILT_IN, Maker, gin_name, is_users
 from coherl.errors import UserError, require
 from coherl.gin_text import macros, presets
 from coherl.gin_text.syntax import Binding, Import, Reference, Statement, to_text
-from coherl.loops.settings import Environment, Settings
-from coherl.runs import sameness
+from coherl.runs import identity
+from coherl.settings import Environment, Settings
 
 __all__ = ["BUILT_IN", "Config", "build", "is_users"]
 
@@ -94,7 +94,7 @@ class Config:
 
     def preset(self) -> str | None:
         """The name of the preset that these settings are of, or are a modification of."""
-        effective = sameness.of_group(self.bindings(), is_offline=self.settings.is_offline)
+        effective = identity.of_group(self.bindings(), is_offline=self.settings.is_offline)
         found = presets.nearest(effective, self.started_from)
         return found.name if found else None
 

@@ -10,7 +10,7 @@ from coherl.config.building import Config
 from coherl.config.parts import Maker, gin_name
 from coherl.gin_text import macros, presets, syntax
 from coherl.gin_text.syntax import Binding, Reference, Statement
-from coherl.loops.settings import Environment, Settings
+from coherl.settings import Environment, Settings
 
 # A run uses one of each at most, by the setting that chooses it.
 _RIVALS = {

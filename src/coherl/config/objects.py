@@ -24,7 +24,7 @@ from coherl.config import parts, values
 from coherl.errors import require, suggest
 from coherl.gin_text import short_flags
 from coherl.gin_text.syntax import FLAGS, Binding, Reference, Statement
-from coherl.support import seams
+from coherl.support import contracts
 
 UNNAMED = "python_object"  # stands as the module of whatever is not a dataclass
 
@@ -73,7 +73,7 @@ class _Found:
             return value
         require(
             not (isinstance(value, type) and dataclasses.is_dataclass(value)),
-            f"{seams.name_of(value)} is a class. Pass an instance: {seams.name_of(value)}().",
+            f"{contracts.name_of(value)} is a class. Pass an instance: {contracts.name_of(value)}().",
         )
         maker: Any = type(value)
         has_gin_name = all(word.isidentifier() for word in parts.gin_name(maker).split("."))
@@ -91,7 +91,7 @@ def _giving(value: Any) -> parts.Maker:
     def maker() -> Any:
         return value
 
-    name = "optax" if isinstance(value, optax.GradientTransformation) else seams.name_of(value)
+    name = "optax" if isinstance(value, optax.GradientTransformation) else contracts.name_of(value)
     digest = hashlib.sha256("\n".join(_contents(value, {})).encode()).hexdigest()[:8]
     maker.__module__, maker.__name__ = UNNAMED, re.sub(r"\W", "_", f"{name}_{digest}")
     return maker
@@ -109,7 +109,7 @@ def _contents(value: Any, seen: dict[int, Any]) -> Iterator[str]:
         yield np.asarray(value).tobytes().hex()
     elif id(value) not in seen:
         seen[id(value)] = value
-        yield seams.name_of(value)
+        yield contracts.name_of(value)
         for held in _held_by(value):
             yield from _contents(held, seen)
 

@@ -15,8 +15,8 @@ from coherl import agents, losses, remedies
 from coherl.dopamine import table
 from coherl.errors import UserError, suggest
 from coherl.gin_text.syntax import Import
-from coherl.loops.settings import Settings
-from coherl.support import progress
+from coherl.settings import Settings
+from coherl.support.messages import log
 
 SECTIONS: dict[str, type] = typing.get_type_hints(Settings)
 _REGULARIZERS = (losses.LogSumExp, losses.Leverage, losses.FeatureNorm, losses.DR3, losses.CQL)
@@ -88,7 +88,7 @@ def lookup(selector: str, modules: Modules, where: str) -> Maker:
 @functools.cache
 def _tell_of_namesake(name: str, module: str) -> None:
     """A bare name may have meant the user's part, before coherl had one of that name."""
-    progress.say(f"Warning: in gin, {name} alone is coherl's. For your own, write {module}.{name}.")
+    log.warning(f"in gin, {name} alone is coherl's. For your own, write {module}.{name}.")
 
 
 def gin_name(maker: Maker) -> str:

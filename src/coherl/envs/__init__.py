@@ -21,7 +21,7 @@ from coherl.batch import Spec
 from coherl.envs import observations, roms
 from coherl.envs.roms import RomPath
 from coherl.errors import UserError, require, suggest
-from coherl.support import progress
+from coherl.support.messages import log
 
 __all__ = ["make", "resolve"]
 
@@ -199,8 +199,8 @@ def warn_of_other_rom(game: str, data_md5: str | None, rom: RomPath = None) -> N
         made = f"the public data of {game} was made with another ROM (atari-py 0.2.5's, MD5 {data_md5})"
     else:
         made = f"this data of {game} was made with another ROM (MD5 {data_md5})"
-    progress.say(
-        f"Warning: {made} than {rom or 'the one that ale-py bundles'}, so frames and scores in evaluation may differ "
+    log.warning(
+        f"{made} than {rom or 'the one that ale-py bundles'}, so frames and scores in evaluation may differ "
         "from the data's. To evaluate on the data's ROM, train with --rom FILE."
     )
 

@@ -17,7 +17,7 @@ import charset_normalizer
 from gin import config_parser
 
 from coherl.errors import UserError, require, suggest
-from coherl.support import progress
+from coherl.support.messages import log
 
 SHIPPED = Path(str(resources.files("coherl") / "gin_configs"))
 MAX_FILE_BYTES = 1 << 20
@@ -143,7 +143,7 @@ def read_file(name: str | Path, including: tuple[Path, ...] = ()) -> list[Statem
     )
     text = _text(path)
     if not text.strip():
-        progress.say(f"Warning: the gin file {path} is empty.")
+        log.warning(f"the gin file {path} is empty.")
     return list(_statements(text, str(path), (*including, path.resolve())))
 
 

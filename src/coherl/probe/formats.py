@@ -18,7 +18,8 @@ import safetensors
 from coherl.errors import UserError, require, suggest
 from coherl.probe import matrix
 from coherl.probe.matrix import Matrix
-from coherl.support import progress, tables
+from coherl.support import tables
+from coherl.support.messages import log
 
 _USUAL_NAME = "features"
 _SAFETENSORS_TYPES = {
@@ -184,5 +185,5 @@ def _choose(path: Path, shapes: dict[str, Shape], key: str | None) -> str:
     if _USUAL_NAME in shapes:
         likely = [_USUAL_NAME]
     require(len(likely) == 1, f"{path} holds {listed}. Name the features with --key.")
-    progress.say(f"{path} holds {len(shapes)} arrays: using {likely[0]!r}. --key names another.")
+    log.info(f"{path} holds {len(shapes)} arrays: using {likely[0]!r}. --key names another.")
     return likely[0]

@@ -15,6 +15,7 @@ from coherl.probe import caveats, diagnostics
 from coherl.probe import matrix as matrices
 from coherl.probe.matrix import Matrix
 from coherl.support import memory, progress
+from coherl.support.messages import log
 
 ABSOLUTE_CUTOFF = 1e-5  # the rank rule of the code behind the paper's figures
 RIDGE = 1e-3  # of the mean squared singular value
@@ -198,7 +199,7 @@ def measure_sample(
     if successors is not None:
         require_paired(matrix, successors)
     if states and states > len(matrix):
-        progress.say(f"The features have only {len(matrix):,} states: using them all.")
+        log.info(f"The features have only {len(matrix):,} states: using them all.")
     elif states:
         rows = np.random.default_rng(0).choice(len(matrix), states, replace=False)
         matrix, successors = matrix.take(rows), successors and successors.take(rows)

@@ -7,7 +7,7 @@ import optax
 
 from coherl.agents import optimizers
 from coherl.errors import require
-from coherl.support.seams import Scalars
+from coherl.support.contracts import Scalars
 
 
 @dataclass(frozen=True)

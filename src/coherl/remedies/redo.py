@@ -13,8 +13,8 @@ from coherl.agents.definition import TrainState, trainable
 from coherl.agents.hooks import HookInputs
 from coherl.agents.layers import Path
 from coherl.errors import require
-from coherl.support import progress
-from coherl.support.seams import Scalars
+from coherl.support.contracts import Scalars
+from coherl.support.messages import log
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _restarted(
 def _tell_left_out(names: tuple[str, ...]) -> None:
     """Once, however often the update is compiled."""
     if names:
-        progress.say(
+        log.info(
             f"ReDo leaves out {', '.join(names)}, whose units have no weights of their own. "
             "docs/remedies.md says when that is."
         )

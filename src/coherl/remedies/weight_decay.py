@@ -8,8 +8,8 @@ import optax
 
 from coherl.agents import optimizers
 from coherl.errors import require
-from coherl.support import seams
-from coherl.support.seams import Scalars
+from coherl.support import contracts
+from coherl.support.contracts import Scalars
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class WeightDecay:
         require(self.decay >= 0, f"WeightDecay.decay must not be negative: {self.decay}.")
         require(
             isinstance(getattr(self.optimizer, "learning_rate", None), int | float),
-            f"WeightDecay.optimizer needs a number named learning_rate, and {seams.name_of(self.optimizer)} has "
+            f"WeightDecay.optimizer needs a number named learning_rate, and {contracts.name_of(self.optimizer)} has "
             "none.\nBind it to @Adam() or @RMSProp(). To clip too, bind Clipped.optimizer to @WeightDecay().",
         )
 

@@ -1,6 +1,6 @@
-"""Stored play: fixed datasets, the online ring, and sampling from both. Importing this does not load JAX."""
+"""Sampling on the device, from a dataset or the online replay. Importing this does not load JAX."""
 
 from coherl.batch import Batch
-from coherl.replay.dataset import Dataset, load
+from coherl.data.dataset import Dataset, load
 
 __all__ = ["Batch", "Dataset", "load"]

@@ -14,11 +14,11 @@ from jax import Array
 
 from coherl.backend import compiling
 from coherl.batch import AnyArray, Batch
+from coherl.data import rows, tiles
+from coherl.data.dataset import Dataset
+from coherl.data.rows import Columns, Window
+from coherl.data.tiles import Frames
 from coherl.errors import require
-from coherl.replay import rows, tiles
-from coherl.replay.dataset import Dataset
-from coherl.replay.rows import Columns, Window
-from coherl.replay.tiles import Frames
 from coherl.support import memory
 
 Placement = Literal["auto", "device", "stream"]

@@ -15,9 +15,10 @@ from jax import Array
 
 from coherl.backend import compiling
 from coherl.batch import AnyArray, Batch, Spec
-from coherl.replay import priorities, rows
+from coherl.data import rows
+from coherl.data.rows import CUT, FIRST, Columns, Window
+from coherl.replay import priorities
 from coherl.replay.priorities import Priorities
-from coherl.replay.rows import CUT, FIRST, Columns, Window
 
 _MAX_DRAWS = 1000  # for each place in a batch
 

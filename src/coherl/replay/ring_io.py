@@ -14,11 +14,11 @@ from jax import Array
 
 from coherl.backend import lanes
 from coherl.batch import Spec
-from coherl.replay import rows, store
-from coherl.replay.formats.source import CHUNK_ROWS
+from coherl.data import rows, store
+from coherl.data.formats.source import CHUNK_ROWS
+from coherl.data.rows import Rows
 from coherl.replay.priorities import Priorities
 from coherl.replay.ring import Ring
-from coherl.replay.rows import Rows
 from coherl.support import files
 
 _PRIORITIES = "priorities.safetensors"

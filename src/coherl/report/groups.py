@@ -12,8 +12,8 @@ from coherl.gin_text import presets
 from coherl.gin_text.presets import Preset
 from coherl.gin_text.syntax import Reference, from_text, references_in
 from coherl.report.run import RETURNS, LoggedRun
-from coherl.runs import sameness
-from coherl.runs.sameness import Bindings
+from coherl.runs import identity
+from coherl.runs.identity import Bindings
 
 ALPHA = "Run.alpha"
 _MODE = "mode"  # "online" or "offline", which is kept among a group's settings
@@ -111,9 +111,9 @@ def form(runs: list[LoggedRun], returns: Literal["eval", "train"] | None = None)
 
 
 def _effective(run: LoggedRun) -> Bindings:
-    settings = sameness.of_group(run.settings, is_offline=run.mode == "offline")
-    if sameness.ALIGN_REWARDS in settings:  # it parts runs only where it had an effect
-        settings[sameness.ALIGN_REWARDS] = str(run.rewards != "unchecked")
+    settings = identity.of_group(run.settings, is_offline=run.mode == "offline")
+    if identity.ALIGN_REWARDS in settings:  # it parts runs only where it had an effect
+        settings[identity.ALIGN_REWARDS] = str(run.rewards != "unchecked")
     return {_MODE: run.mode} | settings
 
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from coherl.errors import UserError, require
 from coherl.gin_text.syntax import from_text
-from coherl.loops import logged
-from coherl.runs import attempts, sameness
+from coherl.runs import attempts, identity, logged
 from coherl.runs.folder import RunFolder
 
 MAX_ITERATIONS = 100_000
@@ -105,7 +104,7 @@ def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> 
     """Without `to_plot`, it takes `PLOTTED` and whatever the run's own parts have logged."""
     record, lines = folder.record(), folder.metrics()
     try:
-        settings = sameness.for_pooling(record)
+        settings = identity.for_pooling(record)
         # The curve of "iteration" tells how far a run without returns or probes has come.
         probed = [name for name in PROBED if not name.endswith("_fraction")]
         names = _numbers_in(lines)

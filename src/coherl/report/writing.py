@@ -8,6 +8,7 @@ from coherl.errors import require
 from coherl.report import figures, page, tables
 from coherl.report.analysis import Analysis
 from coherl.support import files, progress
+from coherl.support.messages import log
 
 
 def folder_of(out: Path) -> Path:
@@ -52,4 +53,4 @@ def _remove_outdated(out: Path, undrawn: list[Path]) -> None:
         if f"/{figure.name}".encode() in earlier_page:
             figure.unlink()
         else:
-            progress.say(f"Warning: {figure} is not part of this report, and was left as it is.")
+            log.warning(f"{figure} is not part of this report, and was left as it is.")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from coherl import __version__
-from coherl.runs import sameness
+from coherl.runs import identity
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "scipy", "ale-py", "gymnasium")
 
@@ -49,14 +49,14 @@ def of(record: dict[str, Any]) -> list[Start]:
 
 def notices(before: Start, now: Start) -> Iterator[str]:
     """What makes the iterations from `now` on unlike those before."""
-    if versions := sameness.differences(before["versions"], now["versions"]):
-        yield f"package versions have changed ({sameness.in_words(versions)})"
+    if versions := identity.differences(before["versions"], now["versions"]):
+        yield f"package versions have changed ({identity.in_words(versions)})"
     if before["device"].get("kind") not in (None, now["device"]["kind"]):
         yield f"the device has changed (it was {before['device']['kind']}, and is now {now['device']['kind']})"
     if edited := _edited_modules(before, now):
         yield f"your code has changed (in {', '.join(edited)})"
     if scoring := _changed_evaluation(now):
-        yield f"evaluation has changed ({sameness.in_words(scoring)})"
+        yield f"evaluation has changed ({identity.in_words(scoring)})"
 
 
 def changes_in_mid_run(record: dict[str, Any]) -> Iterator[str]:
@@ -77,7 +77,7 @@ def _changed_evaluation(start: Start) -> dict[str, str]:
     return {
         name: how
         for name, how in start.get("changed_settings", {}).items()
-        if name in sameness.EVALUATION
+        if name in identity.EVALUATION
     }
 
 

@@ -10,7 +10,8 @@ import jax
 import safetensors.numpy
 
 from coherl.errors import UserError, require
-from coherl.support import files, progress
+from coherl.support import files
+from coherl.support.messages import log
 
 FORMAT_VERSION = 1
 REPLAY = "replay"  # an online run's folder in a checkpoint
@@ -111,7 +112,7 @@ def newest(root: Path, run_id: str | None, *, arrays_only: bool = False) -> Chec
         except (files.NewerFormatError, OtherRunError):
             raise
         except UserError as error:
-            progress.say(f"Warning: {error} Falling back to the checkpoint before it.")
+            log.warning(f"{error} Falling back to the checkpoint before it.")
     require(
         not paths,
         f"Every checkpoint in {root} is damaged. Restore one from a copy, or start a new run.",

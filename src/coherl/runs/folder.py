@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from coherl.errors import UserError, require
-from coherl.runs import curves, sameness
+from coherl.runs import curves, identity
 from coherl.support import files
 
 FORMAT_VERSION = 1
@@ -70,10 +70,10 @@ class RunFolder:
         )
         record = files.read_versioned(self.record_path, FORMAT_VERSION)
         require(
-            sameness.is_sound(record.get("settings")),
+            identity.is_sound(record.get("settings")),
             f"{self.record_path} is damaged: it has no settings. Restore it from a copy.",
         )
-        return record | {"settings": sameness.completed(record["settings"])}
+        return record | {"settings": identity.completed(record["settings"])}
 
     def whole_record(self) -> dict[str, Any]:
         """As `record`, with all that resuming or scoring the run needs."""

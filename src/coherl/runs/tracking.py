@@ -9,7 +9,7 @@ from typing import Any
 from coherl.errors import UserError, require
 from coherl.gin_text.syntax import from_text
 from coherl.runs.folder import Metrics, RunFolder
-from coherl.runs.sameness import Bindings
+from coherl.runs.identity import Bindings
 
 Send = Callable[[list[Metrics]], None]  # takes the whole history, and sends what is new
 

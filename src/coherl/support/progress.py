@@ -1,7 +1,8 @@
-"""Progress and notices on stderr: a bar on a terminal, plain lines in a log file."""
+"""Progress on stderr: a bar on a terminal, plain lines in a log file."""
 
 import contextlib
 import contextvars
+import logging
 import sys
 import threading
 import time
@@ -9,6 +10,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 
 from tqdm import tqdm
+
+from coherl.support.messages import log
 
 LINE_PERIOD_SECONDS = 15.0
 QUIET_SECONDS = 2.0  # work that ends sooner shows nothing
@@ -18,11 +21,6 @@ Advance = Callable[[int], object]
 _cancelled: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar(
     "cancelled", default=None
 )
-
-
-def say(message: str) -> None:
-    """Prints a line without tearing a bar."""
-    tqdm.write(message, file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -54,7 +52,7 @@ def track(label: str, total: int, unit: str, in_bursts: bool = False) -> Iterato
 
 @contextlib.contextmanager
 def _shown(label: str, total: int, unit: str, in_bursts: bool) -> Iterator[Advance]:
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
         with tqdm(
             desc=label,
             total=total,
@@ -82,7 +80,7 @@ def _shown(label: str, total: int, unit: str, in_bursts: bool) -> Iterator[Advan
             estimate = f", {rate:{',.1f' if rate >= 1 else '.2g'}}/s, {left} left"
             # Its rate would promise weeks.
             is_only_set_up = last_line[0] == 0 and done < total / 10_000
-            say(f"{label}: {done:,}/{total:,} {unit}{'' if is_only_set_up else estimate}")
+            log.info(f"{label}: {done:,}/{total:,} {unit}{'' if is_only_set_up else estimate}")
             last_line, next_line = (done, now), now + LINE_PERIOD_SECONDS
 
     yield advance

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from coherl import __version__
 from coherl.errors import require
-from coherl.support import files, progress
+from coherl.support import files
+from coherl.support.messages import log
 from coherl.theory import checks, experiments, figures, inputs, montecarlo, summaries
 from coherl.theory.experiments import Protocol
 from coherl.theory.inputs import Request
@@ -47,9 +48,7 @@ def run(settings: dict[str, Any], out: Path) -> dict[str, Any]:
     protocol = Protocol(request.runs, request.labels, sigma, request.delta, request.seed)
     if 0 < 1 - request.gamma < 1e-12:
         lost = -math.log10(1 - request.gamma)
-        progress.say(
-            f"Warning: with gamma so near 1, the values lose about {lost:.0f} of their 16 digits."
-        )
+        log.warning(f"with gamma so near 1, the values lose about {lost:.0f} of their 16 digits.")
 
     job = {"graphs": _graphs, "bound": _bound, "four-rooms": _compare, "analyze": _compare}[
         request.action
@@ -66,7 +65,7 @@ def run(settings: dict[str, Any], out: Path) -> dict[str, Any]:
     out.mkdir(parents=True, exist_ok=True)
     for name, content in contents.items():
         files.write_atomic(out / name, content)
-    progress.say(f"Wrote {', '.join(contents)} in {out}.")
+    log.info(f"Wrote {', '.join(contents)} in {out}.")
     return summary
 
 

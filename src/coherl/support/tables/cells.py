@@ -13,7 +13,7 @@ import charset_normalizer
 import numpy as np
 
 from coherl.errors import UserError
-from coherl.support import progress
+from coherl.support.messages import log
 
 MAX_LINE_CHARACTERS = 10_000_000
 # Only labels hold letters that other code pages would spell differently.
@@ -149,6 +149,6 @@ def rows_of(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Row]:
         elif has_numbers:  # pandas writes a row of NaN so
             empty_rows, first_empty = empty_rows + 1, first_empty or line
     if empty_rows:
-        progress.say(
-            f"Warning: left out rows of empty cells: {empty_rows:,}, the first on line {first_empty}."
+        log.warning(
+            f"left out rows of empty cells: {empty_rows:,}, the first on line {first_empty}."
         )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from coherl.errors import require, suggest
-from coherl.support import progress
+from coherl.support.messages import log
 from coherl.support.tables.cells import Row, Shape, counts_up, to_number
 from coherl.support.tables.converting import Converter
 from coherl.support.tables.rows import STATISTIC, TOTAL
@@ -64,7 +64,7 @@ def settle(
         without = "".join(
             f", without column {column + 1} ({reasons[column]})" for column in sorted(reasons)
         )
-        progress.say(
+        log.info(
             f"Reading {len(columns):,} columns from line {body[0].line} of {path} on{without}."
         )
     converter = Converter(path, columns, set(layout.filled) | skipped, has_flags=shape is None)
@@ -115,14 +115,14 @@ def _reasons_to_leave_out(layout: _Layout, skipped: set[int]) -> dict[int, str]:
 def _warn_of_doubtful_columns(layout: _Layout, converter: Converter) -> None:
     first = layout.first
     if layout.counts_rows and len(layout.body) > 2 and first in converter.columns:
-        progress.say(f"Warning: column {first + 1} counts the rows. {converter.how_to_skip(first)}")
+        log.warning(f"column {first + 1} counts the rows. {converter.how_to_skip(first)}")
     if layout.is_square or not layout.names:
         return
     for column in converter.columns:
         name = layout.names[column]
         if TOTAL.fullmatch(name) or STATISTIC.fullmatch(name):
             fix = converter.how_to_skip(column)
-            progress.say(f"Warning: column {column + 1} of {converter.path} is {name!r}. {fix}")
+            log.warning(f"column {column + 1} of {converter.path} is {name!r}. {fix}")
 
 
 def _column(path: Path, choice: str, names: list[str], width: int) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from coherl.errors import UserError, require
-from coherl.support import progress
+from coherl.support.messages import log
 from coherl.support.tables.cells import Row, to_number
 
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
@@ -85,12 +85,12 @@ class Converter:
                 delimiter == ";" or not self.has_flags,
                 f"{doubt} Save the numbers with a decimal point.",
             )
-            progress.say(f"Warning: {doubt} Reading them as decimals.")
+            log.warning(f"{doubt} Reading them as decimals.")
         # An expected shape would show a row too many.
         if self.has_flags and self.rows > 3 and np.any(self.last):
             summaries = {"sum": self.sum_above_last, "mean": self.sum_above_last / (self.rows - 1)}
             for name, summary in summaries.items():
                 if np.abs(self.last - summary).max() <= 1e-3 * np.abs(self.last).max():
-                    progress.say(
-                        f"Warning: the last row of {self.path} is the {name} of the others. Is it a state?"
+                    log.warning(
+                        f"the last row of {self.path} is the {name} of the others. Is it a state?"
                     )

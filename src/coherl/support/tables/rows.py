@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from coherl.errors import require
-from coherl.support import progress
+from coherl.support.messages import log
 from coherl.support.tables.cells import Row, Shape, counts_up
 
 TOTAL = re.compile(
@@ -38,16 +38,16 @@ def without_summaries(rows: Iterable[Row], path: Path) -> Iterator[Row]:
             held[word] = row
             continue
         for name, kept in held.items():
-            progress.say(
-                f"Warning: line {kept.line} of {path} is labelled {name!r}. If it is no state, remove it."
+            log.warning(
+                f"line {kept.line} of {path} is labelled {name!r}. If it is no state, remove it."
             )
             yield kept
         state_names.update(held)
         held.clear()
         yield row
     for name, row in held.items():
-        progress.say(
-            f"Warning: left out line {row.line} of {path}, labelled {name!r}. If it is a state, rename it."
+        log.warning(
+            f"left out line {row.line} of {path}, labelled {name!r}. If it is a state, rename it."
         )
 
 
@@ -82,7 +82,7 @@ def first_numbers(sample: list[Row], shape: Shape | None, path: Path) -> int:
             if len(sample) - index != (shape.rows or len(names)) + 1:
                 return index
             if found == row.cells:
-                progress.say(f"{path} has a line too many: reading line {row.line} as its header.")
+                log.info(f"{path} has a line too many: reading line {row.line} as its header.")
         elif row.cells == ["1"]:
             return index
         elif index > 0 and usual == len(found) < filled == len(sample[index - 1].cells):

@@ -1,0 +1,172 @@
+"""What is done with an agent: starting it, the one update that all training shares, and acting."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from coherl.agents import heads, hooks, objective, optimizers, wiring
+from coherl.agents.definition import LOSS_PARAMS, Agent, Params, TrainState, key_for, trainable
+from coherl.agents.networks import Outputs
+from coherl.agents.objective import Losses, Minibatch
+from coherl.backend import compiling
+from coherl.batch import Batch, Spec
+from coherl.losses import penalties
+from coherl.support import contracts
+
+__all__ = ["Agent", "Losses", "Params", "TrainState"]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def init(
+    agent: Agent, spec: Spec, key: Array, alpha: float, start: Params | None = None
+) -> TrainState:
+    """`start` gives the network's variables, in place of random ones."""
+    params = _network_params(agent, spec, key) if start is None else start
+    if own := objective.initial_loss_params(agent, spec, params, key_for(key, "losses")):
+        params = params | {LOSS_PARAMS: own}
+    width, weights = agent.network(spec).torso.width, {"params": params["params"]}
+    return TrainState(
+        params,
+        jax.tree.map(jnp.copy, params),
+        optimizers.initial_state(agent.optimizer, trainable(params)),
+        jnp.float32(alpha),
+        penalties.initial_state(agent.regularizer, width, weights),
+        tuple(penalties.initial_state(part, width, weights) for part, _ in agent.losses),
+    )
+
+
+def update(
+    agent: Agent,
+    spec: Spec,
+    state: TrainState,
+    batch: Batch,
+    weights: Array | float,
+    key: Array,
+    tick: Array,
+    updates: Array | None = None,
+) -> tuple[TrainState, Losses]:
+    """One gradient step on importance `weights` [B], then the target copy and the hooks that are due.
+
+    `tick` is the target's clock. Online it runs through the warm-up, and so is ahead of `updates`.
+    """
+    updates = tick if updates is None else updates
+    batch, of_batch = hooks.augmented(agent, batch, key)
+    given = Minibatch(batch, weights, key, updates)
+
+    def loss(trained: Params) -> tuple[Array, tuple[Losses, TrainState]]:
+        losses, seen = objective.loss(
+            agent, spec, state._replace(params=state.params | trained), given
+        )
+        return losses.total, (losses, seen)
+
+    trained = trainable(state.params)
+    gradients, (losses, seen) = jax.grad(loss, has_aux=True)(trained)
+    # The old parameters are then known to be out of use, so they are overwritten in place.
+    gradients = compiling.cpu_barrier(gradients)
+    trained, optimizer_state, of_step = optimizers.step(
+        agent.optimizer, trained, state.optimizer_state, gradients, losses.total, loss
+    )
+    new = seen._replace(params=seen.params | trained, optimizer_state=optimizer_state)
+    if agent.target_period_updates:
+        copy_if_due = functools.partial(jnp.where, tick % agent.target_period_updates == 0)
+        new = new._replace(target_params=jax.tree.map(copy_if_due, new.params, new.target_params))
+    inputs_for = functools.partial(_hook_inputs, agent, spec, batch, updates + 1)
+    new, of_hooks, measured = hooks.after_update(agent, new, inputs_for, updates + 1, key)
+    scalars = contracts.merged(losses.scalars, of_batch, of_step, of_hooks)
+    return new, losses._replace(scalars=scalars, measured=measured)
+
+
+def apply(
+    agent: Agent,
+    spec: Spec,
+    params: Params,
+    states: Array,
+    key: Array | None,
+    exploring: bool = False,
+) -> Outputs:
+    """The network's outputs for states [B, *frame, stack]. Without a key, IQN's taus are fixed."""
+    noise = key_for(jax.random.key(0) if key is None else key, "layers")
+    taus = heads.taus(agent.head, key)
+    outputs = agent.network(spec).apply(params, states, taus, exploring=exploring, rngs=noise)
+    assert isinstance(outputs, Outputs)
+    return outputs
+
+
+@compiling.jit(static=2)
+def greedy(
+    agent: Agent,
+    spec: Spec,
+    params: Params,
+    observations: Array,
+    seed: Array,
+    exploring: bool = False,
+) -> Array:
+    """[E] best actions for an environment's observations [E, stack, *frame]. `seed` draws IQN's taus."""
+    states = jnp.moveaxis(observations, 1, -1)
+    outputs = apply(agent, spec, params, states, jax.random.key(seed), exploring)
+    return agent.head.q_values(outputs.values).argmax(axis=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """What an agent's network is made of, with no arrays behind it."""
+
+    params: Params
+    layers: dict[str, tuple[int, ...]]  # for one state, in the order of the network
+
+
+@functools.cache
+def network_shapes(agent: Agent, spec: Spec) -> Shapes:
+    """Quicker than `shapes`, and calls only the parts that acting needs."""
+    layers = {}
+
+    def trace() -> Params:
+        outputs, params = _first_pass(agent, spec, jax.random.key(0))
+        layers.update({name: array.shape[1:] for name, array in outputs.layers.items()})
+        return params
+
+    return Shapes(jax.eval_shape(trace), layers)
+
+
+@functools.cache
+def shapes(agent: Agent, spec: Spec) -> TrainState:
+    """A state's shapes and types, with no arrays behind them."""
+    return jax.eval_shape(lambda: init(agent, spec, jax.random.key(0), 0.0))
+
+
+def num_weights(agent: Agent, spec: Spec) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(network_shapes(agent, spec).params))
+
+
+@functools.cache
+def scalar_names(agent: Agent, spec: Spec) -> tuple[str, ...]:
+    """What an update logs beside its losses. This calls every part, and so refuses any that is wrong."""
+
+    def trace(state: TrainState) -> contracts.Scalars:
+        batch, key = objective.blank_batch(agent, spec), jax.random.key(0)
+        apply(agent, spec, state.params, batch.state, key)
+        return update(agent, spec, state, batch, 1.0, key, jnp.int32(0))[1].scalars
+
+    return tuple(jax.eval_shape(trace, shapes(agent, spec)))
+
+
+def _first_pass(agent: Agent, spec: Spec, key: Array) -> tuple[Outputs, Params]:
+    states = jnp.zeros((1, *spec.state_shape), spec.dtype)
+    return agent.network(spec).init_with_output(key, states, heads.taus(agent.head, None))
+
+
+def _network_params(agent: Agent, spec: Spec, key: Array) -> Params:
+    return _first_pass(agent, spec, key)[1]
+
+
+def _hook_inputs(
+    agent: Agent, spec: Spec, batch: Batch, updates: Array, state: TrainState, key: Array
+) -> hooks.HookInputs:
+    outputs = apply(agent, spec, state.params, batch.state, None)
+    fresh = init(agent, spec, key_for(key, "fresh"), state.alpha)
+    optimizer = optimizers.transformation(agent.optimizer)
+    wired = wiring.find(agent.network(spec), agent.head, spec)  # type: ignore[arg-type]
+    return hooks.HookInputs(fresh, batch, outputs.layers, wired, optimizer, updates, key)

@@ -1,0 +1,1 @@
+"""Datasets on disk: their formats, selection, cache, checks and conversion."""

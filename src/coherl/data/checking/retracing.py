@@ -1,0 +1,220 @@
+"""Playing a logged episode again in the emulator.
+
+Atari is deterministic but for sticky actions: where the action changes, the old one may stay for the first 1 to 4
+of the step's frames. That delay is not logged, so we search for the delays that give the logged pictures.
+"""
+
+import dataclasses
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import ale_py
+import numpy as np
+
+from coherl import games
+from coherl.data.checking.pictures import Camera
+from coherl.envs import FRAMES_PER_STEP, roms
+from coherl.envs.roms import RomPath
+
+RATES = np.arange(100) / 100  # the sticky rates that we tell apart
+
+_DELAYS = range(FRAMES_PER_STEP + 1)
+# [delay, rate] the chance of each delay. After the longest, the old action is still held.
+_CHANCES = np.array([RATES**n * (1 - RATES) ** (n < FRAMES_PER_STEP) for n in _DELAYS])
+_DELAY_COST = -math.log(games.STICKY)  # for each frame: likelier delays are tried first
+# What a step that matches is worth against that. With less, the search turns back sooner.
+_STEP_GAIN = 0.5
+_MEMORY_STEPS = 300  # how far it can turn back; each step holds on to some 8 kB states
+_RESETS = 4  # some games open their first episodes differently from later ones
+_ROUNDING = 1  # grey levels by which two libraries may shrink one screen differently
+_JPEG_ROUNDING = 4
+
+
+class Step(NamedTuple):
+    """One step that the emulator played, and through `before` all that led to it."""
+
+    before: "Step | None"
+    delay: int  # in frames
+    reward: int
+    is_over: bool
+    lost_life: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """As much of an episode as the emulator could follow."""
+
+    end: "_Point | None"  # None if no episode opens with the first frame
+    steps: list[Step]
+    tries: int  # steps emulated, which is the work that it took
+
+    @property
+    def rewards(self) -> np.ndarray:
+        return np.array([step.reward for step in self.steps], np.float32)
+
+    def reaches(self, num_frames: int) -> bool:
+        """Whether it leads from the first frame to the last of so many."""
+        return len(self.steps) >= num_frames - 1
+
+
+class _Point(NamedTuple):
+    """A moment of play that fits the log so far."""
+
+    state: ale_py.ALEState
+    held: int  # the action that a delay would repeat
+    num_steps: int = 0
+    last: Step | None = None
+    start: "_Point | None" = None
+
+
+class Console:
+    """An emulator that is stepped frame by frame. Its actions are the joystick's 18."""
+
+    def __init__(self, game: str, rom: RomPath, camera: Camera) -> None:
+        self._camera, self._rom_md5 = camera, roms.md5(game, rom)
+        self._ale = ale_py.ALEInterface()
+        self._ale.setFloat("repeat_action_probability", 0)
+        self._ale.loadROM(roms.playable(game, rom))
+        # The joystick's action for each of the game's own.
+        self.minimal_actions = np.array([a.value for a in self._ale.getMinimalActionSet()])
+        self._openings = list(self._open())
+
+    def retrace(
+        self,
+        frames: np.ndarray,
+        actions: np.ndarray,
+        patience: int,
+        *,
+        ends: bool = False,
+        max_tries: float = math.inf,
+        advance: Callable[[int], object] = int,
+    ) -> Trace:
+        """Follows an episode from its start, as far as it can, trying the likeliest delays first.
+
+        Args:
+            frames: [T, 84, 84].
+            actions: [T], the one taken on each frame.
+            patience: gives up after so many emulated steps that get no further.
+            ends: whether the log has a game over after the last action. No frame shows what that action did,
+                so only then is it played.
+            max_tries: stops after so many emulated steps in all.
+            advance: is told of each step gained.
+        """
+        starts = [
+            _Point(state, int(held))
+            for held in self.minimal_actions  # a reset does not let go of the last action
+            for state, frame in self._openings
+            if self._is_alike(frame, frames[0])
+        ]
+        if not starts:
+            return Trace(None, [], 0)
+        self._wipe_screen()
+        wanted, order = len(frames) - (not ends), itertools.count()
+        queue: list[tuple[float, int, _Point, int]] = []
+
+        def add(point: _Point, cost: float) -> None:
+            for delay in _DELAYS if point.held != actions[point.num_steps] else [0]:
+                heapq.heappush(queue, (cost + delay * _DELAY_COST, next(order), point, delay))
+
+        for start in starts:
+            add(start._replace(start=start), _DELAY_COST * (start.held != 0))
+        best, seen = starts[0]._replace(start=starts[0]), set()
+        tries = tries_at_best = 0
+        while queue and tries < min(max_tries, tries_at_best + patience):
+            cost, _, point, delay = heapq.heappop(queue)
+            tries += 1
+            action = int(actions[point.num_steps])
+            step, screen = self._play(point, action, delay)
+            count = point.num_steps + 1
+            # A game over leaves no picture to compare. It fits only at the log's end, or a row before it.
+            if step.is_over and count < len(frames) - 1:
+                continue
+            is_last = step.is_over or count == len(frames)
+            if not is_last and not self._is_alike(self._camera.frame(screen), frames[count]):
+                continue
+            held = point.held if delay == FRAMES_PER_STEP else action
+            reached = _Point(self._ale.cloneState(), held, count, step, point.start)
+            if count > best.num_steps:
+                advance(1)
+                best, tries_at_best = reached, tries
+                if count % _MEMORY_STEPS == 0:
+                    queue[:] = sorted(e for e in queue if e[2].num_steps >= count - _MEMORY_STEPS)
+            if count >= wanted and step.is_over == ends:
+                best = reached
+                break
+            # Many delays lead to one state.
+            key = hash((count, held, reached.state.serialize()))
+            if not is_last and count < wanted and key not in seen:
+                seen.add(key)
+                add(reached, cost - _STEP_GAIN * (point.held != action))
+        return Trace(best, _unrolled(best.last), tries)
+
+    def sticky_evidence(self, trace: Trace, frames: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """[rates] the log-likelihood of each of `RATES`, from which delays give each step's picture."""
+        evidence, point = np.zeros(len(RATES)), trace.end and trace.end.start
+        self._wipe_screen()
+        for count, (step, frame) in enumerate(zip(trace.steps, frames[1:], strict=False)):
+            assert point is not None
+            action = int(actions[count])
+            # What was held before the first step is unknown, and a game over shows nothing.
+            if point.held != action and count and not step.is_over:
+                screens = (self._play(point, action, delay)[1] for delay in _DELAYS)
+                fits = [self._is_alike(self._camera.frame(screen), frame) for screen in screens]
+                with np.errstate(divide="ignore"):
+                    evidence += np.log(_CHANCES[fits].sum(axis=0))
+            self._play(point, action, step.delay)
+            held = point.held if step.delay == FRAMES_PER_STEP else action
+            point = _Point(self._ale.cloneState(), held)
+        return evidence
+
+    def is_other_rom(self, rom_md5: str | None) -> bool:
+        return rom_md5 not in (None, self._rom_md5)
+
+    def is_about_to_end(self, trace: Trace) -> bool:
+        """Whether one more step ends the game."""
+        assert trace.end is not None
+        return any(self._play(trace.end, int(a), 0)[0].is_over for a in self.minimal_actions)
+
+    def _play(self, point: _Point, action: int, delay: int) -> tuple[Step, np.ndarray]:
+        ale = self._ale
+        ale.restoreState(point.state)
+        reward, lives, screens = 0, ale.lives(), []
+        shown_frames = 2 if self._camera.pooled else 1
+        for frame in range(FRAMES_PER_STEP):
+            reward += ale.act(point.held if frame < delay else action)
+            if frame >= FRAMES_PER_STEP - shown_frames:
+                screens.append(self._screen())
+        step = Step(point.last, delay, reward, ale.game_over(), ale.lives() < lives)
+        return step, np.maximum(screens[0], screens[-1])
+
+    def _open(self) -> Iterator[tuple[ale_py.ALEState, np.ndarray]]:
+        """Each distinct state in which an episode may start, and its frame."""
+        seen = set()
+        for _ in range(_RESETS):
+            self._ale.reset_game()
+            if (memory := self._ale.getRAM().tobytes()) not in seen:
+                seen.add(memory)
+                yield self._ale.cloneState(), self._camera.frame(self._screen())
+
+    def _wipe_screen(self) -> None:
+        """A saved state lacks the screen, and Qbert's first frames do not draw over all of the old one."""
+        self._ale.reset_game()
+
+    def _screen(self) -> np.ndarray:
+        return self._ale.getScreenRGB() if self._camera.colour else self._ale.getScreenGrayscale()
+
+    def _is_alike(self, frame: np.ndarray, logged: np.ndarray) -> bool:
+        is_lossy = self._camera.jpeg_before or self._camera.jpeg_after
+        allowed = _JPEG_ROUNDING if is_lossy else _ROUNDING
+        return bool(np.abs(frame.astype(np.int16) - logged).max() <= allowed)
+
+
+def _unrolled(last: Step | None) -> list[Step]:
+    steps = []
+    while last is not None:
+        steps.append(last._replace(before=None))
+        last = last.before
+    return steps[::-1]

@@ -1,0 +1,201 @@
+"""A fixed set of play, compressed and memory-mapped, whatever format it came from."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from coherl.batch import Batch, Spec
+from coherl.data import alignment, cache, copying, formats, rows, store
+from coherl.data.formats.native import Native
+from coherl.data.formats.source import Rewards, Source, Span
+from coherl.data.rows import FIRST, LAST, TERMINAL, Columns, Window
+from coherl.data.selection import Rule, Selection
+from coherl.data.tiles import Frames
+from coherl.errors import require
+
+_FINGERPRINT_FRAMES = 256
+_SCAN_ROWS = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dataset:
+    """The selected rows of a source. `len()` is the number of frames."""
+
+    format: str
+    path: Path
+    game: str | None
+    percent: float
+    spec: Spec = dataclasses.field(repr=False)
+    spans: list[Span] = dataclasses.field(repr=False)
+    frames: Frames = dataclasses.field(repr=False)
+    columns: Columns = dataclasses.field(repr=False)
+    # The part taken of the original data.
+    selection: Selection = dataclasses.field(default_factory=Selection, repr=False)
+    rewards: Rewards | None = dataclasses.field(default=None, repr=False)
+    # If this is an excerpt: the "frames" and the "fingerprint" of the dataset that it stands for.
+    whole: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.columns.flags)
+
+    def transitions(
+        self,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        *,
+        batch_size: int = 256,
+        clip_rewards: bool = True,
+    ) -> Iterator[Batch]:
+        """Each valid transition once, in the order played, as NumPy batches of up to `batch_size`."""
+        require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
+        window = Window(self.spec.stack, n_step, gamma, clip_rewards)
+        valid = self.transition_rows(window)
+        for start in range(0, len(valid), batch_size):
+            numbers = valid[start : start + batch_size]
+            yield rows.transitions(self.frames.get, self.columns, numbers, window)
+
+    def transition_rows(self, window: Window) -> np.ndarray:
+        flags = self.columns.flags
+        return _rows_where(len(self), lambda block: rows.has_transition(flags, block, window))
+
+    def state_rows(self) -> np.ndarray:
+        return state_rows(self.columns.flags, self.spec.stack)
+
+    def states(self, state_rows: np.ndarray) -> np.ndarray:
+        return rows.states(self.frames.get, self.columns.flags, state_rows, self.spec.stack)
+
+    def episode_returns(self) -> np.ndarray:
+        """The sum of stored rewards of each episode that is here from its start to its game over."""
+        return episode_returns(self.columns.reward, self.columns.flags)
+
+    @property
+    def nbytes(self) -> int:
+        return self.frames.nbytes + sum(column.nbytes for column in self.columns)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of every action, reward and flag and of evenly spaced frames. It ignores the encoding."""
+        if self.whole:
+            return self.whole["fingerprint"]
+        return fingerprint(self.columns, self.frames.get(fingerprint_rows(len(self))))
+
+    def record(self) -> dict[str, Any]:
+        """Exactly which rows these are, for a run's folder."""
+        return {
+            "format": self.format,
+            "path": str(self.path.absolute()),
+            "percent": self.percent,
+            "selection": dataclasses.asdict(self.selection),
+            "frames": self.whole["frames"] if self.whole else len(self),
+            "rewards": self.rewards,
+            "fingerprint": self.fingerprint,
+            "rows": [
+                {"shard": span.shard, "start": start, "stop": stop}
+                for span in self.spans
+                for start, stop in span.pieces
+            ],
+        }
+
+
+def episode_returns(reward: np.ndarray, flags: np.ndarray) -> np.ndarray:
+    ends = np.flatnonzero(flags & LAST)
+    starts = np.concatenate([[0], ends[:-1] + 1])
+    whole = (flags[starts] & FIRST > 0) & (flags[ends] & TERMINAL > 0)
+    return np.add.reduceat(reward, starts, dtype=np.float64)[whole]
+
+
+def state_rows(flags: np.ndarray, stack: int) -> np.ndarray:
+    return _rows_where(len(flags), lambda block: rows.has_state(flags, block, stack))
+
+
+def _rows_where(count: int, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    starts = range(0, count, _SCAN_ROWS)
+    blocks = (np.arange(start, min(start + _SCAN_ROWS, count), dtype=np.int32) for start in starts)
+    return np.concatenate([block[test(block)] for block in blocks])
+
+
+def fingerprint_rows(count: int) -> np.ndarray:
+    return np.linspace(0, count - 1, _FINGERPRINT_FRAMES).astype(np.int64)
+
+
+def fingerprint(columns: Columns, frames: np.ndarray) -> str:
+    """Of all the columns, and the frames of `fingerprint_rows`."""
+    digest = hashlib.sha256()
+    for array in (*columns, frames):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:32]
+
+
+def load(
+    path: str | os.PathLike[str],
+    percent: float = 100,
+    *,
+    selection: Rule = "rows",
+    selection_seed: int = 0,
+    align_rewards: bool = True,
+    allow_missing_shards: bool = False,
+) -> Dataset:
+    """Opens logged play in any known format.
+
+    Args:
+        path: a folder, `tfds:NAME` or `minari:ID`.
+        percent: how much of the original data to keep; by default, the start of each shard.
+        selection: what `percent` counts. See docs/data.md.
+        selection_seed: for the selections that draw at random.
+        align_rewards: checks RL Unplugged's rewards in the emulator, and moves them if they are one row early.
+        allow_missing_shards: accepts a gap in DQN-Replay's shard numbers.
+    """
+    source = formats.open_source(path)
+    if not allow_missing_shards:
+        formats.require_all_shards(source, "pass allow_missing_shards=True")
+    source = alignment.settled(source, align=align_rewards)
+    return from_source(source, percent, selection=selection, selection_seed=selection_seed)
+
+
+def from_source(
+    source: Source, percent: float, *, selection: Rule = "rows", selection_seed: int = 0
+) -> Dataset:
+    """With the rewards as `source` gives them."""
+    chosen = Selection(percent, selection, selection_seed)
+    # Selecting may take a pass over all files, which a cached copy saves.
+    spans = functools.cache(lambda: chosen.spans(source))
+    if isinstance(source, Native):
+        rows_selected = sum(span.rows for span in spans())
+        if rows_selected == source.stored.manifest["rows"]:
+            return _dataset(source, chosen, spans(), source.stored)
+
+    def write(writer: store.Writer) -> None:
+        copying.copy(source, spans(), writer)
+
+    # The words for a selection round its percentage.
+    return of_copy(source, chosen, cache.dataset(source, str(chosen), float(percent), write))
+
+
+def of_copy(source: Source, chosen: Selection, stored: store.Stored) -> Dataset:
+    """A copy tells which spans of the source it was made of."""
+    spans = [
+        Span(**span | {"gaps": tuple(map(tuple, span["gaps"]))})
+        for span in stored.manifest["origin"]["rows"]
+    ]
+    return _dataset(source, chosen, spans, stored)
+
+
+def _dataset(source: Source, chosen: Selection, spans: list[Span], stored: store.Stored) -> Dataset:
+    return Dataset(
+        format=source.format,
+        path=source.path,
+        game=source.game,
+        percent=chosen.percent,
+        spec=source.spec,
+        spans=spans,
+        frames=stored.frames,
+        columns=stored.columns,
+        selection=chosen.of_original(source),
+        rewards=source.rewards,
+    )

@@ -1,0 +1,205 @@
+"""DQN-Replay (Agarwal et al. 2020), also as d4rl-atari renames it, and other checkpoints of Dopamine's buffer."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from coherl import games
+from coherl.data.formats import npy, streams, threads
+from coherl.data.formats.snapshot import ARRAYS, EPISODE_ENDS, PADDING_ROWS, Snapshot, open_snapshot
+from coherl.data.formats.source import Published, Span, leading, listed, states_of
+from coherl.data.rows import FIRST, Columns, Rows
+from coherl.errors import require
+from coherl.support import progress
+from coherl.support.messages import log
+
+_PUBLIC_CAPACITY, _PUBLIC_SHARDS = 1_000_000, 50
+_D4RL_SHARDS = {1, 10, 50}  # d4rl-atari's mixed, medium and expert
+_MAX_NAMED_SHARDS = 1000
+_OPENING_ROWS = 4096  # how far into a file we look for the start of an episode
+
+_NAMES = "|".join((*ARRAYS, "add_count", "invalid_range", EPISODE_ENDS))
+_FILE_NAME = re.compile(rf"(?:\$?store\$?_)?({_NAMES})_ckpt\.([0-9]{{1,9}})(?:\.npy)?(?:\.gz)?")
+_D4RL_FILE_NAME = re.compile(rf"({'|'.join(ARRAYS)})(?:\.npy)?(?:\.gz)?")
+_NAME_THAT_A_SHELL_ATE = re.compile(r"(\$store)?\.[0-9]+\.gz")
+
+_Paths = dict[int, dict[str, list[Path]]]  # shard -> array -> its copies
+
+
+@dataclasses.dataclass(frozen=True)
+class DqnReplay(Published):
+    path: Path
+    found: dict[str, Snapshot]
+    counted: bool  # whether the shards come with add_count
+    game: str | None = None
+    format: str = "dqn-replay"
+    missing_shards: tuple[int, ...] = ()
+
+    @property
+    def files(self) -> list[Path]:
+        return [array.path for shard in self.found.values() for array in shard.arrays.values()]
+
+    def identity(self) -> object:
+        ends = [shard.episode_ends for shard in self.found.values() if shard.episode_ends]
+        counts = {name: shard.add_count for name, shard in self.found.items()}
+        return [states_of([*self.files, *ends]), counts, self.counted]
+
+    def of_game(self, game: str) -> "DqnReplay":
+        return dataclasses.replace(self, game=self.game or games.find(game))
+
+    @functools.cached_property
+    def shards(self) -> dict[str, Snapshot]:
+        """As found, but a closing shard without add_count has its cursor worked out."""
+        if self.counted or len(self.found) < 2:
+            return self.found
+        *_, (_, before), (name, last) = self.found.items()
+        if last.oldest != before.add_count + 1 or (cursor := last.cursor_after(before)) is None:
+            return self.found
+        return self.found | {name: dataclasses.replace(last, add_count=cursor)}
+
+    def select(self, percent: float) -> list[Span]:
+        """Spans count rows from the buffer's start: row r is at r mod capacity in the shard's arrays."""
+        spans, before = [], None
+        for name, shard in self.shards.items():
+            start = _first_new_row(shard, before) if before else shard.oldest
+            joined = percent == 100 and start > shard.oldest
+            if percent < 100 and (start + 1) % shard.capacity == 0:
+                start += 1  # the array's last row is not worth inflating the whole file for
+            if start < shard.add_count:
+                stop = start + leading(shard.add_count - start, percent)
+                spans.append(Span(name, start, stop, joined))
+            before = shard
+        return spans
+
+    def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
+        shard, numbers = self.shards[span.shard], span.numbers()
+        columns, padding = shard.columns()
+        numbers = numbers[~padding[numbers - shard.oldest]]
+        return numbers, columns.at(numbers - shard.oldest)
+
+    def read(self, span: Span) -> Iterator[Rows]:
+        shard, row = self.shards[span.shard], span.start
+        numbers, columns = self.outline(span)
+        for frames in shard.frames(span.start, span.stop, verify=span.stop == shard.add_count):
+            kept = slice(*np.searchsorted(numbers, [row, row + len(frames)]))
+            real = frames if len(numbers[kept]) == len(frames) else frames[numbers[kept] - row]
+            yield Rows(real, columns.at(kept))
+            row += len(frames)
+
+    def verify(self) -> None:
+        def inflate(array: npy.ArrayFile, advance: progress.Advance) -> None:
+            for chunk in array.chunks(0, array.shape[0], verify=True):
+                advance(chunk.nbytes)
+
+        arrays = [array for shard in self.found.values() for array in shard.arrays.values()]
+        total = sum(array.dtype.itemsize * int(np.prod(array.shape)) for array in arrays)
+        with (
+            progress.track("Verifying", total, "bytes") as advance,
+            threads.mapped(inflate, arrays, advance) as done,
+        ):
+            list(done)
+
+
+def _first_new_row(shard: Snapshot, before: Snapshot) -> int:
+    """Rows that two snapshots of one buffer share are kept once."""
+    if shard.add_count < before.add_count:
+        # DQN-Replay's closing shard stores its cursor as add_count. It is new unless no row was added.
+        is_copy = (
+            shard.add_count == before.add_count % before.capacity
+            and shard.agrees_with(before).all()
+        )
+        return shard.add_count if is_copy else shard.oldest
+    shared = np.arange(shard.oldest, max(before.add_count, shard.oldest)) % shard.capacity
+    # With less overlap than this, the later snapshot cannot tell its padding.
+    same_play = len(shared) >= PADDING_ROWS and shard.agrees_with(before)[shared].all()
+    return before.add_count if same_play else shard.oldest
+
+
+def holds(folder: Path) -> bool:
+    names = [file.name for file in folder.iterdir()]
+    patterns = (_FILE_NAME, _NAME_THAT_A_SHELL_ATE)
+    has_checkpoints = any(pattern.fullmatch(name) for pattern in patterns for name in names)
+    return has_checkpoints or bool(_d4rl_paths(folder))
+
+
+def recognize(folder: Path) -> DqnReplay | None:
+    paths = _checkpoint_paths(folder)
+    counted = bool(paths)
+    paths = paths or _d4rl_paths(folder)
+    names = sorted(file.name for file in folder.iterdir())
+    eaten = list(filter(_NAME_THAT_A_SHELL_ATE.fullmatch, names))
+    require(
+        not eaten or any("observation" in arrays for arrays in paths.values()),
+        f"{folder} holds {listed(eaten)}: a shell expanded $store$ in the files' names, and they overwrote each other."
+        "\nCopy them again with single quotes, as in '$store$_observation_ckpt.0.gz'.",
+    )
+    if not paths:
+        return None
+    numbers = sorted(paths)
+    shards = {
+        f"shard {n}": open_snapshot(f"Shard {n} in {folder}", paths[n], None if counted else n)
+        for n in numbers
+    }
+    first = shards[f"shard {numbers[0]}"]
+    _name_absent_shards(folder, numbers, counted, first.capacity)
+    game = games.opened_by(_opening(first)) or games.named_in(folder)
+    return DqnReplay(folder, shards, counted, game, missing_shards=_gaps(numbers, counted))
+
+
+def _gaps(numbers: list[int], counted: bool) -> tuple[int, ...]:
+    """The numbers that are skipped, though no more than a message can use."""
+    if not counted and set(numbers) <= _D4RL_SHARDS:
+        return ()
+    skipped = (range(one + 1, other) for one, other in itertools.pairwise(numbers))
+    return tuple(itertools.islice(itertools.chain(*skipped), _MAX_NAMED_SHARDS))
+
+
+def _checkpoint_paths(folder: Path) -> _Paths:
+    paths: _Paths = {}
+    for file in sorted(folder.iterdir()):
+        if match := _FILE_NAME.fullmatch(file.name):
+            paths.setdefault(int(match[2]), {}).setdefault(match[1], []).append(file)
+    return paths
+
+
+def _d4rl_paths(folder: Path) -> _Paths:
+    """A folder to a shard, named by its number. `folder` may itself be one."""
+    paths: _Paths = {}
+    numbered = [child for child in streams.subfolders(folder) if child.name.isdecimal()]
+    shards = numbered or [folder.absolute()]
+    for shard in shards:
+        for file in sorted(shard.iterdir()):
+            if match := _D4RL_FILE_NAME.fullmatch(file.name):
+                number = int(shard.name) if shard.name.isdecimal() and len(shard.name) < 10 else 1
+                paths.setdefault(number, {}).setdefault(match[1], []).append(file)
+    if paths and len(shards) > 1:  # an empty folder is a shard that lacks its files
+        return {int(shard.name): {} for shard in shards if len(shard.name) < 3} | paths
+    return paths
+
+
+def _name_absent_shards(folder: Path, numbers: list[int], counted: bool, capacity: int) -> None:
+    """A copy may lack shards at either end on purpose: Dopamine itself keeps only its last checkpoints."""
+    begun = {int(match[2]) for file in folder.iterdir() if (match := _FILE_NAME.match(file.name))}
+    public = range(_PUBLIC_SHARDS if capacity == _PUBLIC_CAPACITY else 0)
+    expected = begun.union(public, range(min(numbers[-1], _MAX_NAMED_SHARDS)))
+    if absent := sorted(expected - {*numbers} - (set() if counted else {0})):
+        log.warning(
+            f"{folder} has no whole shard {listed(absent)}, so it covers only part of the play. "
+            f"Using shard {listed(numbers)}."
+        )
+    if not counted and numbers[-1] == _PUBLIC_SHARDS and _PUBLIC_SHARDS - 1 not in numbers:
+        log.warning(
+            "shard 50 ends with older rows, which cannot be told from its own without shard 49."
+        )
+
+
+def _opening(shard: Snapshot) -> Iterator[np.ndarray]:
+    """The first frame of an episode, if one starts early in the file."""
+    starts = (shard.oldest + np.flatnonzero(shard.columns()[0].flags & FIRST)) % shard.capacity
+    if (row := int(starts.min(initial=_OPENING_ROWS))) < _OPENING_ROWS:
+        yield next(shard.frames(row, row + 1))[0]

@@ -1,0 +1,98 @@
+"""coherl's own format as a source."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+
+from coherl import games
+from coherl.batch import Spec
+from coherl.data import store
+from coherl.data.formats.source import CHUNK_ROWS, Files, Rewards, Span, equal_blocks, leading_spans
+from coherl.data.rows import Columns, Rows, one_row_later
+
+
+@dataclass(frozen=True)
+class Native:
+    path: Path
+    stored: store.Stored
+    format: str = "coherl"
+    missing_shards: tuple[int, ...] = ()
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path / store.MANIFEST]  # it holds the checksums of the others
+
+    @property
+    def game(self) -> str | None:
+        return self.stored.manifest["game"]
+
+    @property
+    def spec(self) -> Spec:
+        return self.stored.spec
+
+    @property
+    def rom_md5(self) -> str | None:
+        return self.stored.manifest["origin"].get("rom_md5")
+
+    @property
+    def rewards(self) -> Rewards | None:
+        origin = self.stored.manifest["origin"]
+        if origin.get("rewards") in get_args(Rewards):
+            return origin["rewards"]
+        # The first release converted without a check, and wrote nothing of it.
+        return "unchecked" if origin.get("converted_from") in ("rl-unplugged", "tfds") else None
+
+    @property
+    def camera(self) -> tuple[str, ...]:
+        traits = self.stored.manifest["origin"].get("camera")
+        return tuple(map(str, traits)) if isinstance(traits, list) else Files.camera
+
+    def identity(self) -> object:
+        return self.stored.manifest
+
+    def with_rewards(self, rewards: Rewards) -> "Native":
+        """The files stay as they are: moved rewards are held in memory."""
+        if self.rewards == "moved":
+            return self
+        manifest, columns = self.stored.manifest, self.stored.columns
+        if rewards == "moved":
+            columns = columns._replace(reward=one_row_later(columns.reward, columns.flags))
+        manifest = manifest | {"origin": manifest["origin"] | {"rewards": rewards}}
+        return replace(self, stored=replace(self.stored, manifest=manifest, columns=columns))
+
+    def of_game(self, game: str) -> "Native":
+        if self.game or not games.find(game):
+            return self
+        spec = replace(self.spec, num_actions=games.spec(game).num_actions)
+        manifest = self.stored.manifest | {"game": game}
+        return replace(self, stored=replace(self.stored, manifest=manifest, spec=spec))
+
+    def select(self, percent: float | Fraction) -> list[Span]:
+        shard_rows = self.stored.manifest["shard_rows"] or []
+        shards = {f"shard {number}": rows for number, rows in enumerate(shard_rows)}
+        return leading_spans(shards or equal_blocks(self.stored.manifest["rows"]), percent)
+
+    def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
+        numbers = span.numbers()
+        return numbers, self.stored.columns.at(numbers)
+
+    def read(self, span: Span) -> Iterator[Rows]:
+        for first, stop in span.pieces:
+            for start in range(first, stop, CHUNK_ROWS):
+                yield self.stored.rows(start, min(start + CHUNK_ROWS, stop))
+
+    def verify(self) -> None:
+        store.read(self.path, verify_up_to_bytes=math.inf)
+
+
+def holds(folder: Path) -> bool:
+    return (folder / store.MANIFEST).is_file()
+
+
+def recognize(folder: Path) -> Native | None:
+    return Native(folder, store.read(folder)) if holds(folder) else None

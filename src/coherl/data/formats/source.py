@@ -1,0 +1,200 @@
+"""The one interface that every format of logged play stands behind."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Literal, Protocol
+
+import numpy as np
+
+from coherl import games
+from coherl.batch import Spec
+from coherl.data.rows import Columns, Rows
+
+CHUNK_ROWS = 512  # readers hold about this many raw frames at a time
+BLOCKS = 50  # stand in for DQN-Replay's 50 shards where data has none
+FULL_ACTION_SET = 18
+
+# Where RL Unplugged's rewards stand: as stored without a check, as stored after one that could not decide or that
+# found them right, or moved one row later.
+Rewards = Literal["unchecked", "undecided", "aligned", "moved"]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Rows `start` to `stop - 1` of a shard, in the format's own numbering."""
+
+    shard: str
+    start: int
+    stop: int
+    joined: bool = False  # play runs on unbroken from the span before, so the two share no edge
+    # (start, stop) of rows left out, ascending; an episode starts after each.
+    gaps: tuple[tuple[int, int], ...] = ()
+
+    @staticmethod
+    def of(shard: str, numbers: np.ndarray) -> "Span":
+        """For reading just the rows with these ascending numbers.
+
+        >>> Span.of("shard 0", np.array([3, 4, 9])).pieces
+        [(3, 5), (9, 10)]
+        """
+        before = np.flatnonzero(np.diff(numbers) > 1)
+        gaps = zip((numbers[before] + 1).tolist(), numbers[before + 1].tolist(), strict=True)
+        return Span(shard, int(numbers[0]), int(numbers[-1]) + 1, gaps=tuple(gaps))
+
+    @property
+    def pieces(self) -> list[tuple[int, int]]:
+        """(start, stop) of each unbroken run of rows.
+
+        >>> Span("shard 0", 10, 50, gaps=((20, 30),)).pieces
+        [(10, 20), (30, 50)]
+        """
+        edges = [self.start, *itertools.chain(*self.gaps), self.stop]
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+    @property
+    def rows(self) -> int:
+        return sum(stop - start for start, stop in self.pieces)
+
+    def numbers(self) -> np.ndarray:
+        """[rows] the number of each row."""
+        return np.concatenate([np.arange(start, stop) for start, stop in self.pieces])
+
+
+class Source(Protocol):
+    """Logged play, opened and checked as far as its headers allow, but not yet read."""
+
+    @property
+    def format(self) -> str: ...
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def files(self) -> list[Path]: ...
+
+    @property
+    def game(self) -> str | None: ...
+
+    @property
+    def spec(self) -> Spec: ...
+
+    @property
+    def rom_md5(self) -> str | None:
+        """The ROM that made the data. A format that does not say is taken to hold the public data."""
+
+    @property
+    def rewards(self) -> Rewards | None:
+        """None unless the play came from RL Unplugged."""
+
+    @property
+    def camera(self) -> tuple[str, ...]:
+        """Which fields of `envs.pictures.Camera` are true of Atari's frames here."""
+
+    @property
+    def missing_shards(self) -> tuple[int, ...]:
+        """Those between the first and the last. Whoever trains on the source must allow them."""
+
+    def identity(self) -> object:
+        """For JSON: what changes whenever the rows may have. It needs no reading."""
+
+    def of_game(self, game: str) -> "Source":
+        """The same source, taken to be of `game` if the data does not say."""
+
+    def select(self, percent: float) -> list[Span]:
+        """The leading `percent` of each shard, in the order played. No row is in two spans."""
+
+    def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
+        """The numbers and columns of the rows that `read` yields. Decodes no frames."""
+
+    def read(self, span: Span) -> Iterator[Rows]:
+        """The span's rows in chunks, without padding. The caller cuts the last row."""
+
+    def verify(self) -> None:
+        """Checks every checksum of every file."""
+
+
+class Files:
+    """What is true of most formats but coherl's own."""
+
+    rewards: Rewards | None = None
+    camera: tuple[str, ...] = ("pooled",)
+    missing_shards: tuple[int, ...] = ()
+
+    @property
+    def files(self) -> list[Path]:
+        raise NotImplementedError
+
+    def identity(self) -> object:
+        return states_of(self.files)
+
+
+class Published(Files):
+    """What follows from the game, for the formats of the public Atari data."""
+
+    game: str | None
+
+    @property
+    def spec(self) -> Spec:
+        return games.spec(self.game) if self.game else Spec(FULL_ACTION_SET)
+
+    @property
+    def rom_md5(self) -> str | None:
+        return self.game and games.public_rom_md5(self.game)
+
+
+def stamp(source: Source) -> str:
+    """Changes when a file of the source is replaced or touched. Unlike a fingerprint, it needs no reading."""
+    stats = {str(path.resolve()): path.stat() for path in source.files}
+    described = [(path, stat.st_size, stat.st_mtime_ns) for path, stat in sorted(stats.items())]
+    return hashlib.sha256(ascii(described).encode()).hexdigest()[:16]
+
+
+def states_of(paths: list[Path]) -> list[tuple[str, int, int, int]]:
+    """Stricter than `stamp`: the time of the last change also tells of a copy that kept its size and date."""
+    stats = {str(path.resolve()): path.stat() for path in paths}
+    return [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in sorted(stats.items())]
+
+
+def leading(rows: int, percent: float | Fraction) -> int:
+    """How many of a shard's rows `percent` keeps, rounded up.
+
+    >>> leading(999_999, 5), leading(100, 7)
+    (50000, 7)
+    """
+    return math.ceil(rows * Fraction(str(percent)) / 100)
+
+
+def equal_blocks(rows: int) -> dict[str, int]:
+    """The names and lengths of the shards of data that has none of its own."""
+    return {
+        f"block {block}": rows * (block + 1) // BLOCKS - rows * block // BLOCKS
+        for block in range(BLOCKS)
+    }
+
+
+def leading_spans(shard_rows: dict[str, int], percent: float | Fraction) -> list[Span]:
+    """`Source.select` for shards that are numbered straight through, and whose flags already cut real edges."""
+    spans: list[Span] = []
+    start = 0
+    for shard, rows in shard_rows.items():
+        if rows:
+            joined = bool(spans) and spans[-1].stop == start
+            spans.append(Span(shard, start, start + leading(rows, percent), joined))
+        start += rows
+    return spans
+
+
+def listed(items: Sequence[object], most: int = 6) -> str:
+    """
+    >>> listed([1, 2]), listed(range(50), most=2)
+    ('1, 2', '0, 1 and 48 more')
+    """
+    shown = ", ".join(map(str, items[:most]))
+    if len(items) <= most:
+        return shown
+    return f"{shown} and {len(items) - most:,} more"

@@ -1,0 +1,172 @@
+"""What "P% of a dataset" means. The literature has several meanings, so each has a name."""
+
+import dataclasses
+import itertools
+import math
+from fractions import Fraction
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from coherl.data.formats.native import Native
+from coherl.data.formats.source import Source, Span, leading
+from coherl.data.rows import FIRST, LAST
+from coherl.errors import UserError, require, suggest
+from coherl.support.messages import log
+
+Rule = Literal["rows", "episodes", "random_episodes", "random_shards"]
+
+_EPISODES_PER_DRAW = 10  # as in Decision Transformer
+
+_Pieces = list[tuple[int, int]]  # the first row and the length of each episode
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """A share of the original data. At 100% every rule keeps everything."""
+
+    percent: float = 100.0
+    rule: Rule = "rows"
+    seed: int = 0  # of the random rules
+
+    def __post_init__(self) -> None:
+        rules = get_args(Rule)
+        require(
+            0 < self.percent <= 100, f"percent must be above 0 and at most 100, not {self.percent}."
+        )
+        require(
+            self.rule in rules,
+            f"The selection must be one of {', '.join(rules)}, not {self.rule!r}.{suggest(str(self.rule), rules)}",
+        )
+        require(self.seed >= 0, f"The selection's seed must be at least 0, not {self.seed}.")
+        if not self.rule.startswith("random"):
+            object.__setattr__(self, "seed", 0)
+
+    def __str__(self) -> str:
+        words = f"{self.percent:g}% by {self.rule}"
+        if self.rule.startswith("random"):
+            words += f" with seed {self.seed}"
+        return words
+
+    def spans(self, source: Source) -> list[Span]:
+        if held := already_applied(source):
+            return self._spans_within(held, source)
+        if self.rule == "rows" or self.percent == 100:
+            return source.select(self.percent)
+        shards = source.select(100)
+        kept = self._kept_episodes(source, shards)
+        return [
+            _span(shard.shard, sorted(pieces))
+            for shard, pieces in zip(shards, kept, strict=True)
+            if pieces
+        ]
+
+    def of_original(self, source: Source) -> "Selection":
+        """How much of the original data this is, given that `source` may be a part already."""
+        if self.percent < 100:
+            return self
+        return already_applied(source) or self
+
+    def _kept_episodes(self, source: Source, shards: list[Span]) -> list[_Pieces]:
+        """For each shard, by one of the rules that count episodes."""
+        outlines = [_episodes(source, shard) for shard in shards]
+        episodes = [pieces for pieces, _ in outlines]
+        rng = np.random.default_rng(self.seed)
+        if self.rule == "episodes":
+            pairs = zip(shards, episodes, strict=True)
+            return [self._leading_episodes(source, shard, pieces) for shard, pieces in pairs]
+        if self.rule == "random_episodes":
+            return [
+                _up_to([pieces[i] for i in rng.permutation(len(pieces))], leading(n, self.percent))
+                for pieces, n in outlines
+            ]
+        total_frames = sum(frames for _, frames in outlines)
+        return _from_random_shards(episodes, leading(total_frames, self.percent), rng)
+
+    def _leading_episodes(self, source: Source, shard: Span, episodes: _Pieces) -> _Pieces:
+        count = math.floor(len(episodes) * Fraction(str(self.percent)) / 100)
+        require(
+            count,
+            f"{self.percent:g}% of the {len(episodes):,} episodes in {shard.shard} of {source.path} is less than one. "
+            "Raise --percent, or select by rows.",
+        )
+        (start, _), (last_start, last_length) = episodes[0], episodes[count - 1]
+        return [(start, last_start + last_length - start)]
+
+    def _spans_within(self, held: "Selection", source: Source) -> list[Span]:
+        """Percent keeps counting the original, so that 5% of data converted at 5% is all of it."""
+        assert isinstance(source, Native)
+        converted = f"{source.path} was converted at {held}"
+        if self.percent == 100 or self == held:
+            log.info(f"{converted}. Using all of it, which is {held.percent:g}% of the original.")
+            return source.select(100)
+        require(
+            self.rule == held.rule == "rows" and self.percent < held.percent,
+            f"{converted}, so it cannot give {self}.\nUse --percent 100 for all that it holds, or convert the "
+            "original again.",
+        )
+        share = 100 * Fraction(str(self.percent)) / Fraction(str(held.percent))
+        log.info(
+            f"{converted}. Using {float(share):g}% of it, which is {self.percent:g}% of the original."
+        )
+        return source.select(share)
+
+
+def already_applied(source: Source) -> Selection | None:
+    """The selection with which `source` was converted, if that left something out."""
+    if not isinstance(source, Native):
+        return None
+    recorded: Any = source.stored.manifest["origin"].get("selection") or {}
+    try:
+        held = Selection(**recorded)
+    except (TypeError, UserError) as error:
+        raise UserError(
+            f"{source.files[0]} is damaged ({error}). Restore it from a copy."
+        ) from error
+    return held if held.percent < 100 else None
+
+
+def _episodes(source: Source, shard: Span) -> tuple[_Pieces, int]:
+    """The episodes that start in a shard, each up to its end or the shard's; and the shard's count of frames."""
+    numbers, columns = source.outline(shard)
+    starts = np.flatnonzero(columns.flags & FIRST)
+    ends = np.append(np.flatnonzero(columns.flags & LAST), len(numbers) - 1)
+    lengths = ends[np.searchsorted(ends, starts)] + 1 - starts
+    return list(zip(numbers[starts].tolist(), lengths.tolist(), strict=True)), len(numbers)
+
+
+def _up_to(episodes: _Pieces, frames: int) -> _Pieces:
+    """
+    >>> _up_to([(40, 5), (0, 10), (20, 10)], 12)
+    [(40, 5), (0, 7)]
+    """
+    before = itertools.accumulate((length for _, length in episodes), initial=0)
+    return [
+        (start, min(n, frames - used))
+        for (start, n), used in zip(episodes, before, strict=False)
+        if used < frames
+    ]
+
+
+def _from_random_shards(
+    episodes: list[_Pieces], frames: int, rng: np.random.Generator
+) -> list[_Pieces]:
+    kept: list[_Pieces] = [[] for _ in episodes]
+    while frames:
+        unspent = [n for n, pieces in enumerate(episodes) if len(kept[n]) < len(pieces)]
+        if not unspent:
+            break
+        shard = rng.choice(unspent)
+        drawn = _up_to(episodes[shard][len(kept[shard]) :][:_EPISODES_PER_DRAW], frames)
+        kept[shard] += drawn
+        frames -= sum(length for _, length in drawn)
+    return kept
+
+
+def _span(shard: str, pieces: _Pieces) -> Span:
+    gaps = tuple(
+        (start + length, following)
+        for (start, length), (following, _) in itertools.pairwise(pieces)
+        if start + length < following
+    )
+    return Span(shard, pieces[0][0], sum(pieces[-1]), gaps=gaps)

@@ -1,0 +1,134 @@
+"""Training on a fixed dataset. Sampling, decoding, the update and the target copy all run compiled."""
+
+import functools
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from coherl.agents import core
+from coherl.backend import compiling, lanes, seeds
+from coherl.batch import Spec
+from coherl.data.rows import Window
+from coherl.errors import require
+from coherl.learners import learner, tuning
+from coherl.learners.devices import Device
+from coherl.learners.learner import Work
+from coherl.learners.sums import Listener, LossSums, Watch
+from coherl.replay import Dataset, feeds
+from coherl.runs.checkpoints import Checkpoint
+from coherl.settings import Settings
+
+_WATCH_PERIOD_UPDATES = 250
+
+
+def feed(settings: Settings, spec: Spec, dataset: Dataset, device: Device) -> feeds.Feed:
+    """The data, placed for every learner on `device` to share."""
+    require(
+        dataset.columns.action.max() < spec.num_actions,
+        f"{dataset.path} holds actions that {settings.environment.game} lacks. Is this data of another game?",
+    )
+    agent, offline = settings.agent, settings.offline
+    updates = tuning.dispatch_updates(settings, spec, device.platform)
+    return feeds.Feed(
+        dataset,
+        settings.window(spec),
+        agent.batch_size,
+        device,
+        updates,
+        offline.placement,
+        offline.device_bytes,
+    )
+
+
+class OfflineLearner:
+    def __init__(
+        self, runs: Sequence[Settings], spec: Spec, state: core.TrainState, feed: feeds.Feed
+    ) -> None:
+        self._settings, self._feed = runs[0], feed
+        self._static = runs[0].agent, spec, runs[0].window(spec)
+        self._keys = [
+            learner.keys(runs, use, feed.device)
+            for use in (seeds.Purpose.BATCHES, seeds.Purpose.UPDATES)
+        ]
+        self.state = jax.device_put(state, feed.device)
+        self.listeners: dict[int, Listener] = {}
+
+    def iterate(self, iteration: int) -> Work:
+        agent, spec, window = self._static
+        updates, num_lanes = self._settings.offline.iteration_updates, len(self._keys[0])
+        ticks = range(iteration * updates, (iteration + 1) * updates)
+        sums = LossSums.zero(agent, spec, num_lanes, self._feed.device)
+        watches = [Watch(self.listeners.get(lane)) for lane in range(num_lanes)]
+        tick = jax.device_put(np.int32(ticks.start), self._feed.device)
+        start, watched_at = time.perf_counter(), ticks.start
+        for part, data in self._feed.dispatches(ticks, self._keys[0]):
+            before, due = sums, agent.for_updates(part)
+            self.state, sums, tick = dispatch(
+                due, spec, window, len(part), self.state, before, data, self._keys, tick
+            )
+            yield num_lanes * len(part)
+            # Looking one dispatch back keeps the device busy, and the queue short enough to stop promptly.
+            so_far = before.fetch()
+            if all(lane.failure(iteration) for lane in so_far):
+                break
+            if part.start >= watched_at + _WATCH_PERIOD_UPDATES:
+                watched_at = part.start
+                for watch, lane in zip(watches, so_far, strict=True):
+                    watch.losses(part.start, lane)
+        fetched = sums.fetch()
+        done = {"updates": ticks.stop, "steps_per_second": updates / (time.perf_counter() - start)}
+        for watch, lane in zip(watches, fetched, strict=True):
+            watch.losses(ticks.stop, lane)
+        return [lane.failure(iteration) or lane.means() | done for lane in fetched]
+
+    def save(self, lane: int, folder: Path) -> dict[str, Any]:
+        return {}
+
+    def restore(self, lane: int, checkpoint: Checkpoint) -> None:
+        """The iteration's number says where training stands."""
+
+
+Carry = tuple[core.TrainState, LossSums]
+
+
+@compiling.jit(static=4, donate=4)
+def dispatch(
+    agent: core.Agent,
+    spec: Spec,
+    window: Window,
+    num_updates: int,
+    state: core.TrainState,
+    sums: LossSums,
+    data: feeds.Resident | feeds.Streamed,
+    keys: list[Array],
+    first_tick: Array,
+) -> tuple[core.TrainState, LossSums, Array]:
+    """Also gives the next tick. The length is fixed, or a GPU would wait for the host at every turn of the loop."""
+    ticks = first_tick + jnp.arange(num_updates)
+
+    def one_lane(carry: Carry, lane: Array, batch_key: Array, update_key: Array) -> Carry:
+        # Random numbers are cheaper by the dispatch than by the update.
+        batches = data.batches(lane, batch_key, ticks, window, agent.batch_size)
+        update_keys = jax.vmap(functools.partial(jax.random.fold_in, update_key))(ticks)
+
+        def one_update(offset: Any, carry: Carry) -> Carry:
+            batch = batches(offset)
+            state, losses = core.update(
+                agent, spec, carry[0], batch, 1.0, update_keys[offset], ticks[offset]
+            )
+            return state, carry[1].add(losses)
+
+        if num_updates > tuning.max_unrolled_updates():
+            return jax.lax.fori_loop(0, num_updates, one_update, carry)
+        for offset in range(num_updates):
+            carry = one_update(offset, carry)
+        return carry
+
+    state, sums = lanes.each(one_lane, (state, sums), jnp.arange(len(keys[0])), *keys)
+    return state, sums, first_tick + num_updates

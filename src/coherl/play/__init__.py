@@ -1,0 +1,1 @@
+"""Acting in environments: players, evaluation, recording and video."""

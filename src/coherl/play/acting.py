@@ -1,0 +1,142 @@
+"""Acting in environments: the step that training, evaluation and recording share."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from coherl import envs
+from coherl.agents import core
+from coherl.batch import Spec
+from coherl.data import rows
+from coherl.settings import Environment
+
+# (observations [E, stack, *frame], seed) -> [E]
+Greedy = Callable[[np.ndarray, np.uint32], np.ndarray]
+
+_MAKING = threading.Lock()  # a ROM of the user's reaches ale-py through a global
+
+
+class Step(NamedTuple):
+    """One row."""
+
+    frame: np.ndarray  # the newest that the action saw
+    action: int
+    reward: float  # unclipped
+    flags: int
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.flags & rows.LAST)
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether a limit on its steps ended the episode, and not the game."""
+        return bool(self.flags & rows.CUT)
+
+
+class Player:
+    """One environment, which starts a new episode as soon as one ends.
+
+    An Atari emulator has a thread of its own, so it runs between `send` and `receive` while the caller does other work.
+    """
+
+    def __init__(self, environment: Environment, rng: np.random.Generator) -> None:
+        self._environment = environment
+        self._start(rng)
+
+    def restart(self, seed: int) -> None:
+        """Starts over in a new environment, so that all that follows depends on `seed` and the actions alone."""
+        self.close()
+        self._start(np.random.default_rng(seed))
+
+    def _start(self, rng: np.random.Generator) -> None:
+        environment = self._environment
+        assert environment.game is not None
+        with _MAKING:
+            self._env: Any = envs.make(
+                environment.game,
+                sticky=environment.sticky,
+                max_episode_steps=environment.max_episode_steps,
+                autoreset_mode=AutoresetMode.SAME_STEP,
+                rom=environment.rom,
+                noop_frames=environment.noop_frames,
+                full_action_set=environment.full_action_set,
+            )
+        self.has_thread = hasattr(self._env, "recv")
+        self.num_actions = int(self._env.single_action_space.n)  # type: ignore[attr-defined]
+        self.observation = envs.reset(self._env, rng)[0]  # [stack, *frame]
+        self.is_first = True
+        self.has_lost_life = False  # on the last step, in an Atari game that goes on
+        self._lives = 0  # unknown until the first step, which is too early to lose one
+        self._action = np.zeros(1, np.int32)  # the last one sent
+
+    def random_action(self, epsilon: float, rng: np.random.Generator) -> int | None:
+        """One with chance `epsilon`, and otherwise None."""
+        return int(rng.integers(self.num_actions)) if rng.random() < epsilon else None
+
+    def send(self, action: int) -> None:
+        self._action = np.array([action], np.int32)
+        if self.has_thread:
+            self._env.send(self._action)
+
+    def receive(self) -> Step:
+        """Waits for the outcome of the action sent, and moves `observation` on."""
+        action = self._action
+        observations, reward, terminated, truncated, info = (
+            self._env.recv() if self.has_thread else self._env.step(action)
+        )
+        # A game over that falls on the time limit is a game over.
+        flags = rows.FIRST if self.is_first else 0
+        if terminated[0]:
+            flags |= rows.TERMINAL
+        elif truncated[0]:
+            flags |= rows.CUT
+        step = Step(self.observation[-1].copy(), int(action[0]), float(reward[0]), flags)
+        self.observation, self.is_first = observations[0], step.ended
+        if self.has_thread:
+            before, self._lives = self._lives, int(info["lives"][0])
+            self.has_lost_life = self._lives < before and not step.ended
+        return step
+
+    def close(self) -> None:
+        self._env.close()
+
+
+@contextlib.contextmanager
+def players(
+    environment: Environment, rngs: Sequence[np.random.Generator]
+) -> Iterator[list[Player]]:
+    """One for each generator, seeded from it."""
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(contextlib.closing(Player(environment, rng))) for rng in rngs]
+
+
+def act(
+    team: Sequence[Player], greedy: Greedy | None, epsilon: float, rng: np.random.Generator
+) -> None:
+    """Sends each player an epsilon-greedy action, with one call to the network. Without `greedy`, all are random."""
+    choosing = []
+    for player in team:
+        action = player.random_action(epsilon if greedy else 1.0, rng)
+        if action is None:
+            choosing.append(player)
+        else:
+            player.send(action)
+    if greedy and choosing:
+        # Padding to a power of two bounds the number of shapes to compile.
+        padded = (choosing * 2)[: 1 << (len(choosing) - 1).bit_length()]
+        best = greedy(
+            np.stack([player.observation for player in padded]),
+            rng.integers(2**32, dtype=np.uint32),
+        )
+        for player, action in zip(choosing, np.asarray(best).tolist(), strict=False):
+            player.send(action)
+
+
+def policy(agent: core.Agent, spec: Spec, params: core.Params) -> Greedy:
+    return functools.partial(core.greedy, agent, spec, params)

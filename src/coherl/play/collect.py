@@ -1,0 +1,95 @@
+"""Recording play as a dataset."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from coherl import envs
+from coherl.backend import seeds
+from coherl.data import dataset, store
+from coherl.data.formats.native import Native
+from coherl.data.rows import CUT, LAST, Columns, Rows
+from coherl.play import acting
+from coherl.settings import Environment
+from coherl.support import progress, workshops
+
+_MAX_ENVS = 8
+_STEPS_PER_ENV = 10_000  # each environment adds one cut episode, so short recordings use few
+
+
+def collect(
+    folder: Path,
+    environment: Environment,
+    steps: int,
+    seed: int,
+    greedy: acting.Greedy | None = None,
+    epsilon: float = 1.0,
+    origin: dict[str, Any] | None = None,
+) -> None:
+    """Writes exactly `steps` rows, episode after episode. Without `greedy` the policy is uniform."""
+    assert environment.game is not None
+    spec = envs.spec(environment.game, full_action_set=environment.full_action_set)
+    with (
+        workshops.new_folder(folder) as draft,
+        store.Writer(draft, spec, environment.game) as writer,
+    ):
+        how = _record(writer, environment, steps, seed, greedy, epsilon)
+        writer.commit(how | (origin or {}))
+
+
+def temporary(
+    environment: Environment,
+    steps: int,
+    seed: int,
+    greedy: acting.Greedy | None = None,
+    epsilon: float = 1.0,
+) -> dataset.Dataset:
+    """The play that `collect` would record, without a folder that would have to be removed."""
+    assert environment.game is not None
+    spec = envs.spec(environment.game, full_action_set=environment.full_action_set)
+    with store.TemporaryWriter(spec, environment.game) as writer:
+        writer.commit(_record(writer, environment, steps, seed, greedy, epsilon))
+        return dataset.from_source(Native(Path("play"), writer.stored()), percent=100)
+
+
+def _record(
+    writer: store.Writer,
+    environment: Environment,
+    steps: int,
+    seed: int,
+    greedy: acting.Greedy | None,
+    epsilon: float,
+) -> dict[str, Any]:
+    """Appends the rows, and returns how they were played."""
+    assert environment.game is not None
+    num_envs = min(max(steps // _STEPS_PER_ENV, 1), _MAX_ENVS)
+    episodes: list[list[acting.Step]] = [[] for _ in range(num_envs)]
+    rng = seeds.generator(seed, seeds.Purpose.PLAY)
+    with (
+        acting.players(environment, [rng] * num_envs) as players,
+        progress.track(f"Recording {environment.game}", steps, "steps") as advance,
+    ):
+        for done in range(0, steps, num_envs):
+            team = players[: steps - done]
+            acting.act(team, greedy, epsilon, rng)
+            for player, episode in zip(team, episodes, strict=False):
+                episode.append(player.receive())
+                if episode[-1].ended:
+                    write_episode(writer, episode)
+            advance(len(team))
+        for unfinished in filter(None, episodes):
+            write_episode(writer, unfinished)
+    rom_md5 = envs.rom_md5(environment.game, environment.rom)
+    return {"policy": "random", "epsilon": epsilon, "seed": seed, "rom_md5": rom_md5} | vars(
+        environment
+    )
+
+
+def write_episode(writer: store.Writer, episode: list[acting.Step]) -> None:
+    """Appends an episode's rows and empties the list. An unfinished episode is marked as cut."""
+    frames, action, reward, flags = map(np.array, zip(*episode, strict=True))
+    if not flags[-1] & LAST:
+        flags[-1] |= CUT
+    writer.append(Rows(frames, Columns(action, reward, flags)))
+    episode.clear()

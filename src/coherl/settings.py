@@ -1,0 +1,175 @@
+"""The settings of a run, as frozen values. Each class is a gin name. The defaults are the paper's."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from coherl.agents import Agent
+from coherl.batch import Spec
+from coherl.data.rows import Window
+from coherl.data.selection import Rule
+from coherl.dimension import RANK_CUTOFF
+from coherl.errors import require
+
+
+def _at_least(settings: Any, **minimums: int) -> None:
+    for name, minimum in minimums.items():
+        value = getattr(settings, name)
+        require(
+            value is None or value >= minimum,
+            f"{type(settings).__name__}.{name} must be at least {minimum}, not {value}.",
+        )
+
+
+def _shares(settings: Any, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        require(
+            0 <= value <= 1, f"{type(settings).__name__}.{name} must lie in [0, 1], not {value}."
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    alpha: float = 0.0
+    seed: int = 0
+    iterations: int = 200
+    keep_checkpoints: int = 2
+    keep_weights_every: int = 0  # iterations; 0 keeps none beyond the checkpoints
+    # False frees most of a finished online run's disk, but it cannot then go on.
+    keep_final_replay: bool = True
+    require_gpu: bool | None = None  # None requires one if Slurm or a sweep gave the run one
+    init_from: str | None = None  # a run whose newest weights this one starts from
+    wandb: str | None = None  # a project of Weights & Biases, to send the metrics to
+    allow_missing_shards: bool = False  # a gap in DQN-Replay's shard numbers, in either dataset
+
+    def __post_init__(self) -> None:
+        _shares(self, "alpha")
+        _at_least(self, seed=0, iterations=1, keep_checkpoints=1, keep_weights_every=0)
+        require(self.init_from != "", "Run.init_from is an empty string. Name a run's folder.")
+        require(self.wandb != "", "Run.wandb is an empty string. Name a project.")
+
+
+@dataclass(frozen=True)
+class Environment:
+    game: str | None = None  # None takes it from the data
+    sticky: float = 0.25
+    max_episode_steps: int = 27_000
+    rom: str | None = None  # a file; None is the ROM that ale-py bundles
+    noop_frames: int = 0  # an Atari game starts with a random number of idle frames below this
+    full_action_set: bool = False
+
+    def __post_init__(self) -> None:
+        _shares(self, "sticky")
+        _at_least(self, max_episode_steps=1, noop_frames=0)
+        require(self.max_episode_steps < 2**29, "Environment.max_episode_steps must be below 2^29.")
+        require(self.noop_frames < 2**20, "Environment.noop_frames must be below 2^20.")
+
+
+@dataclass(frozen=True)
+class Offline:
+    data: str | None = None  # setting it makes the run offline
+    percent: float = 100.0
+    selection: Rule = "rows"  # what percent counts
+    selection_seed: int = 0  # apart from Run.seed, so that a sweep's seeds share their data
+    # Moves RL Unplugged's rewards if they are one row early. None does, unless the run began without.
+    align_rewards: bool | None = None
+    iteration_updates: int = 62_500
+    placement: Literal["auto", "device", "stream"] = "auto"
+    device_bytes: int | None = None  # the data's budget; None is 60% of what is free
+    dispatch_updates: int | None = None  # None suits it to the backend
+
+    def __post_init__(self) -> None:
+        require(
+            0 < self.percent <= 100,
+            f"Offline.percent must be above 0 and at most 100, not {self.percent}.",
+        )
+        require(self.data != "", "Offline.data is an empty string. Name the data's folder.")
+        _at_least(self, iteration_updates=1, device_bytes=0, dispatch_updates=1, selection_seed=0)
+
+
+@dataclass(frozen=True)
+class Online:
+    iteration_steps: int = 250_000
+    replay_frames: int = 1_000_000
+    prioritized: bool = False
+    warmup_steps: int = 20_000
+    update_period_steps: int = 4
+    epsilon: float = 0.01
+    epsilon_decay_steps: int | None = 250_000  # None holds `epsilon` from the first step
+    log_experience: bool = False
+    updates_per_period: int = 1
+    importance_weights: bool = True  # whether the loss corrects for sampling by priority
+    terminal_on_life_loss: bool = False  # for the replay only: scores are of whole games
+    exact_steps: bool = False  # False plays an iteration's last game to its end
+
+    def __post_init__(self) -> None:
+        _shares(self, "epsilon")
+        _at_least(self, iteration_steps=1, replay_frames=1, warmup_steps=0, update_period_steps=1)
+        _at_least(self, epsilon_decay_steps=1, updates_per_period=1)
+
+    def epsilon_at(self, step: int) -> float:
+        """1 through the warm-up, then linear down to `epsilon`.
+
+        >>> [round(Online().epsilon_at(step), 3) for step in (20_000, 145_000, 270_000, 10**6)]
+        [1.0, 0.505, 0.01, 0.01]
+        """
+        if self.epsilon_decay_steps is None:
+            return self.epsilon
+        share_left = (
+            self.warmup_steps + self.epsilon_decay_steps - step
+        ) / self.epsilon_decay_steps
+        return self.epsilon + (1 - self.epsilon) * min(max(share_left, 0), 1)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    steps: int = 125_000  # 0 turns evaluation off
+    episodes: int | None = None  # if set, play exactly this many, whatever their steps
+    epsilon: float = 0.001
+    max_envs: int = 16
+
+    def __post_init__(self) -> None:
+        _shares(self, "epsilon")
+        _at_least(self, steps=0, episodes=1, max_envs=1)
+
+
+@dataclass(frozen=True)
+class Probe:
+    states: int = 2**15  # 0 turns the probe off
+    cutoff: float = RANK_CUTOFF
+    data: str | None = None  # None takes the run's data, or else its own play
+    percent: float = 100.0  # of Probe.data
+    layers: tuple[str, ...] = ()  # to probe beside the features
+
+    def __post_init__(self) -> None:
+        _at_least(self, states=0)
+        require(0 < self.cutoff < 1, f"Probe.cutoff must lie between 0 and 1, not {self.cutoff}.")
+        require(
+            0 < self.percent <= 100,
+            f"Probe.percent must be above 0 and at most 100, not {self.percent}.",
+        )
+
+
+@dataclass(frozen=True)
+class Settings:
+    run: Run = field(default_factory=Run)
+    environment: Environment = field(default_factory=Environment)
+    agent: Agent = field(default_factory=Agent)
+    offline: Offline = field(default_factory=Offline)
+    online: Online = field(default_factory=Online)
+    evaluation: Evaluation = field(default_factory=Evaluation)
+    probe: Probe = field(default_factory=Probe)
+
+    def __post_init__(self) -> None:
+        require(
+            self.run.alpha == 0 or self.agent.regularizer is not None,
+            f"Run.alpha is {self.run.alpha}, but Agent.regularizer is None. Set alpha to 0, or bind a regularizer.",
+        )
+
+    @property
+    def is_offline(self) -> bool:
+        return self.offline.data is not None
+
+    def window(self, spec: Spec) -> Window:
+        agent, is_weighted = self.agent, self.online.importance_weights
+        return Window(spec.stack, agent.n_step, agent.gamma, agent.clip_rewards, is_weighted)

@@ -1,0 +1,162 @@
+"""What a sweep keeps in a run's folder: what to run, how the last attempt went, and the log. No JAX here."""
+
+import dataclasses
+import itertools
+import statistics
+import time
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from coherl.errors import UserError
+from coherl.gin_text.syntax import from_text
+from coherl.runs import identity
+from coherl.runs.folder import Metrics, RunFolder
+from coherl.support import files
+
+FORMAT_VERSION = 1
+_RECENT_LINES = 6  # of the metrics, which give a run's rate
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """What to run. It travels as a file, so no value meets a shell."""
+
+    config: str  # gin text
+    imports: list[list[str]]  # each of the user's modules, and a folder to look for it in
+    settings: identity.Bindings
+    # By path, as the sweep last checked it.
+    data_stamps: dict[str, str] = dataclasses.field(default_factory=dict)
+    preset: str | None = None  # that the settings are of, which `config` alone may not tell
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    unix_time: float
+    slurm_name: str | None = None  # of the job array
+    slurm_index: int = 0
+    failure: str | None = None
+    is_complete: bool = False  # it ran all the iterations that were wanted then
+
+
+class Progress(NamedTuple):
+    iterations: int = 0
+    latest_return: float | None = None
+    return_kind: str | None = None  # "eval", or "train" for a run without evaluation
+    iteration_seconds: float | None = None  # of late
+    is_damaged: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    path: Path  # the run's folder
+
+    @property
+    def log_path(self) -> Path:
+        return self.path / "train.log"
+
+    def add_to_log(self, text: str) -> None:
+        with self.log_path.open("a", errors="backslashreplace") as log:
+            print(text, file=log)
+
+    def order(self) -> Order | None:
+        """With any settings that were added since it was written, at the values that it then meant."""
+        order = self._read(RunFolder(self.path).job_path.name, Order)
+        if order is None or not identity.is_sound(order.settings):
+            return None
+        if type(from_text(order.settings.get("Run.iterations", ""))) is not int:
+            return None
+        added = identity.missing(order.settings)
+        return dataclasses.replace(
+            order, config=order.config + identity.as_gin(added), settings=order.settings | added
+        )
+
+    def write_order(self, order: Order) -> None:
+        self.path.mkdir(exist_ok=True)
+        self._write(RunFolder(self.path).job_path.name, order)
+
+    def attempt(self) -> Attempt | None:
+        return self._read("attempt.json", Attempt)
+
+    def write_attempt(self, attempt: Attempt | None) -> None:
+        if attempt:
+            self._write("attempt.json", attempt)
+        else:
+            (self.path / "attempt.json").unlink(missing_ok=True)
+
+    def write_outcome(self, *, failure: str | None = None, is_complete: bool = False) -> None:
+        attempt = self.attempt() or Attempt(time.time())
+        self.write_attempt(dataclasses.replace(attempt, failure=failure, is_complete=is_complete))
+
+    def is_still(self, attempt: Attempt | None) -> bool:
+        """Whether the folder is the one in which `attempt` began, and not deleted or made anew since."""
+        now = self.attempt()
+        return self.path.is_dir() and (now and now.unix_time) == (attempt and attempt.unix_time)
+
+    def progress(self) -> Progress:
+        """Damaged metrics count as none, since resuming rewrites them."""
+        folder = RunFolder(self.path)
+        try:
+            done, recent = folder.recent_metrics(_RECENT_LINES) if folder.is_run() else (0, [])
+        except UserError:
+            return Progress(is_damaged=True)
+        if not done:
+            return Progress()
+        kinds = [kind for kind in ("eval", "train") if recent[-1].get(f"{kind}_return") is not None]
+        kind = kinds[0] if kinds else None
+        return Progress(done, recent[-1].get(f"{kind}_return"), kind, _iteration_seconds(recent))
+
+    def claim(self) -> IO[bytes] | None:
+        """Opens the log and locks it for as long as any process has it open. None if the run is taken."""
+        log = self.log_path.open("ab")
+        if lock_within(log, seconds=0.5):  # `is_claimed` holds the lock for an instant
+            return log
+        log.close()
+        return None
+
+    def is_claimed(self) -> bool:
+        if not self.log_path.exists():
+            return False
+        with self.log_path.open("rb") as log:
+            return not files.try_lock(log, shared=True)
+
+    def _read(self, name: str, kind: type) -> Any:
+        """None for a file that is missing or damaged: the next launch writes it again."""
+        try:
+            content = files.read_versioned(self.path / name, FORMAT_VERSION)
+            return kind(
+                **{f.name: content[f.name] for f in dataclasses.fields(kind) if f.name in content}
+            )
+        except files.NewerFormatError:
+            raise
+        except (UserError, TypeError):
+            return None
+
+    def _write(self, name: str, value: Order | Attempt) -> None:
+        files.write_json(self.path / name, {"format_version": FORMAT_VERSION, **vars(value)})
+
+
+def _iteration_seconds(recent: list[Metrics]) -> float | None:
+    """A low median, so that a wait in the queue does not count. A first iteration tells only its training."""
+    times = [line["unix_time"] for line in recent if isinstance(line.get("unix_time"), float)]
+    if len(times) > 1:
+        return statistics.median_low(
+            later - earlier for earlier, later in itertools.pairwise(times)
+        )
+    work = recent[-1].get("steps") or recent[-1].get("updates")
+    rate = recent[-1].get("steps_per_second")
+    return work / rate if work and rate else None
+
+
+def under(base_dir: Path) -> list[Job]:
+    if not base_dir.is_dir():
+        return []
+    return [Job(path) for path in sorted(base_dir.iterdir()) if path.is_dir()]
+
+
+def lock_within(file: IO[bytes], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not files.try_lock(file):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True

@@ -1,0 +1,277 @@
+"""Giving each cell its folder, in view of the runs that the sweep's folder already holds."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from coherl.data import alignment
+from coherl.data.dataset import from_source
+from coherl.errors import UserError, require
+from coherl.gin_text.syntax import Binding, from_text
+from coherl.runs import checkpoints, identity
+from coherl.runs.folder import RunFolder
+from coherl.runs.identity import Bindings
+from coherl.support import files
+from coherl.support.messages import log
+from coherl.sweeps import jobs, status
+from coherl.sweeps.cells import DATA, Cell, Cells
+from coherl.sweeps.grid import Grid
+from coherl.sweeps.jobs import Job, Order
+from coherl.sweeps.status import Status
+from coherl.training import parents
+
+_LOCK_SECONDS = 600
+# Where run.json describes each.
+_RECORDED = {"Offline.data": "dataset", "Probe.data": "probe_dataset"}
+_REPLACED = "is {}, which now holds other data than the run read"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Earlier:
+    """A folder that is spoken for."""
+
+    settings: Bindings
+    has_work: bool  # at least one saved iteration
+    record: dict[str, Any]  # run.json, if it has started
+    order: Order | None
+
+
+@contextlib.contextmanager
+def locked(base_dir: Path) -> Iterator[None]:
+    """Two commands take turns to plan and submit, or both would find the same runs due."""
+    base_dir.mkdir(parents=True, exist_ok=True)
+    with (base_dir / ".sweep.lock").open("ab") as lock:
+        require(
+            jobs.lock_within(lock, _LOCK_SECONDS),
+            f"Another sweep is starting in {base_dir}. Wait for it.",
+        )
+        yield
+
+
+def with_its_rewards(grid: Grid, base_dir: Path) -> Grid:
+    """A sweep that began on the rewards as stored, as all of the first release did, gives them to new runs too."""
+    earlier = [held.settings for job in jobs.under(base_dir) if (held := _earlier(job))]
+    offline = [settings for settings in earlier if settings.get("Offline.data", "None") != "None"]
+    if {settings.get(identity.ALIGN_REWARDS) for settings in offline} != {"False"}:
+        return grid
+    # First, so that whatever the user has bound outranks it.
+    kept = Binding.of(identity.ALIGN_REWARDS, False, "the sweep's earlier runs", is_shipped=True)
+    return dataclasses.replace(grid, shared=[kept, *grid.shared])
+
+
+def place(cells: Cells, base_dir: Path) -> list[Status]:
+    """The status of each cell's run, in the cells' order. Writes nothing.
+
+    A run is recognized by its settings, so it keeps its name however the grid grows. A cell whose name belongs
+    to a run with other settings is refused if that run has saved work or is under way.
+    """
+    earlier = {job.path.name: held for job in jobs.under(base_dir) if (held := _earlier(job))}
+    names = _names(cells, earlier)
+    statuses = status.look(
+        {
+            Job(base_dir / name): cell.config.settings.run.iterations
+            for name, cell in zip(names, cells.cells, strict=True)
+        }
+    )
+    same_data = _SameData(cells)
+    conflicts, rescored = {}, 0
+    for cell, found in zip(cells.cells, statuses, strict=True):
+        path = found.job.path
+        require(not path.is_file(), f"{path} is a file, and a run needs that name. Move it away.")
+        if (before := earlier.get(path.name)) and (before.has_work or found.is_active):
+            if changes := _changes(cells, before.settings, cell.bindings) or same_data.changes(
+                before, cell
+            ):
+                conflicts[path] = changes
+            rescored += any(
+                before.settings.get(name) != cell.bindings[name] for name in identity.EVALUATION
+            )
+    # A narrowed grid's runs would still be pooled with these.
+    outside = [name for name in sorted(earlier.keys() - set(names)) if earlier[name].has_work]
+    for name in outside:
+        if changes := same_data.changes_in_place(earlier[name]):
+            conflicts[base_dir / name] = changes
+    if conflicts:
+        path, changes = next(iter(conflicts.items()))
+        others = ""
+        if len(conflicts) > 1:
+            others = f" The same goes for {status.counted(len(conflicts) - 1, 'other folder')}."
+        raise UserError(
+            f"{path} holds a run with other settings: {identity.in_words(changes)}.{others}\n"
+            "Choose a new --base_dir, or make the setting an axis with both values to keep both."
+        )
+    unstarted = zip(cells.cells, statuses, strict=True)
+    _require_parents([cell for cell, found in unstarted if not found.iterations_done])
+    if elsewhere := [name for name in outside if same_data.is_from_elsewhere(earlier[name])]:
+        log.warning(
+            f"{base_dir} also holds {status.counted(len(elsewhere), 'run')} on data at another path, "
+            f"such as {elsewhere[0]}. A report will pool them with these. A new --base_dir keeps them apart."
+        )
+    if rescored:
+        log.warning(
+            f"{status.counted(rescored, 'run')} began with other evaluation settings. "
+            "The new ones apply only to further iterations."
+        )
+    return statuses
+
+
+def write_orders(cells: Cells, statuses: list[Status]) -> None:
+    imports = [[statement.module, str(statement.folder)] for statement in cells.imports]
+    for cell, found in zip(cells.cells, statuses, strict=True):
+        stamps = {path: cells.datasets.stamp(path) for path in _data_paths(cell).values() if path}
+        order = Order(cell.config.text(), imports, cell.bindings, stamps, cell.config.preset())
+        if order != found.job.order():
+            found.job.write_order(order)
+
+
+def _require_parents(cells: list[Cell]) -> None:
+    """Refuses an --init_from that a run could not start from."""
+    starts = {(c.config.settings.run.init_from, c.config.settings.agent, c.spec) for c in cells}
+    for path, agent, spec in starts:
+        if path:
+            parents.read(path, agent, spec)
+
+
+def _earlier(job: Job) -> _Earlier | None:
+    folder, order = RunFolder(job.path), job.order()
+    # Checkpoints are large, so a finished run may have been stripped of them.
+    has_work = bool(checkpoints.kept(folder.checkpoints) or job.progress().iterations)
+    try:
+        record = folder.whole_record() if folder.is_run() else {}
+    except files.NewerFormatError:
+        raise
+    except UserError:  # damaged, which the run will report without stopping the others
+        record = {}
+    settings = record["settings"] if record and has_work else order and order.settings
+    return _Earlier(settings, has_work, record, order) if settings else None
+
+
+def _names(cells: Cells, earlier: dict[str, _Earlier]) -> list[str]:
+    by_identity: dict[Any, list[str]] = {}
+    for folder, before in earlier.items():
+        by_identity.setdefault(cells.identity(before.settings), []).append(folder)
+
+    def recognize(cell: Cell) -> str | None:
+        def likeness(name: str) -> tuple[int, bool, bool]:
+            before = earlier[name]
+            shared_settings = len(before.settings.items() & cell.bindings.items())
+            return shared_settings, before.has_work, name == cell.name
+
+        return max(by_identity.get(cells.identity(cell.bindings), ()), key=likeness, default=None)
+
+    recognized = [recognize(cell) for cell in cells.cells]
+    taken = {name.casefold() for name in recognized if name}  # some file systems ignore case
+    names = []
+    for cell, name in zip(cells.cells, recognized, strict=True):
+        if name is None:
+            name = cell.name
+            changes = {}
+            if name in earlier:
+                changes = _changes(cells, earlier[name].settings, cell.bindings)
+            if name.casefold() in taken or changes.keys() & set(cells.grid.further_axes):
+                name = cell.full_name
+            require(
+                name.casefold() not in taken,
+                f"Two different runs would both be named {name}. Sweep them into different folders.",
+            )
+            taken.add(name.casefold())
+        names.append(name)
+    return names
+
+
+def _changes(cells: Cells, before: Bindings, now: Bindings) -> dict[str, str]:
+    return identity.differences(dict(cells.identity(before)), dict(cells.identity(now)))
+
+
+def _data_paths(cell: Cell) -> dict[str, str | None]:
+    """Of the datasets that a run reads, by their settings' names."""
+    settings = cell.config.settings
+    return {
+        "Offline.data": settings.offline.data,
+        "Probe.data": settings.probe.data if settings.probe.states else None,
+    }
+
+
+class _SameData:
+    """Compares the data at a path with what a run was trained on.
+
+    Files that have moved or been touched are read for that, but only once: the next order has their stamp.
+    """
+
+    def __init__(self, cells: Cells) -> None:
+        self._cells = cells
+        paths = {path for cell in cells.cells for path in _data_paths(cell).values() if path}
+        # By real path, since links and ".." give one folder many spellings.
+        self._paths_in_use = {os.path.realpath(path): path for path in paths}
+        self._offline_games = {
+            cell.bindings["Environment.game"] for cell in cells.cells if _data_paths(cell)[DATA]
+        }
+        self._fingerprint = functools.cache(self._read_fingerprint)
+
+    def changes(self, before: _Earlier, cell: Cell) -> dict[str, str]:
+        if self._cells.lacks_data:
+            return {}
+        changes = {}
+        for name, path in _data_paths(cell).items():
+            was, is_now = before.settings[name], cell.bindings[name]
+            if name == "Probe.data" and not cell.config.settings.probe.states:
+                continue
+            # A run that has not started has nothing but its path to compare.
+            is_same = self._holds(path, before, name) if before.record and path else is_now == was
+            if not is_same:
+                changes[name] = f"was {was}, and is now {is_now}, which is other data"
+                if was == is_now:
+                    changes[name] = _REPLACED.format(was)
+        return changes
+
+    def changes_in_place(self, before: _Earlier) -> dict[str, str]:
+        """For a run outside the grid, whose data the grid reads too."""
+        paths = {name: self._path_in_use(before, name) for name in _RECORDED}
+        return {
+            name: _REPLACED.format(repr(path))
+            for name, path in paths.items()
+            if path
+            and from_text(before.settings[name]) is not None
+            and not self._holds(path, before, name)
+        }
+
+    def is_from_elsewhere(self, before: _Earlier) -> bool:
+        """Whether a run outside the grid trained on one of its games, but at a path that it does not read.
+
+        That may be meant, as with a dataset for each seed. So the data is not read to compare it.
+        """
+        return (
+            DATA not in self._cells.grid.swept
+            and before.settings["Environment.game"] in self._offline_games
+            and bool(before.record.get(_RECORDED[DATA]))
+            and not self._path_in_use(before, DATA)
+        )
+
+    def _path_in_use(self, before: _Earlier, name: str) -> str | None:
+        """The grid's spelling of the path that a run read, if the grid reads it too."""
+        path = (before.record.get(_RECORDED[name]) or {}).get("path")
+        return self._paths_in_use.get(os.path.realpath(path)) if path else None
+
+    def _holds(self, path: str, before: _Earlier, name: str) -> bool:
+        saved = before.record.get(_RECORDED[name])
+        if not saved:
+            return False
+        accepted = (saved.get("stamp"), before.order and before.order.data_stamps.get(path))
+        if self._cells.datasets.stamp(path) in accepted:
+            return True
+        rule = from_text(before.settings["Offline.selection"])
+        seed = from_text(before.settings["Offline.selection_seed"])
+        if name == "Probe.data":
+            rule, seed = "rows", 0
+        found = self._fingerprint(path, saved["percent"], rule, seed, saved.get("rewards"))
+        return found == saved["fingerprint"]
+
+    def _read_fingerprint(
+        self, path: str, percent: float, rule: Any, seed: int, rewards: str | None
+    ) -> str:
+        source = alignment.as_recorded(self._cells.datasets.open(path), rewards)
+        return from_source(source, percent, selection=rule, selection_seed=seed).fingerprint

@@ -1,0 +1,200 @@
+"""Where each run of a sweep stands. Its folder tells what is finished; Slurm and a lock, what is under way."""
+
+import collections
+import dataclasses
+import re
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from coherl.errors import require
+from coherl.gin_text.syntax import from_text
+from coherl.sweeps import jobs, squeue
+from coherl.sweeps.jobs import Attempt, Job
+
+State = Literal["finished", "running", "queued", "stopped", "waiting", "failed"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    job: Job
+    state: State
+    iterations_done: int
+    iterations: int
+    latest_return: float | None = None
+    return_kind: str | None = None
+    note: str = ""
+    attempt: Attempt | None = None
+    entry: squeue.Entry | None = None  # of its job, while Slurm knows that
+    iteration_seconds: float | None = None
+
+    @property
+    def iterations_left(self) -> int:
+        return max(self.iterations - self.iterations_done, 0)
+
+    @property
+    def seconds_left(self) -> float | None:
+        return self.iteration_seconds and self.iterations_left * self.iteration_seconds
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ("running", "queued")
+
+    @property
+    def is_due(self) -> bool:
+        return self.state != "finished" and not self.is_active
+
+    @property
+    def log_path(self) -> Path:
+        """The run's log, or Slurm's for a job that ended before it could say why."""
+        attempt = self.attempt
+        if self.state == "failed" and attempt and attempt.slurm_name and not attempt.failure:
+            slurms = squeue.log_path(self.job.path.parent, attempt.slurm_name, attempt.slurm_index)
+            if slurms.exists():
+                return slurms
+        return self.job.log_path
+
+    def as_json(self) -> dict[str, Any]:
+        shown = (
+            "state",
+            "iterations_done",
+            "iterations",
+            "latest_return",
+            "return_kind",
+            "seconds_left",
+            "note",
+        )
+        return {
+            "name": self.job.path.name,
+            **{name: getattr(self, name) for name in shown},
+            "log": str(self.log_path),
+        }
+
+
+def of_folder(base_dir: Path) -> list[Status]:
+    """Every run that any sweep has planned in `base_dir`."""
+    wanted = {
+        job: from_text(order.settings["Run.iterations"])
+        for job in jobs.under(base_dir)
+        if (order := job.order())
+    }
+    require(wanted, f"{base_dir} holds no sweep. Name the --base_dir of one that has been started.")
+    return sorted(look(wanted), key=lambda status: _natural_order(status.job.path.name))
+
+
+def look(iterations: dict[Job, int]) -> list[Status]:
+    """The status of runs that are to have so many iterations."""
+    attempts = {job: job.attempt() for job in iterations}
+    # Before the folders are read, or a job that finishes in between would seem to have ended early.
+    queue = squeue.entries(
+        {a.slurm_name for a in attempts.values() if a and a.slurm_name and not a.is_complete}
+    )
+    return [_status(job, iterations[job], attempt, queue) for job, attempt in attempts.items()]
+
+
+def again(statuses: Sequence[Status]) -> list[Status]:
+    return look({status.job: status.iterations for status in statuses})
+
+
+def _status(
+    job: Job, iterations: int, attempt: Attempt | None, queue: dict[tuple[str, int], squeue.Entry]
+) -> Status:
+    is_claimed, done = job.is_claimed(), job.progress()
+    entry = None
+    if attempt and attempt.slurm_name:
+        entry = queue.get((attempt.slurm_name, attempt.slurm_index))
+    state: State
+    if done.iterations >= iterations:
+        state, note = "finished", ""
+    elif entry and entry.is_queued:
+        state, note = "queued", f"job {entry.job_id} ({entry.reason})".removesuffix(" (None)")
+    elif entry and not entry.has_ended:
+        state, note = "running", f"job {entry.job_id} ({entry.state})".removesuffix(" (RUNNING)")
+    elif is_claimed:
+        state, note = "running", ""
+    elif attempt and attempt.failure:
+        state, note = "failed", attempt.failure
+    elif attempt and attempt.slurm_name and not attempt.is_complete:
+        how = entry.state if entry else "cancelled or killed"
+        state, note = "failed", f"its Slurm job ended early ({how})"
+        if not squeue.is_installed():
+            state, note = "stopped", "or still in Slurm's queue, which this machine cannot see"
+    elif done.is_damaged:
+        state, note = "stopped", "metrics.jsonl is damaged, and resuming rewrites it"
+    elif attempt or done.iterations:
+        state, note = "stopped", ""
+    else:
+        state, note = "waiting", ""
+    return Status(
+        job=job,
+        state=state,
+        iterations_done=done.iterations,
+        iterations=iterations,
+        latest_return=done.latest_return,
+        return_kind=done.return_kind,
+        note=note,
+        attempt=attempt,
+        entry=entry,
+        iteration_seconds=done.iteration_seconds,
+    )
+
+
+def table(statuses: Sequence[Status]) -> Iterator[str]:
+    rows = [("run", "state", "iterations", "latest return", "time left", "")]
+    for status in statuses:
+        latest = "-"
+        if status.latest_return is not None:
+            latest = f"{status.latest_return:,.2f} ({status.return_kind})"
+        done = f"{status.iterations_done}/{status.iterations}"
+        left = duration(status.seconds_left) if status.seconds_left else "-"
+        # Failures are listed below the table.
+        note = "" if status.state == "failed" else status.note
+        rows.append((status.job.path.name, status.state, done, latest, left, note))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    alignments = "<<>>><"
+    for row in rows:
+        cells = zip(row, alignments, widths, strict=True)
+        yield "  ".join(f"{text:{alignment}{width}}" for text, alignment, width in cells).rstrip()
+
+
+def failures(statuses: Sequence[Status]) -> Iterator[str]:
+    for status in statuses:
+        if status.state == "failed":
+            yield f"{status.job.path.name} failed: {status.note}\n  Log: {status.log_path}"
+
+
+def count(statuses: Sequence[Status]) -> str:
+    """Such as "100 runs: 20 finished, 80 waiting", or "100 runs" before any has started."""
+    states = collections.Counter(status.state for status in statuses)
+    parts = [f"{states[state]} {state}" for state in typing.get_args(State) if states[state]]
+    total = counted(len(statuses), "run")
+    return total if set(states) == {"waiting"} else f"{total}: {', '.join(parts)}"
+
+
+def counted(number: int, noun: str) -> str:
+    """
+    >>> counted(1, "run"), counted(1500, "run")
+    ('1 run', '1500 runs')
+    """
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def duration(seconds: float) -> str:
+    """
+    >>> duration(45), duration(600), duration(9000), duration(6.048e8)
+    ('45 s', '10 min', '2.5 h', '7,000.0 days')
+    """
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 48 * 3600 else f"{seconds / 86_400:,.1f} days"
+
+
+def _natural_order(name: str) -> list[Any]:
+    """Seed 2 before seed 10."""
+    return [
+        float(part) if place % 2 else part
+        for place, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", name))
+    ]

@@ -1,0 +1,1 @@
+"""A run's life: check, start or resume, iterate, measure, save and reopen."""

@@ -1,0 +1,102 @@
+"""Starting runs from loaded configurations."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from coherl import config
+from coherl.batch import Spec
+from coherl.config import notices
+from coherl.config.building import Config
+from coherl.errors import UserError, require
+from coherl.gin_text.syntax import Binding, Statement
+from coherl.runs import checkpoints, identity
+from coherl.runs.folder import Metrics, RunFolder
+from coherl.settings import Settings
+from coherl.support.messages import log
+from coherl.training import inputs, packs, saved
+from coherl.training.run import Request
+
+
+def configure(
+    base_dir: Path,
+    agent: str | None,
+    files: Sequence[str],
+    bindings: Sequence[str],
+    values: Mapping[str, Any],
+    *,
+    allow_imports: bool = False,
+    objects: Sequence[Statement] = (),
+) -> Config:
+    """As `config.load`. But where nothing says what to train, the run in `base_dir` supplies its own settings."""
+    folder = RunFolder(base_dir)
+    if folder.is_run() and not agent and not files:
+        given = config.read(None, (), bindings, values)
+        named = {statement.name for statement in given if isinstance(statement, Binding)}
+        if not named & {"Environment.game", "Offline.data"}:
+            return saved.own_config(folder, [*given, *objects], allow_imports=allow_imports)
+    return config.load(agent, files, bindings, values, objects)
+
+
+def train(
+    loaded: Config, base_dir: Path, on_iteration: Callable[[Metrics], object] | None = None
+) -> list[Metrics]:
+    """Checks the inputs, then starts or resumes the run in `base_dir`."""
+    asked = dataclasses.replace(request(loaded, base_dir), on_iteration=on_iteration)
+    (outcome,) = packs.train([asked])
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def train_together(runs: Sequence[tuple[Config, Path]]) -> list[list[Metrics] | Exception]:
+    """Trains runs that have one `packs.pack_key` in one program. Returns each one's metrics, or its failure.
+
+    What would stop all of them, such as unreadable data, may be raised instead.
+    """
+    requests = [request(loaded, base_dir) for loaded, base_dir in runs]
+    require(
+        len({packs.pack_key(each.inputs.settings) for each in requests}) == 1,
+        "Runs that train together may differ only in the settings of Run, such as the seed and alpha.",
+    )
+    # A run that the first release began may see its environment in another layout than a new run does.
+    outcomes: dict[RunFolder, list[Metrics] | Exception] = {}
+    for spec in dict.fromkeys(each.inputs.spec for each in requests):
+        alike = [each for each in requests if each.inputs.spec == spec]
+        outcomes.update(zip([each.folder for each in alike], packs.train(alike), strict=True))
+    return [outcomes[each.folder] for each in requests]
+
+
+def request(loaded: Config, base_dir: Path) -> Request:
+    folder = RunFolder(base_dir)
+    checked = inputs.check(
+        _with_its_rewards(loaded.settings, folder),
+        torso_for=loaded.default_torso,
+        begun_with=_begun_with(folder),
+    )
+    in_force = dataclasses.replace(loaded, settings=checked.settings)
+    idle = notices.reasons(in_force, loaded.typed, is_offline=checked.settings.is_offline)
+    for notice in (*checked.notices, *notices.of_idle([idle])):
+        log.info(notice)
+    return Request(checked, folder, in_force.bindings(), in_force.text(), in_force.preset())
+
+
+def _with_its_rewards(settings: Settings, folder: RunFolder) -> Settings:
+    """A run that began on the rewards as stored, as all of the first release did, goes on with them."""
+    with contextlib.suppress(UserError):
+        if settings.offline.align_rewards is None and checkpoints.kept(folder.checkpoints):
+            aligns = folder.record()["settings"].get(identity.ALIGN_REWARDS) == "True"
+            offline = dataclasses.replace(settings.offline, align_rewards=aligns)
+            return dataclasses.replace(settings, offline=offline)
+    return settings
+
+
+def _begun_with(folder: RunFolder) -> Spec | None:
+    """The shapes that the run in `folder` has trained on, if it has trained."""
+    # Resuming reports a damaged record, for that run alone.
+    with contextlib.suppress(UserError, KeyError, TypeError):
+        if checkpoints.kept(folder.checkpoints):
+            return Spec(**folder.record()["spec"])
+    return None

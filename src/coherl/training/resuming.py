@@ -1,0 +1,161 @@
+"""A run's record in run.json, and holding a resumed run to the settings and data that it was started with."""
+
+import dataclasses
+import secrets
+from typing import Any
+
+from coherl import envs
+from coherl.data.formats.source import Source, stamp
+from coherl.errors import require
+from coherl.learners import devices
+from coherl.replay import Dataset
+from coherl.runs import attempts, checkpoints, identity
+from coherl.runs.folder import RunFolder
+from coherl.settings import Settings
+from coherl.support.messages import log
+from coherl.training.inputs import Inputs
+
+Record = dict[str, Any]
+
+
+def earlier_record(
+    folder: RunFolder, settings: Settings, bindings: identity.Bindings
+) -> Record | None:
+    """The folder's run.json, if the run has anything to resume. Refuses one with other settings."""
+    if not checkpoints.kept(folder.checkpoints):
+        require(
+            not folder.metrics(),
+            f"{folder.path} has lost its checkpoints, and starting over would erase its metrics. Choose a new "
+            "--base_dir, or remove the folder.",
+        )
+        _require_nothing_to_overwrite(folder, settings)
+        # It has nothing to be inconsistent with, so it may start over with other settings.
+        return None
+    earlier = folder.whole_record()
+    was_offline = earlier["mode"] == "offline"
+    require(
+        settings.is_offline or not was_offline,
+        f"{folder.path} holds an offline run on {earlier['settings']['Offline.data']}, and this command has no "
+        f"--data.\nAdd it, or resume the run with its own settings: coherl train --base_dir {folder.path}",
+    )
+    require(
+        was_offline or not settings.is_offline,
+        f"{folder.path} holds an online run, and --data makes a run offline. Drop it, or choose a new --base_dir.",
+    )
+    changed = identity.differences(identity.fixed(earlier["settings"]), identity.fixed(bindings))
+    require(
+        not changed,
+        f"{folder.path} holds a run with other settings: {identity.in_words(changed)}.\n"
+        "Give only --base_dir to resume it with its own settings, or choose a new --base_dir.",
+    )
+    return earlier
+
+
+def run_id(earlier: Record | None) -> str | None:
+    """What marks a run's files as its own. The runs of the first release have none, and nor have their files."""
+    return earlier.get("id") if earlier else secrets.token_hex(8)
+
+
+def describe(
+    inputs: Inputs, dataset: Dataset | None, probed: Dataset | None, bindings: identity.Bindings
+) -> Record:
+    settings = inputs.settings
+    game = str(settings.environment.game)
+    probe_source = None
+    if settings.probe.states:
+        probe_source = "own play" if probed is None else "dataset"
+    return {
+        "mode": "offline" if settings.is_offline else "online",
+        "game": game,
+        "spec": dataclasses.asdict(inputs.spec),
+        "rom_md5": envs.rom_md5(game, settings.environment.rom),
+        "dataset": _data_record(dataset, inputs.data),
+        "probe_dataset": _data_record(probed, inputs.probe_data or inputs.data),
+        "probe_source": probe_source,
+        "settings": bindings,
+    }
+
+
+def with_attempt(
+    earlier: Record | None,
+    described: Record,
+    run_id: str | None,
+    iteration: int,
+    device: devices.Device,
+    label: str,
+) -> Record:
+    """The whole record of a run that starts or resumes at `iteration`. Says where, and what has changed."""
+    bindings = described["settings"]
+    changes = identity.differences(earlier["settings"], bindings) if earlier else {}
+    before = attempts.of(earlier) if earlier else []
+    modules = identity.user_modules(bindings)
+    if of_game := envs.users_module(described["game"]):
+        modules.append(of_game)
+    now = attempts.begin(iteration, devices.as_record(device), modules, changes)
+    log.info(f"{label}Training on {devices.in_words(device)}.")
+    if device.platform == "cpu" and (warning := devices.idle_gpu_warning()):
+        log.info(warning)
+    for notice in attempts.notices(before[-1], now) if before else ():
+        log.warning(
+            f"{label}from iteration {iteration} on, {notice}. run.json keeps each start's details."
+        )
+    first = [*before, now][0]
+    origin = {"id": run_id, "versions": first["versions"], "device": first["device"]}
+    return origin | described | {"attempts": [*before, now]}
+
+
+def may_have_other_data(earlier: Record, inputs: Inputs, bindings: identity.Bindings) -> bool:
+    """Whether the data has moved, or its files have been touched. It reads none of them."""
+    if any(earlier["settings"][name] != bindings[name] for name in identity.DATA_PATHS):
+        return True
+    sources = {"dataset": inputs.data, "probe_dataset": inputs.probe_data}
+    return any(
+        source and (earlier[name] or {}).get("stamp") != stamp(source)
+        for name, source in sources.items()
+    )
+
+
+def require_same_inputs(before: Record, now: Record, folder: RunFolder) -> None:
+    for name, what in (("dataset", "data"), ("probe_dataset", "probe's data")):
+        was, is_now = before[name] or {}, now[name] or {}
+        own_play = "the run's own play"
+        require(
+            was.get("fingerprint") == is_now.get("fingerprint"),
+            f"{folder.path} holds a run whose {what} was {was.get('path', own_play)}, and "
+            f"{is_now.get('path', own_play)} now holds other data.\nGive the same data, or choose a new --base_dir.",
+        )
+    require(
+        before["rom_md5"] == now["rom_md5"],
+        f"{folder.path} was started with another ROM of {now['game']}.",
+    )
+
+
+def require_replay(checkpoint: checkpoints.Checkpoint, folder: RunFolder) -> None:
+    require(
+        checkpoint.has_replay,
+        f"{folder.path} dropped its replay when it finished (Run.keep_final_replay), so it cannot train further.\n"
+        f"Set --iterations to {checkpoint.iteration + 1}, or start a longer run in a new --base_dir.",
+    )
+
+
+def _data_record(dataset: Dataset | None, source: Source | None) -> Record | None:
+    return (
+        None if dataset is None or source is None else dataset.record() | {"stamp": stamp(source)}
+    )
+
+
+def _require_nothing_to_overwrite(folder: RunFolder, settings: Settings) -> None:
+    """In a folder that is not yet a run, whatever has the name of one of its parts is the user's."""
+    if folder.is_run():
+        return
+    is_online = not settings.is_offline
+    written = {
+        folder.weights: settings.run.keep_weights_every,
+        folder.experience: is_online and settings.online.log_experience,
+        folder.probe_states: is_online and settings.probe.states and not settings.probe.data,
+    }
+    for path, is_written in written.items():
+        require(
+            not (is_written and path.exists()),
+            f"The run would overwrite {path}. Move it, or choose a new --base_dir.",
+        )

@@ -1,0 +1,265 @@
+"""Opening a trained run. A run's folder may be a stranger's, so nothing that it names is imported unasked."""
+
+import dataclasses
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from coherl import envs
+from coherl.agents import core
+from coherl.agents.definition import TRAINING_PARTS
+from coherl.batch import Spec
+from coherl.config import building, notices, parts
+from coherl.config import objects as python_objects
+from coherl.dopamine import checkpoints as dopamine_checkpoints
+from coherl.errors import UserError, require
+from coherl.gin_text import syntax
+from coherl.play import acting, evaluate
+from coherl.play.evaluate import Episodes
+from coherl.runs import attempts, checkpoints, identity
+from coherl.runs.folder import RunFolder
+from coherl.settings import Environment, Evaluation, Settings
+from coherl.support.messages import log
+from coherl.training import fitting
+
+ALLOW = "If you trust the run, add --allow_imports (in Python, allow_imports=True)."
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    folder: RunFolder
+    # None for one of Dopamine's checkpoints, which records nothing of its run.
+    record: dict[str, Any] | None
+    # With the defaults in place of the parts that only training uses.
+    settings: Settings
+    spec: Spec
+    iteration: int | None
+    params: core.Params
+    allow_imports: bool
+
+    def policy(self) -> acting.Greedy:
+        return acting.policy(self.settings.agent, self.spec, self.params)
+
+    def evaluation(self, episodes: int, epsilon: float | None) -> Evaluation:
+        own = self.settings.evaluation
+        chosen = own.epsilon if epsilon is None else epsilon
+        require(0 <= chosen <= 1, f"The epsilon must lie in [0, 1], not {chosen}.")
+        return dataclasses.replace(own, episodes=episodes, epsilon=chosen)
+
+    def evaluate(self, episodes: int, epsilon: float | None, rng: np.random.Generator) -> Episodes:
+        evaluation = self.evaluation(episodes, epsilon)
+        return evaluate.evaluate(self.policy(), self.environment(), evaluation, rng)
+
+    def environment(self) -> Environment:
+        """A module that registers the game is looked for where it was in training."""
+        game = str(self.settings.environment.game)
+        _import_game(game, self.folder, self.record, allow_imports=self.allow_imports)
+        return dataclasses.replace(
+            self.settings.environment, game=envs.as_recorded(envs.resolve(game), self.spec)
+        )
+
+
+def open_run(
+    path: str | Path,
+    iteration: int | None = None,
+    *,
+    allow_imports: bool = False,
+    game: str | None = None,
+    gin: Sequence[syntax.Statement] = (),
+    likely_game: str | None = None,
+    objects: Sequence[syntax.Statement] = (),
+) -> SavedRun:
+    """A run's settings and its weights after `iteration`, by default the newest. Loads no replay.
+
+    The run may be Dopamine's. Its checkpoints hold no settings, so `game`, `gin` and `likely_game` supply them.
+    `objects` are parts that the run was given as Python objects.
+    """
+    folder = RunFolder(Path(path).expanduser())
+    if not folder.is_run() and dopamine_checkpoints.recognize(folder.path):
+        theirs = dopamine_checkpoints.read(folder.path, iteration)
+        settings, spec = fitting.fit(theirs, [*gin, *objects], game, likely_game)
+        params = jax.device_put({"params": theirs.layers})
+        return SavedRun(folder, None, settings, spec, theirs.iteration, params, allow_imports)
+    require(
+        not (gin and folder.is_run()),
+        f"{folder.path} has its own config.gin. Gin files and bindings go with Dopamine's checkpoints.",
+    )
+    record = folder.whole_record()
+    require(
+        game is None or envs.resolve(game) == record["game"],
+        f"{path} was trained on {record['game']}, not {game}.",
+    )
+    checkpoint = _checkpoint(folder, record.get("id"), iteration)
+    if not checkpoint.notes["updates"]:
+        log.warning(
+            f"{checkpoint.path} is from before the first update, so its weights are untrained."
+        )
+    _require_as_recorded(objects, record, folder)
+    defined = [statement for statement in objects if isinstance(statement, parts.Defined)]
+    statements = _for_acting([*own_statements(folder, record), *defined])
+    settings = building.build(
+        _with_needed_imports(statements, folder, allow_imports=allow_imports)
+    ).settings
+    spec = Spec(**record["spec"])
+    params = checkpoint.arrays({"params": core.network_shapes(settings.agent, spec).params})[
+        "params"
+    ]
+    return SavedRun(folder, record, settings, spec, checkpoint.iteration, params, allow_imports)
+
+
+def own_config(
+    folder: RunFolder, given: Sequence[syntax.Statement], *, allow_imports: bool
+) -> building.Config:
+    """The settings of the run in `folder`, with `given` on top, for resuming it."""
+    record = folder.whole_record()
+    statements = [*own_statements(folder, record), *given]
+    built = building.build(_with_needed_imports(statements, folder, allow_imports=allow_imports))
+    _import_game(str(built.settings.environment.game), folder, record, allow_imports=allow_imports)
+    return dataclasses.replace(built, typed=tuple(notices.typed(given)))
+
+
+def own_statements(folder: RunFolder, record: dict[str, Any]) -> list[syntax.Statement]:
+    """The settings that a run was trained with, from run.json. Of an edited config.gin, only what is free counts."""
+    trained_with = {name: syntax.from_text(text) for name, text in record["settings"].items()}
+    damaged = [name for name, value in trained_with.items() if isinstance(value, syntax.Unreadable)]
+    require(
+        not damaged,
+        f"{folder.record_path} is damaged (at {', '.join(damaged)}). Restore it from a copy.",
+    )
+    where = str(folder.record_path)
+    recorded = [syntax.Binding.of(name, value, where) for name, value in trained_with.items()]
+    modules = identity.user_modules(record["settings"])
+    imports = [_import(module, folder, record) for module in modules]
+
+    written = _written(folder)
+    imports += [statement for statement in written if isinstance(statement, syntax.Import)]
+    # The user's own parts are recorded with their modules, and ours without.
+    last = {
+        binding.typed_name if binding.typed_name in trained_with else binding.name: binding
+        for binding in written
+        if isinstance(binding, syntax.Binding)
+    }
+    edited = {
+        name: binding
+        for name, binding in last.items()
+        if name not in trained_with or trained_with[name] != binding.value
+    }
+    if ignored := sorted(edited.keys() - identity.FREE):
+        log.warning(
+            f"{folder.config_path} contradicts run.json at {', '.join(ignored)}. Using run.json, which has "
+            "the settings that the run was trained with."
+        )
+    if free := sorted(edited.keys() & identity.FREE):
+        log.info(
+            f"Taking {', '.join(free)} from {folder.config_path}, where it differs from run.json."
+        )
+    return [*imports, *recorded, *(edited[name] for name in free)]
+
+
+def _written(folder: RunFolder) -> list[syntax.Statement]:
+    return syntax.read_file(folder.config_path) if folder.config_path.exists() else []
+
+
+def _import(module: str, folder: RunFolder, record: dict[str, Any]) -> syntax.Import:
+    """From where the run last found it, unless Python's path has it."""
+    home = attempts.of(record)[-1].get("module_folders", {}).get(module, folder.path)
+    return syntax.Import(module, module, Path(home), str(folder.record_path))
+
+
+def _import_game(
+    game: str, folder: RunFolder, record: dict[str, Any] | None, *, allow_imports: bool
+) -> None:
+    """A game that names no module may have been registered by any of the run's."""
+    if not envs.needs_an_import(game):
+        return
+    require(allow_imports, f"The run's game, {game}, needs a module imported. {ALLOW}")
+    if record is None:
+        return
+    if ":" in game:
+        parts.import_module(_import(game.rpartition(":")[0], folder, record))
+        return
+    written = [s.module for s in _written(folder) if isinstance(s, syntax.Import)]
+    for module in [*attempts.of(record)[-1].get("module_folders", ()), *written]:
+        if module != python_objects.UNNAMED and envs.needs_an_import(game):
+            parts.import_module(_import(module, folder, record))
+
+
+def _checkpoint(
+    folder: RunFolder, run_id: str | None, iteration: int | None
+) -> checkpoints.Checkpoint:
+    if iteration is None:
+        if newest := checkpoints.newest(folder.checkpoints, run_id, arrays_only=True):
+            return newest
+        raise UserError(f"{folder.path} has no checkpoint yet. Let it finish an iteration first.")
+    kept = {
+        int(path.name): path
+        for root in (folder.checkpoints, folder.weights)
+        for path in checkpoints.kept(root)
+    }
+    require(
+        iteration in kept,
+        f"{folder.path} has not kept iteration {iteration}, only {sorted(kept)}. Run.keep_weights_every keeps more.",
+    )
+    return checkpoints.read(kept[iteration], run_id, arrays_only=True)
+
+
+def _for_acting(statements: Sequence[syntax.Statement]) -> list[syntax.Statement]:
+    """Without the parts that only training uses, and their settings."""
+    training = {f"Agent.{name}" for name in (*TRAINING_PARTS, "target_period_updates")}
+    bindings = [s for s in statements if isinstance(s, syntax.Binding)]
+    bindings = [b for b in bindings if f"{b.selector}.{b.parameter}" not in training]
+    used = {section.__name__ for section in parts.SECTIONS.values()}
+    while unseen := _parts_in([b for b in bindings if b.selector in used]) - used:
+        used |= unseen
+    imports = [s for s in statements if isinstance(s, syntax.Import)]
+    return [*imports, *(binding for binding in bindings if binding.selector in used)]
+
+
+def _with_needed_imports(
+    statements: Sequence[syntax.Statement], folder: RunFolder, *, allow_imports: bool
+) -> list[syntax.Statement]:
+    """Keeps the imports of the parts that are bound. Refuses a run whose parts it may not or cannot get."""
+    bindings = [s for s in statements if isinstance(s, syntax.Binding)]
+    defined = [s for s in statements if isinstance(s, parts.Defined)]
+    held = {parts.gin_name(maker) for statement in defined for maker in statement.makers}
+    recorded = [binding for binding in bindings if binding.where == str(folder.record_path)]
+    needed = sorted(_parts_in(recorded) - held - parts.BUILT_IN.keys())
+    for name in needed:
+        module, _, own_name = name.rpartition(".")
+        is_here = module == "__main__" and hasattr(sys.modules[module], own_name)
+        require(
+            is_here or module not in ("__main__", python_objects.UNNAMED),
+            f"{folder.path} needs {name}, which it was given as a Python object. Pass the same to coherl.load "
+            "or coherl.train, as it was passed then. The command line can reach only classes in a module.",
+        )
+        require(allow_imports, f"{folder.path} needs {name}, which is not part of coherl. {ALLOW}")
+    modules = {name.rpartition(".")[0] for name in needed}
+    own_files = (str(folder.record_path), str(folder.config_path))
+    imports = [
+        s
+        for s in statements
+        if type(s) is syntax.Import and (s.module in modules or not s.where.startswith(own_files))
+    ]
+    return [*imports, *defined, *bindings]
+
+
+def _parts_in(bindings: Sequence[syntax.Binding]) -> set[str]:
+    return {each.name for binding in bindings for each in syntax.references_in(binding.value)}
+
+
+def _require_as_recorded(
+    objects: Sequence[syntax.Statement], record: dict[str, Any], folder: RunFolder
+) -> None:
+    bindings = [s for s in objects if isinstance(s, syntax.Binding)]
+    for binding in bindings:
+        name = f"{binding.selector}.{binding.parameter}"
+        recorded = record["settings"].get(name, "unset")
+        require(
+            syntax.from_text(recorded) == binding.value,
+            f"{folder.path} was trained with {name} = {recorded}, not {syntax.to_text(binding.value)}.",
+        )
