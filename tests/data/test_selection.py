@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 from coherl import replay
+from coherl.batch import Spec
+from coherl.data import excerpt, formats, store
+from coherl.data.rows import CUT, FINAL, FIRST, TERMINAL, Columns, Rows
 from coherl.errors import UserError
 
 import writers
@@ -65,6 +68,53 @@ def test_episodes_are_chosen_alike_in_every_format(rule, tmp_path, coherl):
     coherl("data", "convert", logs, tmp_path / "own")
     folders = (logs, tmp_path / "own", writers.rl_unplugged(tmp_path / "raw", [episodes]))
     assert len({replay.load(folder, 60, selection=rule).fingerprint for folder in folders}) == 1
+
+
+@pytest.fixture(scope="module")
+def time_limits(tmp_path_factory):
+    """The same 400 episodes, without and with FINAL rows. A frame is its step's number, and each step pays 1."""
+    root, lengths = tmp_path_factory.mktemp("limits"), np.random.default_rng(0).integers(1, 6, 400)
+    for name in ("cut", "final"):
+        rows = []
+        for number, played in enumerate(np.split(np.arange(lengths.sum()), lengths.cumsum()[:-1])):
+            rows += [[step, 1, FIRST * (step == played[0])] for step in played]
+            if number % 3 == 0:
+                rows[-1][2] |= TERMINAL
+            elif name == "cut":
+                rows[-1][2] |= CUT
+            else:
+                rows.append([played[-1] + 0.5, 0, CUT | FINAL])
+        frames, reward, flags = np.array(rows).T
+        with store.Writer(root / name, Spec(2, (1,), "float32", stack=1), None) as writer:
+            writer.append(Rows(frames[:, None], Columns(0 * reward, reward, flags)))
+            writer.commit({})
+    return root, lengths
+
+
+@pytest.mark.parametrize(
+    ("percent", "rule"), [(100, "rows"), (30, "rows"), *((60, r) for r in RULES)]
+)
+def test_a_final_row_goes_with_its_step_and_changes_no_selection(time_limits, percent, rule):
+    root, lengths = time_limits
+    cut, final = (replay.load(root / name, percent, selection=rule) for name in ("cut", "final"))
+    assert (len(final), final.fingerprint) == (len(cut), cut.fingerprint)
+    assert np.array_equal(final.states(final.state_rows()), cut.states(cut.state_rows()))
+    limited = np.delete(lengths.cumsum() - 1, np.s_[::3])
+    expected = sorted([*cut.frames.table.ravel(), *np.intersect1d(cut.frames.table, limited) + 0.5])
+    assert final.frames.table.ravel().tolist() == expected
+
+
+def test_final_rows_are_not_counted_and_survive_converting(time_limits, coherl, tmp_path):
+    root, lengths = time_limits
+    coherl("data", "convert", root / "final", tmp_path / "copy")
+    info = json.loads(coherl("data", "info", tmp_path / "copy", "--json").out)
+    assert (info["frames"], info["episodes"]) == (lengths.sum(), 400)
+    assert replay.load(tmp_path / "copy").episode_returns().tolist() == lengths.tolist()
+    wanted = replay.load(root / "cut", 30)
+    assert replay.load(tmp_path / "copy", 30).fingerprint == wanted.fingerprint
+    part = excerpt.states(formats.open_source(root / "final"), 30, 9, lambda rows, n: rows[-n:])
+    assert part.dataset.fingerprint == wanted.fingerprint
+    assert np.array_equal(part.dataset.states(part.rows), wanted.states(wanted.state_rows()[-9:]))
 
 
 def test_percent_keeps_counting_the_original_after_converting(raw, tmp_path, coherl, capsys):

@@ -25,7 +25,7 @@ from coherl.support.messages import log
 FOLDER_VARIABLE, LIMIT_VARIABLE = "COHERL_DATA_CACHE", "COHERL_DATA_CACHE_GB"
 DEFAULT_LIMIT_GB = 50
 
-_REVISION = 1  # raise it when a reader or the check comes to give something else for the same files
+_REVISION = 2  # raise it when a reader or the check comes to give something else for the same files
 _NAME = re.compile(r"import-[0-9a-f]{32}")
 _VALUE = "value.json"
 

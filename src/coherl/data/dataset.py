@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from coherl.batch import Batch, Spec
-from coherl.data import alignment, cache, copying, formats, rows, store
+from coherl.data import alignment, cache, copying, formats, rows, steps, store
 from coherl.data.formats.native import Native
 from coherl.data.formats.source import Rewards, Source, Span
-from coherl.data.rows import FIRST, LAST, TERMINAL, Columns, Window
+from coherl.data.rows import Columns, Window
 from coherl.data.selection import Rule, Selection
 from coherl.data.tiles import Frames
 from coherl.errors import require
@@ -25,7 +25,7 @@ _SCAN_ROWS = 1 << 20
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """The selected rows of a source. `len()` is the number of frames."""
+    """The selected rows of a source. `len()` is the number of steps: it leaves FINAL rows out."""
 
     format: str
     path: Path
@@ -42,7 +42,7 @@ class Dataset:
     whole: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     def __len__(self) -> int:
-        return len(self.columns.flags)
+        return steps.count(self.columns.flags)
 
     def transitions(
         self,
@@ -62,7 +62,7 @@ class Dataset:
 
     def transition_rows(self, window: Window) -> np.ndarray:
         flags = self.columns.flags
-        return _rows_where(len(self), lambda block: rows.has_transition(flags, block, window))
+        return _rows_where(len(flags), lambda block: rows.has_transition(flags, block, window))
 
     def state_rows(self) -> np.ndarray:
         return state_rows(self.columns.flags, self.spec.stack)
@@ -71,8 +71,8 @@ class Dataset:
         return rows.states(self.frames.get, self.columns.flags, state_rows, self.spec.stack)
 
     def episode_returns(self) -> np.ndarray:
-        """The sum of stored rewards of each episode that is here from its start to its game over."""
-        return episode_returns(self.columns.reward, self.columns.flags)
+        """The sum of stored rewards of each episode that is here from its start to its end."""
+        return steps.episode_returns(self.columns.reward, self.columns.flags)
 
     @property
     def nbytes(self) -> int:
@@ -80,10 +80,10 @@ class Dataset:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of every action, reward and flag and of evenly spaced frames. It ignores the encoding."""
+        """A hash of every step's action, reward and flags, and of evenly spaced frames. It ignores the encoding."""
         if self.whole:
             return self.whole["fingerprint"]
-        return fingerprint(self.columns, self.frames.get(fingerprint_rows(len(self))))
+        return fingerprint(self.columns, self.frames.get(fingerprint_rows(self.columns.flags)))
 
     def record(self) -> dict[str, Any]:
         """Exactly which rows these are, for a run's folder."""
@@ -103,13 +103,6 @@ class Dataset:
         }
 
 
-def episode_returns(reward: np.ndarray, flags: np.ndarray) -> np.ndarray:
-    ends = np.flatnonzero(flags & LAST)
-    starts = np.concatenate([[0], ends[:-1] + 1])
-    whole = (flags[starts] & FIRST > 0) & (flags[ends] & TERMINAL > 0)
-    return np.add.reduceat(reward, starts, dtype=np.float64)[whole]
-
-
 def state_rows(flags: np.ndarray, stack: int) -> np.ndarray:
     return _rows_where(len(flags), lambda block: rows.has_state(flags, block, stack))
 
@@ -120,14 +113,15 @@ def _rows_where(count: int, test: Callable[[np.ndarray], np.ndarray]) -> np.ndar
     return np.concatenate([block[test(block)] for block in blocks])
 
 
-def fingerprint_rows(count: int) -> np.ndarray:
-    return np.linspace(0, count - 1, _FINGERPRINT_FRAMES).astype(np.int64)
+def fingerprint_rows(flags: np.ndarray) -> np.ndarray:
+    spaced = np.linspace(0, steps.count(flags) - 1, _FINGERPRINT_FRAMES).astype(np.int64)
+    return steps.row_of(spaced, flags)
 
 
 def fingerprint(columns: Columns, frames: np.ndarray) -> str:
-    """Of all the columns, and the frames of `fingerprint_rows`."""
+    """Of the steps' columns, and the frames of `fingerprint_rows`."""
     digest = hashlib.sha256()
-    for array in (*columns, frames):
+    for array in (*steps.only(columns), frames):
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:32]
 

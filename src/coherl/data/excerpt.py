@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coherl.data import cache, copying, dataset, store
+from coherl.data import cache, copying, dataset, steps, store
 from coherl.data.dataset import Dataset
 from coherl.data.formats.native import Native
 from coherl.data.formats.source import Source, Span
@@ -45,7 +45,7 @@ def _write(source: Source, spans: list[Span], count: int, draw: Draw, writer: st
     edges = np.cumsum([0, *(len(part.flags) for part in outlines)])
     columns = Columns.joined(outlines)
     drawn = draw(dataset.state_rows(columns.flags, source.spec.stack), count)
-    sampled = dataset.fingerprint_rows(edges[-1])
+    sampled = dataset.fingerprint_rows(columns.flags)
     around = drawn[:, None] + np.arange(1 - source.spec.stack, 2)  # a state's frames, and the next
     # Reading up to each shard's last row also checks its file's checksum.
     needed = np.concatenate([around.ravel(), sampled, edges[1:] - 1])
@@ -67,7 +67,7 @@ def _write(source: Source, spans: list[Span], count: int, draw: Draw, writer: st
     fingerprint = dataset.fingerprint(columns, np.array([sampled_frames[row] for row in sampled]))
     origin = {
         "rows": [dataclasses.asdict(span) for span in spans],
-        "whole": {"frames": int(edges[-1]), "fingerprint": fingerprint},
+        "whole": {"frames": steps.count(columns.flags), "fingerprint": fingerprint},
         "drawn": np.searchsorted(wanted, drawn).tolist(),
         "drawn_in_whole": drawn.tolist(),
     }

@@ -4,13 +4,14 @@ import dataclasses
 import itertools
 import math
 from fractions import Fraction
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
+from coherl.data import steps
 from coherl.data.formats.native import Native
 from coherl.data.formats.source import Source, Span, leading
-from coherl.data.rows import FIRST, LAST
+from coherl.data.rows import FINAL, FIRST, LAST
 from coherl.errors import UserError, require, suggest
 from coherl.support.messages import log
 
@@ -18,7 +19,14 @@ Rule = Literal["rows", "episodes", "random_episodes", "random_shards"]
 
 _EPISODES_PER_DRAW = 10  # as in Decision Transformer
 
-_Pieces = list[tuple[int, int]]  # the first row and the length of each episode
+_Pieces = list[tuple[int, int]]  # the first row and the number of steps of each episode
+
+
+class _Shard(NamedTuple):
+    name: str
+    episodes: _Pieces  # those that start in it, each up to its end or the shard's
+    num_steps: int
+    final_rows: set[int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,13 +61,9 @@ class Selection:
             return self._spans_within(held, source)
         if self.rule == "rows" or self.percent == 100:
             return source.select(self.percent)
-        shards = source.select(100)
+        shards = [_outlined(source, span) for span in source.select(100)]
         kept = self._kept_episodes(source, shards)
-        return [
-            _span(shard.shard, sorted(pieces))
-            for shard, pieces in zip(shards, kept, strict=True)
-            if pieces
-        ]
+        return [_span(shard, pieces) for shard, pieces in zip(shards, kept, strict=True) if pieces]
 
     def of_original(self, source: Source) -> "Selection":
         """How much of the original data this is, given that `source` may be a part already."""
@@ -67,30 +71,27 @@ class Selection:
             return self
         return already_applied(source) or self
 
-    def _kept_episodes(self, source: Source, shards: list[Span]) -> list[_Pieces]:
+    def _kept_episodes(self, source: Source, shards: list[_Shard]) -> list[_Pieces]:
         """For each shard, by one of the rules that count episodes."""
-        outlines = [_episodes(source, shard) for shard in shards]
-        episodes = [pieces for pieces, _ in outlines]
         rng = np.random.default_rng(self.seed)
         if self.rule == "episodes":
-            pairs = zip(shards, episodes, strict=True)
-            return [self._leading_episodes(source, shard, pieces) for shard, pieces in pairs]
+            return [self._leading_episodes(source, shard) for shard in shards]
         if self.rule == "random_episodes":
             return [
                 _up_to([pieces[i] for i in rng.permutation(len(pieces))], leading(n, self.percent))
-                for pieces, n in outlines
+                for _, pieces, n, _ in shards
             ]
-        total_frames = sum(frames for _, frames in outlines)
-        return _from_random_shards(episodes, leading(total_frames, self.percent), rng)
+        wanted_steps = leading(sum(shard.num_steps for shard in shards), self.percent)
+        return _from_random_shards([shard.episodes for shard in shards], wanted_steps, rng)
 
-    def _leading_episodes(self, source: Source, shard: Span, episodes: _Pieces) -> _Pieces:
-        count = math.floor(len(episodes) * Fraction(str(self.percent)) / 100)
+    def _leading_episodes(self, source: Source, shard: _Shard) -> _Pieces:
+        count = math.floor(len(shard.episodes) * Fraction(str(self.percent)) / 100)
         require(
             count,
-            f"{self.percent:g}% of the {len(episodes):,} episodes in {shard.shard} of {source.path} is less than one. "
-            "Raise --percent, or select by rows.",
+            f"{self.percent:g}% of the {len(shard.episodes):,} episodes in {shard.name} of {source.path} is less than "
+            "one. Raise --percent, or select by rows.",
         )
-        (start, _), (last_start, last_length) = episodes[0], episodes[count - 1]
+        (start, _), (last_start, last_length) = shard.episodes[0], shard.episodes[count - 1]
         return [(start, last_start + last_length - start)]
 
     def _spans_within(self, held: "Selection", source: Source) -> list[Span]:
@@ -126,13 +127,14 @@ def already_applied(source: Source) -> Selection | None:
     return held if held.percent < 100 else None
 
 
-def _episodes(source: Source, shard: Span) -> tuple[_Pieces, int]:
-    """The episodes that start in a shard, each up to its end or the shard's; and the shard's count of frames."""
-    numbers, columns = source.outline(shard)
-    starts = np.flatnonzero(columns.flags & FIRST)
-    ends = np.append(np.flatnonzero(columns.flags & LAST), len(numbers) - 1)
+def _outlined(source: Source, span: Span) -> _Shard:
+    numbers, columns = source.outline(span)
+    is_final, flags = columns.flags & FINAL > 0, steps.only(columns).flags
+    starts = np.flatnonzero(flags & FIRST)
+    ends = np.append(np.flatnonzero(flags & LAST), len(flags) - 1)
     lengths = ends[np.searchsorted(ends, starts)] + 1 - starts
-    return list(zip(numbers[starts].tolist(), lengths.tolist(), strict=True)), len(numbers)
+    episodes = list(zip(numbers[~is_final][starts].tolist(), lengths.tolist(), strict=True))
+    return _Shard(span.shard, episodes, len(flags), set(numbers[is_final].tolist()))
 
 
 def _up_to(episodes: _Pieces, frames: int) -> _Pieces:
@@ -163,10 +165,12 @@ def _from_random_shards(
     return kept
 
 
-def _span(shard: str, pieces: _Pieces) -> Span:
+def _span(shard: _Shard, pieces: _Pieces) -> Span:
+    """Each piece takes the FINAL row that follows it."""
+    pieces = [(start, n + (start + n in shard.final_rows)) for start, n in sorted(pieces)]
     gaps = tuple(
         (start + length, following)
         for (start, length), (following, _) in itertools.pairwise(pieces)
         if start + length < following
     )
-    return Span(shard, pieces[0][0], sum(pieces[-1]), gaps=gaps)
+    return Span(shard.name, pieces[0][0], sum(pieces[-1]), gaps=gaps)

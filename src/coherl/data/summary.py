@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from coherl.data import copying, tiles
-from coherl.data.dataset import episode_returns
+from coherl.data import copying, steps, tiles
 from coherl.data.formats.native import Native
 from coherl.data.formats.source import Source, Span
-from coherl.data.rows import FIRST
+from coherl.data.rows import FIRST, Columns
 from coherl.data.selection import Selection
 from coherl.support import progress
 
@@ -23,10 +22,8 @@ def summarize(source: Source, selection: Selection, *, verify: bool = False) -> 
     if verify:
         source.verify()
     spans = selection.spans(source)
-    outlines = copying.outlines(source, spans)
-    all_flags = np.concatenate([columns.flags for columns in outlines])
-    frames = len(all_flags)
-    returns = episode_returns(np.concatenate([columns.reward for columns in outlines]), all_flags)
+    _, reward, flags = Columns.joined(copying.outlines(source, spans))
+    frames, returns = len(flags), steps.episode_returns(reward, flags)
     frame_bytes, is_estimate = _frame_bytes(source, spans, frames, verify)
     original = selection.of_original(source)
     return {
@@ -36,8 +33,8 @@ def summarize(source: Source, selection: Selection, *, verify: bool = False) -> 
         "percent": original.percent,
         "selection": original.rule,
         "shards": len(spans),
-        "frames": frames,
-        "episodes": int(np.count_nonzero(all_flags & FIRST)),
+        "frames": steps.count(flags),
+        "episodes": int(np.count_nonzero(flags & FIRST)),
         "whole_episodes": len(returns),
         **{
             f"{name}_return": float(of(returns)) if len(returns) else None

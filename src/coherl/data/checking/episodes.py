@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from coherl.data.formats.source import Source, Span
-from coherl.data.rows import FIRST, LAST, TERMINAL, Columns
+from coherl.data.rows import FINAL, FIRST, LAST, TERMINAL, Columns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Episode:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, rows: slice) -> "Episode":
+    def __getitem__(self, rows: slice | np.ndarray) -> "Episode":
         return Episode(self.shards[rows], self.numbers[rows], self.columns.at(rows))
 
     def __str__(self) -> str:
@@ -65,7 +65,8 @@ def _leading_rows(source: Source, spans: list[Span], max_rows: int) -> Episode:
         columns.append(its_columns)
         if head != span or len(shards) >= max_rows:
             break
-    return Episode(np.array(shards), np.concatenate(numbers), Columns.joined(columns))
+    rows = Episode(np.array(shards), np.concatenate(numbers), Columns.joined(columns))
+    return rows[rows.columns.flags & FINAL == 0]  # the FIRST that follows still ends the episode
 
 
 def _split(rows: Episode) -> list[Episode]:

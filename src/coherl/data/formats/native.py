@@ -11,8 +11,15 @@ import numpy as np
 
 from coherl import games
 from coherl.batch import Spec
-from coherl.data import store
-from coherl.data.formats.source import CHUNK_ROWS, Files, Rewards, Span, equal_blocks, leading_spans
+from coherl.data import steps, store
+from coherl.data.formats.source import (
+    CHUNK_ROWS,
+    Files,
+    Rewards,
+    Span,
+    leading_blocks,
+    leading_spans,
+)
 from coherl.data.rows import Columns, Rows, one_row_later
 
 
@@ -73,9 +80,13 @@ class Native:
         return replace(self, stored=replace(self.stored, manifest=manifest, spec=spec))
 
     def select(self, percent: float | Fraction) -> list[Span]:
-        shard_rows = self.stored.manifest["shard_rows"] or []
-        shards = {f"shard {number}": rows for number, rows in enumerate(shard_rows)}
-        return leading_spans(shards or equal_blocks(self.stored.manifest["rows"]), percent)
+        flags, shard_rows = self.stored.columns.flags, self.stored.manifest["shard_rows"]
+        if not shard_rows:
+            return leading_blocks(flags, percent)
+        shards = enumerate(np.split(flags, np.cumsum(shard_rows)[:-1]))
+        return leading_spans(
+            {f"shard {n}": steps.count(each) for n, each in shards}, percent, flags
+        )
 
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
         numbers = span.numbers()

@@ -13,6 +13,7 @@ import numpy as np
 
 from coherl import games
 from coherl.batch import Spec
+from coherl.data import steps
 from coherl.data.rows import Columns, Rows
 
 CHUNK_ROWS = 512  # readers hold about this many raw frames at a time
@@ -106,7 +107,7 @@ class Source(Protocol):
         """The same source, taken to be of `game` if the data does not say."""
 
     def select(self, percent: float) -> list[Span]:
-        """The leading `percent` of each shard, in the order played. No row is in two spans."""
+        """The leading `percent` of each shard's steps, in the order played. No row is in two spans."""
 
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
         """The numbers and columns of the rows that `read` yields. Decodes no frames."""
@@ -169,24 +170,38 @@ def leading(rows: int, percent: float | Fraction) -> int:
     return math.ceil(rows * Fraction(str(percent)) / 100)
 
 
-def equal_blocks(rows: int) -> dict[str, int]:
-    """The names and lengths of the shards of data that has none of its own."""
+def equal_blocks(num_steps: int) -> dict[str, int]:
+    """The names and lengths in steps of the shards of data that has none of its own."""
     return {
-        f"block {block}": rows * (block + 1) // BLOCKS - rows * block // BLOCKS
+        f"block {block}": num_steps * (block + 1) // BLOCKS - num_steps * block // BLOCKS
         for block in range(BLOCKS)
     }
 
 
-def leading_spans(shard_rows: dict[str, int], percent: float | Fraction) -> list[Span]:
-    """`Source.select` for shards that are numbered straight through, and whose flags already cut real edges."""
-    spans: list[Span] = []
-    start = 0
-    for shard, rows in shard_rows.items():
-        if rows:
-            joined = bool(spans) and spans[-1].stop == start
-            spans.append(Span(shard, start, start + leading(rows, percent), joined))
-        start += rows
-    return spans
+def leading_spans(
+    shard_steps: dict[str, int], percent: float | Fraction, flags: np.ndarray | None = None
+) -> list[Span]:
+    """`Source.select` for shards that are numbered straight through, and whose flags already cut real edges.
+
+    Args:
+        shard_steps: the number of steps in each shard.
+        percent: of each shard's steps.
+        flags: of all rows, if the format has FINAL rows.
+    """
+    filled = {shard: count for shard, count in shard_steps.items() if count}
+    starts = np.cumsum([0, *filled.values()])[:-1]
+    stops = starts + [leading(count, percent) for count in filled.values()]
+    if flags is not None:
+        starts, stops = steps.row_of(starts, flags), steps.row_of(stops, flags)
+    return [
+        Span(shard, int(starts[n]), int(stops[n]), joined=bool(n and stops[n - 1] == starts[n]))
+        for n, shard in enumerate(filled)
+    ]
+
+
+def leading_blocks(flags: np.ndarray, percent: float | Fraction) -> list[Span]:
+    """`Source.select` for data that has no shards of its own, from the flags of all its rows."""
+    return leading_spans(equal_blocks(steps.count(flags)), percent, flags)
 
 
 def listed(items: Sequence[object], most: int = 6) -> str:
