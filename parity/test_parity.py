@@ -142,14 +142,16 @@ def inputs(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def peer(tmp_path_factory, inputs):
-    """The folder that peer.py has filled."""
+def peer(request, tmp_path_factory, inputs):
+    """The folder that peer.py has filled. Dopamine trains only the cases that `-k` leaves."""
     python = os.environ.get("DOPAMINE_PYTHON") or pytest.fail(
         "Set DOPAMINE_PYTHON, or run `make parity`."
     )
     folder = tmp_path_factory.mktemp("peer")
     np.savez(folder / "inputs.npz", **inputs)
-    for case, (name, text) in CASES.items():
+    chosen = {item.name.partition("[")[2].rstrip("]") for item in request.session.items}
+    for case in CASES.keys() & chosen:
+        name, text = CASES[case]
         agent = table.AGENT_NAMES[name]
         lines = [
             f"create_agent.agent_name = {name!r}",
