@@ -29,7 +29,7 @@ def of_features(features):
 @functools.partial(jax.jit, static_argnums=0)
 def step(leverage, state, features):
     """The next state, the penalty and its gradient."""
-    penalty, state = penalties.advance(leverage, of_features(features), state)
+    penalty, state = leverage.advance(of_features(features), state)
     return state, *jax.value_and_grad(lambda features: penalty(of_features(features)))(features)
 
 
@@ -152,7 +152,7 @@ def fit_toy(alpha, seed):
 
     def loss(layers, state, key):
         features, error = forward(layers, key, 32)
-        penalty, state = penalties.advance(LEVERAGE, of_features(features), state)
+        penalty, state = LEVERAGE.advance(of_features(jax.lax.stop_gradient(features)), state)
         return penalties.mix(error, penalty(of_features(features)), alpha, 1.0), state
 
     def update(carry, key):
@@ -242,7 +242,7 @@ def test_dr3_is_dopamines_on_relu_features_and_counts_pairs_that_end_an_episode(
     inputs = losses.PenaltyInputs(features, following, None, None, batch=batch)
     assert losses.DR3()(inputs) == pytest.approx((4 + 0 + 8) / 3)
     # Dopamine takes each product's absolute value. That changes no gradient, even at a product of 0.
-    ours = jax.grad(lambda x: losses.DR3()(inputs._replace(features=x)))(features)
+    ours = jax.grad(lambda x: losses.DR3()(dataclasses.replace(inputs, features=x)))(features)
     theirs = jax.grad(lambda x: jnp.abs(jnp.einsum("ij,ij->i", x, following)).mean())(features)
     np.testing.assert_allclose(ours, theirs, rtol=1e-6)
 

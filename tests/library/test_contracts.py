@@ -10,9 +10,8 @@ import numpy as np
 import optax
 import pytest
 
-from coherl import losses
-from coherl.agents import Agent, MlpTorso, Quantile, Scalar
-from coherl.agents import core as core
+from coherl import agents, config, losses
+from coherl.agents import Adam, Agent, MlpTorso, Quantile, RandomShift, Scalar, core
 from coherl.backend import compiling
 from coherl.batch import Batch, Spec
 from coherl.errors import UserError
@@ -151,7 +150,7 @@ def test_the_users_feature_layer_is_the_one_that_is_penalized_with_any_head():
 
 @dataclasses.dataclass(frozen=True)
 class Wrong:
-    """Gives `result` of its arguments, in any seam."""
+    """Gives `result` of its arguments, in any place."""
 
     result: object
     width: int = 4
@@ -175,6 +174,10 @@ WRONG = [
     ("feature_layer", lambda x, width, layers: x, "returned shape [1, 5], not [1, 4]"),
     ("output_layer", lambda x, *_: x, "returned shape [1, 4], not [1, 3, 1]"),
     ("activation", lambda x, layers: x.sum(), "returned shape [], not [1, 4]"),
+    ("dense_layer", lambda units, layers: None, "'NoneType' object is not callable"),
+    ("dense_layer", lambda units, layers: nn.Dense(9), "returned shape [1, 9], not [1, 4]"),
+    ("bootstrap", lambda *_: lambda states, taus: 1 / 0, "test_contracts.py, line"),
+    ("optimizer", lambda: optax.GradientTransformation(lambda _: 1 / 0, None), "(ZeroDivisionError"),
     ("head", lambda online, target, batch, key: batch.reward, "did not return the network's outputs"),
     ("head", lambda online, _, batch, key: (0.0, online(batch.state)), "returned shape [], not [16]"),
     ("optimizer", lambda: optax.adam, "returned a function"),
@@ -191,13 +194,56 @@ WRONG = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize(("seam", "result", "fault"), WRONG, ids=[seam for seam, *_ in WRONG])
-def test_a_wrong_part_is_named_with_what_was_expected(seam, result, fault):
+@pytest.mark.parametrize(
+    ("setting", "result", "fault"), WRONG, ids=[setting for setting, *_ in WRONG]
+)
+def test_a_wrong_part_is_named_with_what_was_expected(setting, result, fault):
     part = Wrong(result)
-    parts = {"regularizer": losses.LogSumExp(), seam: part}
-    parts[seam] = {"losses": ((part, 1.0),), "hooks": (part,)}.get(seam, part)
+    parts = {"regularizer": losses.LogSumExp(), setting: part}
+    parts[setting] = {"losses": ((part, 1.0),), "hooks": (part,)}.get(setting, part)
     with pytest.raises(UserError) as refusal:
         logged.require_new(core.scalar_names(dataclasses.replace(PLAIN, **parts), SPEC))
     assert fault in str(refusal.value)
     if "named" not in fault:
         assert ": Wrong " in str(refusal.value)
+
+
+def check(**parts):
+    core.scalar_names(dataclasses.replace(PLAIN, gamma=0.5, **parts), SPEC)
+
+
+class OwnScalar(Scalar):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("broken", "parts"),
+    [
+        ("coherl.agents.products.dense", {"torso": MlpTorso(3, (2,))}),
+        ("coherl.agents.products.dense", {"torso": Wrong(lambda x, layers: layers.dense(2)(x))}),
+        ("coherl.losses.td.scalar", {"head": OwnScalar()}),
+        ("optax.adam", {"optimizer": Adam()}),
+    ],
+)
+def test_a_bug_of_ours_keeps_its_traceback_even_beneath_a_users_part(monkeypatch, broken, parts):
+    monkeypatch.setattr(broken, lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        check(**parts)
+
+
+def test_a_wrong_shape_from_a_built_in_part_is_our_bug(monkeypatch):
+    monkeypatch.setattr("coherl.losses.td.scalar", lambda *_, **__: 0.0)
+    with pytest.raises(RuntimeError, match=r"Scalar returned shape \[\], not \[16\]"):
+        check()
+
+
+def test_a_built_in_part_in_the_wrong_place_is_the_users_mistake():
+    with pytest.raises(UserError, match=r"Agent\.activation cannot be RandomShift"):
+        check(activation=RandomShift())
+
+
+@pytest.mark.parametrize("given", [each for each in agents.INPUTS if each is not agents.Params])
+def test_what_a_part_is_given_is_public_and_has_no_gin_name(given):
+    assert given.__name__ in agents.__all__
+    with pytest.raises(UserError, match="there is nothing named"):
+        config.load(bindings=[f"Agent.activation = @{given.__name__}()"])

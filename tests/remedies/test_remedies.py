@@ -156,13 +156,13 @@ def test_shrink_and_perturb_mixes_both_networks_with_new_weights_until_told_to_s
             ["Agent.optimizer = @WeightDecay()", "WeightDecay.optimizer = @Clipped()", "Clipped.optimizer = @Adam()"],
             "bind Clipped.optimizer to @WeightDecay",
         ),
-        ([*EVERY_REMEDY, "Clipped.max_norm = 0"], "must be positive"),
-        ([*EVERY_REMEDY, "WeightDecay.decay = -1"], "must not be negative"),
-        ([*EVERY_REMEDY, "ReDo.threshold = 1"], "must lie in"),
+        ([*EVERY_REMEDY, "Clipped.max_norm = 0"], "Clipped.max_norm must be above 0, not 0.0"),
+        ([*EVERY_REMEDY, "WeightDecay.decay = -1"], "must be at least 0"),
+        ([*EVERY_REMEDY, "ReDo.threshold = 1"], "must be below 1"),
         ([*EVERY_REMEDY, "ReDo.layers = []"], "is empty"),
         ([*EVERY_REMEDY, "ReDo.period_updates = 0"], "from 1 to"),
         ([*EVERY_REMEDY, "ShrinkAndPerturb.shrink = 2"], "must lie in"),
-        ([*EVERY_REMEDY, "ShrinkAndPerturb.until_updates = 6"], "between period_updates and"),
+        ([*EVERY_REMEDY, "ShrinkAndPerturb.until_updates = 6"], "until_updates must be at least 7"),
     ],
 )  # fmt: skip
 def test_a_wrong_setting_is_refused(bindings, message):

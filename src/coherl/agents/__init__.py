@@ -1,34 +1,54 @@
-"""An agent is a frozen choice of parts: a torso, a head, an optimizer and a regularizer."""
+"""An agent is a frozen choice of parts: a torso, a head, an optimizer and a regularizer.
 
-from coherl.agents.definition import Agent
+Gin knows each part in `__all__` by its name. docs/extending.md shows how to write your own.
+"""
+
+from coherl.agents.definition import Agent, Params, TrainState
 from coherl.agents.double_q import DoubleQ
 from coherl.agents.duelling import Duelling
 from coherl.agents.fixed_quantile import FixedQuantile
 from coherl.agents.heads import Categorical, Munchausen, Quantile, Scalar
 from coherl.agents.hl_gauss import HLGauss
+from coherl.agents.hooks import HookInputs
 from coherl.agents.impala import ImpalaTorso
+from coherl.agents.layers import Layers
+from coherl.agents.networks import Outputs
 from coherl.agents.noisy import Noisy
 from coherl.agents.optimizers import Adam, RMSProp
 from coherl.agents.random_shift import RandomShift
 from coherl.agents.torsos import GridTorso, MlpTorso, NatureTorso, TinyTorso
+from coherl.agents.wiring import Wiring
+from coherl.batch import Batch
+from coherl.losses import PenaltyInputs
+
+# What a part is given. These are public, but are not parts.
+INPUTS = (Batch, HookInputs, Layers, Outputs, Params, PenaltyInputs, TrainState, Wiring)
 
 __all__ = [
     "Adam",
     "Agent",
+    "Batch",
     "Categorical",
     "DoubleQ",
     "Duelling",
     "FixedQuantile",
     "GridTorso",
     "HLGauss",
+    "HookInputs",
     "ImpalaTorso",
+    "Layers",
     "MlpTorso",
     "Munchausen",
     "NatureTorso",
     "Noisy",
+    "Outputs",
+    "Params",
+    "PenaltyInputs",
     "Quantile",
     "RMSProp",
     "RandomShift",
     "Scalar",
     "TinyTorso",
+    "TrainState",
+    "Wiring",
 ]

@@ -13,10 +13,7 @@ from coherl.agents.networks import Outputs
 from coherl.agents.objective import Losses, Minibatch
 from coherl.backend import compiling
 from coherl.batch import Batch, Spec
-from coherl.losses import penalties
 from coherl.support import contracts
-
-__all__ = ["Agent", "Losses", "Params", "TrainState"]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -24,17 +21,13 @@ def init(
     agent: Agent, spec: Spec, key: Array, alpha: float, start: Params | None = None
 ) -> TrainState:
     """`start` gives the network's variables, in place of random ones."""
-    params = _network_params(agent, spec, key) if start is None else start
-    if own := objective.initial_loss_params(agent, spec, params, key_for(key, "losses")):
+    params = _first_pass(agent, spec, key)[1] if start is None else start
+    own, *memories = objective.initial_losses(agent, spec, params, key_for(key, "losses"))
+    if own:
         params = params | {LOSS_PARAMS: own}
-    width, weights = agent.network(spec).torso.width, {"params": params["params"]}
+    moments = optimizers.initial_state(agent.optimizer, trainable(params))
     return TrainState(
-        params,
-        jax.tree.map(jnp.copy, params),
-        optimizers.initial_state(agent.optimizer, trainable(params)),
-        jnp.float32(alpha),
-        penalties.initial_state(agent.regularizer, width, weights),
-        tuple(penalties.initial_state(part, width, weights) for part, _ in agent.losses),
+        params, jax.tree.map(jnp.copy, params), moments, jnp.float32(alpha), *memories
     )
 
 
@@ -156,10 +149,6 @@ def scalar_names(agent: Agent, spec: Spec) -> tuple[str, ...]:
 def _first_pass(agent: Agent, spec: Spec, key: Array) -> tuple[Outputs, Params]:
     states = jnp.zeros((1, *spec.state_shape), spec.dtype)
     return agent.network(spec).init_with_output(key, states, heads.taus(agent.head, None))
-
-
-def _network_params(agent: Agent, spec: Spec, key: Array) -> Params:
-    return _first_pass(agent, spec, key)[1]
 
 
 def _hook_inputs(

@@ -8,8 +8,8 @@ from jax import Array
 from coherl.agents.heads import Apply, of_actions
 from coherl.agents.networks import Outputs
 from coherl.batch import Batch
-from coherl.errors import require
 from coherl.losses import td
+from coherl.support import ranges
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class FixedQuantile:
     kappa: float = 1.0
 
     def __post_init__(self) -> None:
-        require(self.atoms >= 1, f"FixedQuantile.atoms must be at least 1, not {self.atoms}.")
-        require(self.kappa > 0, f"FixedQuantile.kappa must be positive, not {self.kappa}.")
+        ranges.sizes(self, atoms=1)
+        ranges.above(self, kappa=0)
 
     @property
     def outputs_per_action(self) -> int:

@@ -12,16 +12,16 @@ from coherl.agents.networks import Outputs
 from coherl.batch import Batch
 from coherl.errors import require
 from coherl.losses import td
+from coherl.support import ranges
 from coherl.support.contracts import Contract, Scalars
 
 # A network with its parameters: (states, taus) -> outputs.
 Apply = Callable[[Array, Array | None], Outputs]
 
 _TD_LOSS = Contract(
-    "Agent.head",
-    "have a td_loss(online, target, batch, key) that returns the losses [batch] and online(batch.state)",
+    "The head's td_loss", "online, target, batch, key", "the losses [batch] and online(batch.state)"
 )
-_Q_VALUES = Contract("Agent.head", "have a q_values(values) that returns [batch, actions]")
+_Q_VALUES = Contract("The head's q_values", "values", "[batch, actions]")
 
 
 @runtime_checkable
@@ -46,10 +46,6 @@ class Scalar:
 
     loss: Literal["huber", "mse"] = "huber"
     outputs_per_action: ClassVar[int] = 1
-    cosines: ClassVar[int] = 0
-
-    def taus(self, key: Array | None) -> None:
-        return None
 
     def q_values(self, values: Array) -> Array:
         return values[:, :, 0]
@@ -60,9 +56,8 @@ class Scalar:
         outputs = online(batch.state, None)
         next_value = self.q_values(target(batch.next_state, None).values).max(axis=1)
         predicted = of_actions(outputs.values, batch.action)[:, 0]
-        return td.scalar(
-            predicted, batch.reward + batch.discount * next_value, huber=self.loss == "huber"
-        ), outputs
+        targets = batch.reward + batch.discount * next_value
+        return td.scalar(predicted, targets, huber=self.loss == "huber"), outputs
 
 
 @dataclass(frozen=True)
@@ -72,10 +67,9 @@ class Categorical:
     atoms: int = 51
     v_min: float = -10.0
     v_max: float = 10.0
-    cosines: ClassVar[int] = 0
 
     def __post_init__(self) -> None:
-        require(self.atoms >= 2, f"Categorical.atoms must be at least 2, not {self.atoms}.")
+        ranges.sizes(self, atoms=2)
         require(self.v_min < self.v_max, "Categorical.v_min must be below Categorical.v_max.")
 
     @property
@@ -86,9 +80,6 @@ class Categorical:
     def support(self) -> Array:
         return jnp.linspace(self.v_min, self.v_max, self.atoms)
 
-    def taus(self, key: Array | None) -> None:
-        return None
-
     def q_values(self, values: Array) -> Array:
         return (jax.nn.softmax(values) * self.support).sum(axis=2)
 
@@ -97,11 +88,9 @@ class Categorical:
     ) -> tuple[Array, Outputs]:
         outputs = online(batch.state, None)
         next_logits = target(batch.next_state, None).values
-        next_probabilities = jax.nn.softmax(
-            of_actions(next_logits, self.q_values(next_logits).argmax(axis=1))
-        )
+        best = of_actions(next_logits, self.q_values(next_logits).argmax(axis=1))
         atoms = batch.reward[:, None] + batch.discount[:, None] * self.support
-        targets = td.project(atoms, next_probabilities, self.support)
+        targets = td.project(atoms, jax.nn.softmax(best), self.support)
         return td.categorical(of_actions(outputs.values, batch.action), targets), outputs
 
 
@@ -114,11 +103,8 @@ class Munchausen:
     min_log_policy: float = -1.0
 
     def __post_init__(self) -> None:
-        require(
-            self.temperature > 0,
-            f"Munchausen.temperature must be positive, not {self.temperature}.",
-        )
-        require(self.min_log_policy <= 0, "Munchausen.min_log_policy must not be positive.")
+        ranges.above(self, temperature=0)
+        ranges.at_most(self, min_log_policy=0)
 
 
 @dataclass(frozen=True)
@@ -134,11 +120,8 @@ class Quantile:
     outputs_per_action: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
-        for name in ("online_samples", "target_samples", "policy_samples", "cosines", "kappa"):
-            require(
-                getattr(self, name) > 0,
-                f"Quantile.{name} must be positive, not {getattr(self, name)}.",
-            )
+        ranges.sizes(self, online_samples=1, target_samples=1, policy_samples=1, cosines=1)
+        ranges.above(self, kappa=0)
 
     def taus(self, key: Array | None) -> Array:
         """[K] random levels to act on; without a key, the fixed midpoints that the probe uses."""
@@ -169,9 +152,8 @@ class Quantile:
                 q_values, batch.action, batch.reward, batch.discount, next_q_values, next_quantiles,
                 **vars(self.munchausen),
             )  # fmt: skip
-        return td.quantile_huber(
-            of_actions(outputs.values, batch.action), taus, targets, kappa=self.kappa
-        ), outputs
+        predicted = of_actions(outputs.values, batch.action)
+        return td.quantile_huber(predicted, taus, targets, kappa=self.kappa), outputs
 
 
 def taus(head: Head, key: Array | None) -> Array | None:
@@ -195,9 +177,7 @@ def td_loss(
 
 def q_values(head: Head, values: Array) -> Array:
     """The head's own, checked."""
-    found: Array = _Q_VALUES.call(head.q_values, values)[0]
-    _Q_VALUES.require_shape(head, found, values.shape[:2])
-    return found
+    return _Q_VALUES.array(head.q_values, values, shape=values.shape[:2])[0]
 
 
 def of_actions(values: Array, actions: Array) -> Array:

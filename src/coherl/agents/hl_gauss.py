@@ -11,6 +11,7 @@ from coherl.agents.networks import Outputs
 from coherl.batch import Batch
 from coherl.errors import require
 from coherl.losses import td
+from coherl.support import ranges
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,9 @@ class HLGauss:
     sigma_bins: float = 0.75  # the Gaussian's standard deviation, in widths of a bin
 
     def __post_init__(self) -> None:
-        require(self.bins >= 2, f"HLGauss.bins must be at least 2, not {self.bins}.")
+        ranges.sizes(self, bins=2)
+        ranges.above(self, sigma_bins=0)
         require(self.v_min < self.v_max, "HLGauss.v_min must be below HLGauss.v_max.")
-        require(self.sigma_bins > 0, f"HLGauss.sigma_bins must be positive, not {self.sigma_bins}.")
 
     @property
     def outputs_per_action(self) -> int:

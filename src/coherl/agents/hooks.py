@@ -17,23 +17,29 @@ from coherl.errors import require, suggest
 from coherl.support import contracts
 from coherl.support.contracts import Contract, Scalars
 
-_AUGMENTATION = Contract(
-    "Agent.augmentation", "take (batch, key), and return a batch of the same shapes and types"
-)
-_HOOK = Contract(
-    "Agent.hooks", "take (state, inputs), and return a state of the same shapes and types"
-)
+_AUGMENTATION = Contract("Agent.augmentation", "batch, key", "a batch of the same shapes and types")
+_HOOK = Contract("Agent.hooks", "state, inputs", "a state of the same shapes and types")
 
 
 class HookInputs(NamedTuple):
-    """What a hook sees. What it does not read is never computed."""
+    """What a hook sees after an update on B transitions. What it does not read is never computed.
 
-    fresh: TrainState  # newly initialized, with other random numbers each time
-    batch: Batch  # of the update, after any augmentation
-    layers: dict[str, Array]  # the network's activations on its states, [B, ...] by name
-    wiring: dict[str, Wiring]  # of the layers whose units have weights of their own
+    Attributes:
+        fresh: a newly initialized state, with other random numbers each time.
+        batch: the update's transitions, after any augmentation.
+        layers: [B, ...] activations of the updated network on the batch's states, by name.
+        wiring: the weights around each layer whose units have weights of their own, by name.
+        optimizer: the agent's. Its `init` restarts the moments.
+        updates: how many have been made, this one included.
+        key: a JAX key, new at each call.
+    """
+
+    fresh: TrainState
+    batch: Batch
+    layers: dict[str, Array]
+    wiring: dict[str, Wiring]
     optimizer: optax.GradientTransformation
-    updates: Array  # made so far
+    updates: Array
     key: Array
 
     def require_wired(self, names: Iterable[str], setting: str) -> None:
@@ -55,7 +61,7 @@ def augmented(agent: Agent, batch: Batch, key: Array) -> tuple[Batch, Scalars]:
     if agent.augmentation is None:
         return batch, {}
     changed, scalars = _AUGMENTATION.call(agent.augmentation, batch, key_for(key, "augmentation"))
-    require_alike(_AUGMENTATION, agent.augmentation, changed, batch)
+    _require_alike(_AUGMENTATION, agent.augmentation, changed, batch)
     return changed, scalars
 
 
@@ -72,7 +78,7 @@ def after_update(
 
     def run(hook: Hook, key: Array, state: TrainState) -> tuple[TrainState, Scalars]:
         changed, scalars = _HOOK.call(hook, state, inputs_for(state, key))
-        require_alike(_HOOK, hook, changed, state)
+        _require_alike(_HOOK, hook, changed, state)
         return changed, {name: jnp.float32(value) for name, value in scalars.items()}
 
     for number, hook in enumerate(agent.hooks):
@@ -86,15 +92,17 @@ def after_update(
     return state, contracts.merged(*logged), measured
 
 
-def require_alike(seam: Contract, part: Any, found: Any, wanted: Any) -> None:
-    """Holds a tree of arrays to the structure, shapes and types of another."""
+def _require_alike(contract: Contract, part: Any, found: Any, wanted: Any) -> None:
+    """Refuses a tree of arrays whose structure, shapes or types are not those of `wanted`."""
     if len({jax.tree.structure(found), jax.tree.structure(wanted)}) > 1:
-        seam.refuse(part, f"returned a {type(found).__name__} with another structure")
+        contract.refuse(part, f"returned a {type(found).__name__} with another structure")
     pairs = zip(jax.tree.leaves_with_path(found), jax.tree.leaves(wanted), strict=True)
     for (path, new), old in pairs:
         now, before = (f"{x.dtype}{list(x.shape)}" for x in (jax.typeof(new), jax.typeof(old)))
         if now != before:
-            seam.refuse(part, f"turned {jax.tree_util.keystr(path)[1:]} from {before} into {now}")
+            contract.refuse(
+                part, f"turned {jax.tree_util.keystr(path)[1:]} from {before} into {now}"
+            )
 
 
 def _when(

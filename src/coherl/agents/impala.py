@@ -8,6 +8,7 @@ from jax import Array
 from coherl.agents.layers import INITIALIZERS, Layers
 from coherl.agents.torsos import as_image
 from coherl.errors import require
+from coherl.support import ranges
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,7 @@ class ImpalaTorso:
             self.channels and min(self.channels) >= 1,
             f"ImpalaTorso.channels must be a list of positive numbers, not {self.channels}.",
         )
-        require(self.scale >= 1, f"ImpalaTorso.scale must be at least 1, not {self.scale}.")
-        require(self.blocks >= 0, f"ImpalaTorso.blocks must not be negative: {self.blocks}.")
+        ranges.at_least(self, scale=1, blocks=0)
 
     def __call__(self, states: Array, layers: Layers) -> Array:
         x = as_image(states)

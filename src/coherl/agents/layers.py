@@ -20,8 +20,8 @@ INITIALIZERS = {
 Layer = Callable[[Array], Array]
 Path = tuple[str, ...]  # of a layer in the parameters, such as ("Conv_0",)
 
-_ACTIVATION = Contract("Agent.activation", "take (x, layers), and return an array of x's shape")
-_DENSE = Contract("Agent.dense_layer", "take (units, layers), and return a Flax layer")
+_ACTIVATION = Contract("Agent.activation", "x, layers", "an array of x's shape")
+_DENSE = Contract("Agent.dense_layer", "units, layers", "a Flax layer with so many units")
 
 
 @dataclass
@@ -40,21 +40,35 @@ class Record:
 
 @dataclass(frozen=True)
 class Layers:
-    """Makes layers whose products are taken in `precision`. Their parameters are float32 either way."""
+    """What each part of a network is given, to make its layers and to name its activations.
+
+    A torso's hidden layer is `layers.activate("hidden", layers.dense(64)(x))`. Any Flax layer
+    works too, but only those made here follow `Agent.initializer` and `Agent.precision`.
+
+    Attributes:
+        training: True for the online network within an update. Give it to BatchNorm and Dropout.
+        exploring: False in evaluation and for the probe. It is for noise that belongs to acting.
+    """
 
     kernel_init: Initializer
-    precision: Precision = "float32"
-    training: bool = False  # True for the online network within an update
-    exploring: bool = False  # False in evaluation and for the probe
+    precision: Precision = "float32"  # of the products; the weights are float32 either way
+    training: bool = False
+    exploring: bool = False
     activation: "Activation | None" = None
     dense_layer: "DenseLayer | None" = None
     record: Record = field(default_factory=Record)
 
     def dense(self, units: int) -> Layer:
-        """For inputs [rows, features]. Sums and outputs are float32."""
+        """A layer from [rows, any] to [rows, units], in float32."""
         if self.dense_layer is not None:
-            layer: Layer = _DENSE.call(self.dense_layer, units, replace(self, dense_layer=None))[0]
-            return layer
+            layer, _ = _DENSE.call(self.dense_layer, units, replace(self, dense_layer=None))
+
+            def checked(x: Array) -> Array:
+                result = _DENSE.run(self.dense_layer, layer, x)
+                _DENSE.require_shape(self.dense_layer, result, (*x.shape[:-1], units))
+                return result
+
+            return checked
 
         def product(x: Array, kernel: Array, *_: object, **__: object) -> Array:
             return products.dense(x, kernel, self.precision)
@@ -62,6 +76,7 @@ class Layers:
         return nn.Dense(units, kernel_init=self.kernel_init, dot_general=product)
 
     def conv(self, channels: int, size: int, stride: int = 1) -> nn.Conv:
+        """A layer from [B, H, W, any] to [B, H / stride, W / stride, channels], rounded up."""
         return nn.Conv(
             channels,
             (size, size),
@@ -82,13 +97,12 @@ class Layers:
         )
 
     def activate(self, name: str, x: Array) -> Array:
-        """Applies the agent's activation to the outputs of the last layer, and keeps the result."""
+        """Applies the agent's activation to a layer's outputs `x` [rows, ..., units], and keeps the result."""
         name = self.record.unused(name)
         if self.activation is None:
             activated = nn.relu(x)
         else:
-            activated, _ = _ACTIVATION.call(self.activation, x, self)
-            _ACTIVATION.require_shape(self.activation, activated, x.shape)
+            activated, _ = _ACTIVATION.array(self.activation, x, self, shape=x.shape)
         self.record.activated[name] = activated
         return self.keep(name, activated)
 

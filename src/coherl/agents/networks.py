@@ -22,13 +22,11 @@ FeatureLayer = Callable[[Array, int, Layers], Array]
 OutputLayer = Callable[[Array, int, int, Layers], Array]
 
 _MODES = "; BatchNorm and Dropout take their mode from layers.training"
-_TORSO = Contract("Agent.torso", f"take (states, layers), and return [batch, any]{_MODES}")
-_FEATURE_LAYER = Contract(
-    "Agent.feature_layer", f"take (x, width, layers), and return [rows of x, width]{_MODES}"
-)
+_TORSO = Contract("Agent.torso", "states, layers", f"[batch, any]{_MODES}")
+_FEATURE_LAYER = Contract("Agent.feature_layer", "x, width, layers", f"[rows of x, width]{_MODES}")
 _OUTPUT_LAYER = Contract(
     "The output layer",
-    "take (features, actions, outputs_per_action, layers), and return "
+    "features, actions, outputs_per_action, layers",
     f"[rows of features, actions, outputs_per_action]{_MODES}",
 )
 
@@ -36,21 +34,32 @@ _OUTPUT_LAYER = Contract(
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Outputs:
-    values: Array  # [B, A, N]: per action, one value, the logits of N atoms, or N quantiles
-    # [B, D]: the last hidden layer after its ReLU; the mean over taus if there are any.
+    """One pass of B states through a network, as `online(states)` and `target(states)` give it to a head.
+
+    Attributes:
+        values: [B, actions, N]. An action has one value, the logits of N atoms, or N quantiles.
+        features: [B, width] of the feature layer after its activation. For IQN, the mean over `taus`.
+        taus: [N] quantile levels that IQN's network was given, or else None.
+        layers: [B, ...] activations by name, the features among them.
+        scalars: what the network's parts log.
+        statistics: Flax's collections after this pass, such as BatchNorm's.
+    """
+
+    values: Array
     features: Array
-    taus: Array | None  # [N] as given
-    layers: dict[str, Array] = field(default_factory=dict)  # [B, ...] by name; the features too
+    taus: Array | None
+    layers: dict[str, Array] = field(default_factory=dict)
     scalars: Scalars = field(default_factory=dict)
-    statistics: dict[str, Any] = field(default_factory=dict)  # such as BatchNorm's, after this pass
+    statistics: dict[str, Any] = field(default_factory=dict)
 
 
 def plain_features(x: Array, width: int, layers: Layers) -> Array:
     return layers.activate(FEATURES, layers.dense(width)(x))
 
 
-def plain_outputs(features: Array, actions: int, per_action: int, layers: Layers) -> Array:
-    return layers.dense(actions * per_action)(features).reshape(-1, actions, per_action)
+def plain_outputs(features: Array, actions: int, outputs_per_action: int, layers: Layers) -> Array:
+    flat = layers.dense(actions * outputs_per_action)(features)
+    return flat.reshape(-1, actions, outputs_per_action)
 
 
 class Network(nn.Module):
@@ -78,8 +87,7 @@ class Network(nn.Module):
         kernel_init = INITIALIZERS[self.initializer]
         layers = Layers(kernel_init, self.precision, training, exploring, self.activation)
         layers = replace(layers, record=record or Record())
-        x, of_torso = _TORSO.call(self.torso, states, layers)
-        _TORSO.require_shape(self.torso, x, (len(states), None))
+        x, of_torso = _TORSO.array(self.torso, states, layers, shape=(len(states), None))
         x = x.astype(jnp.float32)
         if taus is not None:  # one embedding serves the whole batch, which shares its taus
             cosines = jnp.cos(jnp.pi * jnp.arange(1, self.cosines + 1) * taus[:, None])
@@ -105,11 +113,13 @@ class Network(nn.Module):
 def _top(network: Network, x: Array, layers: Layers) -> tuple[Array, Scalars]:
     """The feature layer and the output layer: [rows, A, outputs per action] from `x` [rows, F]."""
     width, shape = network.torso.width, (network.num_actions, network.outputs_per_action)
-    features, of_features = _FEATURE_LAYER.call(network.feature_layer, x, width, layers)
-    _FEATURE_LAYER.require_shape(network.feature_layer, features, (len(x), width))
+    features, of_features = _FEATURE_LAYER.array(
+        network.feature_layer, x, width, layers, shape=(len(x), width)
+    )
     features = layers.record.activations[FEATURES] = features.astype(jnp.float32)
     # Always float32: the gaps between actions are small beside the values.
     exact = replace(layers, precision="float32")
-    values, of_outputs = _OUTPUT_LAYER.call(network.output_layer, features, *shape, exact)
-    _OUTPUT_LAYER.require_shape(network.output_layer, values, (len(x), *shape))
+    values, of_outputs = _OUTPUT_LAYER.array(
+        network.output_layer, features, *shape, exact, shape=(len(x), *shape)
+    )
     return values, contracts.merged(of_features, of_outputs)

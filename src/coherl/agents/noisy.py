@@ -12,7 +12,7 @@ from coherl.agents import products
 from coherl.agents.layers import Layer, Layers
 from coherl.agents.products import Precision
 from coherl.backend import compiling
-from coherl.errors import require
+from coherl.support import ranges
 
 _FEW_ROWS = 8  # for so few, a second product is cheaper than writing out the noisy kernel
 
@@ -24,7 +24,7 @@ class Noisy:
     sigma: float = 0.1  # the noise starts at sigma / sqrt(fan-in)
 
     def __post_init__(self) -> None:
-        require(self.sigma >= 0, f"Noisy.sigma must not be negative: {self.sigma}.")
+        ranges.at_least(self, sigma=0)
 
     def __call__(self, units: int, layers: Layers) -> Layer:
         return NoisyDense(units, self.sigma, layers.precision, layers.exploring)

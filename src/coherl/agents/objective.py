@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax
@@ -24,13 +23,9 @@ from coherl.support.contracts import Contract, Scalars
 
 _REGULARIZER = "regularizer"  # its name among the losses
 _STATISTICS = flax.core.DenyList(["params", LOSS_PARAMS, "intermediates"])
-_A_NUMBER = "take (inputs), and return a number, or a number and a dict of named numbers"
-_REGULARIZER_SEAM = Contract("Agent.regularizer", _A_NUMBER)
-_LOSS = Contract("Agent.losses", _A_NUMBER)
-_SCHEDULE = Contract("Agent.alpha_schedule", "take (updates), and return the factor on alpha")
-_BOOTSTRAP = Contract(
-    "Agent.bootstrap", "take (head, online, target, key), and return a function like `target`"
-)
+_A_NUMBER = "a number, or a number and a dict of named numbers"
+_SCHEDULE = Contract("Agent.alpha_schedule", "updates", "the factor on alpha")
+_BOOTSTRAP = Contract("Agent.bootstrap", "head, online, target, key", "a function like `target`")
 
 
 class Losses(NamedTuple):
@@ -59,7 +54,8 @@ def loss(
     target = _bound(agent, spec, state.target_params, key_for(given.key, "target"), training=False)
     if agent.bootstrap is not None:
         key = key_for(given.key, "bootstrap")
-        target, _ = _BOOTSTRAP.call(agent.bootstrap, agent.head, online, target, key)
+        made, _ = _BOOTSTRAP.call(agent.bootstrap, agent.head, online, target, key)
+        target = functools.partial(_BOOTSTRAP.run, agent.bootstrap, made)
     td, outputs, of_head = heads.td_loss(agent.head, online, target, given.batch, given.key)
     td_loss = jnp.mean(given.weights * td)
     mean_q = heads.q_values(agent.head, outputs.values).mean()
@@ -89,23 +85,24 @@ def loss(
     return Losses(td, td_loss, penalty, total, contracts.merged(*logged), {}), remembering
 
 
-def initial_loss_params(agent: Agent, spec: Spec, params: Params, key: Array) -> Params:
-    """The weights of the Flax layers that the losses make, by the name of each loss that has any."""
+def initial_losses(
+    agent: Agent, spec: Spec, params: Params, key: Array
+) -> tuple[Params, penalties.State, tuple[penalties.State, ...]]:
+    """The weights of the losses' own layers by name, the regularizer's state, and each further loss's."""
     online = _bound(agent, spec, params, key, training=True)
     batch = blank_batch(agent, spec)
     outputs = online(batch.state, heads.taus(agent.head, key))
     inputs = _inputs(agent, params, online, outputs, Minibatch(batch, 1.0, key, jnp.int32(0)))
-    found = {}
+    weights, memories = {}, {}
     for name, part in _parts(agent).items():
-        with _seam(name).blaming(part):
-            memory = penalties.initial_state(part, outputs.features.shape[1], inputs.params)
-            function, _ = penalties.advance(part, inputs, memory)
-            variables = _WithLayers(function).init(key_for(key, name), inputs)
+        loss = _Loss(part, _contract(name))
+        memories[name] = loss.first_memory(inputs)
+        variables = loss.init(key_for(key, name), inputs, memories[name])
         if variables.keys() - {"params"}:
-            _seam(name).refuse(part, "keeps Flax statistics, which only the network's parts may")
+            loss.contract.refuse(part, "keeps Flax statistics, which only the network's parts may")
         if variables:
-            found[name] = variables["params"]
-    return found
+            weights[name] = variables["params"]
+    return weights, memories.pop(_REGULARIZER, None), tuple(memories.values())
 
 
 def blank_batch(agent: Agent, spec: Spec) -> Batch:
@@ -114,14 +111,37 @@ def blank_batch(agent: Agent, spec: Spec) -> Batch:
     return Batch(states, zeros.astype(jnp.int32), zeros, zeros, states)
 
 
-class _WithLayers(nn.Module):
-    """Lets a loss make Flax layers."""
+class _Loss(nn.Module):
+    """A regularizer or a further loss. Being a module lets it make Flax layers."""
 
-    function: Callable[[PenaltyInputs], Any]
+    function: (
+        Any  # the part. If that is a Flax module, checkpoints hold its weights under this name.
+    )
+    contract: Contract
+
+    @nn.nowrap
+    def first_memory(self, inputs: PenaltyInputs) -> penalties.State:
+        """None for a part that keeps no state, which so adds nothing to a checkpoint."""
+        part = self.function
+        if isinstance(part, penalties.Anchored):
+            weights = jax.tree.map(jnp.copy, inputs.params)  # the update overwrites them in place
+            return self.contract.run(part, part.state_from_weights, weights)
+        if isinstance(part, penalties.Stateful):
+            return self.contract.run(part, part.initial_state, inputs.features.shape[1])
+        return None
 
     @nn.compact
-    def __call__(self, inputs: PenaltyInputs) -> Any:
-        return self.function(inputs)
+    def __call__(
+        self, inputs: PenaltyInputs, memory: penalties.State
+    ) -> tuple[Array, penalties.State, Scalars]:
+        part = function = self.function
+        if isinstance(part, penalties.Stateful | penalties.Anchored):
+            pair = self.contract.run(part, part.advance, *jax.lax.stop_gradient((inputs, memory)))
+            if not (isinstance(pair, tuple | list) and len(pair) == 2):
+                self.contract.refuse(part, "did not return a function and a state from advance")
+            function, memory = pair
+        value, scalars = self.contract.array(function, inputs, shape=(), part=part)
+        return value, memory, scalars
 
 
 def _bound(agent: Agent, spec: Spec, params: Params, key: Array, *, training: bool) -> Apply:
@@ -162,8 +182,7 @@ def _inputs(
 def _alpha(agent: Agent, alpha: Array, updates: Array) -> tuple[Array, Scalars]:
     if agent.alpha_schedule is None:
         return alpha, {}
-    factor, scalars = _SCHEDULE.call(agent.alpha_schedule, updates)
-    _SCHEDULE.require_shape(agent.alpha_schedule, factor, ())
+    factor, scalars = _SCHEDULE.array(agent.alpha_schedule, updates, shape=())
     scheduled = jnp.clip(alpha * factor, 0, 1)
     return scheduled, contracts.merged({"scheduled_alpha": scheduled}, scalars)
 
@@ -177,16 +196,11 @@ def _value(
     weight: Array | float,
 ) -> tuple[Array, penalties.State, Scalars]:
     """One loss, what it remembers, and what it logs. At a weight of 0, no gradient leaves it."""
-    part, seam, key = _parts(agent)[name], _seam(name), key_for(inputs.key, f"loss/{name}")
-    inputs = dataclasses.replace(inputs, key=key)
-    with seam.blaming(part):
-        function, memory = penalties.advance(part, inputs, memory)
+    key = key_for(inputs.key, f"loss/{name}")
     own = {"params": params.get(LOSS_PARAMS, {}).get(name, {})}
-    own, inputs = penalties.gated((own, inputs), weight != 0)
-    with_layers = functools.partial(_WithLayers(function).apply, own, rngs=key_for(key, "layers"))
-    value, scalars = seam.call(with_layers, inputs, part=part)
-    seam.require_shape(part, value, ())
-    return value, memory, scalars
+    own, inputs = penalties.gated((own, dataclasses.replace(inputs, key=key)), weight != 0)
+    loss = _Loss(_parts(agent)[name], _contract(name))
+    return loss.apply(own, inputs, memory, rngs=key_for(key, "layers"))  # type: ignore[return-value]
 
 
 def _weights(agent: Agent) -> dict[str, float]:
@@ -203,5 +217,6 @@ def _parts(agent: Agent) -> dict[str, penalties.Regularizer]:
     return further if agent.regularizer is None else {_REGULARIZER: agent.regularizer} | further
 
 
-def _seam(name: str) -> Contract:
-    return _REGULARIZER_SEAM if name == _REGULARIZER else _LOSS
+def _contract(name: str) -> Contract:
+    setting = "Agent.regularizer" if name == _REGULARIZER else "Agent.losses"
+    return Contract(setting, "inputs", _A_NUMBER)

@@ -8,14 +8,13 @@ import optax
 from jax import Array
 
 from coherl.agents import products
-from coherl.errors import require
-from coherl.support import contracts
+from coherl.support import contracts, ranges
 from coherl.support.contracts import Contract, Scalars
 
 # The second is for gin's `@optax.adamw()`.
 Optimizer: TypeAlias = Callable[[], optax.GradientTransformation] | optax.GradientTransformation
 
-_OPTIMIZER = Contract("Agent.optimizer", "take no arguments, and return an optax optimizer")
+_OPTIMIZER = Contract("Agent.optimizer", "", "an optax optimizer")
 
 
 @dataclass(frozen=True)
@@ -26,15 +25,9 @@ class Adam:
     beta2: float = 0.999
 
     def __post_init__(self) -> None:
-        require(
-            self.learning_rate >= 0,
-            f"Adam.learning_rate must not be negative: {self.learning_rate}.",
-        )
-        require(self.eps > 0, f"Adam.eps must be positive, not {self.eps}.")
-        require(
-            0 <= self.beta1 < 1 and 0 <= self.beta2 < 1,
-            "Adam.beta1 and Adam.beta2 must lie in [0, 1).",
-        )
+        ranges.at_least(self, learning_rate=0, beta1=0, beta2=0)
+        ranges.below(self, beta1=1, beta2=1)
+        ranges.above(self, eps=0)
 
     def __call__(self) -> optax.GradientTransformation:
         return optax.adam(self.learning_rate, self.beta1, self.beta2, self.eps)
@@ -48,12 +41,9 @@ class RMSProp:
     centered: bool = True
 
     def __post_init__(self) -> None:
-        require(
-            self.learning_rate >= 0,
-            f"RMSProp.learning_rate must not be negative: {self.learning_rate}.",
-        )
-        require(self.eps > 0, f"RMSProp.eps must be positive, not {self.eps}.")
-        require(0 <= self.decay < 1, f"RMSProp.decay must lie in [0, 1), not {self.decay}.")
+        ranges.at_least(self, learning_rate=0, decay=0)
+        ranges.below(self, decay=1)
+        ranges.above(self, eps=0)
 
     def __call__(self) -> optax.GradientTransformation:
         return optax.rmsprop(self.learning_rate, self.decay, self.eps, centered=self.centered)
@@ -69,13 +59,14 @@ def transformation(optimizer: Optimizer) -> optax.GradientTransformation:
 
 
 def initial_state(optimizer: Optimizer, params: optax.Params) -> optax.OptState:
-    with _OPTIMIZER.blaming(optimizer):
-        return transformation(optimizer).init(params)
+    return _OPTIMIZER.run(optimizer, transformation(optimizer).init, params)
 
 
 def scalars(optimizer: Optimizer, state: optax.OptState) -> Scalars:
     """What an optimizer logs of its state, if anything."""
-    return optimizer.scalars(state) if hasattr(optimizer, "scalars") else {}
+    if not hasattr(optimizer, "scalars"):
+        return {}
+    return _OPTIMIZER.scalars(optimizer, _OPTIMIZER.run(optimizer, optimizer.scalars, state))
 
 
 def step(
@@ -88,11 +79,8 @@ def step(
 ) -> tuple[optax.Params, optax.OptState, Scalars]:
     """The next parameters and state, and what to log. A few optimizers need the `loss` or its `value`."""
     update = optax.with_extra_args_support(transformation(optimizer)).update
-    with _OPTIMIZER.blaming(optimizer):
-        steps, state = update(
-            gradients, state, params, value=value, grad=gradients, value_fn=lambda p: loss(p)[0]
-        )
-        params = optax.apply_updates(params, steps)
-        own = scalars(optimizer, state)
+    extras = {"value": value, "grad": gradients, "value_fn": lambda params: loss(params)[0]}
+    steps, state = _OPTIMIZER.run(optimizer, update, gradients, state, params, **extras)
+    params = _OPTIMIZER.run(optimizer, optax.apply_updates, params, steps)
     norm = {"gradient_norm": products.norm(gradients)}
-    return params, state, contracts.merged(norm, _OPTIMIZER.scalars(optimizer, own))
+    return params, state, contracts.merged(norm, scalars(optimizer, state))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from coherl.batch import Batch
-from coherl.errors import require
+from coherl.support import ranges
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,7 @@ class RandomShift:
     intensity: float = 0.05  # the brightness factor's standard deviation
 
     def __post_init__(self) -> None:
-        for name, value in (("pad_pixels", self.pad_pixels), ("intensity", self.intensity)):
-            require(value >= 0, f"RandomShift.{name} must not be negative: {value}.")
+        ranges.at_least(self, pad_pixels=0, intensity=0)
 
     def __call__(self, batch: Batch, key: Array) -> Batch:
         if batch.state.ndim < 4 or min(batch.state.shape[1:3]) < 3:

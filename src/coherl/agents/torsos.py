@@ -13,6 +13,7 @@ from jax import Array
 from coherl.agents.layers import Layers
 from coherl.batch import Spec
 from coherl.errors import require
+from coherl.support.ranges import MAX_SIZE
 
 
 @runtime_checkable
@@ -46,7 +47,9 @@ class GridTorso:
     width: int = 128
 
     def __call__(self, states: Array, layers: Layers) -> Array:
-        x = layers.activate("conv1", layers.small_conv(16, size=3)(as_image(states)))
+        x = as_image(states)
+        require(min(x.shape[1:3]) >= 3, "GridTorso needs a grid of at least 3 x 3. Use MlpTorso.")
+        x = layers.activate("conv1", layers.small_conv(16, size=3)(x))
         return x.reshape(len(x), -1)
 
 
@@ -56,6 +59,12 @@ class MlpTorso:
 
     width: int = 512
     hidden: tuple[int, ...] = (512,)
+
+    def __post_init__(self) -> None:
+        require(
+            all(1 <= units <= MAX_SIZE for units in self.hidden),
+            f"Each layer in MlpTorso.hidden must have 1 to {MAX_SIZE:,} units, not {self.hidden}.",
+        )
 
     def __call__(self, states: Array, layers: Layers) -> Array:
         x = as_floats(states).reshape(len(states), -1)

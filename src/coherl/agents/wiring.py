@@ -28,15 +28,18 @@ _KEEPING_UNITS = ("name", "convert_element_type", "reshape", "reduce_window_max"
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Wiring:
-    """The Flax layers around a hidden layer, each as a path in `params["params"]`.
+    """The Flax layers around a hidden layer, each as a path in `params["params"]`, such as ("Conv_0",).
 
-    The last axis of each array in `incoming` and `between` runs over the units. Row i of each kernel in
-    `outgoing` reads unit i % units, and nothing else reads that unit.
+    Attributes:
+        incoming: makes the units. The last axis of each of its arrays runs over them.
+        outgoing: read them. Row i of each kernel reads unit i % units, and nothing else reads that unit.
+        between: lie between `incoming` and the activation's result, as LayerNorm does. Their last axes run
+            over the units too.
     """
 
     incoming: Path
     outgoing: tuple[Path, ...]
-    between: tuple[Path, ...] = ()  # from `incoming` to the activation's result, such as LayerNorm
+    between: tuple[Path, ...] = ()
 
     def makes(self, path: Path) -> bool:
         """Whether the array at `path`, such as ("Conv_0", "bias"), is in `incoming` or `between`."""

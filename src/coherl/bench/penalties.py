@@ -70,9 +70,9 @@ def _leverage_alone(agent: core.Agent, context: Context) -> Timing:
     def step(state: penalties.State, features: Array) -> tuple[penalties.State, Any]:
         # It reads only the first.
         inputs = penalties.PenaltyInputs(features, features, features, features)
-        penalty, state = penalties.advance(leverage, inputs, state)
+        penalty, state = leverage.advance(inputs, state)
         return state, jax.value_and_grad(
-            lambda features: penalty(inputs._replace(features=features))
+            lambda features: penalty(dataclasses.replace(inputs, features=features))
         )(features)
 
     features = np.random.default_rng(0).random((agent.batch_size, width), np.float32)

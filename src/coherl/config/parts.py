@@ -19,9 +19,10 @@ from coherl.settings import Settings
 from coherl.support.messages import log
 
 SECTIONS: dict[str, type] = typing.get_type_hints(Settings)
-_REGULARIZERS = (losses.LogSumExp, losses.Leverage, losses.FeatureNorm, losses.DR3, losses.CQL)
-_REMEDIES = [getattr(remedies, name) for name in remedies.__all__]
-_PARTS = [*(getattr(agents, name) for name in agents.__all__), *_REGULARIZERS, *_REMEDIES]
+_PUBLIC = [
+    getattr(module, name) for module in (agents, losses, remedies) for name in module.__all__
+]
+_PARTS = [each for each in _PUBLIC if isinstance(each, type) and each not in agents.INPUTS]
 BUILT_IN: dict[str, type] = {part.__name__: part for part in (*SECTIONS.values(), *_PARTS)}
 _BUILT_IN_CLASSES = frozenset(BUILT_IN.values())
 

@@ -9,10 +9,10 @@ from typing import Any, Literal
 from coherl.config.parts import BUILT_IN
 from coherl.errors import UserError
 
+_HEADS = [f"@{name}()" for name, part in BUILT_IN.items() if hasattr(part, "td_loss")]
 # For the settings whose type would not tell a user what to write.
 _FORMS = {
-    "Agent.head": "@Scalar(), @Categorical(), @Quantile(), @FixedQuantile(), @HLGauss(), "
-    "or a part of your own with outputs_per_action, q_values and td_loss",
+    "Agent.head": f"{', '.join(_HEADS)}, or a part of your own with outputs_per_action, q_values and td_loss",
     "Agent.torso": "None, or a part such as @NatureTorso() that has a width and is called with (states, layers)",
     "Agent.losses": "a list of losses with their weights, such as [(@CQL(), 1.0)]",
     "Agent.hooks": "a list of parts, each of which has a period_updates and is called with (state, inputs)",

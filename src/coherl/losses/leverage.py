@@ -14,6 +14,7 @@ from jax.scipy.linalg import cho_solve
 
 from coherl.errors import require
 from coherl.losses.penalties import PenaltyInputs, Stateless
+from coherl.support import ranges
 
 MIN_RIDGE = 1e-3  # the matrix is float32, and a smaller ridge can be lost in its rounding
 _FLOOR = 1e-6  # under the logarithm, for an all-zero row; the mean leverage is about the rank
@@ -44,20 +45,12 @@ class Leverage:
     memory_rows_per_unit: float = 8.0  # a row's weight falls by e over this many times D rows
 
     def __post_init__(self) -> None:
-        require(self.power > 1, f"Leverage.power must be above 1, not {self.power}.")
-        require(
-            self.ridge >= MIN_RIDGE,
-            f"Leverage.ridge must be at least {MIN_RIDGE}, not {self.ridge}.",
-        )
-        require(
-            self.memory_rows_per_unit >= 1,
-            f"Leverage.memory_rows_per_unit must be at least 1, not {self.memory_rows_per_unit}.",
-        )
+        ranges.above(self, power=1)
+        ranges.at_least(self, ridge=MIN_RIDGE, memory_rows_per_unit=1)
 
     def initial_state(self, width: int) -> Moments:
-        return Moments(
-            *(jnp.zeros(shape, jnp.float32) for shape in ((width, width), (width, width), ()))
-        )
+        zeros = jnp.zeros((width, width), jnp.float32)
+        return Moments(zeros, jnp.copy(zeros), jnp.float32(0))
 
     def advance(self, inputs: PenaltyInputs, state: Moments) -> tuple[Stateless, Moments]:
         """The penalty, with its value and gradient at `inputs`, and the state with them taken in."""
@@ -82,13 +75,8 @@ class Leverage:
         sloped_moment = taken_in(state.sloped_moment, slopes[None])
         # A row moves its own leverage, and, as a sample of the second moment, that of every other state. The second
         # part needs the running mean: this minibatch's slopes depend on its rows, so they would bias it.
-        gradient = (
-            2
-            * (
-                solved * slopes[None]
-                - cho_solve((factor, True), _matmul(sloped_moment, solved)) / count
-            ).T
-        )
+        through_moment = cho_solve((factor, True), _matmul(sloped_moment, solved)) / count
+        gradient = 2 * (solved * slopes[None] - through_moment).T
 
         def penalty(inputs: PenaltyInputs) -> Array:
             moving = _rescaled(inputs.features)

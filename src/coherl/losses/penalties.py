@@ -1,7 +1,7 @@
 """Regularizers of the representation, and how one is mixed into the TD loss."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import chex
@@ -17,24 +17,31 @@ Tree = TypeVar("Tree")  # of arrays
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PenaltyInputs:
-    """What a regularizer sees of the TD minibatch. What it does not read is never computed."""
+    """What a regularizer or a further loss sees of a minibatch of B transitions.
 
-    features: Array  # [B, D] of the states
-    next_features: Array  # [B, D] of the next states, also from the online network
-    q_values: Array  # [B, A]
-    actions: Array  # [B]
-    params: Any = None  # the online network's weights, as {"params": {layer: ...}}
+    What it does not read is never computed.
+
+    Attributes:
+        features: [B, width] of the states, from the online network.
+        next_features: [B, width] of the next states, also from the online network.
+        q_values: [B, actions] of the states.
+        actions: [B] that were taken.
+        params: the online network's weights, as {"params": {layer: ...}}.
+        batch: the transitions, after any augmentation.
+        layers: [B, ...] activations of the states, by name.
+        updates: how many were made before this one.
+        key: a JAX key, new at each update.
+    """
+
+    features: Array
+    next_features: Array
+    q_values: Array
+    actions: Array
+    params: Any = None
     batch: Batch | None = None
-    layers: dict[str, Array] | None = None  # the states' activations, [B, ...] by name
-    updates: Any = 0  # made before this one
-    key: Any = None  # for random numbers
-
-    def __getitem__(self, index: int) -> Array:
-        """It unpacks into its first four fields, as regularizers may expect of it."""
-        return (self.features, self.next_features, self.q_values, self.actions)[index]
-
-    def _replace(self, **changes: Any) -> "PenaltyInputs":
-        return replace(self, **changes)
+    layers: dict[str, Array] | None = None
+    updates: Any = 0
+    key: Any = None
 
 
 Stateless = Callable[[PenaltyInputs], Array]  # returns a scalar
@@ -63,23 +70,6 @@ class Anchored(Protocol):
 
 
 Regularizer = Stateless | Stateful | Anchored
-
-
-def initial_state(regularizer: Regularizer | None, width: int, params: Any = None) -> State:
-    """None for a stateless regularizer, which so adds nothing to a checkpoint."""
-    if isinstance(regularizer, Anchored):
-        # A copy, since the update overwrites the weights in place.
-        return regularizer.state_from_weights(jax.tree.map(jnp.copy, params))
-    return regularizer.initial_state(width) if isinstance(regularizer, Stateful) else None
-
-
-def advance(
-    regularizer: Regularizer, inputs: PenaltyInputs, state: State
-) -> tuple[Stateless, State]:
-    """The penalty for this minibatch as a plain function, and the state for the next."""
-    if not isinstance(regularizer, Stateful | Anchored):
-        return regularizer, state
-    return regularizer.advance(*jax.lax.stop_gradient((inputs, state)))
 
 
 def feature_penalty(features: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import optax
 
 from coherl.agents import optimizers
-from coherl.errors import require
+from coherl.support import ranges
 from coherl.support.contracts import Scalars
 
 
@@ -18,7 +18,7 @@ class Clipped:
     max_norm: float = 10.0
 
     def __post_init__(self) -> None:
-        require(self.max_norm > 0, f"Clipped.max_norm must be positive, not {self.max_norm}.")
+        ranges.above(self, max_norm=0)
 
     def __call__(self) -> optax.GradientTransformation:
         clip = optax.clip_by_global_norm(self.max_norm)

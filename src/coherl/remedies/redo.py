@@ -13,6 +13,7 @@ from coherl.agents.definition import TrainState, trainable
 from coherl.agents.hooks import HookInputs
 from coherl.agents.layers import Path
 from coherl.errors import require
+from coherl.support import ranges
 from coherl.support.contracts import Scalars
 from coherl.support.messages import log
 
@@ -26,9 +27,8 @@ class ReDo:
     layers: tuple[str, ...] | None = None  # None is all that can be recycled
 
     def __post_init__(self) -> None:
-        require(
-            0 <= self.threshold < 1, f"ReDo.threshold must lie in [0, 1), not {self.threshold}."
-        )
+        ranges.at_least(self, threshold=0)
+        ranges.below(self, threshold=1)
         require(self.layers != (), "ReDo.layers is empty. Name a layer, or bind it to None.")
 
     def __call__(self, state: TrainState, inputs: HookInputs) -> tuple[TrainState, Scalars]:

@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from coherl.agents.definition import Params, TrainState, trainable
 from coherl.agents.hooks import HookInputs
-from coherl.errors import require
+from coherl.support import ranges
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,9 @@ class ShrinkAndPerturb:
     until_updates: int | None = None  # none comes later, so that the agent has time to recover
 
     def __post_init__(self) -> None:
-        for name in ("shrink", "perturb"):
-            value = getattr(self, name)
-            require(0 <= value <= 1, f"ShrinkAndPerturb.{name} must lie in [0, 1], not {value}.")
-        require(
-            self.until_updates is None or self.period_updates <= self.until_updates < 2**31,
-            f"ShrinkAndPerturb.until_updates must lie between period_updates and 2^31 - 1, not {self.until_updates}.",
-        )
+        ranges.shares(self, "shrink", "perturb")
+        ranges.at_least(self, until_updates=self.period_updates)
+        ranges.at_most(self, until_updates=ranges.MAX_COUNTER)
 
     def __call__(self, state: TrainState, inputs: HookInputs) -> TrainState:
         inputs.require_wired(self.reset_layers, "ShrinkAndPerturb.reset_layers")

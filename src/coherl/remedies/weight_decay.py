@@ -8,7 +8,7 @@ import optax
 
 from coherl.agents import optimizers
 from coherl.errors import require
-from coherl.support import contracts
+from coherl.support import contracts, ranges
 from coherl.support.contracts import Scalars
 
 
@@ -20,7 +20,7 @@ class WeightDecay:
     decay: float = 0.1
 
     def __post_init__(self) -> None:
-        require(self.decay >= 0, f"WeightDecay.decay must not be negative: {self.decay}.")
+        ranges.at_least(self, decay=0)
         require(
             isinstance(getattr(self.optimizer, "learning_rate", None), int | float),
             f"WeightDecay.optimizer needs a number named learning_rate, and {contracts.name_of(self.optimizer)} has "

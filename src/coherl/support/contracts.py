@@ -1,9 +1,8 @@
 """Calling a part that may be the user's. It happens while compiling, so the checks cost no time in training."""
 
-import contextlib
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -12,6 +11,7 @@ import numpy as np
 from coherl.errors import UserError, require
 
 Scalars = dict[str, Any]  # a part's own values to log, by name
+Shape = tuple[int | None, ...]  # None stands for any length
 
 
 @dataclass(frozen=True)
@@ -19,20 +19,51 @@ class Contract:
     """A place for a part. Its errors name the part, and say what was expected of it."""
 
     setting: str
-    expected: str  # completes "It must ..."
+    takes: str  # the arguments, by the names that the built-in parts give them
+    returns: str
 
     def call(self, function: Any, *arguments: Any, part: Any = None) -> tuple[Any, Scalars]:
         """What a part returns, and the named scalars that it may have returned beside that.
 
-        The part is `function`, unless that only wraps `part`.
+        The part is `function`, unless `part` made that.
         """
         part = function if part is None else part
-        with self.blaming(part):
-            result = function(*arguments)
+        if _is_ours(_module(function)):
+            require(
+                ", ".join(inspect.signature(function).parameters) == self.takes,
+                f"{self.setting} cannot be {name_of(part)}, which is a part for another setting.",
+            )
+        result = self.run(part, function, *arguments)
         if type(result) is not tuple or not result or not isinstance(result[-1], Mapping):
             return result, {}
         *results, scalars = result
         return (results[0] if len(results) == 1 else tuple(results)), self.scalars(part, scalars)
+
+    def array(
+        self, function: Any, *arguments: Any, shape: Shape, part: Any = None
+    ) -> tuple[Any, Scalars]:
+        """As `call`, for a part that must return an array of this shape."""
+        result, scalars = self.call(function, *arguments, part=part)
+        self.require_shape(function if part is None else part, result, shape)
+        return result, scalars
+
+    def run(self, part: Any, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """Calls a function of `part`. An error that passed through our own code keeps its traceback."""
+        try:
+            return function(*arguments, **keywords)
+        except (UserError, MemoryError):
+            raise
+        except Exception as error:
+            _, *beneath = traceback.walk_tb(error.__traceback__)
+            places = {
+                frame.f_globals.get("__name__", ""): f" at {frame.f_code.co_filename}, line {line}"
+                for frame, line in beneath
+            }  # the last one in each module
+            if any(map(_is_ours, [_module(part), *places])):
+                raise
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            place = places.get(_module(part), "")
+            self.refuse(part, f"failed{place} ({type(error).__name__}: {cause})")
 
     def scalars(self, part: Any, scalars: Mapping[str, Any]) -> Scalars:
         for name, value in scalars.items():
@@ -40,28 +71,22 @@ class Contract:
                 self.refuse(part, f"logs {name!r} as {_in_words(value)}, where a number is needed")
         return dict(scalars)
 
-    def require_shape(self, part: Any, found: Any, shape: tuple[int | None, ...]) -> None:
-        """None in `shape` stands for any length."""
+    def require_shape(self, part: Any, found: Any, shape: Shape) -> None:
         actual = _shape(found)
-        fits = actual is not None and len(actual) == len(shape)
-        if not (
-            fits and all(want in (None, n) for want, n in zip(shape, actual or (), strict=True))
+        if (
+            actual is None
+            or len(actual) != len(shape)
+            or any(wanted not in (None, n) for wanted, n in zip(shape, actual, strict=True))
         ):
-            wanted = ", ".join("any" if length is None else str(length) for length in shape)
-            self.refuse(part, f"returned {_in_words(found)}, not [{wanted}]")
+            lengths = ", ".join("any" if length is None else str(length) for length in shape)
+            self.refuse(part, f"returned {_in_words(found)}, not [{lengths}]")
 
     def refuse(self, part: Any, fault: str) -> NoReturn:
-        raise UserError(f"{self.setting}: {name_of(part)} {fault}.\nIt must {self.expected}.")
-
-    @contextlib.contextmanager
-    def blaming(self, part: Any) -> Iterator[None]:
-        try:
-            yield
-        except (UserError, MemoryError):
-            raise
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
-            self.refuse(part, f"failed{_place(part, error)} ({type(error).__name__}: {cause})")
+        kind = RuntimeError if _is_ours(_module(part)) else UserError
+        raise kind(
+            f"{self.setting}: {name_of(part)} {fault}.\n"
+            f"It must take ({self.takes}), and return {self.returns}."
+        )
 
 
 def merged(*several: Scalars) -> Scalars:
@@ -79,17 +104,16 @@ def name_of(part: Any) -> str:
     return str(getattr(owner, "__name__", type(owner).__name__)).strip("<>")
 
 
-def _owner(part: Callable[..., Any]) -> Any:
+def _owner(part: Any) -> Any:
     return part.__self__ if inspect.ismethod(part) else part
 
 
-def _place(part: Any, error: Exception) -> str:
-    """The last line of the part's own module that the error passed through."""
-    module, place = getattr(_owner(part), "__module__", None), ""
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals.get("__name__") == module:
-            place = f" at {frame.f_code.co_filename}, line {line}"
-    return place
+def _module(part: Any) -> str:
+    return getattr(_owner(part), "__module__", None) or ""
+
+
+def _is_ours(module: str) -> bool:
+    return module.startswith("coherl.")
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
