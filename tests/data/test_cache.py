@@ -18,6 +18,7 @@ from coherl import replay
 from coherl.data import cache, checking, copying, formats, store
 from coherl.data.formats import episodes
 from coherl.errors import UserError
+from coherl.support.messages import log
 from coherl.training import probing
 
 import writers
@@ -87,12 +88,12 @@ def test_data_that_changes_during_its_import_is_not_kept(logs, monkeypatch, kept
 def test_a_killed_writer_leaves_nothing_that_is_served(logs, kept):
     script = (
         "import os, sys; from coherl import replay; from coherl.support import files\n"
-        "files.rename_when_on_disk = lambda *_: os.kill(os.getpid(), 9); replay.load(sys.argv[1])"
+        "files.publish = lambda *_: os.kill(os.getpid(), 9); replay.load(sys.argv[1])"
     )
     assert subprocess.run([sys.executable, "-c", script, logs]).returncode == -signal.SIGKILL
-    assert list(kept.glob("*/draft-*"))
+    assert list(kept.glob("*/*.partial"))
     assert writers.steps_of(replay.load(logs)) == STEPS
-    assert not list(kept.glob("*/draft-*"))
+    assert not list(kept.glob("*/*.partial"))
 
 
 def test_a_damaged_entry_is_made_again(logs, kept, imports):
@@ -105,7 +106,7 @@ def test_a_damaged_entry_is_made_again(logs, kept, imports):
 
 def test_of_two_at_once_one_imports_and_the_other_waits(logs, monkeypatch, imports):
     waiting, original = threading.Event(), store.Writer.commit
-    monkeypatch.setattr(cache.progress, "say", lambda words: "Waiting" in words and waiting.set())
+    monkeypatch.setattr(log, "info", lambda words: "Waiting" in words and waiting.set())
     monkeypatch.setattr(store.Writer, "commit", lambda *args: waiting.wait(30) and original(*args))
     with ThreadPoolExecutor(2) as pool:
         assert [writers.steps_of(data) for data in pool.map(replay.load, [logs] * 2)] == [STEPS] * 2
@@ -124,8 +125,7 @@ def test_without_locks_both_import_and_nothing_is_removed(logs, monkeypatch, kep
 
 def test_clearing_spares_what_is_in_use_and_what_is_not_ours(coherl, logs, kept):
     replay.load(logs, 25)
-    (whole,) = kept.glob("*/whole")
-    theirs = [kept / "notes.txt", kept / f"import-{'0' * 32}" / "whole/tiles.bin", whole / "mine"]
+    theirs = [kept / "notes.txt", kept / f"import-{'0' * 32}" / "whole/tiles.bin"]
     for path in theirs:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("mine")
@@ -138,7 +138,7 @@ def test_clearing_spares_what_is_in_use_and_what_is_not_ours(coherl, logs, kept)
     assert "50% by rows" in coherl("data", "cache", "--clear").out
     os.utime(elsewhere, (0, 0))
     coherl("data", "cache", "--clear")
-    assert [path.read_text() for path in kept.rglob("*") if path.is_file()] == ["mine"] * 3
+    assert [path.read_text() for path in kept.rglob("*") if path.is_file()] == ["mine"] * 2
 
 
 def test_the_limit_removes_what_was_used_longest_ago(logs, monkeypatch):
@@ -166,7 +166,7 @@ def test_the_limit_removes_what_was_used_longest_ago(logs, monkeypatch):
 def test_a_cache_that_cannot_be_written_is_done_without(logs, kept, capsys, monkeypatch):
     kept.write_text("a file")
     assert writers.steps_of(replay.load(logs)) == STEPS
-    assert "the data cache cannot be used" in capsys.readouterr().err
+    assert "The data cache cannot be used" in capsys.readouterr().err
     monkeypatch.setenv("COHERL_DATA_CACHE_GB", "lots")
     with pytest.raises(UserError, match="COHERL_DATA_CACHE_GB must be a number"):
         replay.load(logs)

@@ -1,8 +1,6 @@
 import errno
-import fcntl
 import json
 import os
-import shutil
 import signal
 import tempfile
 
@@ -14,7 +12,7 @@ from coherl.data import store, summary
 from coherl.data.formats.dqn_replay import DqnReplay
 from coherl.play import collect
 from coherl.settings import Environment
-from coherl.support import signals
+from coherl.support import files, signals
 
 import writers
 from writers import RAW, REPLAY_LOGS
@@ -109,7 +107,7 @@ def test_an_interrupted_conversion_resumes(coherl, tmp_path, reads, meanwhile):
     assert "resumes" in coherl(*command, status=130).err
     assert not (tmp_path / "out").exists()
     if meanwhile == "a shard is damaged":
-        os.truncate(tmp_path / "out.shards.partial" / "1" / "index.bin", 8)
+        os.truncate(next(tmp_path.glob("out.shards.partial/*-1/index.bin")), 8)
     if meanwhile == "the source changes":
         writers.save(logs / "$store$_reward_ckpt.0.gz", np.ones(30, np.float32))
     reads.interrupt, reads[:] = (), []
@@ -117,6 +115,7 @@ def test_an_interrupted_conversion_resumes(coherl, tmp_path, reads, meanwhile):
     assert len(reads) == {"nothing": 1, "a shard is damaged": 2, "the source changes": 3}[meanwhile]
     coherl("data", "convert", logs, tmp_path / "unbroken")
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
+    assert sorted(os.listdir(tmp_path)) == ["logs", "out", "unbroken"]
 
 
 def test_bad_data_leaves_nothing_behind(coherl, tmp_path):
@@ -127,11 +126,9 @@ def test_bad_data_leaves_nothing_behind(coherl, tmp_path):
 
 
 def test_two_conversions_cannot_share_a_destination(coherl, tmp_path):
-    (tmp_path / "out.shards.partial").mkdir()
-    with (tmp_path / "out.shards.partial" / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with files.new_folder(tmp_path / "out") as draft:
         assert "Another process" in coherl("data", "convert", RAW, tmp_path / "out", status=2).err
-    assert (tmp_path / "out.shards.partial").exists()
+        assert draft.exists()
 
 
 @pytest.mark.parametrize("name", ["out.partial", "out.shards.partial", "out.shards.partial/0"])
@@ -151,26 +148,10 @@ def test_the_shards_of_an_interrupted_conversion_can_be_its_source(coherl, tmp_p
     logs = writers.dqn_replay(tmp_path / "logs", writers.play([30, 40]), 30)
     reads.interrupt = ["shard 2"]
     coherl("data", "convert", logs, tmp_path / "out", "--workers", 1, status=130)
-    shard = tmp_path / "out.shards.partial" / "0"
+    (shard,) = tmp_path.glob("out.shards.partial/*-0")
     before = contents(shard)
     coherl("data", "convert", shard, tmp_path / "out")
     assert contents(shard) == before
-
-
-def test_a_conversion_that_the_first_release_began_resumes(coherl, tmp_path, reads):
-    logs = writers.dqn_replay(tmp_path / "logs", writers.play([30, 40]), 30)
-    command = ("data", "convert", logs, tmp_path / "out", "--workers", 1)
-    reads.interrupt = ["shard 2"]
-    coherl(*command, status=130)
-    workshop = tmp_path / "out.shards.partial"
-    (workshop / "made-by-coherl").unlink()  # it made no mark, and a kill left these two behind
-    for unfinished in (workshop / "2", tmp_path / "out.partial"):
-        shutil.copytree(workshop / "1", unfinished, ignore=shutil.ignore_patterns("*.json"))
-    reads.interrupt, reads[:] = (), []
-    coherl(*command)
-    assert reads == ["shard 2"]
-    assert replay.load(tmp_path / "out").fingerprint == replay.load(logs).fingerprint
-    assert sorted(os.listdir(tmp_path)) == ["logs", "out"]
 
 
 def test_a_destination_inside_its_source_draws_a_warning(coherl, tmp_path):

@@ -1,6 +1,6 @@
 """Decoded data that outlives a process, so that each dataset is imported once. See docs/data.md.
 
-An entry is named by a hash of the source's files and of what was made of them, so it is never stale.
+An entry is named by a hash of all that it was made of, such as a source's files, so it is never stale.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from coherl import __version__
+from coherl.batch import Spec
 from coherl.data import cache_entries, store
 from coherl.data.cache_entries import Entry
 from coherl.data.formats.source import Source
@@ -30,6 +31,7 @@ _NAME = re.compile(r"import-[0-9a-f]{32}")
 _VALUE = "value.json"
 
 Result = TypeVar("Result")
+Write = Callable[[store.Writer], object]  # appends rows, and commits them
 
 
 def folder() -> Path:
@@ -51,28 +53,42 @@ def limit_bytes() -> int:
     return int(gigabytes * 1e9)
 
 
-def dataset(
-    source: Source, what: str, settings: object, write: Callable[[store.Writer], None]
-) -> store.Stored:
+def rows(about: str, made_of: object, spec: Spec, game: str | None, write: Write) -> store.Stored:
     """The rows that `write` commits. They are mapped from the cache, or else from nameless files in TMPDIR.
 
     Args:
-        source: what they are made of.
-        what: words for them, which `coherl data cache` lists.
-        settings: all else that they depend on, as JSON would hold it.
+        about: words for them, which `coherl data cache` lists.
+        made_of: all that they depend on, as JSON would hold it.
+        spec: their shapes.
+        game: the game that they are of.
         write: makes them.
     """
 
     def write_in(draft: Path) -> None:
-        with store.Writer(draft, source.spec, source.game) as writer:
+        with store.Writer(draft, spec, game) as writer:
             write(writer)
 
     with contextlib.ExitStack() as using:
-        if stored := _fetch(source, what, settings, write_in, store.read, using):
+        if stored := _fetch(about, [made_of, repr(spec), game], write_in, store.read, using):
             # On NFS, removing a file kills the processes on other machines that have it mapped.
             weakref.finalize(stored.frames.table, using.pop_all().close)
             return stored
-    return store.temporary(source.spec, source.game, write)
+    return store.temporary(spec, game, write)
+
+
+def dataset(source: Source, what: str, settings: object, write: Write) -> store.Stored:
+    """As `rows`, for those that are made of a source. `settings` is all else that they depend on."""
+    identity = _identity(source)
+
+    def write_unchanged(writer: store.Writer) -> None:
+        write(writer)
+        require(
+            _identity(source) == identity,
+            f"The files in {source.path} changed while they were being read. Run this again.",
+        )
+
+    about = f"{source.path.absolute()}: {what}"
+    return rows(about, [identity, what, settings], source.spec, source.game, write_unchanged)
 
 
 def value(
@@ -81,13 +97,14 @@ def value(
     """As `dataset`, for a small result that suits JSON."""
 
     def write(draft: Path) -> None:
-        files.write_json(draft / _VALUE, {"format_version": 1, "value": compute()})
+        files.write_json(draft / _VALUE, compute())
 
     def read(whole: Path) -> dict[str, Any]:
-        return files.read_versioned(whole / _VALUE, 1)["value"]
+        return json.loads((whole / _VALUE).read_bytes())
 
+    about, made_of = f"{source.path.absolute()}: {what}", [_identity(source), what, settings]
     with contextlib.ExitStack() as using:
-        return _fetch(source, what, settings, write, read, using) or compute()
+        return _fetch(about, made_of, write, read, using) or compute()
 
 
 def entries(root: Path) -> list[Entry]:
@@ -106,9 +123,8 @@ def clear(root: Path) -> list[Entry]:
 
 
 def _fetch(
-    source: Source,
-    what: str,
-    settings: object,
+    about: str,
+    made_of: object,
     write: Callable[[Path], None],
     read: Callable[[Path], Result],
     using: contextlib.ExitStack,
@@ -116,47 +132,39 @@ def _fetch(
     """An entry's content, or None if the cache cannot serve. The entry stays until `using` closes."""
     if not (limit := limit_bytes()):
         return None
-    path = _path(source, what, settings)
-
-    def write_unchanged(draft: Path) -> None:
-        write(draft)
-        require(
-            _path(source, what, settings) == path,
-            f"The files in {source.path} changed while they were being read. Run this again.",
-        )
-
+    described = json.dumps([_REVISION, __version__, made_of])
+    path = folder() / f"import-{hashlib.sha256(described.encode()).hexdigest()[:32]}"
     try:
         for _ in range(2):  # a damaged entry is removed, and made again
             using.callback(_trim, path.parent, limit)  # this entry itself may be too large to keep
             using.enter_context(cache_entries.in_use(path))
-            if cache_entries.make(path, f"{source.path.absolute()}: {what}", write_unchanged):
+            if cache_entries.make(path, about, write):
                 _make_room(path.parent, limit)
-            with contextlib.suppress(UserError):
+            with contextlib.suppress(UserError, ValueError, FileNotFoundError):
                 return read(path / cache_entries.WHOLE)
-            log.warning(f"{path} is damaged. Importing {source.path} again.")
+            log.warning(f"{path} is damaged. Making it again.")
             using.close()
             if not cache_entries.remove(path):
                 break
     except OSError as error:
-        if error.filename and Path(error.filename) in source.files:
+        culprit = Path(error.filename or path)
+        if not (culprit.is_relative_to(path) or path.is_relative_to(culprit)):
             raise
         log.warning(
-            f"the data cache cannot be used ({error}), so {source.path} is read anew at each start. "
+            f"The data cache cannot be used ({error}), so each start reads the data anew. "
             f"Set {FOLDER_VARIABLE} to a folder with room."
         )
     return None
 
 
-def _path(source: Source, what: str, settings: object) -> Path:
-    made_of = [source.identity(), source.game, repr(source.spec), source.rewards == "moved"]
-    described = json.dumps([_REVISION, __version__, made_of, what, settings])
-    return folder() / f"import-{hashlib.sha256(described.encode()).hexdigest()[:32]}"
+def _identity(source: Source) -> object:
+    return [source.identity(), source.game, source.rewards == "moved"]
 
 
 def _make_room(root: Path, limit_bytes: int) -> None:
     if (total_bytes := _trim(root, limit_bytes)) > limit_bytes:
         log.warning(
-            f"what may be in use in {root} takes {memory.describe(total_bytes)}, and its limit is "
+            f"What may be in use in {root} takes {memory.describe(total_bytes)}, and its limit is "
             f"{memory.describe(limit_bytes)}. So later runs may import their data again. Raise {LIMIT_VARIABLE}."
         )
 

@@ -1,9 +1,12 @@
 """Copying part of any source into coherl's format: in one go, or in parallel and resumably."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
+import re
 import shutil
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +18,14 @@ from coherl.data.formats.source import Source, Span
 from coherl.data.rows import CUT, FIRST, LAST, Columns, Rows
 from coherl.data.selection import Selection
 from coherl.errors import UserError, require
-from coherl.support import files, progress, workshops
+from coherl.support import files, progress
 from coherl.support.messages import log
 
 # A worker's encoder then takes at most 0.16 GB; merging finds the repeats that it forgot.
 _WORKER_SLOT_BITS = 21
+_PART_NAME = re.compile(
+    r"[0-9a-f]{16}-[0-9]+(\.coherl-.*)?"
+)  # of a converted shard, or of its draft
 
 
 def copy(source: Source, spans: list[Span], writer: store.Writer) -> None:
@@ -53,59 +59,44 @@ def convert(
     Each shard becomes a dataset of its own beside `destination`. They are merged in order, so the result depends
     neither on the workers nor on interruptions.
     """
-    files.require_vacant(destination)
     spans = selection.spans(source)
-    stamp = _stamp(source, spans)
-    workshop = workshops.workshop_for(
-        destination, "shards", lambda folder: _may_work_in(folder, source)
-    )
-    was_unmarked = _is_unmarked_workshop(workshop)
-    with workshops.new_folder(destination, workshop) as draft:
-        if was_unmarked:
-            _remove_unmarked_draft(destination)
-        parts = {workshop / str(number): job for number, job in enumerate(with_cuts(spans))}
-        finished = {part for part in parts if _is_finished(part, stamp)}
+    kept = Path(f"{destination.resolve()}.shards{files.PARTIAL}")
+    # A shard's name tells what it was made of, so that one of other data is never taken for it.
+    made_of = repr((source.identity(), spans, source.spec, source.rewards == "moved"))
+    stamp = hashlib.sha256(made_of.encode()).hexdigest()[:16]
+    parts = {kept / f"{stamp}-{number}": job for number, job in enumerate(with_cuts(spans))}
+    with files.new_folder(destination) as draft:
+        finished = set(filter(_is_finished, parts))
+        _remove_parts(kept, source, spared=finished)
         if finished:
             log.info(f"Resuming: {len(finished)} of {len(parts)} shards are converted.")
 
         def make(part: Path, advance: progress.Advance) -> store.Stored | None:
             if part not in finished:
-                # Where locks are lacking, a second process must not write the same files.
-                own = draft / part.name
-                copier = store.Writer(own, source.spec, source.game, slot_bits=_WORKER_SLOT_BITS)
-                with copier:
-                    rows = _copy(source, *parts[part], copier, advance)
-                    copier.commit(stamp)
+                with (
+                    files.staged_folder(part) as own,
+                    store.Writer(own, source.spec, source.game, slot_bits=_WORKER_SLOT_BITS) as out,
+                ):
+                    rows = _copy(source, *parts[part], out, advance)
+                    out.commit({})
                 if not rows:
-                    shutil.rmtree(own)
                     return None
-                shutil.rmtree(part, ignore_errors=True)
-                own.rename(part)
-            stored = store.read(part, verify_up_to_bytes=0)
-            require(
-                stored.manifest["origin"] == stamp,
-                f"Another process is writing {destination}. Stop it.",
-            )
-            return stored
+            return store.read(part, verify_up_to_bytes=0)
 
         rows_left = _total_rows(spans) - sum(parts[part][0].rows for part in finished)
-        with (
-            store.Writer(draft, source.spec, source.game) as writer,
-            progress.track(f"Converting {source.path.name}", rows_left, "frames") as advance,
-            threads.mapped(make, parts, advance, workers) as made,
-        ):
-            shard_rows = [writer.merge(part) if part else 0 for part in made]
-            of_original = dataclasses.asdict(selection.of_original(source))
-            _commit(writer, source, spans, shard_rows, selection=of_original)
-
-
-def _stamp(source: Source, spans: list[Span]) -> dict[str, str]:
-    """What a finished shard must have been made of, to be of use."""
-    stats = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in source.files]
-    made_of: tuple[object, ...] = (stats, spans, source.spec)
-    if source.rewards == "moved":  # otherwise as the first release stamped them
-        made_of += ("moved",)
-    return {"stamp": hashlib.sha256(repr(made_of).encode()).hexdigest()}
+        try:
+            with (
+                store.Writer(draft, source.spec, source.game) as writer,
+                progress.track(f"Converting {source.path.name}", rows_left, "frames") as advance,
+                threads.mapped(make, parts, advance, workers) as made,
+            ):
+                shard_rows = [writer.merge(part) if part else 0 for part in made]
+                of_original = dataclasses.asdict(selection.of_original(source))
+                _commit(writer, source, spans, shard_rows, selection=of_original)
+        except UserError:  # unlike after an interruption or a full disk, there is nothing to resume
+            _remove_parts(kept, source)
+            raise
+    _remove_parts(kept, source)
 
 
 def _total_rows(spans: list[Span]) -> int:
@@ -174,38 +165,17 @@ def _commit(
     writer.commit({**origin, **notes, "rows": rows}, shard_rows)
 
 
-def _is_finished(part: Path, stamp: dict[str, str]) -> bool:
+def _is_finished(part: Path) -> bool:
     try:
-        return store.read(part).manifest["origin"] == stamp
+        return bool(store.read(part))
     except UserError:
         return False
 
 
-def _may_work_in(folder: Path, source: Source) -> bool:
-    if source.path.resolve().is_relative_to(folder):
-        return False
-    return workshops.is_workshop(folder) or _is_unmarked_workshop(folder)
-
-
-def _is_unmarked_workshop(folder: Path) -> bool:
-    """The first release did not mark its workshops. They hold a lock, numbered shards and nothing else."""
-    lock = folder / workshops.WORKSHOP_LOCK
-    return lock.is_file() and all(_is_shard(entry) for entry in folder.iterdir() if entry != lock)
-
-
-def _remove_unmarked_draft(destination: Path) -> None:
-    """That release merged into NAME.partial, where a kill left the arrays without their manifest."""
-    draft = Path(f"{destination.resolve()}{files.PARTIAL}")
-    if (draft / "flags.bin").is_file() and all(file.suffix == ".bin" for file in draft.iterdir()):
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _is_shard(folder: Path) -> bool:
-    if not (folder.name.isdecimal() and folder.is_dir()):
-        return False
-    manifest = folder / store.MANIFEST
-    if manifest.is_file() and b'"stamp"' not in manifest.read_bytes():  # a dataset in its own right
-        return False
-    return all(
-        file.suffix == ".bin" or file.name.startswith(store.MANIFEST) for file in folder.iterdir()
-    )
+def _remove_parts(folder: Path, source: Source, spared: Container[Path] = ()) -> None:
+    """Removes the converted shards, and then their folder unless it holds anything else."""
+    for part in folder.glob("*"):
+        if _PART_NAME.fullmatch(part.name) and part not in spared and part != source.path.resolve():
+            shutil.rmtree(part, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        folder.rmdir()

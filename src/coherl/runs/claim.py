@@ -1,14 +1,13 @@
 """The right to write in a run's folder, which one process holds at a time and proves before each write."""
 
 import contextlib
-import os
 import secrets
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 from coherl.errors import UserError, require
 from coherl.runs.folder import RunFolder
-from coherl.support import files
+from coherl.support import locks
 
 _LOCK = ".lock"
 
@@ -16,7 +15,7 @@ _LOCK = ".lock"
 class Claim:
     """A lock alone would not do: it goes with a deleted folder, and some file systems have none."""
 
-    def __init__(self, folder: RunFolder, lock: IO[str]) -> None:
+    def __init__(self, folder: RunFolder, lock: locks.Lock) -> None:
         self.folder, self._lock = folder, lock
         self._signature: str | None = None  # once it is in run.json
 
@@ -42,12 +41,7 @@ class Claim:
         )
 
     def has_lock(self) -> bool:
-        try:
-            return os.path.samestat(
-                os.fstat(self._lock.fileno()), os.stat(self.folder.path / _LOCK)
-            )
-        except OSError:
-            return False
+        return self._lock.is_in_place()
 
 
 @contextlib.contextmanager
@@ -57,10 +51,8 @@ def claim(folder: RunFolder) -> Iterator[Claim]:
     require(not path.is_file(), f"--base_dir {path} is a file. Name a folder.")
     created = [each for each in (path, *path.parents) if not each.exists()]
     path.mkdir(parents=True, exist_ok=True)
-    with (path / _LOCK).open("a") as lock:
-        require(
-            files.try_lock(lock), f"Another process is training in {path}. Wait for it or stop it."
-        )
+    refusal = f"Another process is training in {path}. Wait for it or stop it."
+    with locks.require(path / _LOCK, refusal) as lock:
         claimed = Claim(folder, lock)
         try:
             written = (folder.checkpoints, folder.metrics_path, folder.config_path)

@@ -1,13 +1,16 @@
-"""Writing so that a crash leaves the old content or the new, and reading our versioned JSON back."""
+"""The one way to write a file or folder whole: as a draft beside it, which is renamed once it is on disk.
+
+So a crash leaves the old content or the new. A draft's name says whose it is, so that the next writer can clean up.
+"""
 
 import contextlib
-import errno
 import fcntl
 import json
 import os
 import re
 import secrets
 import shutil
+import socket
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,13 +19,116 @@ from typing import IO, Any
 import psutil
 
 from coherl.errors import UserError, require
+from coherl.support import locks
 
 PARTIAL = ".partial"  # suffix of anything still being written
-# What flock says on a file system without locks. 524 is the kernel's own ENOTSUPP, which Cray's DVS lets out.
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, 524)
+_MACHINE = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+# What follows a path's own name in that of its draft: the writer's machine and process, and a random part.
+_DRAFT = re.compile(r"\.coherl-([0-9a-f]{8})-([0-9]{1,7})-[0-9a-f]{8}\.partial")
 
 
-def sync(path: Path) -> None:
+def new_draft(path: Path) -> Path:
+    """A name for a draft of `path` that nothing else has. Removes the drafts of writers that were killed here."""
+    for draft, (machine, pid) in _drafts(path).items():
+        if machine == _MACHINE and not psutil.pid_exists(int(pid)):
+            _discard(draft)
+    owner = f"{_MACHINE}-{os.getpid()}-{secrets.token_hex(4)}"
+    return path.with_name(f"{path.name}.coherl-{owner}{PARTIAL}")
+
+
+def publish(draft: Path) -> None:
+    """Gives a finished draft its real name. It replaces a file or an empty folder."""
+    for written in [*draft.rglob("*"), draft]:
+        _sync(written)
+    draft.replace(draft.with_name(draft.name.rpartition(".coherl-")[0]))
+    _sync(draft.parent)
+
+
+@contextlib.contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """Yields a draft to write, which replaces `path` if the block ends well."""
+    draft = new_draft(path)
+    try:
+        yield draft
+        publish(draft)
+    finally:
+        _discard(draft)
+
+
+@contextlib.contextmanager
+def staged_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder, which becomes `path` (absent or empty) if the block ends well."""
+    with staged_file(path.resolve()) as draft:
+        draft.mkdir(parents=True)
+        yield draft
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """As `staged_folder`, for long work on a folder that a user has named. A second writer is refused at once."""
+    require_vacant(path)
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock_path = path.with_name(f".{path.name}.coherl-lock")
+    refusal = f"Another process is writing {path}. Wait for it or stop it."
+    with locks.require(lock_path, refusal) as lock, contextlib.ExitStack() as staging:
+        staging.callback(lock_path.unlink, missing_ok=True)
+        require_vacant(path)  # whoever held the lock may just have finished
+        if lock.is_enforced:
+            remove_drafts(path)
+        draft = staging.enter_context(staged_folder(path))
+        yield draft
+        if not _is_vacant(path):
+            kept = draft.rename(path.with_name(f"{path.name}.{secrets.token_hex(4)}"))
+            raise UserError(f"{path} has been filled meanwhile. The result is whole, in {kept}.")
+
+
+def remove_folder(path: Path) -> None:
+    """Renames it first, so that a crash in mid-removal leaves no half under its real name."""
+    if path.exists():
+        shutil.rmtree(path.rename(new_draft(path)))
+
+
+def remove_drafts(path: Path) -> None:
+    """Whoever wrote them. The caller must know that nobody else is writing `path`."""
+    for draft in _drafts(path):
+        _discard(draft)
+
+
+def write_atomic(path: Path, content: str | bytes) -> None:
+    with staged_file(path) as draft:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def require_vacant(path: Path) -> None:
+    require(
+        _is_vacant(path),
+        f"{path} already exists and is not an empty folder. Choose another path, or remove it.",
+    )
+
+
+def _is_vacant(path: Path) -> bool:
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
+
+
+def _drafts(path: Path) -> dict[Path, tuple[str, ...]]:
+    """Each with its writer's machine and process."""
+    return {
+        draft: match.groups()
+        for draft in path.parent.glob(f"*.coherl-*{PARTIAL}")
+        if (match := _DRAFT.fullmatch(draft.name.removeprefix(path.name)))
+    }
+
+
+def _discard(draft: Path) -> None:
+    with contextlib.suppress(OSError):  # it may be another user's, or gone already
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        else:
+            draft.unlink()
+
+
+def _sync(path: Path) -> None:
     """Waits until a file, or a folder's list of names, is on disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -31,86 +137,18 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomic(path: Path, content: str | bytes) -> None:
-    with staged_file(path) as partial:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
-
-
-@contextlib.contextmanager
-def staged_file(path: Path) -> Iterator[Path]:
-    """Yields a new file that replaces `path` if the block ends well. No other file or writer has its name."""
-    _remove_abandoned(path)
-    partial = path.with_name(f"{path.name}.coherl-{os.getpid()}-{secrets.token_hex(4)}{PARTIAL}")
-    partial.touch(exist_ok=False)
-    try:
-        yield partial
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _remove_abandoned(path: Path) -> None:
-    """Removes what processes were staging for `path` when they were killed."""
-    staged = re.compile(
-        re.escape(path.name) + r"\.coherl-(\d{1,7})-[0-9a-f]{8}" + re.escape(PARTIAL)
-    )
-    with contextlib.suppress(OSError):  # it may be another user's, or just removed
-        for name in os.listdir(path.parent):
-            match = staged.fullmatch(name)
-            if match and not psutil.pid_exists(int(match[1])):
-                path.with_name(name).unlink()
-
-
-@contextlib.contextmanager
-def staged_folder(path: Path) -> Iterator[Path]:
-    """Yields a scratch folder that becomes `path` (absent or empty) if the block ends well.
-
-    It clears NAME.partial, so it is only for use inside a locked run folder. Elsewhere, use `workshops.new_folder`.
-    """
-    path = path.resolve()
-    partial = path.with_name(path.name + PARTIAL)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        rename_when_on_disk(partial, path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
 def rename_when_on_disk(folder: Path, path: Path) -> None:
-    sync_all(folder)
-    folder.replace(path)
-    sync(path.parent)
-
-
-def sync_all(folder: Path) -> None:
-    for written in [*folder.rglob("*"), folder]:
-        sync(written)
+    publish(folder.rename(new_draft(path)))
 
 
 def try_lock(file: IO[Any], *, shared: bool = False, without_locks: bool = True) -> bool:
-    """The system drops this lock when its process dies, so a killed run never leaves a stale one.
-
-    Some cluster file systems have no locks. There the answer is `without_locks`.
-    """
     try:
         fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
-    except OSError as error:
-        if error.errno not in _NO_LOCKS:
-            raise
+    except OSError:
         return without_locks
     return True
-
-
-def require_vacant(path: Path) -> None:
-    require(
-        not path.exists() or (path.is_dir() and not any(path.iterdir())),
-        f"{path} already exists and is not an empty folder. Choose another path, or remove it.",
-    )
 
 
 def crc32(path: Path, size_bytes: int | None = None) -> int:
