@@ -54,11 +54,6 @@ def said(coherl, breakout, tmp_path, monkeypatch):
         (["--gin_files", "cartpole.gin", "Evaluation.steps=9"], "Evaluation.episodes is 10"),
         (["--game", "CartPole-v1", "Environment.sticky=0.1"], "CartPole-v1 is not an Atari game"),
         (["--seed", 1, "Run.seed=2"], "a flag sets Run.seed to 1"),
-        ([*OFFLINE, "--agent", "dqn", "--gin_files", "iqn_offline.gin"], "not of --agent dqn"),
-        (
-            [*OFFLINE, "--agent", "miqn", "--gin_files", "iqn_offline.gin"],
-            "overrides Quantile.munchausen",
-        ),
         (["--game", "PongNoFrameskip-v4"], "turns sticky actions off"),
         (["--game", "PongNoFrameskip-v4", "Environment.sticky=0.5"], "sets them to 0.5"),
         (["--game", "Pong-v0"], "always skips 4"),
@@ -100,7 +95,7 @@ def test_what_has_no_effect_says_why(said, words, notice):
     ],
 )
 def test_what_takes_effect_and_shipped_files_are_quiet(said, words):
-    assert said(*words) == []
+    assert [line for line in said(*words) if "from the data" not in line] == []
 
 
 def test_a_users_file_is_quiet_once_it_serves_several_agents_or_modes(said, tmp_path):

@@ -93,7 +93,7 @@ def test_a_record_that_does_not_fit_the_settings_is_passed_over(recorded):
 @pytest.mark.usefixtures("eager")
 def test_a_sweep_hands_the_preset_to_its_run(coherl, tmp_path, monkeypatch):
     monkeypatch.setattr("coherl.sweeps.local.run", lambda *_: None)
-    flags = ["--game", "CartPole-v1", "--iterations", 1, "--steps", 4, "--eval_steps", 0]
+    flags = ["--game", "Breakout", "--iterations", 1, "--steps", 4, "--eval_steps", 0]
     bindings = ["Agent.n_step = 3", "Probe.states = 0", "Online.replay_frames = 100"]
     given = ["--gin_files", "eager.gin", *flags, "--gin_bindings", *bindings]
     coherl("sweep", "--base_dir", tmp_path / "runs", *given, status=1)

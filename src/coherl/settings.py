@@ -172,4 +172,4 @@ class Settings:
 
     def window(self, spec: Spec) -> Window:
         agent, is_weighted = self.agent, self.online.importance_weights
-        return Window(spec.stack, agent.n_step, agent.gamma, agent.clip_rewards, is_weighted)
+        return Window(spec.stack, agent.n_step, agent.gamma, bool(agent.clip_rewards), is_weighted)

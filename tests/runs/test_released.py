@@ -5,14 +5,11 @@ import shutil
 
 import pytest
 
-from coherl import config
+from coherl import config, upgrade
 from coherl.config import building
 from coherl.report import finding, groups
 from coherl.runs import identity
-from coherl.runs.folder import RunFolder
 from coherl.sweeps import local, worker
-from coherl.sweeps.jobs import Job
-from coherl.training import saved
 
 from support import FIXTURES, metrics
 
@@ -38,10 +35,12 @@ def test_every_setting_was_released_or_has_its_old_value():
         for field in part.__dataclass_fields__
     }
     first = set((RELEASED / "first_settings.txt").read_text().split())
-    assert now - first == identity.ADDED.keys()
+    released_parts = {name.partition(".")[0] for name in first}
+    added = {name for name in now - first if name.partition(".")[0] in released_parts}
+    assert added == upgrade.ADDED_IN_2.keys()
     assert first <= now
     assert now >= identity.FREE
-    config.load(bindings=[identity.as_gin(identity.ADDED)])
+    config.load(bindings=[f"{name} = {text}" for name, text in upgrade.ADDED_IN_2.items()])
 
 
 @pytest.mark.parametrize("mode", FLAGS)
@@ -75,24 +74,3 @@ def test_a_sweep_extends_and_its_old_and_new_seeds_share_a_group(coherl, old, mo
         (0, ["0", "1"]),
         (0.1, ["0", "1"]),
     ]
-
-
-def test_an_added_setting_reaches_old_runs_at_its_old_value(coherl, old, monkeypatch):
-    """As if the release had lacked two settings, and had behaved otherwise than their defaults do."""
-    monkeypatch.setattr(
-        identity, "ADDED", identity.ADDED | {"Adam.beta1": "0.5", "RMSProp.decay": "0.5"}
-    )
-    run = old / "sweep" / "dqn_adam_Breakout_alpha=0_seed=0"
-    for path in (run / "run.json", run / "job.json", run / "config.gin"):
-        text = path.read_text().replace('"Adam.beta1": "0.9",', "")
-        path.write_text(text.replace("Adam.beta1 = 0.9", ""))
-
-    resumed = saved.own_config(RunFolder(run), [], allow_imports=False)
-    assert resumed.settings.agent.optimizer.beta1 == 0.5
-    assert config.load(bindings=[Job(run).order().config]).settings.agent.optimizer.beta1 == 0.5
-    (read,) = finding.find([run]).runs
-    assert (read.settings["Adam.beta1"], read.settings.get("RMSProp.decay")) == ("0.5", None)
-    same = "--agent", "dqn_adam", *SMALL, "--data", "data"
-    for command in (("train", "--base_dir", run), ("sweep", "--base_dir", run.parent, "--dry_run")):
-        assert "Adam.beta1 was 0.5, is now 0.9" in coherl(*command, *same, status=2).err
-        coherl(*command, *same, "--gin_bindings", "Adam.beta1 = 0.5")

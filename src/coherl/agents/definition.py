@@ -68,7 +68,7 @@ class Agent:
     penalty_scale: float = 1.0
     gamma: float = 0.99
     n_step: int = 3
-    clip_rewards: bool = True
+    clip_rewards: bool | None = None  # to [-1, 1], for learning; None does so on Atari alone
     batch_size: int = 32
     target_period_updates: int | None = 2000  # None leaves the target to a hook
     precision: Precision = "float32"  # of the hidden layers' products

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from coherl import games
+from coherl import games, upgrade
 from coherl.bench.harness import Context, Figure, peak_megabytes
 from coherl.gin_text import presets
-from coherl.runs.folder import FORMAT_VERSION, RunFolder
+from coherl.runs.folder import RunFolder
 
 _GAMES, _SEEDS, _ITERATIONS, _STATES = 60, 5, 200, 2**15
 _UNSHOWN = (
@@ -54,7 +54,7 @@ def _write_runs(root: Path) -> int:
         folder.path.mkdir(parents=True)
         rows = [{"shard": str(shard), "start": 0, "stop": 50_000} for shard in range(50)]
         record = {
-            "format_version": FORMAT_VERSION, "mode": "online", "game": game, "dataset": None,
+            "format_version": upgrade.RUN.version, "mode": "online", "game": game, "dataset": None, "attempts": [],
             "probe_dataset": {"fingerprint": game, "rows": rows}, "settings": settings[agent] | {"Run.seed": str(seed)},
         }  # fmt: skip
         # Not through the folder's writer, whose syncs and event files would take longer than the report.

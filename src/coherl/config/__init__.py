@@ -24,14 +24,11 @@ def load(
     """Applies an agent's preset, then gin files, then bindings, then `values` by gin name, then `objects`."""
     statements = [*read(agent, files, bindings, values), *objects]
     built = build(statements)
-    for notice in (
-        *notices.of_overridden(built, agent, statements),
-        *notices.of_game_id(built),
-        *notices.of_subclasses(built),
-    ):
-        log.info(notice)
+    notices.warn_of_overridden(built, statements)
+    notices.warn_of_game_id(built)
+    notices.warn_of_subclasses(built)
     # Which of these have no effect shows only once the game is known, so `launch.request` tells.
-    return dataclasses.replace(built, typed=tuple(notices.typed(statements)))
+    return dataclasses.replace(built, typed=tuple(notices.typed(statements)), named_agent=agent)
 
 
 def read(
@@ -51,5 +48,5 @@ def read(
     ]
     statements, surprises = translation.translate(preset, given)
     for notice in surprises:
-        log.info(notice)
+        log.warning(notice.removeprefix("Warning: "))
     return statements

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from coherl import games
@@ -13,11 +13,9 @@ from coherl.config import parts, values
 from coherl.config.parts import BUILT_IN, Maker, gin_name, is_users
 from coherl.errors import UserError, require
 from coherl.gin_text import macros, presets
-from coherl.gin_text.syntax import Binding, Import, Reference, Statement, to_text
+from coherl.gin_text.syntax import Binding, Import, Reference, Statement, from_text, to_text
 from coherl.runs import identity
 from coherl.settings import Environment, Settings
-
-__all__ = ["BUILT_IN", "Config", "build", "is_users"]
 
 _FLAGS = {"Offline.data": "--data", "Environment.game": "--game"}
 _PLAIN_TYPES = frozenset({bool, int, float, str, type(None)})
@@ -62,14 +60,48 @@ class Config:
     typed: tuple[Binding, ...] = dataclasses.field(default=(), compare=False, repr=False)
     # The preset that was read, which later bindings may have turned into another.
     started_from: str | None = dataclasses.field(default=None, compare=False, repr=False)
+    named_agent: str | None = dataclasses.field(default=None, compare=False, repr=False)  # --agent
+    # Values that a stored run or sweep began with, and keeps although coherl would now choose others.
+    defaults: identity.Bindings = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
-    def default_torso(self, spec: Spec) -> torsos.Torso:
-        """The torso that suits these observations, with whatever is bound on its class."""
-        return _Builder(self.bound).make(type(torsos.default_torso(spec)))
+    def binding(self, name: str) -> Binding | None:
+        """The one in force for a setting of coherl's own."""
+        selector, _, parameter = name.rpartition(".")
+        return self.bound.settings.get((BUILT_IN[selector], parameter))
+
+    def is_chosen(self, name: str) -> bool:
+        """Whether the user or a stored run set it, and not a default or a shipped file."""
+        binding = self.binding(name)
+        return name in self.defaults or (binding is not None and not binding.is_shipped)
+
+    def unless_chosen(self, settings: Mapping[str, Any], where: str) -> "Config":
+        """As `with_values`, for the settings that nobody has chosen."""
+        ours = [name for name in settings if name.rpartition(".")[0] in BUILT_IN]
+        return self.with_values({n: settings[n] for n in ours if not self.is_chosen(n)}, where)
+
+    def with_values(self, settings: Mapping[str, Any], where: str) -> "Config":
+        """With values that coherl has found for these gin names."""
+        if not settings:
+            return self
+        fresh = [Binding.of(n, value, where, is_shipped=True) for n, value in settings.items()]
+        added = {(self.bound.maker(binding), binding.parameter): binding for binding in fresh}
+        bound = dataclasses.replace(self.bound, settings=self.bound.settings | added)
+        built = _built(bound)
+        return dataclasses.replace(
+            self, settings=built.settings, user_parts=built.user_parts, bound=bound
+        )
+
+    def keeping(self, defaults: identity.Bindings) -> "Config":
+        """With a stored run's or sweep's `defaults`, for the settings that the user has not chosen."""
+        kept = {name: from_text(text) for name, text in defaults.items()}
+        return dataclasses.replace(self.unless_chosen(kept, "the stored run"), defaults=defaults)
 
     def with_torso(self, spec: Spec) -> "Config":
-        agent = self.settings.agent
-        agent = dataclasses.replace(agent, torso=agent.torso or self.default_torso(spec))
+        """If none is bound, the torso that suits these observations, with whatever is bound on its class."""
+        if self.settings.agent.torso:
+            return self
+        torso = _Builder(self.bound).make(type(torsos.default_torso(spec)))
+        agent = dataclasses.replace(self.settings.agent, torso=torso)
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, agent=agent))
 
     def makers(self) -> list[Maker]:
@@ -145,16 +177,19 @@ class Config:
 def build(statements: Iterable[Statement]) -> Config:
     """Later bindings override earlier ones. Imports the modules that the statements import."""
     statements = list(statements)
-    bound = _bound(statements)
+    return dataclasses.replace(
+        _built(_bound(statements)), started_from=presets.last_read(statements)
+    )
+
+
+def _built(bound: Bound) -> Config:
     builder = _Builder(bound)
     sections = {name: builder.make(section) for name, section in parts.SECTIONS.items()}
     sections["environment"] = _with_sticky_of_id(sections["environment"], bound)
-    return Config(
-        Settings(**sections),
-        tuple(builder.user_parts),
-        bound,
-        started_from=presets.last_read(statements),
-    )
+    game, agent = sections["environment"].game, sections["agent"]
+    if game and agent.clip_rewards is None:
+        sections["agent"] = dataclasses.replace(agent, clip_rewards=bool(games.find(game)))
+    return Config(Settings(**sections), tuple(builder.user_parts), bound)
 
 
 def _bound(statements: list[Statement]) -> Bound:

@@ -1,24 +1,18 @@
-"""Notices for the settings that a user typed, and that have no effect on the run."""
+"""Warnings for the settings that a user typed, and that have no effect on the run."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from coherl import agents, games
+from coherl import agents, games, losses
 from coherl.config import parts
 from coherl.config.building import Config
 from coherl.config.parts import Maker, gin_name
-from coherl.gin_text import macros, presets, syntax
-from coherl.gin_text.syntax import Binding, Reference, Statement
+from coherl.gin_text import macros, syntax
+from coherl.gin_text.syntax import Binding, Statement
 from coherl.settings import Environment, Settings
+from coherl.support.messages import log
 
-# A run uses one of each at most, by the setting that chooses it.
-_RIVALS = {
-    "Agent.head": {"Scalar", "Categorical", "Quantile", "FixedQuantile", "HLGauss"},
-    "Agent.optimizer": {"Adam", "RMSProp"},
-    "Agent.torso": {"NatureTorso", "GridTorso", "MlpTorso", "TinyTorso", "ImpalaTorso"},
-    "Agent.regularizer": {"LogSumExp", "Leverage", "FeatureNorm", "DR3", "CQL"},
-}
 _ATARI_ONLY = {
     "Environment.sticky", "Environment.noop_frames", "Environment.full_action_set",
     "Online.terminal_on_life_loss",
@@ -75,21 +69,19 @@ def reasons(config: Config, bindings: Iterable[Binding], *, is_offline: bool) ->
     return found
 
 
-def of_idle(each_run: Sequence[Reasons]) -> list[str]:
-    """One notice for each setting that none of the runs uses."""
+def warn_of_idle(each_run: Sequence[Reasons]) -> None:
+    """One warning for each setting that none of the runs uses."""
     by_name: dict[str, list[str | None]] = collections.defaultdict(list)
     for of_run in each_run:
         for name, reason in of_run.items():
             by_name[name].append(reason)
     on_what = " on any run" if len(each_run) > 1 else ""
-    return [
-        f"Warning: {name} has no effect{on_what}: {why[0]}."
-        for name, why in by_name.items()
-        if all(why)
-    ]
+    for name, why in by_name.items():
+        if all(why):
+            log.warning(f"{name} has no effect{on_what}: {why[0]}.")
 
 
-def of_game_id(config: Config) -> Iterator[str]:
+def warn_of_game_id(config: Config) -> None:
     """What an id such as Pong-v4 does here. `config` must still hold the game as it was typed."""
     environment = config.settings.environment
     name = environment.game or ""
@@ -98,20 +90,26 @@ def of_game_id(config: Config) -> Iterator[str]:
         return
     if sticky != environment.sticky:
         where = config.bound.settings[Environment, "sticky"].where
-        yield f"Warning: the game's id means sticky actions at {sticky}, but {where} sets them to {environment.sticky}."
+        log.warning(
+            f"the game's id means sticky actions at {sticky}, but {where} sets them to {environment.sticky}."
+        )
     elif not sticky:
-        yield f"An id in -v4 turns sticky actions off. To play with them, bind Environment.sticky = {games.STICKY}."
+        log.info(
+            f"An id in -v4 turns sticky actions off. To play with them, bind Environment.sticky = {games.STICKY}."
+        )
     elif (preset := config.bound.settings.get((Environment, "sticky"))) and preset.value == 0:
-        yield (
-            f"Warning: this run has sticky actions at {sticky}, as the game's id means, although {preset.where} "
+        log.warning(
+            f"this run has sticky actions at {sticky}, as the game's id means, although {preset.where} "
             "has none. To play without them, give the game's plain name, such as Pong."
         )
     if games.id_skips_at_random(name):
-        yield "Warning: the game's id means a random skip of 2 to 4 frames, but coherl always skips 4."
+        log.warning(
+            "the game's id means a random skip of 2 to 4 frames, but coherl always skips 4."
+        )
 
 
-def of_overridden(config: Config, agent: str | None, statements: list[Statement]) -> Iterator[str]:
-    """The order of the command line does not count: files outrank --agent, and flags outrank bindings."""
+def warn_of_overridden(config: Config, statements: list[Statement]) -> None:
+    """The order of the command line does not count: flags outrank bindings."""
     bindings = [s for s in statements if isinstance(s, Binding) and s.parameter]
     flags = {binding.name: binding.value for binding in bindings if binding.where == syntax.FLAGS}
     on_the_line = {
@@ -119,12 +117,10 @@ def of_overridden(config: Config, agent: str | None, statements: list[Statement]
     }
     for name, binding in on_the_line.items():
         if name in flags and flags[name] != macros.expand_known(binding.value, config.bound.macros):
-            yield f"Warning: {binding.where} has no effect: a flag sets {name} to {flags[name]!r}."
-    if agent and (binding_of_file := _makes_another_agent(config, agent)):
-        yield f"Warning: the run is not of --agent {agent}: {binding_of_file.where} overrides {binding_of_file.name}."
+            log.warning(f"{binding.where} has no effect: a flag sets {name} to {flags[name]!r}.")
 
 
-def of_subclasses(config: Config) -> Iterator[str]:
+def warn_of_subclasses(config: Config) -> None:
     """A subclass with an `__init__` of its own may have no way to take what a preset binds on its base."""
     for made in config.user_parts:
         lost = [
@@ -135,7 +131,9 @@ def of_subclasses(config: Config) -> Iterator[str]:
             and parameter not in parts.parameters(made.maker)
         ]
         if lost:
-            yield f"Warning: {gin_name(made.maker)} does not inherit {', '.join(lost)}: its __init__ must name them."
+            log.warning(
+                f"{gin_name(made.maker)} does not inherit {', '.join(lost)}: its __init__ must name them."
+            )
 
 
 def reached(config: Config, binding: Binding) -> str | None:
@@ -148,21 +146,19 @@ def reached(config: Config, binding: Binding) -> str | None:
 
 
 def _has_rivals(selectors: set[str]) -> bool:
-    return any(len(selectors & one_of) > 1 for one_of in (_MODES, *_RIVALS.values()))
+    roles = [role for name in selectors if (role := _role(parts.BUILT_IN.get(name)))]
+    return selectors >= _MODES or len(set(roles)) < len(roles)
 
 
-def _makes_another_agent(config: Config, agent: str) -> Binding | None:
-    """A file's binding that replaces the head of the preset `agent`, or switches its Munchausen targets."""
-    preset = presets.get(agent).values
-    head, found = config.settings.agent.head, None
-    if not isinstance(head, parts.BUILT_IN[preset["Agent.head"].name]):
-        found = config.bound.settings.get((agents.Agent, "head"))
-    elif isinstance(head, agents.Quantile):
-        is_wanted = isinstance(preset["Quantile.munchausen"], Reference)
-        if is_wanted != bool(head.munchausen):
-            owner = config.bound.owner(type(head), "munchausen")
-            found = config.bound.settings[owner, "munchausen"] if owner else None
-    return found if found and found.file else None
+def _role(maker: Maker | None) -> str | None:
+    """The setting that chooses among this part and its rivals, of which a run has one."""
+    if maker in (agents.Adam, agents.RMSProp):
+        return "Agent.optimizer"
+    if hasattr(maker, "td_loss"):
+        return "Agent.head"
+    if hasattr(maker, "width"):
+        return "Agent.torso"
+    return "Agent.regularizer" if maker in vars(losses).values() and maker else None
 
 
 def _why_macro_is_idle(config: Config, name: str, is_offline: bool) -> str | None:
@@ -189,11 +185,9 @@ def _why_unreached(config: Config, maker: Maker, parameter: str) -> str:
             if parameter in parts.parameters(other):
                 return f"{gin_name(other)}.{parameter} has a binding or a default of its own, so bind that"
             return f"{gin_name(other)} takes no {parameter}"
-    name, in_force = gin_name(maker), config.bindings()
-    for setting, rivals in _RIVALS.items():
-        if name in rivals:
-            return f"{setting} is {in_force[setting]}"
-    return f"nothing in use is bound to @{name}()"
+    if role := _role(maker):
+        return f"{role} is {config.bindings()[role]}"
+    return f"nothing in use is bound to @{gin_name(maker)}()"
 
 
 def _why_unread(settings: Settings, section: str, parameter: str, is_offline: bool) -> str | None:

@@ -13,13 +13,14 @@ from typing import IO, Any, Self
 
 import numpy as np
 
+from coherl import upgrade
 from coherl.batch import Spec
 from coherl.data import tiles
 from coherl.data.rows import Columns, Rows
 from coherl.errors import UserError, require
 from coherl.support import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = upgrade.DATASET.version
 MANIFEST = "dataset.json"
 MAX_ROWS = 2**31 - 1  # row numbers are int32
 _MERGE_ROWS = 1 << 16
@@ -195,7 +196,7 @@ def temporary(spec: Spec, game: str | None, write: Callable[[Writer], object]) -
 
 def read(folder: Path, verify_up_to_bytes: float = 4e9) -> Stored:
     """Maps a dataset. Checks every file's size, and the checksum of each up to the given size."""
-    manifest = files.read_versioned(folder / MANIFEST, FORMAT_VERSION)
+    manifest = upgrade.DATASET.read(folder / MANIFEST)
     try:
         spec = Spec(**manifest["spec"])
         layout = _layout(spec, manifest["rows"], manifest["tiles"])

@@ -40,13 +40,6 @@ def begin(
     }
 
 
-def of(record: dict[str, Any]) -> list[Start]:
-    """Oldest first. The first release kept only the versions and the device of the last."""
-    if "attempts" in record:
-        return record["attempts"]
-    return [{"versions": record.get("versions", {}), "device": record.get("device", {})}]
-
-
 def notices(before: Start, now: Start) -> Iterator[str]:
     """What makes the iterations from `now` on unlike those before."""
     if versions := identity.differences(before["versions"], now["versions"]):
@@ -61,7 +54,7 @@ def notices(before: Start, now: Start) -> Iterator[str]:
 
 def changes_in_mid_run(record: dict[str, Any]) -> Iterator[str]:
     """Those that a reader of the run's curves must know of."""
-    for before, now in itertools.pairwise(of(record)):
+    for before, now in itertools.pairwise(record["attempts"]):
         if edited := _edited_modules(before, now):
             yield f"{', '.join(edited)} edited before iteration {now['first_iteration']}"
         if scoring := _changed_evaluation(now):

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import safetensors.numpy
 
+from coherl import upgrade
 from coherl.errors import UserError, require
 from coherl.support import files
 from coherl.support.messages import log
 
-FORMAT_VERSION = 1
 REPLAY = "replay"  # an online run's folder in a checkpoint
 _MANIFEST, _NOTES, _ARRAYS = "checkpoint.json", "notes.json", "state.safetensors"
 
@@ -68,9 +68,8 @@ def finish(draft: Path, arrays: dict[str, Any], notes: dict[str, Any]) -> None:
     files.write_arrays(draft / _ARRAYS, by_name(plain))
     (draft / _NOTES).write_text(json.dumps(notes))
     written = sorted(file for file in draft.rglob("*") if file.is_file())
-    _write_manifest(
-        draft, {file.relative_to(draft).as_posix(): files.crc32(file) for file in written}
-    )
+    checksums = {file.relative_to(draft).as_posix(): files.crc32(file) for file in written}
+    upgrade.CHECKPOINT.write(draft / _MANIFEST, {"crc32": checksums})
     files.rename_when_on_disk(draft, draft.with_suffix(""))
 
 
@@ -83,7 +82,7 @@ def kept(root: Path) -> list[Path]:
 
 def read(path: Path, run_id: str | None, *, arrays_only: bool = False) -> Checkpoint:
     """Opens a checkpoint of the run that has this id, and checks its files; with `arrays_only`, not the replay."""
-    manifest = files.read_versioned(path / _MANIFEST, FORMAT_VERSION)
+    manifest = _manifest(path)
     try:
         checksums = manifest["crc32"]
         for name in {_NOTES, _ARRAYS, *(() if arrays_only else checksums)}:
@@ -94,7 +93,8 @@ def read(path: Path, run_id: str | None, *, arrays_only: bool = False) -> Checkp
     except (OSError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error!r}).") from error
     notes = json.loads((path / _NOTES).read_bytes())
-    if notes.get("run_id") != run_id:
+    notes = upgrade.CHECKPOINT.migrated(notes, manifest["format_version"], path)
+    if notes["run_id"] != run_id:
         raise OtherRunError(
             f"{path} belongs to another run than the run.json beside it. Move one of them away."
         )
@@ -138,17 +138,18 @@ def drop_replays(root: Path) -> None:
     """Leaves checkpoints that can be scored and probed, but not trained further."""
     for path in kept(root):
         if (path / REPLAY).exists():
-            checksums = files.read_versioned(path / _MANIFEST, FORMAT_VERSION)["crc32"]
-            # The manifest goes first, so that a crash in between leaves the checkpoint sound.
-            _write_manifest(
-                path,
-                {name: crc for name, crc in checksums.items() if not name.startswith(f"{REPLAY}/")},
-            )
+            manifest = _manifest(path)
+            rest = {
+                n: crc for n, crc in manifest["crc32"].items() if not n.startswith(f"{REPLAY}/")
+            }
+            # The manifest goes first, so that a crash in between leaves the checkpoint whole.
+            files.write_json(path / _MANIFEST, manifest | {"crc32": rest})
             shutil.rmtree(path / REPLAY)
 
 
-def _write_manifest(folder: Path, checksums: dict[str, int]) -> None:
-    files.write_json(folder / _MANIFEST, {"format_version": FORMAT_VERSION, "crc32": checksums})
+def _manifest(path: Path) -> dict[str, Any]:
+    """As it is stored, since its version is also that of the notes."""
+    return files.read_versioned(path / _MANIFEST, upgrade.CHECKPOINT.version)
 
 
 def _remove(path: Path) -> None:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from coherl import upgrade
 from coherl.errors import UserError, require
 from coherl.runs import curves, identity
 from coherl.support import files
 
-FORMAT_VERSION = 1
 _RECORD_TYPES: dict[str, Any] = {
     "mode": str, "game": str, "spec": dict, "rom_md5": str | None, "dataset": dict | None, "probe_dataset": dict | None,
+    "defaults": dict, "attempts": list,
 }  # fmt: skip
 
 Metrics = dict[str, Any]  # one iteration's line of metrics.jsonl
@@ -63,17 +64,17 @@ class RunFolder:
         return self.record_path.is_file()
 
     def record(self) -> dict[str, Any]:
-        """The content of run.json, with any settings that were added since it was written."""
+        """The content of run.json."""
         require(
             self.is_run(),
             f"{self.path} is not a run: it has no run.json. Name the --base_dir of a run.",
         )
-        record = files.read_versioned(self.record_path, FORMAT_VERSION)
+        record = upgrade.RUN.read(self.record_path)
         require(
             identity.is_sound(record.get("settings")),
             f"{self.record_path} is damaged: it has no settings. Restore it from a copy.",
         )
-        return record | {"settings": identity.completed(record["settings"])}
+        return record
 
     def whole_record(self) -> dict[str, Any]:
         """As `record`, with all that resuming or scoring the run needs."""
@@ -126,7 +127,7 @@ class RunFolder:
         return len(lines), lines[-count:]
 
     def write_start(self, config_text: str, record: dict[str, Any]) -> None:
-        files.write_json(self.record_path, {"format_version": FORMAT_VERSION, **record})
+        upgrade.RUN.write(self.record_path, record)
         files.write_atomic(self.config_path, config_text)
 
     def write_metrics(self, history: list[Metrics]) -> None:

@@ -1,6 +1,6 @@
 """What makes two runs the same. Resuming, sweeps and the report all ask here, so they cannot disagree.
 
-To add a setting, give it a line in `ADDED`, and name it in `FREE` if it does not change what is learned.
+Name a new setting in `FREE` if it does not change what is learned.
 """
 
 import zlib
@@ -10,57 +10,6 @@ from typing import Any
 from coherl.gin_text.syntax import from_text, references_in
 
 Bindings = dict[str, str]  # every setting in force: its gin name, and its value as gin text
-
-# Each setting that the first release lacked, with the value that behaves as that release did.
-ADDED: Bindings = {
-    "Offline.align_rewards": "False",
-    "Run.allow_missing_shards": "False",
-    "Run.keep_final_replay": "True",
-    "Run.require_gpu": "None",
-    "Run.init_from": "None",
-    "Run.wandb": "None",
-    "Environment.noop_frames": "0",
-    "Environment.full_action_set": "False",
-    "Online.exact_steps": "False",
-    "Online.terminal_on_life_loss": "False",
-    "Online.updates_per_period": "1",
-    "Online.importance_weights": "True",
-    "FixedQuantile.atoms": "200",
-    "FixedQuantile.kappa": "1.0",
-    "HLGauss.bins": "51",
-    "HLGauss.v_min": "-10.0",
-    "HLGauss.v_max": "10.0",
-    "HLGauss.sigma_bins": "0.75",
-    "ImpalaTorso.width": "512",
-    "ImpalaTorso.channels": "(16, 32, 32)",
-    "ImpalaTorso.scale": "1",
-    "ImpalaTorso.blocks": "2",
-    "Noisy.sigma": "0.1",
-    "RandomShift.pad_pixels": "4",
-    "RandomShift.intensity": "0.05",
-    "Agent.activation": "None",
-    "Agent.dense_layer": "None",
-    "Agent.feature_layer": "None",
-    "Agent.output_layer": "None",
-    "Agent.losses": "()",
-    "Agent.alpha_schedule": "None",
-    "Agent.bootstrap": "None",
-    "Agent.augmentation": "None",
-    "Agent.hooks": "()",
-    "Probe.layers": "()",
-    "Clipped.optimizer": "@Adam()",
-    "Clipped.max_norm": "10.0",
-    "WeightDecay.optimizer": "@Adam()",
-    "WeightDecay.decay": "0.1",
-    "ReDo.period_updates": "1000",
-    "ReDo.threshold": "0.025",
-    "ReDo.layers": "None",
-    "ShrinkAndPerturb.period_updates": "40000",
-    "ShrinkAndPerturb.shrink": "0.5",
-    "ShrinkAndPerturb.perturb": "0.5",
-    "ShrinkAndPerturb.reset_layers": "()",
-    "ShrinkAndPerturb.until_updates": "None",
-}
 
 ALIGN_REWARDS = "Offline.align_rewards"
 DATA_PATHS = ("Offline.data", "Probe.data")
@@ -94,10 +43,6 @@ def is_sound(recorded: object) -> bool:
     return isinstance(recorded, dict) and all(isinstance(text, str) for text in recorded.values())
 
 
-def as_gin(bindings: Bindings) -> str:
-    return "".join(f"{name} = {text}\n" for name, text in bindings.items())
-
-
 def rewritten(config_text: str, bindings: Bindings) -> str:
     """The text of a run's config.gin, with these values."""
     lines = config_text.splitlines()
@@ -119,23 +64,6 @@ def user_modules(bindings: Bindings) -> list[str]:
     if isinstance(game, str):
         modules.add(game.rpartition(":")[0])
     return sorted(modules - {""})
-
-
-def missing(recorded: Bindings) -> Bindings:
-    """The settings that were added after these were recorded, for the parts that the run has."""
-    if ADDED.keys() <= recorded.keys():
-        return {}
-    parts = {_part(name) for name in recorded}
-    # A part may have had no settings.
-    parts |= _parts_in(recorded.values())
-    return {
-        name: text for name, text in ADDED.items() if name not in recorded and _part(name) in parts
-    }
-
-
-def completed(recorded: Bindings) -> Bindings:
-    """Settings from any release, as this one would have recorded them."""
-    return recorded | missing(recorded)
 
 
 def fixed(bindings: Bindings, swept: Collection[str] = ()) -> Bindings:
@@ -182,7 +110,7 @@ def for_pooling(record: dict[str, Any]) -> Bindings:
 
     So runs that start from the seeds of one group form one group themselves.
     """
-    settings, parent = completed(record["settings"]), record.get("parent")
+    settings, parent = record["settings"], record.get("parent")
     if not (parent and parent.get("settings")):
         return settings
     shared = of_group(for_pooling(parent), is_offline=parent["mode"] == "offline")

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
 
 from coherl import config, envs, games
 from coherl.batch import Spec
@@ -17,7 +16,8 @@ from coherl.gin_text.syntax import FLAGS, Binding, Import, Reference, Statement,
 from coherl.replay import ring
 from coherl.runs import identity
 from coherl.runs.identity import Bindings
-from coherl.settings import Offline, Settings
+from coherl.settings import Offline
+from coherl.support import messages
 from coherl.support.messages import log
 from coherl.sweeps import names
 from coherl.sweeps.datasets import Datasets
@@ -38,17 +38,19 @@ class Cell:
     replay_bytes: int
     reached_axes: frozenset[str]  # the further axes whose part this run has
     idle: notices.Reasons  # of what was typed or swept
-    remarks: tuple[str, ...]  # about its game and its parts
 
 
 class Cells:
     """The distinct runs of a grid.
 
+    `defaults` are those that the sweep's stored runs keep.
     With `allow_no_data`, a grid that requires --data and lacks it is checked in all but its data.
     """
 
-    def __init__(self, grid: Grid, *, allow_no_data: bool = False) -> None:
-        self.grid, self._shared = grid, grid.shared
+    def __init__(
+        self, grid: Grid, defaults: Bindings | None = None, *, allow_no_data: bool = False
+    ) -> None:
+        self.grid, self._shared, self._defaults = grid, grid.shared, defaults or {}
         data = [binding.value for binding in _bindings_of(DATA, grid.shared)]
         self.lacks_data = allow_no_data and data[-1:] == [REQUIRED] and DATA not in grid.swept
         if self.lacks_data:
@@ -65,7 +67,8 @@ class Cells:
         self.datasets = Datasets([envs.resolve(game) for game in swept_games])
         self._sweeps_sticky = len(set(map(games.sticky_of_id, swept_games))) > 1
 
-        every_cell = list(map(self._cell, points))
+        with messages.each_once():
+            every_cell = list(map(self._cell, points))
         distinct: dict[frozenset[tuple[str, str]], Cell] = {}
         for cell in every_cell:
             distinct.setdefault(self.identity(cell.bindings), cell)
@@ -75,8 +78,10 @@ class Cells:
                 "." not in name or any(name in cell.reached_axes for cell in every_cell),
                 f"In {grid.swept[name].where}: no run uses {name}, so sweeping it would change nothing.",
             )
-        for notice in self._notices(every_cell):
-            log.info(notice)
+        notices.warn_of_idle([cell.idle for cell in every_cell])
+        for name in grid.axes:
+            if all(name in arm for arm in grid.arms):
+                log.warning(f"the axis of {name} has no effect on any run: every arm sets it.")
         if repeats := len(points) - len(self.cells):
             log.info(
                 f"{repeats:,} of the grid's {len(points):,} cells repeat the settings of another: left out."
@@ -96,24 +101,19 @@ class Cells:
         mode = "offline" if self.lacks_data or has_data else "online"
         return frozenset([("the mode", mode), *identity.fixed(bindings, self._swept).items()])
 
-    def _notices(self, every_cell: list[Cell]) -> Iterator[str]:
-        yield from dict.fromkeys(remark for cell in every_cell for remark in cell.remarks)
-        yield from notices.of_idle([cell.idle for cell in every_cell])
-        for name in self.grid.axes:
-            if all(name in arm for arm in self.grid.arms):
-                yield f"Warning: the axis of {name} has no effect on any run: every arm sets it."
-
     def _cell(self, point: Point) -> Cell:
         built = self._build(point)
-        checked = inputs.check(
-            self._with_data(built.settings), self.datasets.open, torso_for=built.default_torso
-        )
+        if not self._defaults:  # stored runs go on as the agents that they are
+            inputs.require_named_agent(built)
+        notices.warn_of_game_id(built)
+        notices.warn_of_subclasses(built)
+        checked = inputs.check(self._with_data(built), self.datasets.open)
         settings, agent = checked.settings, _agent(point)
         if self.lacks_data:
             given = built.settings.offline
             offline = dataclasses.replace(given, align_rewards=given.align_rewards is not False)
             settings = dataclasses.replace(settings, offline=offline)
-        in_force = dataclasses.replace(built, settings=settings)
+        in_force = dataclasses.replace(checked.config, settings=settings)
         bindings = in_force.bindings()
 
         further = {name: point[name] for name in self._further if name in point}
@@ -146,12 +146,12 @@ class Cells:
             idle=notices.reasons(
                 in_force, [*self._typed, *further.values()], is_offline=is_offline
             ),
-            remarks=(*notices.of_game_id(built), *notices.of_subclasses(built), *checked.notices),
         )
 
     def _build(self, point: Point) -> Config:
         swept = [binding for name, binding in point.items() if name != AGENT]
-        return config.build([*self._statements(_agent(point)), *swept])
+        built = config.build([*self._statements(_agent(point)), *swept]).keeping(self._defaults)
+        return dataclasses.replace(built, named_agent=_agent(point), typed=tuple(self._typed))
 
     def _with_preset(self, agent: str | None) -> list[Statement]:
         preset = config.read(agent)
@@ -177,15 +177,18 @@ class Cells:
             return config.build(self._statements(agent)).with_torso(spec).bindings()
         return {}
 
-    def _with_data(self, settings: Settings) -> Settings:
+    def _with_data(self, built: Config) -> Config:
+        """With the path of the game's own dataset, in place of the folder that holds every game's."""
+        settings, found = built.settings, {}
         game = settings.environment.game and envs.resolve(settings.environment.game)
-        offline, probe = Offline() if self.lacks_data else settings.offline, settings.probe
-        if offline.data:
-            offline = dataclasses.replace(offline, data=self.datasets.find(offline.data, game))
-            game = game or self.datasets.open(offline.data).game
-        if probe.data and probe.states:
-            probe = dataclasses.replace(probe, data=self.datasets.find(probe.data, game))
-        return dataclasses.replace(settings, offline=offline, probe=probe)
+        if settings.offline.data:
+            found[DATA] = self.datasets.find(settings.offline.data, game)
+            game = game or self.datasets.open(found[DATA]).game
+        if settings.probe.data and settings.probe.states:
+            found["Probe.data"] = self.datasets.find(settings.probe.data, game)
+        if self.lacks_data:
+            found = {f"Offline.{name}": value for name, value in vars(Offline()).items()} | found
+        return built.with_values(found, "the sweep")
 
 
 def _bindings_of(name: str, statements: list[Statement]) -> list[Binding]:

@@ -7,13 +7,13 @@ import time
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from coherl import upgrade
 from coherl.errors import UserError
 from coherl.gin_text.syntax import from_text
 from coherl.runs import identity
 from coherl.runs.folder import Metrics, RunFolder
 from coherl.support import files
 
-FORMAT_VERSION = 1
 _RECENT_LINES = 6  # of the metrics, which give a run's rate
 
 
@@ -27,6 +27,7 @@ class Order:
     # By path, as the sweep last checked it.
     data_stamps: dict[str, str] = dataclasses.field(default_factory=dict)
     preset: str | None = None  # that the settings are of, which `config` alone may not tell
+    defaults: identity.Bindings = dataclasses.field(default_factory=dict)  # see `Config.defaults`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,27 +60,23 @@ class Job:
             print(text, file=log)
 
     def order(self) -> Order | None:
-        """With any settings that were added since it was written, at the values that it then meant."""
-        order = self._read(RunFolder(self.path).job_path.name, Order)
+        order = self._read(RunFolder(self.path).job_path.name, upgrade.JOB, Order)
         if order is None or not identity.is_sound(order.settings):
             return None
         if type(from_text(order.settings.get("Run.iterations", ""))) is not int:
             return None
-        added = identity.missing(order.settings)
-        return dataclasses.replace(
-            order, config=order.config + identity.as_gin(added), settings=order.settings | added
-        )
+        return order
 
     def write_order(self, order: Order) -> None:
         self.path.mkdir(exist_ok=True)
-        self._write(RunFolder(self.path).job_path.name, order)
+        upgrade.JOB.write(RunFolder(self.path).job_path, vars(order))
 
     def attempt(self) -> Attempt | None:
-        return self._read("attempt.json", Attempt)
+        return self._read("attempt.json", upgrade.ATTEMPT, Attempt)
 
     def write_attempt(self, attempt: Attempt | None) -> None:
         if attempt:
-            self._write("attempt.json", attempt)
+            upgrade.ATTEMPT.write(self.path / "attempt.json", vars(attempt))
         else:
             (self.path / "attempt.json").unlink(missing_ok=True)
 
@@ -119,10 +116,10 @@ class Job:
         with self.log_path.open("rb") as log:
             return not files.try_lock(log, shared=True)
 
-    def _read(self, name: str, kind: type) -> Any:
+    def _read(self, name: str, form: upgrade.Format, kind: type) -> Any:
         """None for a file that is missing or damaged: the next launch writes it again."""
         try:
-            content = files.read_versioned(self.path / name, FORMAT_VERSION)
+            content = form.read(self.path / name)
             return kind(
                 **{f.name: content[f.name] for f in dataclasses.fields(kind) if f.name in content}
             )
@@ -130,9 +127,6 @@ class Job:
             raise
         except (UserError, TypeError):
             return None
-
-    def _write(self, name: str, value: Order | Attempt) -> None:
-        files.write_json(self.path / name, {"format_version": FORMAT_VERSION, **vars(value)})
 
 
 def _iteration_seconds(recent: list[Metrics]) -> float | None:

@@ -110,7 +110,7 @@ def _check(grid: Grid, base_dir: Path, *, allow_no_data: bool = False) -> Cells:
         f"{base_dir} holds a single run. Give the sweep a folder of its own.",
     )
     Slurm.of(grid.slurm)
-    return Cells(plan.with_its_rewards(grid, base_dir), allow_no_data=allow_no_data)
+    return Cells(grid, plan.defaults(base_dir), allow_no_data=allow_no_data)
 
 
 def _prepare(cells: Cells, base_dir: Path) -> tuple[list[Status], list[list[Status]]]:

@@ -11,7 +11,7 @@ from typing import Any
 from coherl.data import alignment
 from coherl.data.dataset import from_source
 from coherl.errors import UserError, require
-from coherl.gin_text.syntax import Binding, from_text
+from coherl.gin_text.syntax import from_text
 from coherl.runs import checkpoints, identity
 from coherl.runs.folder import RunFolder
 from coherl.runs.identity import Bindings
@@ -19,7 +19,6 @@ from coherl.support import files
 from coherl.support.messages import log
 from coherl.sweeps import jobs, status
 from coherl.sweeps.cells import DATA, Cell, Cells
-from coherl.sweeps.grid import Grid
 from coherl.sweeps.jobs import Job, Order
 from coherl.sweeps.status import Status
 from coherl.training import parents
@@ -35,6 +34,7 @@ class _Earlier:
     """A folder that is spoken for."""
 
     settings: Bindings
+    defaults: Bindings
     has_work: bool  # at least one saved iteration
     record: dict[str, Any]  # run.json, if it has started
     order: Order | None
@@ -52,15 +52,14 @@ def locked(base_dir: Path) -> Iterator[None]:
         yield
 
 
-def with_its_rewards(grid: Grid, base_dir: Path) -> Grid:
-    """A sweep that began on the rewards as stored, as all of the first release did, gives them to new runs too."""
-    earlier = [held.settings for job in jobs.under(base_dir) if (held := _earlier(job))]
-    offline = [settings for settings in earlier if settings.get("Offline.data", "None") != "None"]
-    if {settings.get(identity.ALIGN_REWARDS) for settings in offline} != {"False"}:
-        return grid
-    # First, so that whatever the user has bound outranks it.
-    kept = Binding.of(identity.ALIGN_REWARDS, False, "the sweep's earlier runs", is_shipped=True)
-    return dataclasses.replace(grid, shared=[kept, *grid.shared])
+def defaults(base_dir: Path) -> Bindings:
+    """The defaults that a sweep's stored runs keep, where they agree. Runs that are added take them too."""
+    stored = [held.defaults for job in jobs.under(base_dir) if (held := _earlier(job))]
+    last = {name: text for each in stored for name, text in each.items()}
+    agreed = {n: text for n, text in last.items() if all(s.get(n, text) == text for s in stored)}
+    if shown := [f"{name} = {text}" for name, text in agreed.items() if text != "None"]:
+        log.info(f"Unless you bind them, all runs keep the sweep's {', '.join(shown)}.")
+    return agreed
 
 
 def place(cells: Cells, base_dir: Path) -> list[Status]:
@@ -123,7 +122,10 @@ def write_orders(cells: Cells, statuses: list[Status]) -> None:
     imports = [[statement.module, str(statement.folder)] for statement in cells.imports]
     for cell, found in zip(cells.cells, statuses, strict=True):
         stamps = {path: cells.datasets.stamp(path) for path in _data_paths(cell).values() if path}
-        order = Order(cell.config.text(), imports, cell.bindings, stamps, cell.config.preset())
+        config = cell.config
+        order = Order(
+            config.text(), imports, cell.bindings, stamps, config.preset(), config.defaults
+        )
         if order != found.job.order():
             found.job.write_order(order)
 
@@ -146,8 +148,10 @@ def _earlier(job: Job) -> _Earlier | None:
         raise
     except UserError:  # damaged, which the run will report without stopping the others
         record = {}
-    settings = record["settings"] if record and has_work else order and order.settings
-    return _Earlier(settings, has_work, record, order) if settings else None
+    stored = record if record and has_work else order and vars(order)
+    if not stored:
+        return None
+    return _Earlier(stored["settings"], stored["defaults"], has_work, record, order)
 
 
 def _names(cells: Cells, earlier: dict[str, _Earlier]) -> list[str]:

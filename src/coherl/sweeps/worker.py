@@ -98,7 +98,7 @@ def _config(job: Job) -> "Config":
         syntax.Import(module, module, Path(folder), "the sweep") for module, folder in order.imports
     ]
     built = config.build([*imports, *syntax.read_binding(order.config)])
-    return dataclasses.replace(built, started_from=order.preset)
+    return dataclasses.replace(built, started_from=order.preset, defaults=order.defaults)
 
 
 def _end_with_the_pool() -> None:

@@ -4,16 +4,22 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from coherl import envs, games, probe
-from coherl.agents import core, torsos
+from coherl.agents import core
 from coherl.batch import Spec
+from coherl.config import notices, parts
+from coherl.config.building import Config
 from coherl.data import formats
 from coherl.data.formats.source import Source
 from coherl.errors import UserError, require
+from coherl.gin_text import presets
+from coherl.gin_text.syntax import FLAGS
 from coherl.runs import logged, tracking
 from coherl.runs.folder import RunFolder
 from coherl.settings import Settings
+from coherl.support.messages import log
 from coherl.training import limits, probing
 
 # A sweep checks many runs of each game.
@@ -21,30 +27,37 @@ _warn_of_other_rom_once = functools.cache(envs.warn_of_other_rom)
 _check_bundled_rom_once = functools.cache(envs.rom_md5)
 
 
+_ATARI_SUPPORT = (-10, 10)
+
+
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    settings: Settings  # with the game's standard name, the torso chosen, and absolute paths
+    config: (
+        Config  # with the game's standard name, the data's protocol, the torso, and absolute paths
+    )
     spec: Spec
     data: Source | None
     probe_data: Source | None
-    notices: tuple[str, ...] = ()  # on the data, and on how the game's observations are read
+
+    @property
+    def settings(self) -> Settings:
+        return self.config.settings
 
 
 def check(
-    settings: Settings,
+    config: Config,
     open_source: Callable[[str], Source] = formats.open_source,
     *,
-    torso_for: Callable[[Spec], torsos.Torso] = torsos.default_torso,
     begun_with: Spec | None = None,
 ) -> Inputs:
-    """Opens the data's headers, settles the game, and refuses whatever cannot work.
+    """Opens the data's headers, settles what depends on the game or the data, and refuses whatever cannot work.
 
     Args:
-        settings: as the user gave them.
+        config: as the user gave it, with any defaults that a stored run keeps.
         open_source: opens a dataset.
-        torso_for: gives the torso, if the settings name none.
         begun_with: the shapes that the run has trained on, if it is being resumed.
     """
+    settings = config.settings
     offline, probed = settings.offline, settings.probe
     require(
         offline.data or offline.percent == 100,
@@ -68,10 +81,14 @@ def check(
         f"The data is from {name}, which needs a module imported. Allow that with --game {name}.",
     )
     game = envs.resolve(str(name))
+    if data:
+        config = _with_protocol(config, data, game)
+        settings = config.settings
     if recorded := begun_with or (data and data.spec):
         game = envs.as_recorded(game, recorded)
-    spec, notices = envs.examine(game, full_action_set=settings.environment.full_action_set)
-    notices += (*_of_growing_log(data), *_of_growing_log(probe_data))
+    spec, remarks = envs.examine(game, full_action_set=settings.environment.full_action_set)
+    for notice in (*remarks, *_of_growing_log(data), *_of_growing_log(probe_data)):
+        log.info(notice)
     rom = _absolute(settings.environment.rom)
     if rom:
         envs.rom_md5(game, rom)
@@ -81,7 +98,8 @@ def check(
         data = for_game(data, game, spec)
         _require_same_actions(data, game, spec)
         _warn_of_other_rom_once(game, data.rom_md5, rom)
-    agent = dataclasses.replace(settings.agent, torso=settings.agent.torso or torso_for(spec))
+    agent = config.with_torso(spec).settings.agent
+    _require_support(config, game)
     limits.check(dataclasses.replace(settings, agent=agent))
     if _has_users_parts(agent):  # ours need no trial, which would slow the check of a large sweep
         logged.require_new(core.scalar_names(agent, spec))
@@ -89,7 +107,6 @@ def check(
         probe.require_enough_states(probed.states, probing.most_units(agent, spec, probed))
     if settings.run.wandb:
         tracking.require_client()
-    # An online run has no stored rewards, and records what the first release would have.
     aligns = data is not None and offline.align_rewards is not False
     settings = dataclasses.replace(
         settings,
@@ -99,7 +116,61 @@ def check(
         offline=dataclasses.replace(offline, data=_absolute(offline.data), align_rewards=aligns),
         probe=dataclasses.replace(probed, data=_absolute(probed.data)),
     )
-    return Inputs(settings, spec, data, probe_data and for_game(probe_data, game, spec), notices)
+    config = dataclasses.replace(config, settings=settings)
+    return Inputs(config, spec, data, probe_data and for_game(probe_data, game, spec))
+
+
+def require_named_agent(config: Config) -> None:
+    """A gin file that defines an agent outranks --agent, so the two must name the same one."""
+    if not (named := config.named_agent):
+        return
+    own = presets.get(named).statements
+    defining = [config.binding(name) for name in presets.DEFINING]
+    files = [b.file for b in defining if b and b.file and b not in own]
+    found = config.preset()
+    if found not in (named, None) and (files or config.started_from != named):
+        raise UserError(
+            f"The gin files make this a run of {found}, and --agent names {named}.\n"
+            "Drop --agent, or give only files that suit any agent, such as offline.gin."
+        )
+
+
+def _with_protocol(config: Config, data: Source, game: str) -> Config:
+    """An agent is scored as its data was played, unless the user has chosen otherwise."""
+    recorded = {f"Environment.{name}": value for name, value in data.protocol.items()}
+    fitted = config.unless_chosen({"Environment.game": game} | recorded, f"the data in {data.path}")
+    before, after = config.settings.environment, fitted.settings.environment
+    for name, value in data.protocol.items():
+        if getattr(after, name) != value:
+            log.warning(
+                f"the data has Environment.{name} = {value!r}, and this run {getattr(after, name)!r}."
+            )
+        elif getattr(before, name) != value:
+            log.info(f"Taking Environment.{name} = {value!r} from the data.")
+    return fitted
+
+
+def _require_support(config: Config, game: str) -> None:
+    """Nothing tells what range of values another environment has, and a support that is too narrow caps them."""
+    head: Any = config.settings.agent.head
+    if games.find(game) or not hasattr(head, "v_max"):
+        return
+    edges = ("v_min", "v_max")
+    bindings = [b for b in config.bound.settings.values() if b.parameter in edges]
+    bindings = [b for b in bindings if notices.reached(config, b)]
+    # A head that is given as an object binds all its fields, whether or not the user set them.
+    is_ataris = (head.v_min, head.v_max) == _ATARI_SUPPORT
+    is_chosen = any(not b.is_shipped and not (is_ataris and b.where == FLAGS) for b in bindings)
+    is_kept = any(name.endswith(edges) for name in config.defaults)
+    is_the_heads_own = not bindings and not is_ataris
+    # cartpole.gin has a support for CartPole, and minatar.gin one for MinAtar.
+    is_for_game = any(b.file and b.file.stem in game.lower() for b in bindings)
+    name = parts.gin_name(type(head))
+    require(
+        is_chosen or is_kept or is_the_heads_own or is_for_game,
+        f"{name} can only predict values in [{head.v_min:g}, {head.v_max:g}], a range that was not chosen for {game}.\n"
+        f"Bind {name}.v_min and {name}.v_max to the lowest and the highest discounted return.",
+    )
 
 
 def for_game(source: Source, game: str, spec: Spec) -> Source:

@@ -12,10 +12,8 @@ from coherl.config import notices
 from coherl.config.building import Config
 from coherl.errors import UserError, require
 from coherl.gin_text.syntax import Binding, Statement
-from coherl.runs import checkpoints, identity
+from coherl.runs import checkpoints
 from coherl.runs.folder import Metrics, RunFolder
-from coherl.settings import Settings
-from coherl.support.messages import log
 from coherl.training import inputs, packs, saved
 from coherl.training.run import Request
 
@@ -61,7 +59,6 @@ def train_together(runs: Sequence[tuple[Config, Path]]) -> list[list[Metrics] | 
         len({packs.pack_key(each.inputs.settings) for each in requests}) == 1,
         "Runs that train together may differ only in the settings of Run, such as the seed and alpha.",
     )
-    # A run that the first release began may see its environment in another layout than a new run does.
     outcomes: dict[RunFolder, list[Metrics] | Exception] = {}
     for spec in dict.fromkeys(each.inputs.spec for each in requests):
         alike = [each for each in requests if each.inputs.spec == spec]
@@ -71,32 +68,21 @@ def train_together(runs: Sequence[tuple[Config, Path]]) -> list[list[Metrics] | 
 
 def request(loaded: Config, base_dir: Path) -> Request:
     folder = RunFolder(base_dir)
-    checked = inputs.check(
-        _with_its_rewards(loaded.settings, folder),
-        torso_for=loaded.default_torso,
-        begun_with=_begun_with(folder),
-    )
-    in_force = dataclasses.replace(loaded, settings=checked.settings)
-    idle = notices.reasons(in_force, loaded.typed, is_offline=checked.settings.is_offline)
-    for notice in (*checked.notices, *notices.of_idle([idle])):
-        log.info(notice)
+    stored = _stored(folder)
+    if stored:
+        loaded = loaded.keeping(stored["defaults"])
+    else:
+        inputs.require_named_agent(loaded)
+    checked = inputs.check(loaded, begun_with=stored and Spec(**stored["spec"]))
+    in_force, is_offline = checked.config, checked.settings.is_offline
+    notices.warn_of_idle([notices.reasons(in_force, loaded.typed, is_offline=is_offline)])
     return Request(checked, folder, in_force.bindings(), in_force.text(), in_force.preset())
 
 
-def _with_its_rewards(settings: Settings, folder: RunFolder) -> Settings:
-    """A run that began on the rewards as stored, as all of the first release did, goes on with them."""
-    with contextlib.suppress(UserError):
-        if settings.offline.align_rewards is None and checkpoints.kept(folder.checkpoints):
-            aligns = folder.record()["settings"].get(identity.ALIGN_REWARDS) == "True"
-            offline = dataclasses.replace(settings.offline, align_rewards=aligns)
-            return dataclasses.replace(settings, offline=offline)
-    return settings
-
-
-def _begun_with(folder: RunFolder) -> Spec | None:
-    """The shapes that the run in `folder` has trained on, if it has trained."""
+def _stored(folder: RunFolder) -> Any:
+    """The record of the run in `folder`, or None if it has not trained."""
     # Resuming reports a damaged record, for that run alone.
-    with contextlib.suppress(UserError, KeyError, TypeError):
+    with contextlib.suppress(UserError):
         if checkpoints.kept(folder.checkpoints):
-            return Spec(**folder.record()["spec"])
+            return folder.whole_record()
     return None

@@ -52,8 +52,8 @@ def earlier_record(
 
 
 def run_id(earlier: Record | None) -> str | None:
-    """What marks a run's files as its own. The runs of the first release have none, and nor have their files."""
-    return earlier.get("id") if earlier else secrets.token_hex(8)
+    """What marks a run's files as its own."""
+    return earlier["id"] if earlier else secrets.token_hex(8)
 
 
 def describe(
@@ -73,6 +73,7 @@ def describe(
         "probe_dataset": _data_record(probed, inputs.probe_data or inputs.data),
         "probe_source": probe_source,
         "settings": bindings,
+        "defaults": inputs.config.defaults,
     }
 
 
@@ -87,7 +88,7 @@ def with_attempt(
     """The whole record of a run that starts or resumes at `iteration`. Says where, and what has changed."""
     bindings = described["settings"]
     changes = identity.differences(earlier["settings"], bindings) if earlier else {}
-    before = attempts.of(earlier) if earlier else []
+    before = earlier["attempts"] if earlier else []
     modules = identity.user_modules(bindings)
     if of_game := envs.users_module(described["game"]):
         modules.append(of_game)

@@ -21,7 +21,7 @@ from coherl.errors import UserError, require
 from coherl.gin_text import syntax
 from coherl.play import acting, evaluate
 from coherl.play.evaluate import Episodes
-from coherl.runs import attempts, checkpoints, identity
+from coherl.runs import checkpoints, identity
 from coherl.runs.folder import RunFolder
 from coherl.settings import Environment, Evaluation, Settings
 from coherl.support.messages import log
@@ -120,7 +120,9 @@ def own_config(
     statements = [*own_statements(folder, record), *given]
     built = building.build(_with_needed_imports(statements, folder, allow_imports=allow_imports))
     _import_game(str(built.settings.environment.game), folder, record, allow_imports=allow_imports)
-    return dataclasses.replace(built, typed=tuple(notices.typed(given)))
+    return dataclasses.replace(
+        built, typed=tuple(notices.typed(given)), defaults=record["defaults"]
+    )
 
 
 def own_statements(folder: RunFolder, record: dict[str, Any]) -> list[syntax.Statement]:
@@ -167,7 +169,7 @@ def _written(folder: RunFolder) -> list[syntax.Statement]:
 
 def _import(module: str, folder: RunFolder, record: dict[str, Any]) -> syntax.Import:
     """From where the run last found it, unless Python's path has it."""
-    home = attempts.of(record)[-1].get("module_folders", {}).get(module, folder.path)
+    home = record["attempts"][-1].get("module_folders", {}).get(module, folder.path)
     return syntax.Import(module, module, Path(home), str(folder.record_path))
 
 
@@ -184,7 +186,7 @@ def _import_game(
         parts.import_module(_import(game.rpartition(":")[0], folder, record))
         return
     written = [s.module for s in _written(folder) if isinstance(s, syntax.Import)]
-    for module in [*attempts.of(record)[-1].get("module_folders", ()), *written]:
+    for module in [*record["attempts"][-1].get("module_folders", ()), *written]:
         if module != python_objects.UNNAMED and envs.needs_an_import(game):
             parts.import_module(_import(module, folder, record))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
@@ -45,6 +45,12 @@ class Native:
     @property
     def rom_md5(self) -> str | None:
         return self.stored.manifest["origin"].get("rom_md5")
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        origin = self.stored.manifest["origin"]
+        names = ("sticky", "noop_frames", "full_action_set") if games.find(self.game or "") else ()
+        return {name: origin[name] for name in names if name in origin}
 
     @property
     def rewards(self) -> Rewards | None:

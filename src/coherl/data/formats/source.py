@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -89,6 +89,10 @@ class Source(Protocol):
         """The ROM that made the data. A format that does not say is taken to hold the public data."""
 
     @property
+    def protocol(self) -> dict[str, Any]:
+        """How the data was played, by the fields of `Environment`, as far as it tells."""
+
+    @property
     def rewards(self) -> Rewards | None:
         """None unless the play came from RL Unplugged."""
 
@@ -130,6 +134,10 @@ class Files:
     def files(self) -> list[Path]:
         raise NotImplementedError
 
+    @property
+    def protocol(self) -> dict[str, Any]:
+        return {}
+
     def identity(self) -> object:
         return states_of(self.files)
 
@@ -146,6 +154,10 @@ class Published(Files):
     @property
     def rom_md5(self) -> str | None:
         return self.game and games.public_rom_md5(self.game)
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        return {"sticky": games.STICKY, "noop_frames": 0}
 
 
 def stamp(source: Source) -> str:
