@@ -90,6 +90,22 @@ def fixed_noise(inputs, normals):
     jax.clear_caches()
 
 
+@contextlib.contextmanager
+def in_float64(agent):
+    """The agent computes in float64, and its weights are rounded again afterwards."""
+
+    def cast(dtype):
+        agent.online_params, agent.target_network_params = jax.tree.map(
+            lambda array: np.asarray(array, dtype),
+            (agent.online_params, agent.target_network_params),
+        )
+
+    cast(np.float64)
+    with jax.enable_x64(), mock.patch("jax.numpy.float32", jax.numpy.float64):
+        yield
+    cast(np.float32)
+
+
 def q_values(agent, states):
     """[B, A] from the agent's own network. IQN's are at the midpoints of K equal bins."""
 
@@ -109,11 +125,10 @@ def q_values(agent, states):
 
 
 def update(agent, inputs):
-    """Runs the agent's own `_train_step` once on each batch, from a fresh optimizer and an unrelated target."""
+    """Runs the agent's own `_train_step` once on each batch, from a fresh optimizer."""
     is_full = isinstance(agent, full_rainbow_agent.JaxFullRainbowAgent)
     module = full_rainbow_agent if is_full else sys.modules[type(agent).__module__]
     agent.optimizer_state = agent.optimizer.init(agent.online_params)
-    agent.target_network_params = jax.tree.map(lambda array: 1.5 * array[::-1], agent.online_params)
     # 4.1.2's base class resets the scheme, so it never prioritizes.
     if ".replay_scheme = 'prioritized'" in gin.config_str():
         agent._replay_scheme = "prioritized"
@@ -163,7 +178,13 @@ def main(folder):
     inputs = dict(np.load(folder / "inputs.npz"))
     for path in sorted(folder.glob("*.gin")):
         agent = train(path.read_text(), path.with_suffix(""))._agent
-        results = {"q_values": q_values(agent, inputs["state"][0])} | update(agent, inputs)
+        results = {"q_values": q_values(agent, inputs["state"][0])}
+        # A target that is unrelated to the online network.
+        agent.target_network_params = jax.tree.map(
+            lambda array: 1.5 * array[::-1], agent.online_params
+        )
+        with in_float64(agent) if path.stem == "impala" else contextlib.nullcontext():
+            results |= update(agent, inputs)
         np.savez(path.with_suffix(".npz"), **results)
         for name, params in (
             ("next", agent.online_params),

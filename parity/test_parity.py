@@ -3,6 +3,7 @@
 Both sides read the same gin text, so the translation and Dopamine's defaults are under test too.
 """
 
+import dataclasses
 import json
 import os
 import re
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 
 from coherl import cli, config, replay
-from coherl.agents import Quantile, RandomShift, core, noisy
+from coherl.agents import Quantile, RandomShift, TrainState, core, noisy, products
 from coherl.batch import Batch
 from coherl.dopamine import checkpoints, table
 from coherl.dopamine.defaults import defaults
@@ -26,7 +27,9 @@ N, K, N_PRIME = 8, 4, 6  # all different, which is how the peer tells the draws 
 KEY = jax.random.key(0)
 FIELDS = ("state", "action", "reward", "terminal", "next_state", "sampling_probabilities")
 
+# Dopamine does not seed its emulator, so only without sticky actions does it always train to the same weights.
 COMMON = """
+create_atari_environment.sticky_actions = False
 atari_lib.create_atari_environment.game_name = 'Breakout'
 create_runner.schedule = 'continuous_train'
 Runner.num_iterations = 1
@@ -56,7 +59,6 @@ import dopamine.labs.atari_100k.atari_100k_rainbow_agent
 JaxDQNAgent.update_horizon = 10
 JaxDQNAgent.update_period = 1
 create_optimizer.learning_rate = 1e-4
-create_atari_environment.sticky_actions = False
 AtariPreprocessing.terminal_on_life_loss = True
 """
 CASES = {
@@ -181,6 +183,10 @@ def weights_in(path):
     return {"params": checkpoints.read(path).layers}
 
 
+def cast(arrays, dtype):
+    return jax.tree.map(lambda array: np.asarray(array, dtype), arrays)
+
+
 @pytest.fixture
 def fixed_draws(inputs, monkeypatch):
     """Our parts get the random numbers that the peer gave Dopamine's. Brightness has a test of its own."""
@@ -193,6 +199,21 @@ def fixed_draws(inputs, monkeypatch):
     monkeypatch.setattr(noisy, "factors", factors)
     monkeypatch.setattr(RandomShift, "draws", lambda *_: draws)
     monkeypatch.setattr(Quantile, "taus", lambda *_: inputs["policy_taus"])
+
+
+@pytest.fixture
+def precision(case, monkeypatch):
+    """Both sides update Impala in float64.
+
+    A batch gives its ReLUs 1.5 million inputs, and in float32 some lie within rounding of zero. One that falls on
+    the other side switches a gradient on or off, which can move a layer's step by 1%. The other networks have a
+    sixth as many, and stay in float32, which tests our hand-written gradients too.
+    """
+    if case == "impala":
+        monkeypatch.setattr(jax.numpy, "float32", jax.numpy.float64)
+        monkeypatch.setattr(products, "dense", lambda x, kernel, _: x @ kernel)
+    with jax.enable_x64(case == "impala"):
+        yield "float64" if case == "impala" else "float32"
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -210,15 +231,16 @@ def test_a_checkpoint_gives_the_same_q_values(peer, inputs, case):
 
 @pytest.mark.usefixtures("fixed_draws")
 @pytest.mark.parametrize("case", CASES)
-def test_updates_give_the_same_losses_and_parameters(peer, inputs, case):
+def test_updates_give_the_same_losses_and_parameters(peer, inputs, case, precision):
     run, theirs = opened(peer, case), np.load(peer / f"{case}.npz")
-    agent, is_prioritized = run.settings.agent, run.settings.online.prioritized
-    target = weights_in(peer / f"{case}.target")
-    state = core.TrainState(run.params, target, agent.optimizer().init(run.params), np.float32(0))
+    agent = dataclasses.replace(run.settings.agent, precision=precision)
+    is_prioritized = run.settings.online.prioritized
+    start, target = cast((run.params, weights_in(peer / f"{case}.target")), precision)
+    state = TrainState(start, target, agent.optimizer().init(start), np.float32(0))
     update, losses = jax.jit(core.update, static_argnums=(0, 1)), []
     for step in range(UPDATES):
         row = {name: array[step] for name, array in inputs.items() if name in FIELDS}
-        discount = np.float32(agent.gamma**agent.n_step) * ~row["terminal"]
+        discount = agent.gamma**agent.n_step * ~row["terminal"]
         batch = Batch(row["state"], row["action"], row["reward"], discount, row["next_state"])
         weights = 1.0
         if is_prioritized and run.settings.online.importance_weights:
@@ -229,9 +251,8 @@ def test_updates_give_the_same_losses_and_parameters(peer, inputs, case):
     def error_of_step(before, ours, expected):
         return np.linalg.norm(ours - expected) / np.linalg.norm(expected - before)
 
-    errors = jax.tree.leaves(
-        jax.tree.map(error_of_step, run.params, state.params, weights_in(peer / f"{case}.next"))
-    )
+    after, expected = cast(state.params, "float32"), weights_in(peer / f"{case}.next")
+    errors = jax.tree.leaves(jax.tree.map(error_of_step, run.params, after, expected))
     loss_error = np.abs(np.array([loss.total for loss in losses]) / theirs["losses"] - 1).max()
     print(
         f"\n{case}: losses differ by {loss_error:.1e} of their size, parameters by {max(errors):.1e} of their step"
