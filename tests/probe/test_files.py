@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 from coherl import probe
+from coherl.errors import UserError
 from coherl.probe import formats
 from coherl.theory import reading
 
@@ -60,9 +61,17 @@ def test_bfloat16(coherl, tmp_path):
     safetensors.numpy.save_file({"phi": rounded}, tmp_path / "x.safetensors")
     output = coherl("probe", tmp_path / "x.safetensors", "--json")
     assert json.loads(output.out) == probe.effective_dimension(np.float32(rounded)).summary()
-    assert "Warning: The features were rounded to bfloat16" in output.err
+    assert "rounded to bfloat16, so the rank cut-off is 0.00" in output.err
     np.save(tmp_path / "x.npy", rounded)
     assert "such as bfloat16" in coherl("probe", tmp_path / "x.npy", status=2).err
+
+
+@pytest.mark.parametrize("form", ["%.2f", "%.3g", "%s"])
+def test_text_with_few_digits_has_its_true_rank(probed, tmp_path, form):
+    features = FEATURES @ np.random.default_rng(2).normal(size=(3, 20))
+    np.savetxt(tmp_path / "x.csv", np.float16(features) if form == "%s" else features, form, ",")
+    assert probed(tmp_path / "x.csv")["rank"] == 3
+    assert probed(tmp_path / "x.csv", "--cutoff", 1e-5)["rank"] == 20
 
 
 def test_float8(probed, tmp_path):
@@ -165,6 +174,9 @@ TABLES = {
     "pandas twice": table("{i},{i},{},{},{}\n", ",Unnamed: 0,a,b,c\n"),
     "R write.csv": table('"{j}",{},{},{}\n', '"","V1","V2","V3"\n'),
     "R write.table": table('"{j}" {} {} {}\n', '"V1" "V2" "V3"\n'),
+    "steps": table("{i},{},{},{}\n", "step,a,b,c\n"),
+    "steps as floats, last": table("{},{},{},{i}00.0\n", "a,b,c,global_step\n"),
+    "a column of totals": table("{},{},{},7.5\n", "a,b,c,Total\n"),
     "labels": table("./é/{i}.png,{},{},{},cat\n", "file,0,1,2,label\n"),
 }
 
@@ -200,46 +212,25 @@ def test_summaries_under_a_table_are_no_states(tmp_path, capsys, form, labels, s
     assert f"left out line {len(lines)} " in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("text", "shape", "warning"),
-    [
-        (
-            table("s{i},{},{},{}\n").replace("s7,", "total,"),
-            (300, 3),
-            "line 8 of X is labelled 'total'",
-        ),
-        (table("mean,{},{},{}\n"), (300, 3), "line 1 of X is labelled 'mean'"),
-        (
-            table() + "{:.4f},{:.4f},{:.4f}".format(*FEATURES.sum(axis=0)),
-            (301, 3),
-            "is the sum of the others",
-        ),
-        (
-            table() + "{},{},{}".format(*FEATURES.mean(axis=0)),
-            (301, 3),
-            "is the mean of the others",
-        ),
-        (table(top="a,b,Sum\n"), (300, 3), "column 3 of X is 'Sum'"),
-    ],
-    ids=["in the middle", "recurring", "bare sum", "bare mean", "column"],
-)
-def test_what_may_be_a_summary_is_kept_with_a_warning(tmp_path, capsys, text, shape, warning):
-    assert read(tmp_path / "x.csv", text).shape == shape
-    assert warning in capsys.readouterr().err.replace(str(tmp_path / "x.csv"), "X")
+def test_a_label_that_recurs_or_stands_further_up_names_a_state(tmp_path):
+    for text in (table("mean,{},{},{}\n"), table("s{i},{},{},{}\n").replace("s7,", "max,")):
+        np.testing.assert_array_equal(read(tmp_path / "x.csv", text), FEATURES)
+
+
+def test_collapsed_features_are_not_taken_for_their_own_mean(tmp_path):
+    for features in (np.full((20, 3), 0.1), 1000 + 1e-3 * FEATURES):
+        np.savetxt(tmp_path / "x.csv", features)
+        np.testing.assert_array_equal(next(formats.read(tmp_path / "x.csv").blocks()), features)
 
 
 def test_a_state_under_the_header_may_count_up(tmp_path):
     assert read(tmp_path / "x.csv", "name,a,b\ns,0,1\nt,0.5,2\n").tolist() == [[0, 1], [0.5, 2]]
 
 
-def test_the_probe_and_the_theory_agree_on_commas_between_semicolons(tmp_path, capsys):
-    path = tmp_path / "x.csv"
-    assert (
-        read(path, "1,234;2,500\n3;4\n").tolist()
-        == reading.read_array(path).tolist()
-        == [[1.234, 2.5], [3, 4]]
-    )
-    assert capsys.readouterr().err.count("could mark decimals or thousands") == 2
+def test_the_theory_refuses_ambiguous_commas_too(tmp_path):
+    (tmp_path / "r.csv").write_text("5\n1,000\n7\n")
+    with pytest.raises(UserError, match="decimals or thousands"):
+        reading.read_array(tmp_path / "r.csv", 3, vector=True)
 
 
 @pytest.mark.parametrize(
@@ -257,6 +248,26 @@ def test_the_probe_and_the_theory_agree_on_commas_between_semicolons(tmp_path, c
         (table("{},{},{},NA\n"), "'NA' in column 4"),  # not taken for labels
         (TABLES["decimal comma"] + "1.234;1;1\n", "decimal comma"),
         ("1,234\t5\n7\t12,000\n", "decimals or thousands"),
+        ("1,000;2,500\n3;4\n", "decimals or thousands"),
+        ('"1,000",7\n3,4\n', "decimals or thousands"),
+        ("1,000,2.5\n2,500,3.5\n", "a mark for thousands"),
+        (table("{};{};{};1.234,5\n").replace("0.", "0,"), "a mark for thousands"),
+        (table("{i},{},{},{}\n"), "Column 1 of X counts the rows"),
+        (table("{},{j}50,{},{}\n", "a,n,b,c\n"), "Column 2 of X counts the rows"),
+        (table(top="a,b,Mean\n"), "Column 3 of X is called 'Mean'"),
+        (table(top="time,b,c\n"), "Column 1 of X is called 'time'"),
+        (
+            table("s{i},{},{},{}\n").replace("s7,", "Subtotal,"),
+            "Line 8 of X is labelled 'Subtotal'",
+        ),
+        (
+            table() + "{:.4f},{:.4f},{:.4f}".format(*FEATURES.sum(0)),
+            "Row 301 of the 301 in X is the sum",
+        ),
+        (
+            table() + "{},{},{}\n1,1,1".format(*FEATURES.mean(0)),
+            "Row 301 of the 302 in X is the mean",
+        ),
         ("0,1\n1,0\n1,0\n", "--header_lines 1 for names, or --header_lines 0"),
         ("a,b,c\n", "no rows of numbers"),
         ("1,2\0\n", "is not text"),
@@ -272,9 +283,9 @@ def test_bad_tables(coherl, tmp_path, text, message):
 def test_doubts_about_a_table_are_said_and_can_be_settled(coherl, probed, tmp_path):
     path = tmp_path / "x.csv"
     path.write_text(table("{i},{},{},{},{j}\n", "step,a,b,c,reward\n") + ",,,,\n")
-    notices = coherl("probe", path).err
-    assert "column 1 counts the rows" in notices
-    assert "empty cells: 1, the first on line 302" in notices
+    said = coherl("probe", path, "--skip_columns", "reward").err
+    assert "without column 1 (an index)" in said
+    assert "1, from line 302 on" in said
     assert probed(path, "--skip_columns", 1, "reward") == EXPECTED
     assert (
         "Did you mean reward?" in coherl("probe", path, "--skip_columns", "rewards", status=2).err

@@ -99,8 +99,8 @@ def test_every_form_gives_the_same_bits(form):
 @pytest.mark.parametrize("wrap", [lambda tensor: tensor, lambda tensor: iter([tensor])])
 def test_tensors_keep_their_precision(wrap):
     rounded = np.asarray(jnp.asarray(FEATURES, jnp.bfloat16))
-    with pytest.warns(probe.ProbeWarning, match="bfloat16"):
-        result = probe.effective_dimension(wrap(Tensor(rounded, "bfloat16")))
+    result = probe.effective_dimension(wrap(Tensor(rounded, "bfloat16")))
+    assert result.precision == "bfloat16"
     assert result.d_eff == probe.effective_dimension(np.float64(rounded)).d_eff
     fine = 1 + 1e-9 * np.float64(FEATURES)  # float32 would make it constant
     assert probe.effective_dimension(wrap(Tensor(fine, "float64")), cutoff=1e-12).rank == 12

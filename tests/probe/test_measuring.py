@@ -3,6 +3,7 @@ import sys
 import warnings
 
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -265,22 +266,76 @@ def test_no_false_alarm(features):
         assert not probe.effective_dimension(features).rare_unit_sets_max
 
 
+def of_rank(rank, states=2000, units=64):
+    rng = np.random.default_rng(rank)
+    return rng.normal(size=(states, rank)) @ rng.normal(size=(rank, units))
+
+
+KNOWN_RANKS = {
+    "plain": (of_rank(30), 30),
+    "square": (of_rank(20, states=64), 20),
+    "positive": (relu(2000, 10) @ relu(10, 64, seed=1), 10),
+    "few distinct states": (
+        of_rank(4, 16, 256)[np.random.default_rng(0).integers(16, size=2000)],
+        4,
+    ),
+    "heavy tails": (of_rank(8) * np.random.default_rng(0).lognormal(0, 1.5, (2000, 1)), 8),
+    "whole numbers in bfloat16": (of_rank(8) * 3000, 8),
+    "a faint direction": (of_rank(8) + 0.1 * of_rank(1), 9),
+    "full": (relu(2000, 64), 64),
+}
+ROUNDINGS = {
+    "bfloat16": lambda x: x.astype(ml_dtypes.bfloat16),
+    "float16": np.float16,
+    "bfloat16 as float32": lambda x: np.float32(x.astype(ml_dtypes.bfloat16)),
+    "bfloat16 in six places": lambda x: np.float64(x.astype(ml_dtypes.bfloat16)).round(6),
+    "a stream of float16": lambda x: iter(np.split(np.float16(x), 8)),
+    "one batch of float16": lambda x: iter([x[:8], np.float16(x[8:40]), x[40:]]),
+    "two places as float32": lambda x: np.float32(x.round(2)),
+}
+
+
+@pytest.mark.parametrize("case", KNOWN_RANKS)
+def test_rounding_is_not_counted_as_rank(case):
+    features, rank = KNOWN_RANKS[case]
+    exact = probe.effective_dimension(features)
+    assert (exact.rank, exact.cutoff, exact.precision) == (rank, 1e-5, None)
+    for name, rounded in ROUNDINGS.items():
+        result = probe.effective_dimension(rounded(features))
+        assert result.rank == rank, name
+        assert max(result.srank, result.feature_rank, result.effective_rank) <= rank, name
+        assert result.d_eff == pytest.approx(exact.d_eff, rel=0.05), name
+
+
+def test_float16_near_its_smallest_number():
+    assert probe.effective_dimension(np.float16(of_rank(8) * 1e-6)).rank == 8
+
+
+def test_a_given_cutoff_stands_and_the_chosen_one_is_reported():
+    features = np.float16(of_rank(30))
+    with pytest.warns(probe.ProbeWarning, match="rounded to float16,.* 34 of the 64 directions"):
+        given = probe.effective_dimension(features, cutoff=1e-5)
+    assert (given.rank, given.cutoff, given.precision) == (64, 1e-5, None)
+    chosen = probe.effective_dimension(features)
+    assert (chosen.precision, chosen.warnings) == ("float16", ())
+    assert (
+        chosen.singular_values[30] / chosen.singular_values[0] < chosen.summary()["cutoff"] < 2**-11
+    )
+
+
 @pytest.mark.parametrize(
-    ("name", "rounded"),
+    "features",
     [
-        ("bfloat16", lambda x: jnp.asarray(x, jnp.bfloat16)),
-        ("bfloat16", lambda x: np.float32(jnp.asarray(x, jnp.bfloat16))),
-        ("float16", np.float16),
-        ("float16", lambda x: np.float64(np.float16(x))),
-        ("2 decimal places", lambda x: np.float64(x).round(2)),
+        np.float16(np.eye(3)[np.minimum(np.arange(9000), 2)]),
+        0.1 * np.eye(8)[np.arange(800) % 8],  # a code that looks like one decimal place
+        np.hstack(
+            [np.rint(40 * relu(500, 8)), 1e-2 * relu(500, 1, seed=1)]
+        ),  # counts, and a fine unit
     ],
 )
-def test_rounding_that_inflates_the_rank_is_named_with_a_cutoff_that_mends_it(name, rounded):
-    features = rounded(low_rank() / 100)
-    with pytest.warns(probe.ProbeWarning, match=f"rounded to {name},.* 34 of the 64 directions"):
-        (message,) = probe.effective_dimension(features).warnings
-    mended = probe.effective_dimension(features, cutoff=float(message.split()[-1].rstrip(".")))
-    assert (mended.rank, mended.warnings) == (30, ())
+def test_exact_values_are_not_taken_for_rounded_ones(features):
+    result = probe.effective_dimension(features)
+    assert (result.rank, result.cutoff) == (features.shape[1], 1e-5)
 
 
 def test_the_curves_of_the_page_match_an_svd():

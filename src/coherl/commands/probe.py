@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--cutoff",
         type=float,
         metavar="C",
-        help="rank cut-off, as a share of the largest singular value; default 1e-5",
+        help="rank cut-off, as a share of the largest singular value; default 1e-5, or more for rounded features",
     )
     parser.add_argument(
         "--out", type=Path, metavar="PAGE.html", help="also write a page that explains the result"
@@ -101,8 +101,7 @@ def run(args: argparse.Namespace) -> None:
         kinds = "a file of features, not with a run"
     for flag in _FILE_FLAGS if is_run else _RUN_FLAGS:
         require(getattr(args, flag) in (None, []), f"--{flag} goes with {kinds}.")
-    if args.cutoff is not None:
-        measuring.require_cutoff(args.cutoff)
+    measuring.require_cutoff(args.cutoff)
     if args.out:
         from coherl.report import writing
 
@@ -166,8 +165,10 @@ def _show(
 
     summary = result.summary() if args.json else diagnostics.explained(result.summary())
     flags.show({**summary, **dormancy}, args)
+    if result.cutoff_note:
+        log.info(result.cutoff_note)
     for warning in result.warnings:
-        log.warning(f"{warning}")
+        log.warning(warning)
     if args.out:
         from coherl.report import probe_page
 

@@ -1,18 +1,15 @@
 """Two ways in which d_eff and rank describe an accident rather than the representation."""
 
-import math
-
 import numpy as np
 
-from coherl.dimension import Spectrum
+from coherl.dimension import RANK_CUTOFF, Spectrum
 from coherl.probe.matrix import Matrix
+from coherl.support.rounding import Rounding
 
 RARE_STATES = 10  # a unit that fires on fewer states than this is rare
 # A share of a unit's peak: below it a smooth activation, which is never 0, does not count as firing.
 SILENT_SHARE = 1e-3
 _RARE_SHARE = 0.01  # of many states, a unit that fires on more than ten can still set the maximum
-_SAMPLE_ROWS = 256
-_SIGNIFICANT_BITS = {"float8_e5m2": 3, "float8_e4m3fn": 4, "bfloat16": 8, "float16": 11}
 
 
 def rare_unit(
@@ -25,7 +22,8 @@ def rare_unit(
         firing: [k] the number of states on which each unit fires.
     """
     states, largest = len(matrix), leverage.max()
-    norms = _unit_norms(spectrum)
+    # [k] the norm of each column, as a share of the largest singular value.
+    norms = np.linalg.norm(spectrum.vectors * spectrum.normalized().values, axis=1)
     is_rare = firing <= min(max(RARE_STATES - 1, _RARE_SHARE * states), states / 10)
     units = np.flatnonzero(is_rare & (norms > cutoff))
     # In a one-hot code every unit is rare, and none stands out.
@@ -51,61 +49,12 @@ def rare_unit(
     )
 
 
-def rounding(matrix: Matrix, spectrum: Spectrum, cutoff: float) -> str | None:
-    """A warning if the features were rounded so coarsely that the noise lies above the rank cut-off."""
-    if not spectrum.values[0]:
+def noise_in_rank(rounded: Rounding, spectrum: Spectrum, cutoff: float) -> str | None:
+    """A warning if the user's own cut-off counts directions that rounding could have made."""
+    rank, sure = spectrum.rank(cutoff), spectrum.rank(rounded.noise)
+    if sure >= rank or rounded.noise <= RANK_CUTOFF:
         return None
-    declared = min(
-        matrix.types & _SIGNIFICANT_BITS.keys(), key=_SIGNIFICANT_BITS.__getitem__, default=None
-    )
-    if declared:
-        name, noise = declared, _float_noise(declared, spectrum)
-    else:
-        name, noise = _noise_from_values(matrix, spectrum)
-    if noise <= cutoff:
-        return None
-    rank, sure = spectrum.rank(cutoff), spectrum.rank(noise)
-    cause = (
-        f"The features were rounded to {name}, which adds noise of up to {noise:.1g} of the largest singular value, "
-        f"above the rank cut-off of {cutoff:g}."
-    )
-    if sure == rank:
-        return f"{cause} Here all {rank} directions stand clear of it." if declared else None
-    step = 10.0 ** math.floor(math.log10(noise))
-    higher = (
-        f", or raise the cut-off to {math.ceil(noise / step) * step:.1g}" if noise < 0.5 else ""
-    )
     return (
-        f"{cause} So {rank - sure} of the {rank} directions may be noise, which inflates rank and d_eff. "
-        f"Compute and save the features in float32{higher}."
+        f"The features were rounded to {rounded.name}, so at your cut-off of {cutoff:g}, {rank - sure} of the {rank} "
+        f"directions may be noise. Without one, the probe takes a cut-off above the noise, which is {rounded.noise:g}."
     )
-
-
-def _noise_from_values(matrix: Matrix, spectrum: Spectrum) -> tuple[str, float]:
-    """Features are often converted to float32, or to text, after the harm is done. The values still show it."""
-    spread = np.unique(np.linspace(0, len(matrix) - 1, _SAMPLE_ROWS).astype(int))
-    sample = next(matrix.take(spread).blocks())
-    if np.array_equal(sample, np.rint(sample)):  # counts and codes are exact
-        return "", 0.0
-    fractions = np.frexp(sample)[0]
-    for name in ("bfloat16", "float16"):
-        if not (np.ldexp(fractions, _SIGNIFICANT_BITS[name]) % 1).any():
-            return name, _float_noise(name, spectrum)
-    for decimals in range(1, 9):
-        shifted = np.abs(sample) % 1 * 10**decimals
-        if np.abs(shifted - np.rint(shifted)).max() < 1e-4 and shifted.max() > 0.5:
-            # The norm of an [N, k] matrix of errors that are uniform within one step.
-            deviation = 10.0**-decimals / math.sqrt(12)
-            norm = deviation * (math.sqrt(len(matrix)) + math.sqrt(matrix.units))
-            return f"{decimals} decimal places", 1.2 * norm / spectrum.values[0]
-    return "", 0.0
-
-
-def _float_noise(name: str, spectrum: Spectrum) -> float:
-    """Errors are relative and nearly independent, so their norm is about that of the errors in the largest unit."""
-    return 2.0 ** -_SIGNIFICANT_BITS[name] * float(_unit_norms(spectrum).max())
-
-
-def _unit_norms(spectrum: Spectrum) -> np.ndarray:
-    """[k] the norm of each column, as a share of the largest singular value."""
-    return np.linalg.norm(spectrum.vectors * spectrum.normalized().values, axis=1)

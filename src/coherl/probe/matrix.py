@@ -108,19 +108,9 @@ _NO_ROWS = (
 )
 
 
-@dataclasses.dataclass
-class _Stretch:
-    """Rows of one type that follow each other in the scratch file."""
-
-    dtype: np.dtype
-    offset_bytes: int
-    rows: int = 0
-
-
 def _spool(stream: Iterable[Any]) -> Matrix:
     """Even a stream that can start again is read once: shuffling or dropout would change its second pass."""
-    stretches: list[_Stretch] = []
-    types, rows = set(), 0
+    places, types, rows = [], set(), 0
     with scratch_file() as file:
         for batch in _checked_batches(stream):
             if not batch.shape[0]:
@@ -131,18 +121,14 @@ def _spool(stream: Iterable[Any]) -> Matrix:
             )
             # Checked before the model runs any longer.
             dimension.require_finite(array, range(rows, rows + len(array)))
-            if not stretches or stretches[-1].dtype != array.dtype:
-                stretches.append(_Stretch(array.dtype, file.tell()))
-            stretches[-1].rows += len(array)
+            places.append((array.shape, array.dtype, file.tell()))
             file.write(array.data)
             types.add(_type_name(batch))
-            rows, units = rows + len(array), array.shape[1]
+            rows += len(array)
         require(rows, _NO_ROWS)
         file.flush()
         content = np.memmap(file, np.uint8, "r")
-    parts = [
-        np.ndarray((each.rows, units), each.dtype, content, each.offset_bytes) for each in stretches
-    ]
+    parts = (np.ndarray(shape, dtype, content, offset) for shape, dtype, offset in places)
     return Matrix(tuple(parts), frozenset(types))
 
 

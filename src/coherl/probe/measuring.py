@@ -14,7 +14,7 @@ from coherl.errors import require
 from coherl.probe import caveats, diagnostics
 from coherl.probe import matrix as matrices
 from coherl.probe.matrix import Matrix
-from coherl.support import memory, progress
+from coherl.support import memory, progress, rounding
 from coherl.support.messages import log
 
 ABSOLUTE_CUTOFF = 1e-5  # the rank rule of the code behind the paper's figures
@@ -37,7 +37,7 @@ class Result:
     coherence: float  # d_eff / rank; NaN for all-zero features
     leverage: np.ndarray = field(repr=False)  # [N]
     singular_values: np.ndarray = field(repr=False)  # [k]
-    cutoff: float
+    cutoff: float  # the one in use
     d_eff_absolute: float  # under the authors' absolute cut-off
     rank_absolute: int
     d_eff_ridge: float
@@ -50,12 +50,22 @@ class Result:
     dormant_fraction: float
     feature_norm: float
     feature_dot: float | None  # None without successor states
+    # The rounding that chose `cutoff`, such as "bfloat16". None if none did.
+    precision: str | None = field(repr=False)
     warnings: tuple[str, ...] = field(repr=False)
     _spectrum: dimension.Spectrum = field(repr=False)
 
     @property
     def states(self) -> int:
         return len(self.leverage)
+
+    @property
+    def cutoff_note(self) -> str | None:
+        """A sentence for the user, if the features' precision chose the cut-off."""
+        return self.precision and (
+            f"The features were rounded to {self.precision}, so the rank cut-off is {self.cutoff:g}, above their "
+            "noise. To compare them with finer features, give those the same cut-off."
+        )
 
     def summary(self) -> dict[str, float | None]:
         """Every scalar, the leverage quantiles and the thresholds, ready for JSON."""
@@ -91,7 +101,7 @@ SUMMARY_NAMES = frozenset({
 def effective_dimension(
     features: AnyArray | Iterable[AnyArray],
     *,
-    cutoff: float = dimension.RANK_CUTOFF,
+    cutoff: float | None = None,
     next_features: AnyArray | Iterable[AnyArray] | None = None,
 ) -> Result:
     """Effective dimension, rank and coherence of a representation (Le Lan et al. 2022), and other diagnostics.
@@ -101,7 +111,8 @@ def effective_dimension(
     Args:
         features: [N, k] with one row per state and N >= k, as a NumPy, JAX or PyTorch array, or an iterable of
             batches [B, k], which is read once and kept in a temporary file. Not centred.
-        cutoff: singular values up to this share of the largest count as zero.
+        cutoff: singular values up to this share of the largest count as zero. By default it is 1e-5 or, for
+            features that were rounded to float16, bfloat16 or a few digits, just above their noise.
         next_features: as `features`, for the state that follows each. Only `feature_dot` needs them.
 
     >>> result = effective_dimension(np.array([[1.0, 0.0], [1.0, 0.0], [1.0, 0.0], [0.0, 2.0]]))
@@ -113,13 +124,15 @@ def effective_dimension(
     require_cutoff(cutoff)  # before a stream is used up
     matrix = matrices.of(features)
     result = measure(matrix, cutoff, None if next_features is None else matrices.of(next_features))
+    if result.cutoff_note:
+        log.info(result.cutoff_note)
     for message in result.warnings:
         warnings.warn(message, ProbeWarning, stacklevel=2)
     return result
 
 
 def measure(
-    matrix: Matrix, cutoff: float, successors: Matrix | None = None, advance: Advance = int
+    matrix: Matrix, cutoff: float | None, successors: Matrix | None = None, advance: Advance = int
 ) -> Result:
     """Reads `matrix` twice, and leaves it to the caller to show the warnings."""
     states, units = len(matrix), matrix.units
@@ -140,6 +153,14 @@ def measure(
             advance(len(block))
 
     spectrum = dimension.spectrum(first_pass())
+    sample = next(matrix.take(rounding.sample_rows(states)).blocks())
+    rounded = rounding.find(sample, states, spectrum.values, matrix.types)
+    precision, signal = None, spectrum.values
+    if cutoff is None and rounded.noise > dimension.RANK_CUTOFF:
+        precision, cutoff = rounded
+        # The other ranks would count the noise too.
+        signal = spectrum.values * spectrum.leading(spectrum.rank(cutoff))
+    cutoff = cutoff or dimension.RANK_CUTOFF
     rank = spectrum.rank(cutoff)
     rank_absolute = int(np.count_nonzero(spectrum.values >= ABSOLUTE_CUTOFF))
     # The second pass works on features whose largest singular value is 1, so that no square can overflow.
@@ -181,13 +202,14 @@ def measure(
         dead_units=units - len(live),
         rare_units=int(np.count_nonzero(nonzero[live] < caveats.RARE_STATES)),
         rare_unit_sets_max=rare_unit is not None,
-        srank=diagnostics.srank(spectrum.values),
-        feature_rank=diagnostics.feature_rank(spectrum.values, states),
-        effective_rank=diagnostics.effective_rank(spectrum.values),
+        srank=diagnostics.srank(signal),
+        feature_rank=diagnostics.feature_rank(signal, states),
+        effective_rank=diagnostics.effective_rank(signal),
         dormant_fraction=diagnostics.dormant_fraction(activity),
         feature_norm=scale * float(norms.mean()),
         feature_dot=dot,
-        warnings=tuple(filter(None, [rare_unit, caveats.rounding(matrix, spectrum, cutoff)])),
+        precision=precision,
+        warnings=tuple(filter(None, [rare_unit, caveats.noise_in_rank(rounded, spectrum, cutoff)])),
         _spectrum=spectrum,
     )
 
@@ -204,13 +226,14 @@ def measure_sample(
         rows = np.random.default_rng(0).choice(len(matrix), states, replace=False)
         matrix, successors = matrix.take(rows), successors and successors.take(rows)
     with progress.track("Probing, in two passes", 2 * len(matrix), "rows") as advance:
-        return matrix, measure(
-            matrix, dimension.RANK_CUTOFF if cutoff is None else cutoff, successors, advance
-        )
+        return matrix, measure(matrix, cutoff, successors, advance)
 
 
-def require_cutoff(cutoff: float) -> None:
-    require(0 < cutoff < 1, f"The rank cut-off must lie between 0 and 1, not {cutoff}.")
+def require_cutoff(cutoff: float | None) -> None:
+    require(
+        cutoff is None or 0 < cutoff < 1,
+        f"The rank cut-off must lie between 0 and 1, not {cutoff}.",
+    )
 
 
 def require_enough_states(states: int, units: int) -> None:

@@ -50,17 +50,14 @@ def draws(states: int, units: int) -> list[np.ndarray]:
 
 def d_eff_by_states(matrix: Matrix, result: Result, advance: Advance = int) -> list[Subset]:
     """The whole matrix, then each of `draws` probed on its own."""
-    subsets = (
-        measuring.measure(matrix.take(rows), result.cutoff, advance=advance)
+    cutoff = None if result.precision else result.cutoff  # fewer states have more noise
+    found = [result] + [
+        measuring.measure(matrix.take(rows), cutoff, advance=advance)
         for rows in draws(len(matrix), matrix.units)
-    )
-    return [_subset(result), *map(_subset, subsets)]
+    ]
+    return [Subset(each.states, each.d_eff, each.d_eff_ridge, each.rank) for each in found]
 
 
 def rows_read(states: int, units: int) -> int:
     """By both functions together, for a progress bar."""
     return states + 2 * sum(map(len, draws(states, units)))
-
-
-def _subset(result: Result) -> Subset:
-    return Subset(result.states, result.d_eff, result.d_eff_ridge, result.rank)

@@ -72,7 +72,8 @@ def _headline(result: Result) -> str:
         return f"Every feature is 0 on {size}, so rank and d_eff are 0."
     return (
         f"d_eff is {number(result.d_eff)} on {size}. It is N times the largest leverage, and lies between the rank, "
-        f"{result.rank:,}, where all states count alike, and N, where one state has a direction to itself."
+        f"{result.rank:,}, where all states count alike, and N, where one state has a direction to itself. "
+        f"{result.cutoff_note or ''}"
     )
 
 
