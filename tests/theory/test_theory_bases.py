@@ -63,9 +63,9 @@ def test_the_sparse_solver_agrees_with_the_dense_one(name, monkeypatch):
     )
 
 
-def test_a_torus_of_10_000_states_keeps_every_copy_of_its_singular_values():
-    basis = theory.successor(theory.graph("torus2d", 10_000), 9)
-    cosines = np.cos(2 * np.pi * np.arange(100) / 100)
+def test_a_torus_too_large_for_the_dense_solver_keeps_every_copy_of_its_singular_values():
+    basis = theory.successor(theory.graph("torus2d", 40 * 40), 9)
+    cosines = np.cos(2 * np.pi * np.arange(40) / 40)
     exact = np.sort(1 / (1 - 0.99 * np.add.outer(cosines, cosines).ravel() / 2))[::-1]
     np.testing.assert_allclose(basis.singular_values, exact[:9])
     np.testing.assert_allclose(basis.d_eff[~basis.tied], [1, 5, 9], rtol=1e-6)

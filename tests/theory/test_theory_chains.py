@@ -1,5 +1,7 @@
 """Chains from matrices, drawings, Gymnasium and files."""
 
+from types import SimpleNamespace
+
 import gymnasium
 import numpy as np
 import pytest
@@ -137,6 +139,7 @@ def test_a_bad_file_is_named(name, content, message, tmp_path):
         (lambda: theory.from_matrix(np.eye(2) * 1j), "real numbers"),
         (lambda: theory.from_matrix(MATRIX, rewards=[0, np.inf, 0]), "at state 1"),
         (lambda: theory.toy_text("CartPole-v1"), "no transition table"),
+        (lambda: theory.toy_text(SimpleNamespace(P={0: {-1: [], 0: []}})), "count from 0"),
         (lambda: theory.toy_text("FrozenLake-v99"), "cannot make"),
         (lambda: theory.toy_text("FrozenLake-v1", np.full(16, 4)), "action 4 in state 0"),
         (lambda: theory.toy_text("FrozenLake-v1", np.ones((16, 4))), "Row 0 of the policy"),

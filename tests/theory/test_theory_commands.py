@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from coherl import theory
-from coherl.theory import bounds, figures
+from coherl.theory import bounds, figures, worlds
 
 
 def table(path):
@@ -28,7 +28,7 @@ def assert_drawn(path):
 @pytest.fixture
 def without_figures(monkeypatch):
     """Laying out a figure takes longer than these experiments."""
-    monkeypatch.setattr(figures, "_png", lambda figure, caption: b"")
+    monkeypatch.setattr(figures, "_png", lambda *_: b"")
 
 
 def test_graphs(coherl, tmp_path):
@@ -59,7 +59,8 @@ def test_graphs(coherl, tmp_path):
     assert_drawn(tmp_path / "figure7.png")
 
 
-def test_four_rooms(coherl, tmp_path):
+def test_four_rooms(coherl, tmp_path, monkeypatch):
+    monkeypatch.setattr(worlds, "FOUR_ROOMS", "..#...\n......\n..#...")  # for a quicker metric
     output = coherl(
         "theory",
         "four-rooms",
@@ -180,26 +181,25 @@ def test_extreme_numbers_give_the_right_bound():
 
 
 @pytest.mark.usefixtures("without_figures")
-def test_a_gamma_within_rounding_of_1_draws_a_warning(coherl, tmp_path):
-    arguments = (
-        "theory",
-        "bound",
-        "--out",
-        tmp_path,
-        "--chain",
-        "torus1d",
-        "--states",
-        3,
-        "--trials",
-        1,
-    )
-    assert "lose about 13 of their 16 digits" in coherl(*arguments, "--gamma", 1 - 1e-13).err
+def test_results_name_their_inputs_without_the_folders(coherl, tmp_path):
+    home, out = tmp_path / "alice", tmp_path / "out"
+    home.mkdir()
+    for name, array in {"p": np.eye(2), "r": [0, 1], "phi": [[1], [2]], "nu": [0.5, 0.5]}.items():
+        np.save(home / name, array)
+    coherl(
+        "theory", "analyze", home / "p.npy", "--rewards", home / "r.npy", "--sampling", home / "nu.npy",
+        "--features", home / "phi.npy", "tabular", "--gamma", 0, "--runs", 1, "--out", out,
+    )  # fmt: skip
+    assert not any(b"alice" in path.read_bytes() for path in out.iterdir())
+    settings = json.loads((out / "analysis.json").read_text())["settings"]
+    assert (settings["chain"], settings["features"]) == ("p.npy", ["phi.npy", "tabular"])
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("graphs --gamma 1", "gamma must lie in [0, 1)"),
+        ("bound --gamma 0.9999999999999", "rounding decides the values"),
         ("graphs --states 10000", "limit of 4,096"),
         ("graphs --sigma 1", "--sigma goes with"),
         ("analyze star --labels gaussian --sigma 1e300", "from 0 to 1e+150"),

@@ -89,7 +89,7 @@ def features(matrix: Any, *, cutoff: float = dimension.RANK_CUTOFF) -> Basis:
     >>> features([[1, 2, 0], [1, 2, 0], [1, 2, 1]]).d_eff.round(6).tolist()
     [1.0, 3.0]
     """
-    array = matrix if sparse.issparse(matrix) else checks.real_array(matrix, "features")
+    array = checks.real_array(matrix, "features", may_be_sparse=True)
     require(
         array.ndim == 2 and min(array.shape),
         f"Features must be a [states, k] matrix, not of shape {array.shape}.",
@@ -97,7 +97,7 @@ def features(matrix: Any, *, cutoff: float = dimension.RANK_CUTOFF) -> Basis:
     require(0 < cutoff < 1, f"The rank cut-off must lie between 0 and 1, not {cutoff}.")
     checks.require_states(array.shape[0])
     checks.feature_count(array.shape[1], array.shape[0])
-    array = checks.real_array(matrix.toarray(), "features") if sparse.issparse(matrix) else array
+    array = array.toarray() if sparse.issparse(array) else array
     spectrum = dimension.spectrum(dimension.row_blocks(array))
     rank = spectrum.rank(cutoff)
     require(rank, "The features are all 0.")

@@ -79,7 +79,7 @@ def theorem2(
     """
     checks.require_count(n, "n")
     checks.require_sigma(sigma)
-    checks.require_delta(delta)
+    require(0 < delta < 1, f"delta must lie between 0 and 1, not {delta}.")
     basis = bases.as_basis(representation)
     best = Projection.of(basis, values, sampling)
     c = np.log(3) - np.log(delta)  # 3 / delta may overflow

@@ -14,7 +14,6 @@ from coherl.theory import checks
 
 GAMMA = 0.99
 REWARDS = ("one_hot", "all_ones", "gaussian")
-_BLOCK_ENTRIES = 1 << 22
 
 
 class Outcomes(NamedTuple):
@@ -41,6 +40,10 @@ class Chain:
 
     def __post_init__(self) -> None:
         require(0 <= self.gamma < 1, f"gamma must lie in [0, 1), not {self.gamma}.")
+        require(
+            self.gamma <= 1 - 1e-12,
+            f"At gamma = {self.gamma}, rounding decides the values. Choose one of at most 1 - 1e-12.",
+        )
 
     @property
     def states(self) -> int:
@@ -88,9 +91,7 @@ def from_matrix(transitions: Any, *, rewards: Any = None, gamma: float = GAMMA) 
     >>> from_matrix([[0, 1], [0, 1]], rewards=[0, 1], gamma=0.5).values.tolist()
     [1.0, 2.0]
     """
-    matrix = transitions
-    if not sparse.issparse(matrix):
-        matrix = checks.real_array(matrix, "transition matrix")
+    matrix = checks.real_array(transitions, "transition matrix", may_be_sparse=True)
     require(
         matrix.ndim == 2 and matrix.shape[0] == matrix.shape[1],
         f"The transition matrix must be square, with a row and a column for each state, not of shape {matrix.shape}.",
@@ -102,11 +103,14 @@ def from_matrix(transitions: Any, *, rewards: Any = None, gamma: float = GAMMA) 
 
 def stochastic_rows(matrix: Any, what: str) -> sparse.csr_array:
     """A sparse copy of a matrix whose rows are distributions, with their rounding divided out."""
+    entries = matrix.nnz if sparse.issparse(matrix) else np.count_nonzero(matrix)
     require(
-        np.can_cast(matrix.dtype, np.float64),
-        f"The {what} must be real numbers, not {matrix.dtype}.",
+        entries <= checks.MAX_TRANSITIONS,
+        f"The {what} passes the limit of {checks.MAX_TRANSITIONS:,} non-zero entries.",
     )
-    rows = _sparse_copy(matrix, what)
+    rows = sparse.csr_array(matrix, dtype=np.float64, copy=True)  # of the non-zero entries alone
+    rows.sum_duplicates()
+    rows.eliminate_zeros()
 
     def name(row: int) -> str:
         return f"Row {row} of the {what} (counting from 0)"
@@ -132,21 +136,6 @@ def stochastic_rows(matrix: Any, what: str) -> sparse.csr_array:
         raise UserError(f"{name(row)} sums to {sums[row]:.9g}, not 1. {fix}")
     rows.data /= np.repeat(sums, np.diff(rows.indptr))
     return rows
-
-
-def _sparse_copy(matrix: Any, what: str) -> sparse.csr_array:
-    too_many = f"The {what} passes the limit of {checks.MAX_TRANSITIONS:,} non-zero entries."
-    if sparse.issparse(matrix):
-        require(matrix.nnz <= checks.MAX_TRANSITIONS, too_many)
-        rows = sparse.csr_array(matrix, dtype=np.float64, copy=True)
-        rows.sum_duplicates()
-        rows.eliminate_zeros()
-        return rows
-    blocks, step = [], max(1, _BLOCK_ENTRIES // matrix.shape[1])
-    for start in range(0, len(matrix), step):  # so that a memory map is never copied whole
-        blocks.append(sparse.csr_array(np.asarray(matrix[start : start + step], np.float64)))
-        require(sum(block.nnz for block in blocks) <= checks.MAX_TRANSITIONS, too_many)
-    return sparse.vstack(blocks, format="csr")
 
 
 def _named_rewards(kind: str, states: int, seed: Any) -> np.ndarray:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from coherl.errors import UserError, require
 
@@ -14,10 +15,10 @@ MAX_SIZE = 1e150  # of noise and values, whose squares must fit in float64
 SUM_TOLERANCE = 1e-5  # admits float32, and probabilities typed to six places
 
 
-def real_array(values: Any, what: str) -> np.ndarray:
+def real_array(values: Any, what: str, *, may_be_sparse: bool = False) -> Any:
     """`values` as an array of real numbers, not copied and not yet checked for NaN."""
     try:
-        array = np.asarray(values)
+        array = values if may_be_sparse and sparse.issparse(values) else np.asarray(values)
     except ValueError as error:
         raise UserError(f"The rows of the {what} differ in length.") from error
     require(
@@ -81,10 +82,6 @@ def require_sigma(sigma: float) -> None:
         0 <= sigma <= MAX_SIZE,
         f"The noise level sigma must be finite, from 0 to {MAX_SIZE:g}, not {sigma}.",
     )
-
-
-def require_delta(delta: float) -> None:
-    require(0 < delta < 1, f"delta must lie between 0 and 1, not {delta}.")
 
 
 def most_features(states: int) -> int:

@@ -1,59 +1,28 @@
-"""What a `coherl theory` command asks for, and the chains, rewards and representations that it names."""
+"""The chains, rewards and representations that the flags of `coherl theory` name."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from coherl.errors import require, suggest
-from coherl.theory import bases, bounds, checks, reading, worlds
+from coherl.theory import bases, checks, reading, worlds
 from coherl.theory.bases import Basis
 from coherl.theory.chains import REWARDS, Chain
 from coherl.theory.experiments import REPRESENTATIONS
 
+Flags = dict[str, Any]  # by name, as docs/theory.md lists them; each action has only its own
+
 _DEFAULT_FEATURES = ("successor", "krylov", "random")
 
 
-@dataclass(frozen=True)
-class Request:
-    """The flags of docs/theory.md. A default stands for one that the action lacks, or that was left out."""
-
-    action: str
-    gamma: float
-    runs: int
-    labels: str
-    seed: int
-    chain: str = ""
-    states: int | None = None
-    policy: str | None = None
-    bump: bool = False
-    rewards: str | None = None
-    features: Sequence[str] = ()
-    k: int | None = None
-    ks: Sequence[int] = ()  # --k of `bound`
-    samples: int = 0
-    sampling: str | None = None
-    sigma: float | None = None
-    delta: float = bounds.DELTA
-    error: float | None = None
-
-    @property
-    def stem(self) -> str:
-        """Of the files that it writes."""
-        return "analysis" if self.action == "analyze" else self.action.replace("-", "_")
+def all_graphs(flags: Flags) -> dict[str, Chain]:
+    return {name: chain_of(flags | {"chain": name}) for name in worlds.GRAPHS}
 
 
-def all_graphs(request: Request) -> dict[str, Chain]:
-    return {
-        name: worlds.graph(name, request.states or worlds.STATES, gamma=request.gamma)
-        for name in worlds.GRAPHS
-    }
-
-
-def chain_of(request: Request) -> Chain:
-    """The chain that `request.chain` names. The names of the built-in ones come before files."""
-    name, states, policy = request.chain, request.states, request.policy
+def chain_of(flags: Flags) -> Chain:
+    """The chain that the flags name. The names of the built-in ones come before files."""
+    name, gamma, bump = flags["chain"], flags["gamma"], flags.get("bump", False)
+    states, policy, is_graph = flags.get("states"), flags.get("policy"), name in worlds.GRAPHS
     names = (*worlds.GRAPHS, "four-rooms")
     is_file = name not in names and Path(name).expanduser().exists()
     is_env = not is_file and re.fullmatch(r"[\w/-]+-v\d+", name)
@@ -62,24 +31,19 @@ def chain_of(request: Request) -> Chain:
         f"{name} is not a file, a toy-text id such as FrozenLake-v1, or one of {', '.join(names)}."
         + suggest(name, names),
     )
-    require(
-        not states or name in worlds.GRAPHS, f"--states goes with a named graph, not with {name}."
-    )
+    require(not states or is_graph, f"--states goes with a named graph, not with {name}.")
     require(not policy or is_env, f"--policy goes with a toy-text environment, not with {name}.")
-    require(
-        not request.bump or not (is_env or name in worlds.GRAPHS),
-        f"--bump goes with a grid, not with {name}.",
-    )
+    require(not bump or not (is_env or is_graph), f"--bump goes with a grid, not with {name}.")
     if is_file:
-        return worlds.load(name, gamma=request.gamma, bump=request.bump)
-    if name == "four-rooms":
-        return worlds.four_rooms(gamma=request.gamma, bump=request.bump)
+        return worlds.load(name, gamma=gamma, bump=bump)
+    if is_graph:
+        return worlds.graph(name, states or worlds.STATES, gamma=gamma)
     if not is_env:
-        return worlds.graph(name, states or worlds.STATES, gamma=request.gamma)
+        return worlds.four_rooms(gamma=gamma, bump=bump)
     env = worlds.make_env(name)
     if policy:
         policy = reading.read_array(Path(policy).expanduser(), len(worlds.transition_table(env)))
-    return worlds.toy_text(env, policy, gamma=request.gamma)
+    return worlds.toy_text(env, policy, gamma=gamma)
 
 
 def rewarded(chain: Chain, rewards: str | None) -> tuple[Chain, str | None]:
@@ -97,9 +61,9 @@ def rewarded(chain: Chain, rewards: str | None) -> tuple[Chain, str | None]:
     return chain, None
 
 
-def representations(request: Request, chain: Chain) -> dict[str, Basis | None]:
+def representations(flags: Flags, chain: Chain) -> dict[str, Basis | None]:
     chosen: dict[str, Basis | None] = {}
-    for name in dict.fromkeys(request.features or _DEFAULT_FEATURES):
+    for name in dict.fromkeys(flags["features"] or _DEFAULT_FEATURES):
         if name in REPRESENTATIONS:
             chosen[name] = None
             continue
@@ -115,7 +79,7 @@ def representations(request: Request, chain: Chain) -> dict[str, Basis | None]:
             f"Two representations would be called {label}. Rename a file.",
         )
         basis = bases.features(matrix.reshape(chain.states, 1) if matrix.ndim == 1 else matrix)
-        chosen[label] = basis.top(request.k or len(basis.k))
+        chosen[label] = basis.top(flags["k"] or len(basis.k))
     return chosen
 
 

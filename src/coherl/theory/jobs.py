@@ -1,10 +1,11 @@
-"""The jobs of `coherl theory`: from its settings to a folder of tables and figures."""
+"""The jobs of `coherl theory`: from its flags to a folder of tables and figures."""
 
 import json
-import math
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+import pandas as pd
 
 from coherl import __version__
 from coherl.errors import require
@@ -12,148 +13,119 @@ from coherl.support import files
 from coherl.support.messages import log
 from coherl.theory import checks, experiments, figures, inputs, montecarlo, summaries
 from coherl.theory.experiments import Protocol
-from coherl.theory.inputs import Request
+from coherl.theory.inputs import Flags
 
 FORMAT_VERSION = 1
 _BOUND_KS = (1, 5, 21)  # none cuts a tie on the tori
+_FILE_FLAGS = ("chain", "policy", "rewards", "sampling", "features")
 
-Files = dict[str, str | bytes]
-
-
-class _Outcome(NamedTuple):
-    contents: Files
-    summary: dict[str, Any]
-    k: int | list[int] | None = None  # as used, for the record
+# A job's tables and figures, its summary, and the k that it used.
+Outcome = tuple[list[str | bytes], dict[str, Any], int | list[int] | None]
 
 
-def run(settings: dict[str, Any], out: Path) -> dict[str, Any]:
-    """Does the job that `settings`, the flags by name, describe. Writes nothing until all is made."""
+def run(flags: Flags, out: Path) -> dict[str, Any]:
+    """Does the job that the flags describe, and returns its summary. Writes nothing until all is made."""
+    job, names = _JOBS[flags["action"]]
+    _require_writable(flags, out, names)
+    sigma, labels = flags["sigma"], flags["labels"]
+    require(sigma is None or labels == "gaussian", "--sigma goes with --labels gaussian.")
+    sigma = montecarlo.SIGMA if sigma is None else sigma
+    contents, summary, k = job(flags, Protocol(flags["runs"], labels, sigma, flags["seed"]))
+
+    used = flags | {name: _file_names(flags[name]) for name in _FILE_FLAGS if flags.get(name)}
+    record = {
+        "format_version": FORMAT_VERSION,
+        "coherl": __version__,
+        "settings": used | {"k": k} if k else used,
+        "summary": summary,
+    }
+    out.mkdir(parents=True, exist_ok=True)
+    for name, content in zip(names, [*contents, json.dumps(record, indent=1) + "\n"], strict=True):
+        files.write_atomic(out / name, content)
+    log.info(f"Wrote {', '.join(names)} in {out}.")
+    return summary
+
+
+def _require_writable(flags: Flags, out: Path, names: list[str]) -> None:
     nearest = next(folder for folder in (out, *out.resolve().parents) if folder.exists())
     require(
         nearest.is_dir() and os.access(nearest, os.W_OK),
         f"Cannot write into {nearest}. Choose another --out.",
     )
-    given = {
-        name: value for name, value in settings.items() if value is not None and name != "command"
-    }
-    if given["action"] == "bound":
-        given["ks"] = given.pop("k", ())
-    request = Request(**given)
-    _require_inputs_kept(request, out)
-    require(
-        request.sigma is None or request.labels == "gaussian",
-        "--sigma goes with --labels gaussian.",
-    )
-    sigma = montecarlo.SIGMA if request.sigma is None else request.sigma
-    protocol = Protocol(request.runs, request.labels, sigma, request.delta, request.seed)
-    if 0 < 1 - request.gamma < 1e-12:
-        lost = -math.log10(1 - request.gamma)
-        log.warning(f"with gamma so near 1, the values lose about {lost:.0f} of their 16 digits.")
-
-    job = {"graphs": _graphs, "bound": _bound, "four-rooms": _compare, "analyze": _compare}[
-        request.action
-    ]
-    contents, summary, k = job(request, protocol)
-    used = settings | {"k": k} if k else settings
-    record = {
-        "format_version": FORMAT_VERSION,
-        "coherl": __version__,
-        "settings": used,
-        "summary": summary,
-    }
-    contents[f"{request.stem}.json"] = json.dumps(record, indent=1) + "\n"
-    out.mkdir(parents=True, exist_ok=True)
-    for name, content in contents.items():
-        files.write_atomic(out / name, content)
-    log.info(f"Wrote {', '.join(contents)} in {out}.")
-    return summary
+    written = {os.path.realpath(out / name) for name in names}
+    for given in filter(None, map(flags.get, _FILE_FLAGS)):
+        for name in given if isinstance(given, list) else [given]:
+            require(
+                os.path.realpath(Path(name).expanduser()) not in written,
+                f"The results would replace {name}, which is an input. Choose another --out.",
+            )
 
 
-def _require_inputs_kept(request: Request, out: Path) -> None:
-    tables = [out / f"{request.stem}.csv"]
-    if request.action == "bound":
-        tables.append(out / "bound_trials.csv")
-    written = {os.path.realpath(table) for table in tables}
-    named = (request.chain, request.policy, request.rewards, request.sampling, *request.features)
-    for name in filter(None, named):
-        require(
-            os.path.realpath(Path(name).expanduser()) not in written,
-            f"The results would replace {name}, which is an input. Choose another --out.",
-        )
+def _file_names(paths: str | list[str]) -> str | list[str]:
+    """Results get shared, and the folders of their inputs can name the user."""
+    return Path(paths).name if isinstance(paths, str) else [Path(path).name for path in paths]
 
 
-def _caption(request: Request, protocol: Protocol, *facts: str) -> str:
-    labels = "rollouts"
-    if protocol.labels != "rollouts":
-        labels = f"labels with Gaussian noise of {protocol.sigma:g}"
-    return ", ".join([*facts, f"gamma = {request.gamma:g}", labels])
+def _csv(table: pd.DataFrame) -> str:
+    truths = dict.fromkeys(table.select_dtypes(bool), int)
+    return table.astype(truths).to_csv(index=False, float_format="%.12g")
 
 
-def _graphs(request: Request, protocol: Protocol) -> _Outcome:
-    chains = inputs.all_graphs(request)
-    spectra, risks = experiments.graphs(chains, request.samples, protocol)
-    caption = _caption(
-        request,
-        protocol,
-        f"S = {chains['star'].states}",
-        f"n = {request.samples}",
-        f"{request.runs} runs",
-    )
-    contents: Files = {
-        "spectra.csv": figures.as_csv(spectra),
-        "risks.csv": figures.as_csv(risks),
-        "figure2.png": figures.figure2(spectra, risks, caption),
-        "figure7.png": figures.figure7(risks, caption),
-    }
-    return _Outcome(contents, summaries.best_of_graphs(risks))
+def _caption(facts: str, flags: Flags, protocol: Protocol) -> str:
+    noisy = f"labels with Gaussian noise of {protocol.sigma:g}"
+    labels = noisy if protocol.labels == "gaussian" else "rollouts"
+    return f"{facts}, gamma = {flags['gamma']:g}, {labels}"
 
 
-def _compare(request: Request, protocol: Protocol) -> _Outcome:
-    chain, rewards = inputs.rewarded(inputs.chain_of(request), request.rewards)
-    representations = inputs.representations(request, chain)
-    k = request.k or min(max(request.samples // 2, 1), checks.most_features(chain.states))
-    sampling = inputs.read_for(request.sampling, chain, vector=True) if request.sampling else None
+def _graphs(flags: Flags, protocol: Protocol) -> Outcome:
+    chains, n = inputs.all_graphs(flags), flags["samples"]
+    spectra, risks = experiments.graphs(chains, n, protocol)
+    facts = f"S = {chains['star'].states}, n = {n}, {protocol.runs} runs"
+    caption = _caption(facts, flags, protocol)
+    images = figures.figure2(spectra, risks, caption), figures.figure7(risks, caption)
+    return [_csv(spectra), _csv(risks), *images], summaries.best_of_graphs(risks), None
+
+
+def _compare(flags: Flags, protocol: Protocol) -> Outcome:
+    chain, rewards = inputs.rewarded(inputs.chain_of(flags), flags["rewards"])
+    chosen, n = inputs.representations(flags, chain), flags["samples"]
+    k = flags["k"] or min(max(n // 2, 1), checks.most_features(chain.states))
+    sampling = flags.get("sampling") and inputs.read_for(flags["sampling"], chain, vector=True)
     table = experiments.compare(
-        chain, representations, request.samples, k, protocol,
-        rewards=rewards, sampling=sampling, error=request.error,
+        chain, chosen, n, k, protocol,
+        rewards=rewards, sampling=sampling, delta=flags["delta"], error=flags["error"],
     )  # fmt: skip
     facts = (
-        f"S = {chain.states:,}",
-        f"{rewards or 'given'} rewards",
-        f"n = {request.samples:,}",
-        f"{request.runs} runs",
+        f"{_file_names(flags['chain'])}, S = {chain.states:,}, {rewards or 'given'} rewards, n = {n:,}, "
+        f"{protocol.runs} runs"
     )
-    image = figures.comparison(
-        table, chain.layout, _caption(request, protocol, Path(request.chain).name, *facts)
-    )
-    picture = "figure3.png" if request.action == "four-rooms" else "analysis.png"
-    return _Outcome(
-        {f"{request.stem}.csv": figures.as_csv(table), picture: image}, summaries.advice(table), k
-    )
+    image = figures.comparison(table, chain.layout, _caption(facts, flags, protocol))
+    return [_csv(table), image], summaries.advice(table), k
 
 
-def _bound(request: Request, protocol: Protocol) -> _Outcome:
-    require(
-        request.chain or not (request.policy or request.bump),
-        "--policy and --bump go with --chain.",
-    )
-    if request.chain:
-        chains = {inputs.label_of(request.chain): inputs.chain_of(request)}
+def _bound(flags: Flags, protocol: Protocol) -> Outcome:
+    if flags["chain"]:
+        chains = {inputs.label_of(flags["chain"]): inputs.chain_of(flags)}
     else:
-        chains = inputs.all_graphs(request)
-    rewards = None
-    for name in chains:
-        chains[name], rewards = inputs.rewarded(chains[name], request.rewards)
-    states = next(iter(chains.values())).states
-    ks = sorted(set(request.ks or (min(k, states) for k in _BOUND_KS)))
-    cases, trials = experiments.check_bound(chains, ks, protocol, rewards=rewards)
-    summary = {"delta": protocol.delta} | summaries.looseness(cases)
-    verdict = f"Theorem 1 at delta = {protocol.delta:g} failed in {summary['failures']:,} of {len(trials):,} trials"
-    contents: Files = {
-        "bound.csv": figures.as_csv(cases),
-        "bound_trials.csv": figures.as_csv(trials),
-        "bound.png": figures.bound_check(
-            cases, _caption(request, protocol, verdict, f"S = {states:,}")
-        ),
-    }
-    return _Outcome(contents, summary, ks)
+        require(not (flags["policy"] or flags["bump"]), "--policy and --bump go with --chain.")
+        chains = inputs.all_graphs(flags)
+    for name, chain in chains.items():
+        chains[name] = protocol.rewarded(*inputs.rewarded(chain, flags["rewards"]), run=0)
+    ks, delta = sorted(set(flags["k"] or (min(k, chain.states) for k in _BOUND_KS))), flags["delta"]
+    cases, trials = experiments.check_bound(chains, ks, protocol, delta)
+    summary = {"delta": delta} | summaries.looseness(cases)
+    facts = (
+        f"Theorem 1 at delta = {delta:g} failed in {summary['failures']:,} of {len(trials):,} trials, "
+        f"S = {chain.states:,}"
+    )
+    image = figures.bound_check(cases, _caption(facts, flags, protocol))
+    return [_csv(cases), _csv(trials), image], summary, ks
+
+
+# For each action: its job, and the files for what that returns, with the record last.
+_JOBS = {
+    "graphs": (_graphs, ["spectra.csv", "risks.csv", "figure2.png", "figure7.png", "graphs.json"]),
+    "four-rooms": (_compare, ["four_rooms.csv", "figure3.png", "four_rooms.json"]),
+    "bound": (_bound, ["bound.csv", "bound_trials.csv", "bound.png", "bound.json"]),
+    "analyze": (_compare, ["analysis.csv", "analysis.png", "analysis.json"]),
+}

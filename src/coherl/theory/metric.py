@@ -34,7 +34,8 @@ def bisimulation(chain: Chain, k: int | None = None) -> bases.Basis:
     return bases.from_svd(spectrum.vectors[:, :rank], values, tied, k)
 
 
-def require_tractable(chain: Chain) -> None:
+def bisimulation_metric(chain: Chain) -> np.ndarray:
+    """[S, S] distances, which satisfy the fixed-point equation to 1e-10 of the largest."""
     successors = np.diff(chain.transitions.indptr).astype(np.int64)
     routes = int(successors.sum() ** 2 - successors @ successors) // 2
     require(
@@ -42,11 +43,6 @@ def require_tractable(chain: Chain) -> None:
         f"The bisimulation metric of this chain has {routes:,} pairs of transitions, and the limit is "
         f"{MAX_ROUTES:,} (a grid of about 430 states). Choose another representation.",
     )
-
-
-def bisimulation_metric(chain: Chain) -> np.ndarray:
-    """[S, S] distances, which satisfy the fixed-point equation to 1e-10 of the largest."""
-    require_tractable(chain)
     rewards, distances = chain.required_rewards(), np.zeros((chain.states, chain.states))
     if np.ptp(rewards) == 0:
         return distances

@@ -1,12 +1,12 @@
 """Where chains come from: the paper's graphs, grids drawn in text, Gymnasium's toy-text environments, files."""
 
 import dataclasses
+import itertools
 import math
 import os
 import re
-import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -53,10 +53,8 @@ def graph(name: str, states: int = STATES, *, gamma: float = GAMMA) -> Chain:
         checks.require_dense(states, "The fully connected graph")
         edges = sparse.csr_array(1 - np.eye(states))
     elif name == "star":
-        corners = np.ones((states - 1, 1))
-        edges = sparse.block_array(
-            [[None, sparse.coo_array(corners)], [sparse.coo_array(corners.T), None]]
-        )
+        spokes = sparse.coo_array(np.ones((states - 1, 1)))
+        edges = sparse.block_array([[None, spokes], [spokes.T, None]])
     elif name in ("chain", "torus1d"):
         edges = _line(states, wrap=name == "torus1d")
     else:
@@ -137,13 +135,6 @@ def four_rooms(*, gamma: float = GAMMA, bump: bool = False) -> Chain:
     return grid(FOUR_ROOMS, gamma=gamma, bump=bump)
 
 
-class _Move(NamedTuple):
-    source: int
-    probability: float
-    target: int
-    reward: float
-
-
 def toy_text(env: Any, policy: Any = None, *, gamma: float = GAMMA) -> Chain:
     """A Gymnasium environment with a transition table `P`, under a policy. Its time limit plays no part.
 
@@ -157,49 +148,39 @@ def toy_text(env: Any, policy: Any = None, *, gamma: float = GAMMA) -> Chain:
     table = transition_table(make_env(env) if isinstance(env, str) else env)
     end = len(table)
     checks.require_states(end)
+    require(min(table) == min(table[min(table)]) == 0, "States and actions must count from 0.")
     choices = _policy(policy, end, len(table[0]))
 
     def is_final(state: int) -> bool:
-        return all(
-            to == state and not reward
-            for moves in table[state].values()
-            for _, to, reward, _ in moves
-        )
+        moves = itertools.chain(*table[state].values())
+        return all(to == state and not reward for _, to, reward, _ in moves)
 
     steps = [
-        _Move(
-            source=state,
-            probability=choices[state, action] * probability,
-            target=end if ended and not is_final(to) else to,
-            reward=reward,
-        )
+        (state, choices[state, action] * chance, end if ended and not is_final(to) else to, reward)
         for state in range(end)
         for action, moves in table[state].items()
-        for probability, to, reward, ended in moves
+        for chance, to, reward, ended in moves
     ]
-    if any(step.target == end for step in steps):
-        steps.append(_Move(source=end, probability=1.0, target=end, reward=0.0))
-    possible = [step for step in steps if step.probability > 0]
-    source, probability, target, reward = map(np.array, zip(*possible, strict=True))
-    states = steps[-1].source + 1
+    if any(to == end for _, _, to, _ in steps):
+        steps.append((end, 1.0, end, 0.0))
+    source, probability, target, reward = map(np.array, zip(*steps, strict=True))
+    states = source[-1] + 1
     chain = from_matrix(
         sparse.coo_array((probability, (source, target)), shape=(states, states)),
         rewards=np.bincount(source, probability * reward),
         gamma=gamma,
     )
-    first = np.searchsorted(source, np.arange(states + 1))
-    return dataclasses.replace(
-        chain, random_rewards=Outcomes(first, probability, target, reward.astype(np.float64))
-    )
+    possible = probability > 0
+    first = np.searchsorted(source[possible], np.arange(states + 1))
+    outcomes = Outcomes(first, probability[possible], target[possible], 1.0 * reward[possible])
+    return dataclasses.replace(chain, random_rewards=outcomes)
 
 
 def make_env(name: str) -> Any:
     import gymnasium
 
     try:
-        # The error repeats the warning about an old version.
-        with warnings.catch_warnings(action="ignore"):
-            return gymnasium.make(name)
+        return gymnasium.make(name)
     except (gymnasium.error.Error, ImportError) as error:
         raise UserError(f"Gymnasium cannot make {name}: {error}") from error
 
