@@ -88,6 +88,12 @@ def test_an_unrealizable_class_is_reported():
     assert result.history[-1].potential is None
 
 
+def test_a_class_is_not_scored_over_another_horizon():
+    short, long = (bilinear.make("linear-mdp", horizon=h, hypotheses=2) for h in (2, 3))
+    with pytest.raises(UserError, match="horizon of 3, and the world of 2"):
+        replace(short, hypotheses=long.hypotheses)
+
+
 def test_trajectories_counts_every_episode_started(small):
     environment, started = small.world.environment(), []
 

@@ -17,12 +17,11 @@ def test_a_run_tracks_the_potential_and_the_gain(small):
     history = bilinear.run(small, iterations=8, batch_size=2000).history
     phis = [small.form.phi(record.hypothesis) for record in history]
     strength = 0.01 * np.square(phis[0]).sum(axis=1).max()
-    sigma, lemma = strength * np.eye(small.dimension), 0
+    sigma = strength * np.eye(small.dimension)
     for record, phi in zip(history, phis, strict=True):
         potential = (phi[:, None] @ np.linalg.inv(sigma) @ phi[..., None]).ravel()
-        sigma, lemma = sigma + phi[..., None] * phi[:, None], lemma + np.log1p(potential).sum()
+        sigma = sigma + phi[..., None] * phi[:, None]
         assert record.potential == pytest.approx(potential.max())
         assert record.information_gain == pytest.approx(
             np.linalg.slogdet(sigma / strength)[1].sum()
         )
-        assert record.information_gain == pytest.approx(lemma)

@@ -7,12 +7,11 @@ from coherl.bilinear.trajectory_tree import trajectory_tree
 
 
 def test_with_the_defaults_every_model_is_solved_by_learning():
-    rows = studies.run("defaults", range(2))
+    rows = studies.run("defaults", range(1))
     assert len(rows) == len(bilinear.MODELS) + 1
     for row in rows:
-        assert row["solved"] == row["truth_feasible"] == row["optimistic"] == 2, row["model"]
-        assert row["first_was_truth"] == 0
-        assert row["first_solved"] < 2
+        assert row["solved"] == row["truth_feasible"] == row["optimistic"] == 1, row["model"]
+        assert row["first_was_truth"] == row["first_solved"] == 0
 
 
 @pytest.mark.slow

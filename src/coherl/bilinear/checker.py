@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from coherl import dimension
 from coherl.bilinear import limits
 from coherl.bilinear.finite import FiniteClass
 from coherl.bilinear.interface import Batch, HypothesisClass
@@ -48,24 +47,14 @@ class Check:
         return self.regret_violation <= self.tolerance and self.reuse_violation <= self.tolerance
 
     def summary(self) -> dict[str, float]:
-        names = (
-            "passed",
-            "regret_violation",
-            "reuse_violation",
-            "dimension",
-            "discrepancy_rank",
-            "bellman_rank",
-        )
-        return {
-            **{name: getattr(self, name) for name in names},
-            "hypotheses_checked": self.products.shape[1],
-        }
+        verdict = ("passed", "regret_violation", "reuse_violation")
+        ranks = ("dimension", "discrepancy_rank", "bellman_rank")
+        found = {name: getattr(self, name) for name in (*verdict, *ranks)}
+        return found | {"hypotheses_checked": self.products.shape[1]}
 
     def _rank(self, matrices: np.ndarray) -> int:
         """The largest over steps. The cut-off is absolute, since a whole step can be zero but for rounding."""
-        return max(
-            int((dimension.spectrum([matrix]).values > self.tolerance).sum()) for matrix in matrices
-        )
+        return int(np.linalg.matrix_rank(matrices, tol=self.tolerance).max())
 
 
 def check(problem: Problem, *, count: int = 40) -> Check:
@@ -84,10 +73,8 @@ def check(problem: Problem, *, count: int = 40) -> Check:
         count >= min(len(hypotheses), 2 if problem.form else d + 2),
         f"{count} hypotheses fit a form of dimension {d} whatever the class. Raise `count` to at least {d + 2}.",
     )
-    others = np.random.default_rng(0).permutation(
-        np.delete(np.arange(len(hypotheses)), problem.truth)
-    )
-    chosen = np.append(problem.truth, others[: count - 1])
+    others = np.delete(np.arange(len(hypotheses)), problem.truth)
+    chosen = np.append(problem.truth, np.random.default_rng(0).permutation(others)[: count - 1])
 
     errors, discrepancies = np.empty((2, world.horizon, len(chosen), len(chosen)))
     for i, f in enumerate(chosen.tolist()):
@@ -121,10 +108,7 @@ def _mean_bellman_errors(
     errors = hypotheses.bellman_errors(chosen, batch)
     if hypotheses.estimation_policy is None:
         return errors @ batch.weight
-    chance = hypotheses.estimation_policy(batch.h, batch.state)[
-        np.arange(len(batch.action)), batch.action
-    ]
-    agrees = np.stack(
-        [hypotheses.policy(g, batch.h, batch.state) == batch.action for g in chosen.tolist()]
-    )
+    chances = hypotheses.estimation_policy(batch.h, batch.state)  # [n, A]
+    chance = chances[np.arange(len(chances)), batch.action]
+    agrees = [hypotheses.policy(g, batch.h, batch.state) == batch.action for g in chosen.tolist()]
     return (errors * agrees) @ (batch.weight / chance)

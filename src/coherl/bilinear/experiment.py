@@ -1,18 +1,20 @@
 """One run of BiLin-UCB on a problem, scored against the true model from outside the learner."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from coherl import dimension
 from coherl.bilinear.algorithm import bilin_ucb, default_radius
 from coherl.bilinear.interface import Hypothesis
-from coherl.bilinear.potential import Coverage
 from coherl.bilinear.problem import Problem
 
 LEARNER_STREAM = 3  # models draw from streams 1 and 2 of the same seed
+RIDGE = 0.01  # lambda, as a share of the first embedding's largest squared norm
 
 
 @dataclass(frozen=True)
@@ -65,19 +67,10 @@ class Result:
         return 1.0
 
     def summary(self) -> dict[str, Any]:
-        names = (
-            "optimal_value",
-            "policy_value",
-            "random_policy_value",
-            "gap_closed",
-            "trajectories",
-            "radius",
-        )
-        return {
-            **{name: getattr(self, name) for name in names},
-            "infeasible": self.infeasible,
-            "history": [asdict(record) for record in self.history],
-        }
+        values = ("optimal_value", "policy_value", "random_policy_value", "gap_closed")
+        names = (*values, "trajectories", "radius", "infeasible")
+        history = [asdict(record) for record in self.history]
+        return {name: getattr(self, name) for name in names} | {"history": history}
 
 
 def run(
@@ -94,27 +87,17 @@ def run(
     iterations = problem.iterations if iterations is None else iterations
     batch_size = problem.batch_size if batch_size is None else batch_size
     radius = default_radius(hypotheses, iterations, batch_size) if radius is None else radius
+    budget: Any = {"iterations": iterations, "batch_size": batch_size, "radius": radius}
     rng = np.random.default_rng([seed, LEARNER_STREAM])
-    learner = bilin_ucb(
-        hypotheses,
-        world.environment(),
-        iterations=iterations,
-        batch_size=batch_size,
-        radius=radius,
-        rng=rng,
-    )
+    steps = bilin_ucb(hypotheses, world.environment(), **budget, rng=rng)
 
+    coverages: Iterator[Any] = itertools.repeat((None, None))
+    if problem.form:
+        (steps, played), embed = itertools.tee(steps), cache(problem.form.phi)
+        coverages = coverage(embed(step.hypothesis) for step in played)
     value = cache(lambda f: world.value(problem.policy(f)))
-    embed = cache(problem.form.phi) if problem.form else None
     history: list[Record] = []
-    coverage = potential = gain = None
-    for step in learner:
-        if embed:
-            phi = embed(step.hypothesis)
-            coverage = coverage or Coverage.before(phi)
-            potential = float(coverage.potential(phi).max())
-            coverage = coverage.updated(phi)
-            gain = coverage.information_gain()
+    for step, (potential, gain) in zip(steps, coverages, strict=False):
         record = Record(
             iteration=len(history),
             trajectories=step.trajectories,
@@ -130,6 +113,23 @@ def run(
         )
         history.append(record)
         on_iteration(record)
-    return Result(
-        step.best, world.optimal_value(), world.random_policy_value(), radius, tuple(history)
-    )
+    optimal, random = world.optimal_value(), world.random_policy_value()
+    return Result(step.best, optimal, random, radius, tuple(history))
+
+
+def coverage(embeddings: Iterator[np.ndarray]) -> Iterator[tuple[float, float]]:
+    """For each embedding Phi [H, d] in turn, its elliptical potential and the information gain so far.
+
+    With Sigma_h = lambda I + the sum of the earlier Phi_h Phi_h', the potential is the largest Phi_h' Sigma_h^-1 Phi_h.
+    Each step's potential p adds log(1 + p) to the gain, which is the sum over steps of log det(Sigma_h / lambda).
+    """
+    first = next(embeddings)
+    ridge = RIDGE * float(np.square(first).sum(axis=1).max()) or RIDGE
+    earlier, gain = np.zeros_like(first[:, None], float), 0.0  # [H, rows, d]
+    for phi in itertools.chain([first], embeddings):
+        steps = zip(earlier, phi[:, None], strict=True)
+        potentials = [dimension.spectrum([rows]).ridge_leverages(new, ridge) for rows, new in steps]
+        gain += float(np.log1p(potentials).sum())
+        yield float(np.max(potentials)), gain
+        # At most d rows, with the Gram matrix of all so far.
+        earlier = np.linalg.qr(np.concatenate([earlier, phi[:, None]], axis=1)).R

@@ -61,9 +61,7 @@ class Survivors:
 
     def _means(self, f: int, batch: Batch) -> np.ndarray:
         parts = limits.chunks(self.members, self.source.entries_per_hypothesis(batch))
-        means = np.concatenate(
-            [self.source.discrepancy(f, part, batch) for part in parts], axis=None
-        )
+        means = np.hstack([self.source.discrepancy(f, part, batch) for part in parts])
         require(
             means.shape == self.members.shape and np.isfinite(means).all(),
             f"The discrepancy must give one finite number for each hypothesis, and at step {batch.h} it did not.",
@@ -87,9 +85,7 @@ class DiscreteClass(FiniteClass):
             for h in range(1, horizon):
                 span = max(span, np.ptp(self.v(part, h, everywhere), axis=1).max())
         # Under the truth only r and V(s') are random, and V(s') deviates by at most half its span (Hoeffding).
-        super().__init__(
-            np.concatenate(claimed), horizon, noise=float(np.hypot(reward_noise, span / 2))
-        )
+        super().__init__(np.concatenate(claimed), horizon, float(np.hypot(reward_noise, span / 2)))
 
     @abstractmethod
     def action_values(self, hypotheses: np.ndarray, h: int, states: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from coherl import __version__
 from coherl.bilinear import experiment, models, studies
-from coherl.support import files, workshops
+from coherl.support import files
 from coherl.support.messages import log
 
 FORMAT_VERSION = 1
@@ -38,13 +38,10 @@ def learn(
     def show(record: experiment.Record) -> None:
         if record.iteration == 0:
             print(*(f"{heading:>12}" for heading in _COLUMNS), file=stream)
-        print(
-            *(f"{_cell(getattr(record, name)):>12}" for name in _COLUMNS.values()),
-            file=stream,
-            flush=True,
-        )
+        cells = (_cell(getattr(record, name)) for name in _COLUMNS.values())
+        print(*(f"{cell:>12}" for cell in cells), file=stream, flush=True)
 
-    with _new_folder(out) as folder:
+    with files.new_folder(out) if out else contextlib.nullcontext() as folder:
         problem = models.make(model, seed, **sizes)
         result = experiment.run(problem, seed=seed, on_iteration=show, **learner)
         print(file=stream)
@@ -54,13 +51,8 @@ def learn(
                 f"realizable, or the radius {result.radius:.3g} is too small. Returning the best policy so far. "
                 "Try a larger --radius."
             )
-        settings = {
-            "model": model,
-            "seed": seed,
-            "options": sizes | learner,
-            "dimension": problem.dimension,
-        }
-        summary = settings | result.summary()
+        summary = {"model": model, "seed": seed, "options": sizes | learner}
+        summary |= {"dimension": problem.dimension} | result.summary()
         if folder:
             from coherl.bilinear import plots  # Matplotlib takes longer to load than most runs take
 
@@ -73,7 +65,7 @@ def learn(
 
 
 def study(name: str, seeds: range, out: Path | None) -> dict[str, Any]:
-    with _new_folder(out) as folder:
+    with files.new_folder(out) if out else contextlib.nullcontext() as folder:
         rows = studies.run(name, seeds)
         summary = {"study": name, "seeds": list(seeds), "rows": rows}
         if folder:
@@ -84,28 +76,16 @@ def study(name: str, seeds: range, out: Path | None) -> dict[str, Any]:
     return summary
 
 
-def _new_folder(out: Path | None) -> contextlib.AbstractContextManager[Path | None]:
-    if out is None:
-        return contextlib.nullcontext()
-    files.require_vacant(out)
-    return workshops.new_folder(out)
-
-
 def _write_result(folder: Path, summary: dict[str, Any]) -> None:
-    files.write_json(
-        folder / "result.json", {"format_version": FORMAT_VERSION, "coherl": __version__, **summary}
-    )
+    header = {"format_version": FORMAT_VERSION, "coherl": __version__}
+    files.write_json(folder / "result.json", header | summary)
 
 
 def as_table(rows: list[studies.Row]) -> str:
     """A study's rows in aligned columns, without their single trials."""
-    names = [name for name in rows[0] if name != "trials"]
-    lines = [names, *([_cell(row[name]) for name in names] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-        for name, *cells in lines
-    )
+    import pandas as pd
+
+    return pd.DataFrame(rows, dtype=object).drop(columns="trials").map(_cell).to_string(index=False)
 
 
 def _cell(value: Any) -> str:

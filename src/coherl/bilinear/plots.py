@@ -1,9 +1,9 @@
 """Figures of a run and of the studies. The only part of the package that needs Matplotlib."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
@@ -12,35 +12,28 @@ from coherl.bilinear.experiment import Result
 from coherl.bilinear.studies import TARGET, Row
 from coherl.drawing import canvas
 
+_CURVES = {
+    "suboptimality": "suboptimality of the best policy so far, as a share of a random policy's",
+    "optimism": "claimed value less the optimum, as a share of a random policy's suboptimality",
+}
+
 
 @canvas.style()
 def plot_run(result: Result, title: str, folder: Path) -> None:
     figure = Figure((canvas.WIDTH_INCHES, 3.3), layout="constrained")
     figure.suptitle(title)
     loss, potential, gain = figure.subplots(1, 3)
-    history, optimum = result.history, result.optimal_value
-    trajectories = [record.trajectories for record in history]
-
-    loss.plot(
-        trajectories,
-        [optimum - record.value for record in history],
-        "o",
-        markersize=4,
-        label="policy played",
-    )
-    loss.step(
-        trajectories,
-        [optimum - record.best_value for record in history],
-        where="post",
-        label="best so far",
-    )
+    history, optimum = pd.DataFrame(result.summary()["history"]), result.optimal_value
+    x = history.trajectories
+    loss.plot(x, optimum - history.value, "o", markersize=4, label="policy played")
+    loss.step(x, optimum - history.best_value, where="post", label="best so far")
     loss.axhline(optimum - result.random_policy_value, label="random policy", **canvas.GUIDE)
     loss.set_ylabel("suboptimality")
     loss.legend()
-    potential.plot(trajectories, np.array([record.potential for record in history], float), ".-")
+    potential.plot(x, history.potential, ".-")
     potential.set_ylabel("elliptical potential")
     canvas.logarithmic(potential, "y")
-    gain.plot(trajectories, np.array([record.information_gain for record in history], float), ".-")
+    gain.plot(x, history.information_gain, ".-")
     gain.set_ylabel("information gain")
     for axes in figure.axes:
         axes.set_xlabel("trajectories")
@@ -50,77 +43,55 @@ def plot_run(result: Result, title: str, folder: Path) -> None:
 
 @canvas.style()
 def plot_study(study: str, rows: list[Row], folder: Path) -> None:
-    for name, figure in {"defaults": _defaults, "scaling": _scaling, "lock": _lock}[study](
-        rows
-    ).items():
+    if study == "defaults":
+        figures = {name: _by_model(rows, name) for name in _CURVES}
+    else:
+        figures = {study: {"scaling": _scaling, "lock": _lock}[study](pd.DataFrame(rows))}
+    for name, figure in figures.items():
         (folder / f"{name}.png").write_bytes(canvas.png(figure))
 
 
-def _defaults(rows: list[Row]) -> dict[str, Figure]:
-    return {
-        "suboptimality": _by_model(
-            rows,
-            lambda trial: 1 - np.array(trial["gap_closed"]),
-            "suboptimality of the best policy so far, as a share of a random policy's",
-            guide=1 - TARGET,
-        ),
-        "optimism": _by_model(
-            rows,
-            lambda trial: trial["optimism"],
-            "claimed value less the optimum, as a share of a random policy's suboptimality",
-            guide=0,
-        ),
-    }
-
-
-def _by_model(
-    rows: list[Row], curve: Callable[[Row], np.ndarray], label: str, guide: float
-) -> Figure:
+def _by_model(rows: list[Row], name: str) -> Figure:
     """A panel for each model, and a line for each seed."""
     figure = Figure((canvas.WIDTH_INCHES, 6.5), layout="constrained")
     figure.supxlabel("trajectories")
-    figure.supylabel(label)
+    figure.supylabel(_CURVES[name])
+    is_optimism = name == "optimism"
     for index, row in enumerate(rows):
-        axes = figure.add_subplot(-(-len(rows) // 3), 3, index + 1)
+        axes = figure.add_subplot(-(-len(rows) // 3), 3, index + 1, title=row["model"])
         for trial in row["trials"]:
-            axes.plot(trial["trajectories"], curve(trial), color="C0", alpha=0.35, linewidth=0.8)
-        axes.axhline(guide, **canvas.GUIDE)
-        axes.set_title(row["model"])
+            curve = trial["optimism"] if is_optimism else 1 - np.array(trial["gap_closed"])
+            axes.plot(trial["trajectories"], curve, color="C0", alpha=0.35, linewidth=0.8)
+        axes.axhline(0 if is_optimism else 1 - TARGET, **canvas.GUIDE)
         axes.xaxis.set_major_formatter(canvas.tick)
     return figure
 
 
-def _scaling(rows: list[Row]) -> dict[str, Figure]:
+def _scaling(table: pd.DataFrame) -> Figure:
     figure = Figure((canvas.WIDTH_INCHES, 3.6), layout="constrained")
-    for axes, varies in zip(
-        figure.subplots(1, 2, sharey=True), ("states", "dimension"), strict=True
-    ):
-        _needed(axes, [row for row in rows if row["varies"] == varies], "model", "size", "log")
-        axes.set_xlabel(varies)
-    canvas.logarithmic(figure.axes[0], "y")  # which the panels share
-    return {"scaling": figure}
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, varies in zip(panels, ("states", "dimension"), strict=True):
+        axes.set(xlabel=varies, xscale="log")
+        _needed(axes, table[table.varies == varies], "model", "size")
+    canvas.logarithmic(panels[0], "y")  # which the panels share
+    return figure
 
 
-def _lock(rows: list[Row]) -> dict[str, Figure]:
+def _lock(table: pd.DataFrame) -> Figure:
     figure = Figure((5.5, 3.6), layout="constrained")
-    axes = figure.subplots()
-    _needed(axes, rows, "method", "horizon", "linear")
-    axes.set_xlabel("horizon H")
+    axes = figure.add_subplot(xlabel="horizon H")
+    _needed(axes, table, "method", "horizon")
     canvas.logarithmic(axes, "y")
-    return {"lock": figure}
+    return figure
 
 
-def _needed(axes: Axes, rows: list[Row], series: str, x: str, scale: str) -> None:
+def _needed(axes: Axes, table: pd.DataFrame, series: str, x: str) -> None:
     """Medians as lines, and quartiles as bands."""
-    for name in dict.fromkeys(row[series] for row in rows):
-        columns = (x, "lower_quartile", "median", "upper_quartile")
-        at, low, median, high = np.array(
-            [[row[c] for c in columns] for row in rows if row[series] == name], float
-        ).T
-        (line,) = axes.plot(at, median, "o-", label=name)
-        axes.fill_between(at, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-    axes.set(xscale=scale, ylabel="trajectories needed")
-    ticks = sorted({row[x] for row in rows})
-    axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
+    for name, rows in table.groupby(series, sort=False):
+        low, median, high = rows[["lower_quartile", "median", "upper_quartile"]].to_numpy(float).T
+        (line,) = axes.plot(rows[x], median, "o-", label=name)
+        axes.fill_between(rows[x], low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    axes.set_ylabel("trajectories needed")
+    axes.set_xticks(table[x].unique(), [f"{tick:,}" for tick in table[x].unique()])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.legend()

@@ -8,6 +8,7 @@ import numpy as np
 
 from coherl.bilinear.interface import Hypothesis, HypothesisClass, Policy
 from coherl.bilinear.worlds import World
+from coherl.errors import require
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Problem:
     form: Form | None = None
     iterations: int = 30  # the default T
     batch_size: int = 10_000  # the default m
+
+    def __post_init__(self) -> None:
+        ours, theirs = self.hypotheses.horizon, self.world.horizon
+        require(ours == theirs, f"The class has a horizon of {ours}, and the world of {theirs}.")
 
     def policy(self, f: Hypothesis) -> Policy:
         return partial(self.hypotheses.policy, f)

@@ -1,16 +1,16 @@
 """What BiLin-UCB promises, measured over seeds. A study is a list of settings, each with one trial for each seed."""
 
 import bisect
+import dataclasses
+import math
 import time
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import numpy as np
 
 from coherl.bilinear import experiment
 from coherl.bilinear.algorithm import groups
-from coherl.bilinear.finite import DiscreteClass
 from coherl.bilinear.models import MODELS, make
 from coherl.bilinear.problem import Problem
 from coherl.bilinear.trajectory_tree import trajectory_tree
@@ -24,19 +24,17 @@ SCALING_ITERATIONS = 40  # the same at every size, so that no growth is built in
 ROUNDING = 1e-9
 CONTINUOUS = "linear-bandit, continuous"
 
-SCALING = {
-    ("linear-mdp", "states"): (20, 200, 2000),
-    ("block-mdp", "states"): (20, 200, 2000),
-    ("linear-mdp", "dimension"): (2, 4, 8, 16, 32),
-    (CONTINUOUS, "dimension"): (2, 4, 8, 16, 32),
-}
-LOCK_HORIZONS = (2, 4, 6, 8, 10, 12, 14)
-
-
-class Study(NamedTuple):
-    settings: list[Row]
-    trial: Callable[..., Any]  # from a seed, and a setting as keywords
-    summarize: Callable[[list[Any]], Row]  # the trials of one setting
+SCALING = [
+    {"model": model, "varies": varies, "size": size}
+    for varies, models, sizes in (
+        ("states", ("linear-mdp", "block-mdp"), (20, 200, 2000)),
+        ("dimension", ("linear-mdp", CONTINUOUS), (2, 4, 8, 16, 32)),
+    )
+    for model in models
+    for size in sizes
+]
+METHODS = ("BiLin-UCB", "trajectory tree")
+LOCKS = [{"method": method, "horizon": h} for method in METHODS for h in range(2, 15, 2)]
 
 
 def run(study: str, seeds: range) -> list[Row]:
@@ -96,8 +94,7 @@ def _tally(trials: list[Row]) -> Row:
 
 
 def _needed_by_bilin_ucb(problem: Problem, seed: int, iterations: int) -> int | None:
-    # Skips the potential.
-    unscored = Problem(problem.hypotheses, problem.world, problem.truth, problem.dimension)
+    unscored = dataclasses.replace(problem, form=None)  # which skips the potential
 
     def succeeds(batch_size: int) -> bool:
         result = experiment.run(unscored, seed=seed, iterations=iterations, batch_size=batch_size)
@@ -115,49 +112,26 @@ def _needed_on_lock(seed: int, method: str, horizon: int) -> int | None:
     lock = make("combination-lock", seed, horizon=horizon)
     if method == "BiLin-UCB":
         return _needed_by_bilin_ucb(lock, seed, lock.iterations)
-    choose = partial(
-        trajectory_tree, cast(DiscreteClass, lock.hypotheses), lock.world.environment()
-    )
-    # Only the true combination is worth anything.
-    return least_budget(
-        lambda n: choose(n, np.random.default_rng([seed, experiment.LEARNER_STREAM])) == lock.truth
-    )
+    hypotheses: Any = lock.hypotheses
+
+    def succeeds(episodes: int) -> bool:  # only the true combination is worth anything
+        rng = np.random.default_rng([seed, experiment.LEARNER_STREAM])
+        return trajectory_tree(hypotheses, lock.world.environment(), episodes, rng) == lock.truth
+
+    return least_budget(succeeds)
 
 
 def _quartiles(trials: list[int | None]) -> Row:
     """A seed that no budget solved counts as infinite."""
-    needed = np.array([trial or np.inf for trial in trials])
+    ordered = sorted(trials, key=lambda trial: trial or math.inf)
     levels = {"lower_quartile": 0.25, "median": 0.5, "upper_quartile": 0.75}
-    values = np.quantile(needed, list(levels.values()), method="inverted_cdf")
-    quartiles = {
-        name: int(value) if np.isfinite(value) else None
-        for name, value in zip(levels, values, strict=True)
-    }
-    return {**quartiles, "unsolved": trials.count(None)}
+    ranks = {name: math.ceil(level * len(trials)) - 1 for name, level in levels.items()}
+    return {name: ordered[rank] for name, rank in ranks.items()} | {"unsolved": trials.count(None)}
 
 
-STUDIES = {
-    "defaults": Study(
-        settings=[{"model": model} for model in (*MODELS, CONTINUOUS)],
-        trial=_with_defaults,
-        summarize=_tally,
-    ),
-    "scaling": Study(
-        settings=[
-            {"model": model, "varies": varies, "size": n}
-            for (model, varies), sizes in SCALING.items()
-            for n in sizes
-        ],
-        trial=_needed_at_size,
-        summarize=_quartiles,
-    ),
-    "lock": Study(
-        settings=[
-            {"method": method, "horizon": h}
-            for method in ("BiLin-UCB", "trajectory tree")
-            for h in LOCK_HORIZONS
-        ],
-        trial=_needed_on_lock,
-        summarize=_quartiles,
-    ),
+# For each study: its settings; a trial, from a seed and a setting as keywords; and the summary of a setting's trials.
+STUDIES: dict[str, tuple[list[Row], Callable[..., Any], Callable[[list[Any]], Row]]] = {
+    "defaults": ([{"model": model} for model in (*MODELS, CONTINUOUS)], _with_defaults, _tally),
+    "scaling": (SCALING, _needed_at_size, _quartiles),
+    "lock": (LOCKS, _needed_on_lock, _quartiles),
 }

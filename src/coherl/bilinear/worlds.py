@@ -1,8 +1,8 @@
 """True models. They give the learner its samples, and give everyone else exact answers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -91,18 +91,16 @@ class TabularMDP(World):
 
     def backup(self, next_values: np.ndarray) -> np.ndarray:
         """[..., S, A] values of r + E V(s'), for next values [..., S]."""
-        return self.rewards + np.tensordot(
-            next_values @ self.emission.T, self.mixing, axes=(-1, -1)
-        )
+        return self.rewards + np.inner(next_values @ self.emission.T, self.mixing)
 
     def value(self, policy: Policy) -> float:
         return float((self.occupancy(policy) * self.rewards).sum())
 
     def optimal_value(self) -> float:
-        return self._value_of_choosing("max")
+        return self._value_of_choosing(np.max)
 
     def random_policy_value(self) -> float:
-        return self._value_of_choosing("mean")
+        return self._value_of_choosing(np.mean)
 
     def exact_batch(
         self, policy: Policy, h: int, estimation_policy: RandomPolicy | None = None
@@ -111,42 +109,31 @@ class TabularMDP(World):
         if estimation_policy is not None:
             pairs = pairs.sum(axis=1, keepdims=True) * estimation_policy(h, self._states)
         states, actions = np.nonzero(pairs)
-        limits.require_fits(
-            "The exact transitions",
-            visited_states_and_actions=len(states),
-            states=len(self.initial),
-        )
+        limits.require_fits("The exact transitions", visited_pairs=len(states), states=len(pairs))
         joint = pairs[states, actions, None] * self.mixing[states, actions] @ self.emission
         rows, next_states = np.nonzero(joint)
         states, actions = states[rows], actions[rows]
         # Rewards are at their means, which is exact for a discrepancy that is affine in the reward.
-        return Batch(
-            h, states, actions, self.rewards[states, actions], next_states, joint[rows, next_states]
-        )
+        rewards = self.rewards[states, actions]
+        return Batch(h, states, actions, rewards, next_states, joint[rows, next_states])
 
     def arrays(self, policy: Policy) -> dict[str, np.ndarray]:
-        if self.rewards.size * len(self.initial) <= MAX_SAVED_TRANSITIONS:
-            dynamics = {"transitions": self.mixing @ self.emission}
-        else:
-            dynamics = {"mixing": self.mixing, "emission": self.emission}
-        return {
-            **dynamics,
-            "rewards": self.rewards,
-            "initial": self.initial,
-            "policy": self._table(policy),
-        }
+        arrays = {"rewards": self.rewards, "initial": self.initial, "policy": self._table(policy)}
+        if self.rewards.size * len(self.initial) > MAX_SAVED_TRANSITIONS:
+            return arrays | {"mixing": self.mixing, "emission": self.emission}
+        return arrays | {"transitions": self.mixing @ self.emission}
 
-    @cached_property
+    @property
     def _states(self) -> np.ndarray:
         return np.arange(len(self.initial))
 
     def _table(self, policy: Policy) -> np.ndarray:
         return np.stack([policy(h, self._states) for h in range(self.horizon)])
 
-    def _value_of_choosing(self, reduction: str) -> float:
+    def _value_of_choosing(self, choose: Callable[..., np.ndarray]) -> float:
         values = np.zeros(len(self.initial))
         for _ in range(self.horizon):
-            values = getattr(self.backup(values), reduction)(axis=1)
+            values = choose(self.backup(values), axis=1)
         return float(self.initial @ values)
 
 

@@ -8,10 +8,9 @@ from scipy import linalg
 
 from coherl.bilinear import limits
 from coherl.bilinear.interface import Batch, Hypothesis, HypothesisClass
-from coherl.bilinear.models.common import REWARD_NOISE, Pick
+from coherl.bilinear.models import common
 from coherl.bilinear.models.linear import LinearClass
 from coherl.bilinear.problem import Form, Problem
-from coherl.bilinear.worlds import TabularMDP
 
 Weights = tuple[float, ...]
 
@@ -19,8 +18,12 @@ Weights = tuple[float, ...]
 class UnitBall(HypothesisClass):
     """The continuous class: every w of norm at most 1."""
 
-    def __init__(self, features: np.ndarray, noise: float) -> None:
-        self.features, self.horizon, self.noise = features, 1, noise  # features: [A, d]
+    def __init__(self, features: np.ndarray) -> None:
+        self.features, self.horizon, self.noise = (
+            features,
+            1,
+            common.REWARD_NOISE,
+        )  # features: [A, d]
 
     def q(
         self, hypotheses: np.ndarray, h: int, states: np.ndarray, actions: np.ndarray
@@ -69,18 +72,15 @@ class Ellipsoid:
     def updated(self, f: Weights, batches: list[Batch]) -> "Ellipsoid":
         (batch,) = batches
         x = np.bincount(batch.action, batch.weight, len(self.features)) @ self.features
-        return replace(
-            self, x=np.vstack([self.x, x]), y=np.append(self.y, batch.reward @ batch.weight)
-        )
+        y = batch.reward @ batch.weight
+        return replace(self, x=np.vstack([self.x, x]), y=np.append(self.y, y))
 
     @cached_property
     def _factor(self) -> np.ndarray:
         """[d+1, d+1] triangle of the ridge regression's QR. The Gram matrix would be singular for a tiny R."""
         prior = np.diag(np.append(np.ones(self.x.shape[1]), 0.0))
-        (triangle,) = linalg.qr(
-            np.vstack([np.column_stack([self.x, self.y]) / self.radius, prior]), mode="r"
-        )
-        return triangle[: len(prior)]
+        rows = np.column_stack([self.x, self.y]) / self.radius
+        return np.linalg.qr(np.vstack([rows, prior])).R
 
     @cached_property
     def _centre(self) -> np.ndarray:
@@ -92,7 +92,7 @@ class Ellipsoid:
 
 def linear_bandit(
     rng: np.random.Generator,
-    pick: Pick,
+    pick: common.Pick,
     *,
     actions: int = 200,
     dimension: int = 6,
@@ -107,16 +107,12 @@ def linear_bandit(
         limits.require_fits("The ellipsoid", dimension=dimension, dimension_again=dimension)
     features = _directions(rng, actions, dimension)
     weights = _directions(rng, hypotheses, dimension) * rng.uniform(0.5, 1, (hypotheses, 1))
-    one = np.ones(1)
     learner: UnitBall | LinearClass
-    if continuous:
-        learner = UnitBall(features, REWARD_NOISE)
-    else:
-        learner = LinearClass(features[None], weights[:, None], one)
+    learner = UnitBall(features) if continuous else LinearClass(features[None], weights[:, None])
 
     index = pick(hypotheses)
-    world = TabularMDP(
-        np.ones((1, actions, 1)), one[None], (features @ weights[index])[None], one, 1, REWARD_NOISE
+    world = common.mdp(
+        np.ones((1, actions, 1)), np.ones((1, 1)), (features @ weights[index])[None], 1
     )
 
     def w(g: Hypothesis) -> np.ndarray:
@@ -124,9 +120,7 @@ def linear_bandit(
 
     form = Form(w, phi=lambda f: features[learner.policy(f, 0, np.zeros(1, int))])
     truth = tuple(weights[index].tolist()) if continuous else index
-    return Problem(
-        learner, world, truth, dimension, form, iterations=6 * dimension, batch_size=2000
-    )
+    return Problem(learner, world, truth, dimension, form, 6 * dimension, batch_size=2000)
 
 
 def _directions(rng: np.random.Generator, count: int, dimension: int) -> np.ndarray:

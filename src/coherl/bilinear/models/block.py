@@ -11,18 +11,8 @@ import numpy as np
 from coherl.bilinear import limits
 from coherl.bilinear.finite import DiscreteClass, greedy_values
 from coherl.bilinear.interface import Batch
-from coherl.bilinear.models.common import (
-    REWARD_NOISE,
-    Pick,
-    delayed_rewards,
-    members,
-    next_values,
-    peaked,
-    plan,
-    uniform,
-)
+from coherl.bilinear.models import common
 from coherl.bilinear.problem import Form, Problem
-from coherl.bilinear.worlds import TabularMDP
 from coherl.errors import require
 
 DECODERS = 10
@@ -34,7 +24,8 @@ class BlockClass(DiscreteClass):
     def __init__(self, decoders: np.ndarray, tables: np.ndarray, count: int) -> None:
         self.decoders, self.tables = decoders, tables  # [DECODERS, S] and [M, H, d, A]
         _, horizon, _, actions = tables.shape
-        super().__init__(count, horizon, actions, uniform(decoders.shape[1]), REWARD_NOISE)
+        initial = common.uniform(decoders.shape[1])
+        super().__init__(count, horizon, actions, initial, common.REWARD_NOISE)
         self.estimation_policy = partial(_uniform_action, actions)
         self.noise *= np.sqrt(actions)  # the importance weight is A, with probability 1/A
 
@@ -53,9 +44,8 @@ class BlockClass(DiscreteClass):
         greedy = which[:, None], np.arange(q.shape[1]), q.argmax(axis=2)
         errors = greedy_values(q) * flow[greedy].sum(axis=2) - reward[greedy]  # [G, d]
         if batch.h + 1 < self.horizon:
-            errors -= np.einsum(
-                "gzy,gy->gz", flow[greedy], greedy_values(self.tables[table, batch.h + 1])
-            )
+            later = greedy_values(self.tables[table, batch.h + 1])  # [G, d]
+            errors -= np.einsum("gzy,gy->gz", flow[greedy], later)
         return self.actions * errors.sum(axis=1)
 
     def _tally(self, hidden: np.ndarray, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
@@ -73,7 +63,7 @@ class BlockClass(DiscreteClass):
 
 def block_mdp(
     rng: np.random.Generator,
-    pick: Pick,
+    pick: common.Pick,
     *,
     states: int = 60,
     actions: int = 3,
@@ -86,56 +76,36 @@ def block_mdp(
         states >= dimension,
         f"block-mdp needs at least as many states as hidden states, {dimension}.",
     )
-    limits.require_searchable(hypotheses, horizon * states * actions)
+    common.require_low_rank(hypotheses, horizon, states, actions, dimension)
     count = -(-hypotheses // DECODERS)
     limits.require_fits(
         "The hidden MDPs", models=count, dimension=dimension, actions=actions, next_states=dimension
     )
-    limits.require_fits("The dynamics", states=states, actions=actions, dimension=dimension)
-    limits.require_fits("A policy's occupancy", horizon=horizon, states=states, actions=actions)
-    transitions = peaked(rng, count, dimension, actions, dimension)
-    rewards = delayed_rewards(rng, count, dimension, actions)
-    tables = plan(
-        lambda values: rewards + np.einsum("mzay,my->mza", transitions, values),
-        count,
-        dimension,
-        horizon,
-    )
+    transitions = common.peaked(rng, count, dimension, actions, dimension)
+    rewards = common.delayed_rewards(rng, count, dimension, actions)
+
+    def backup(values: np.ndarray) -> np.ndarray:
+        return rewards + np.einsum("mzay,my->mza", transitions, values)
+
+    tables = common.plan(backup, count, dimension, horizon)
     decoders = rng.permuted(np.tile(np.arange(states) % dimension, (DECODERS, 1)), axis=1)
     learner = BlockClass(decoders, tables, hypotheses)
 
     truth = pick(hypotheses)
     model, hidden = truth // DECODERS, decoders[truth % DECODERS]
-    emission = members(hidden, dimension)
-    world = TabularMDP(
-        transitions[model, hidden],
-        emission,
-        rewards[model, hidden],
-        uniform(states),
-        horizon,
-        REWARD_NOISE,
-    )
+    emission = common.members(hidden, dimension)
+    world = common.mdp(transitions[model, hidden], emission, rewards[model, hidden], horizon)
 
     def w(g: int) -> np.ndarray:
         q = tables[g // DECODERS][:, decoders[g % DECODERS]]  # [H, S, A]
-        errors = np.take_along_axis(
-            q - world.backup(next_values(q)), q.argmax(axis=2)[..., None], axis=2
-        )
-        return errors[..., 0] @ emission.T
+        errors = q - world.backup(common.next_values(q))
+        return np.take_along_axis(errors, q.argmax(axis=2, keepdims=True), 2)[..., 0] @ emission.T
 
     def phi(f: int) -> np.ndarray:
         return world.occupancy(partial(learner.policy, f)).sum(axis=2) @ (emission > 0).T
 
-    iterations = max(20, 3 * dimension)
-    return Problem(
-        learner,
-        world,
-        truth,
-        dimension,
-        Form(w, phi),
-        iterations,
-        batch_size=10_000 * (horizon + 1),
-    )
+    iterations, batch_size = max(20, 3 * dimension), 10_000 * (horizon + 1)
+    return Problem(learner, world, truth, dimension, Form(w, phi), iterations, batch_size)
 
 
 def _uniform_action(actions: int, h: int, states: np.ndarray) -> np.ndarray:

@@ -4,12 +4,30 @@ from collections.abc import Callable
 
 import numpy as np
 
+from coherl.bilinear import limits
 from coherl.bilinear.finite import greedy_values
+from coherl.bilinear.worlds import TabularMDP
 
 Pick = Callable[[int], int]  # the size of the class -> the index of the truth
 
 REWARD_NOISE = 0.3
 ACTION_REWARD = 0.2  # beside 1 for the state
+
+
+def require_q_tables(hypotheses: int, **axes: int) -> None:
+    limits.require_searchable(hypotheses)
+    limits.require_fits("The Q tables", hypotheses=hypotheses, **axes)
+
+
+def require_low_rank(hypotheses: int, horizon: int, states: int, actions: int, rank: int) -> None:
+    limits.require_searchable(hypotheses, horizon * states * actions)
+    limits.require_fits("The dynamics", states=states, actions=actions, dimension=rank)
+    limits.require_fits("A policy's occupancy", horizon=horizon, states=states, actions=actions)
+
+
+def mdp(mixing: np.ndarray, emission: np.ndarray, rewards: np.ndarray, horizon: int) -> TabularMDP:
+    """With noisy rewards, and any state as likely a start as another."""
+    return TabularMDP(mixing, emission, rewards, uniform(len(rewards)), horizon, REWARD_NOISE)
 
 
 def uniform(count: int) -> np.ndarray:

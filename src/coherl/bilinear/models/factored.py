@@ -17,7 +17,7 @@ import numpy as np
 from coherl.bilinear import limits
 from coherl.bilinear.finite import TabularClass, greedy_values
 from coherl.bilinear.interface import Batch
-from coherl.bilinear.models.common import Pick, next_values, plan, uniform
+from coherl.bilinear.models import common
 from coherl.bilinear.problem import Form, Problem
 from coherl.bilinear.worlds import TabularMDP
 from coherl.errors import require
@@ -32,11 +32,10 @@ class FactoredClass(TabularClass):
         parts = list(limits.chunks(np.arange(count), rewards.size * 2**n))
 
         def backup(values: np.ndarray) -> np.ndarray:
-            return rewards + np.concatenate(
-                [[*self._averaged(part, values[part])][-1][..., 0] for part in parts]
-            )
+            means = [[*self._averaged(part, values[part])][-1][..., 0] for part in parts]
+            return rewards + np.concatenate(means)
 
-        super().__init__(plan(backup, count, 2**n, horizon), uniform(2**n))
+        super().__init__(common.plan(backup, count, 2**n, horizon), common.uniform(2**n))
         # Bit i's term has mean 0 given the earlier bits, and deviates by at most half the most that it can add to V.
         values = greedy_values(self.tables[:, 1:]).reshape(count, horizon - 1, *[2] * n)
         influence = [np.abs(np.diff(values, axis=2 + i)).max(initial=0.0) for i in range(n)]
@@ -48,11 +47,10 @@ class FactoredClass(TabularClass):
 
     def influences(self, f: int, batch: Batch) -> tuple[np.ndarray, float]:
         """The mean D_i at each table entry, [n * 4 * A], and the mean of sum_i s'_i D_i."""
-        n, values = self.bits.shape[1], next_values(self.tables[f])[batch.h]
+        n, values = self.bits.shape[1], common.next_values(self.tables[f])[batch.h]
         by_entry, observed = np.empty((n, 4 * self.actions)), 0.0
-        for i, averaged in zip(
-            reversed(range(n)), self._averaged(np.array([f]), values[None]), strict=False
-        ):
+        stages = self._averaged(np.array([f]), values[None])
+        for i, averaged in zip(reversed(range(n)), stages, strict=False):
             # [S, A, settings of the earlier bits]
             gains = averaged[0, ..., 1::2] - averaged[0, ..., ::2]
             weighted = batch.weight * gains[batch.state, batch.action, batch.next_state >> (n - i)]
@@ -79,7 +77,7 @@ class FactoredClass(TabularClass):
 
 def factored_mdp(
     rng: np.random.Generator,
-    pick: Pick,
+    pick: common.Pick,
     *,
     states: int = 64,
     actions: int = 3,
@@ -92,10 +90,7 @@ def factored_mdp(
         states == 2**n and n >= 2,
         f"factored-mdp needs 4, 8, 16 or another power of 2 of states, not {states}.",
     )
-    limits.require_searchable(hypotheses)
-    limits.require_fits(
-        "The Q tables", hypotheses=hypotheses, horizon=horizon, states=states, actions=actions
-    )
+    common.require_q_tables(hypotheses, horizon=horizon, states=states, actions=actions)
     limits.require_fits(
         "The models", hypotheses=hypotheses, states=states, actions=actions, next_states=states
     )
@@ -109,7 +104,7 @@ def factored_mdp(
     truth = pick(hypotheses)
     on = learner.next_bit_chances(np.array([truth]))[0].swapaxes(1, 2)[:, :, None]  # [S, A, 1, n]
     transitions = np.where(learner.bits, on, 1 - on).prod(axis=3)
-    world = TabularMDP(transitions, np.eye(states), rewards, uniform(states), horizon)
+    world = TabularMDP(transitions, np.eye(states), rewards, common.uniform(states), horizon)
 
     def phi(f: int) -> np.ndarray:
         batches = (world.exact_batch(partial(learner.policy, f), h) for h in range(horizon))

@@ -7,14 +7,7 @@ import numpy as np
 
 from coherl.bilinear import limits
 from coherl.bilinear.finite import DiscreteClass, greedy_values
-from coherl.bilinear.models.common import (
-    REWARD_NOISE,
-    Pick,
-    delayed_rewards,
-    members,
-    peaked,
-    uniform,
-)
+from coherl.bilinear.models import common
 from coherl.bilinear.problem import Form, Problem
 from coherl.bilinear.worlds import TabularMDP
 from coherl.errors import require
@@ -26,9 +19,10 @@ STAKES = np.linspace(0.5, 1.5, 4)
 class LinearClass(DiscreteClass):
     """Q_g(h, s, a) = <weights[g, h], features[s, a]>."""
 
-    def __init__(self, features: np.ndarray, weights: np.ndarray, initial: np.ndarray) -> None:
+    def __init__(self, features: np.ndarray, weights: np.ndarray) -> None:
         self.features, self.weights = features, weights  # [S, A, d] and [F, H, d]
-        super().__init__(len(weights), weights.shape[1], features.shape[1], initial, REWARD_NOISE)
+        (count, horizon, _), (states, actions, _) = weights.shape, features.shape
+        super().__init__(count, horizon, actions, common.uniform(states), common.REWARD_NOISE)
 
     def action_values(self, hypotheses: np.ndarray, h: int, states: np.ndarray) -> np.ndarray:
         return _action_values(self.weights[hypotheses, h], self.features[states])
@@ -57,15 +51,15 @@ class _Candidates:
         )
         # What does not depend on the number of states is drawn first, so a seed is the same task at every size.
         rank, home = np.divmod(np.arange(d), regions)
-        rewards = delayed_rewards(rng, count, regions, rank[-1] + 1)[:, home, rank]
-        destinations = peaked(rng, count, d, regions)
+        rewards = common.delayed_rewards(rng, count, regions, rank[-1] + 1)[:, home, rank]
+        destinations = common.peaked(rng, count, d, regions)
 
         region = np.arange(states) % regions
         order = rng.permuted(np.tile(np.arange(actions), (states, 1)), axis=1)
         main = region[:, None] + regions * (order % np.bincount(home)[region, None])  # [S, A]
         one_hot = main[..., None] == np.arange(d)
-        features = (1 - OWN_SHARE) * one_hot + OWN_SHARE * peaked(rng, states, actions, d)
-        return _Candidates(features, members(region, regions), rewards, destinations)
+        features = (1 - OWN_SHARE) * one_hot + OWN_SHARE * common.peaked(rng, states, actions, d)
+        return _Candidates(features, common.members(region, regions), rewards, destinations)
 
     def backup(self, models: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """T(w) for weights [G, d], each in its own one of `models` [G]."""
@@ -75,6 +69,7 @@ class _Candidates:
     def optimal_weights(self, horizon: int) -> np.ndarray:
         """[F, H, d]"""
         count, d = self.rewards.shape
+        limits.require_fits("The weights", hypotheses=count, horizon=horizon, dimension=d)
         weights = np.zeros((count, horizon + 1, d))
         for part in limits.chunks(np.arange(count), self.features[..., 0].size):
             for h in reversed(range(horizon)):
@@ -89,16 +84,14 @@ class _Candidates:
             return learner.weights[g] - self.backup(np.full(horizon, truth), following)
 
         def phi(f: int) -> np.ndarray:
-            return np.tensordot(
-                world.occupancy(partial(learner.policy, f)), learner.features, axes=2
-            )
+            return np.tensordot(world.occupancy(partial(learner.policy, f)), learner.features)
 
         return Problem(learner, world, truth, d, Form(w, phi), iterations=max(20, 3 * d))
 
 
 def linear_mdp(
     rng: np.random.Generator,
-    pick: Pick,
+    pick: common.Pick,
     *,
     states: int = 100,
     actions: int = 4,
@@ -111,20 +104,19 @@ def linear_mdp(
         states >= dimension,
         f"linear-mdp needs at least as many states as its dimension, {dimension}.",
     )
-    _require_small(hypotheses, horizon, states, actions, dimension)
+    common.require_low_rank(hypotheses, horizon, states, actions, dimension)
     models = _Candidates.draw(rng, hypotheses, states, actions, dimension)
-    learner = LinearClass(models.features, models.optimal_weights(horizon), uniform(states))
+    learner = LinearClass(models.features, models.optimal_weights(horizon))
 
     truth = pick(hypotheses)
     emission = models.destinations[truth] @ models.regions
-    rewards = models.features @ models.rewards[truth]
-    world = TabularMDP(models.features, emission, rewards, uniform(states), horizon, REWARD_NOISE)
+    world = common.mdp(models.features, emission, models.features @ models.rewards[truth], horizon)
     return models.problem(learner, world, truth)
 
 
 def linear_bellman_complete(
     rng: np.random.Generator,
-    pick: Pick,
+    pick: common.Pick,
     *,
     states: int = 100,
     actions: int = 4,
@@ -144,11 +136,11 @@ def linear_bellman_complete(
         states % levels == 0 and places >= dimension,
         f"linear-bellman-complete needs a multiple of {levels} states, and at least {levels * dimension}.",
     )
-    _require_small(hypotheses, horizon, states, actions, levels * dimension)
+    common.require_low_rank(hypotheses, horizon, states, actions, levels * dimension)
     models = _Candidates.draw(rng, hypotheses, places, actions, dimension)
     place, level = np.divmod(np.arange(states), levels)
     features = STAKES[level, None, None] * models.features[place]
-    learner = LinearClass(features, models.optimal_weights(horizon), uniform(states))
+    learner = LinearClass(features, models.optimal_weights(horizon))
 
     stay = np.eye(levels)
     move = (np.eye(levels, k=1) + np.eye(levels, k=-1)) / 2
@@ -159,9 +151,7 @@ def linear_bellman_complete(
 
     truth = pick(hypotheses)
     emission = np.kron(models.destinations[truth] @ models.regions, stay)
-    world = TabularMDP(
-        mixing, emission, features @ models.rewards[truth], uniform(states), horizon, REWARD_NOISE
-    )
+    world = common.mdp(mixing, emission, features @ models.rewards[truth], horizon)
     return models.problem(learner, world, truth)
 
 
@@ -171,10 +161,3 @@ def _action_values(weights: np.ndarray, features: np.ndarray) -> np.ndarray:
     # Actions lead in memory, where the maximum over them is quick.
     values = features.swapaxes(0, 1).reshape(-1, d) @ weights.T  # [A * n, G]
     return values.reshape(actions, states, len(weights)).T
-
-
-def _require_small(hypotheses: int, horizon: int, states: int, actions: int, rank: int) -> None:
-    limits.require_searchable(hypotheses, horizon * states * actions)
-    limits.require_fits("The dynamics", states=states, actions=actions, rank=rank)
-    limits.require_fits("The weights", hypotheses=hypotheses, horizon=horizon, rank=rank)
-    limits.require_fits("A policy's occupancy", horizon=horizon, states=states, actions=actions)

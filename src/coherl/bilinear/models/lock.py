@@ -26,9 +26,7 @@ class CombinationClass(DiscreteClass):
         # The chance that a right digit moves the lock on.
         self.chance = BEST_VALUE ** (1 / max(horizon - 1, 1))
         self.values = self.chance ** np.arange(horizon)[::-1]
-        super().__init__(
-            actions**horizon, horizon, actions, np.eye(horizon + 1)[0], reward_noise=0.0
-        )
+        super().__init__(actions**horizon, horizon, actions, np.eye(horizon + 1)[0], reward_noise=0)
 
     def action_values(self, hypotheses: np.ndarray, h: int, states: np.ndarray) -> np.ndarray:
         digits = hypotheses // self.place_values[h] % self.actions
@@ -53,13 +51,10 @@ def combination_lock(
     world = TabularMDP(transitions, np.eye(horizon + 1), rewards, np.eye(horizon + 1)[0], horizon)
 
     def w(g: int) -> np.ndarray:
-        q = np.concatenate(
-            [learner.action_values(np.array([g]), h, states) for h in range(horizon)]
-        )
+        q = np.vstack([learner.action_values(np.array([g]), h, states) for h in range(horizon)])
         return (q - world.backup(next_values(q)))[steps, steps]
 
     form = Form(w, lambda f: world.occupancy(partial(learner.policy, f))[steps, steps])
     iterations = horizon * (actions - 1) + 1  # each iteration rules out a digit
-    return Problem(
-        learner, world, truth, actions, form, iterations, batch_size=20 * (iterations + 10)
-    )
+    batch_size = 20 * (iterations + 10)
+    return Problem(learner, world, truth, actions, form, iterations, batch_size)

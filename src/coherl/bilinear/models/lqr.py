@@ -44,9 +44,8 @@ class _Solution:
             m[..., h, :, :] = now = np.diag(_costs(n, size)) + future
             gains[..., h, :, :] = gain = -np.linalg.solve(now[..., n:, n:], now[..., n:, :n])
             p[..., h, :, :] = now[..., :n, :n] + now[..., :n, n:] @ gain
-            offsets[..., h] = offsets[..., h + 1] + PROCESS_NOISE**2 * np.linalg.trace(
-                p[..., h + 1, :, :]
-            )
+            noise_cost = PROCESS_NOISE**2 * np.linalg.trace(p[..., h + 1, :, :])
+            offsets[..., h] = offsets[..., h + 1] + noise_cost
         return _Solution(m, p, gains, offsets)
 
     def start_values(self) -> np.ndarray:
@@ -58,9 +57,8 @@ class QuadraticClass(FiniteClass):
 
     def __init__(self, dynamics: np.ndarray, horizon: int) -> None:
         self.solution = _Solution.of(dynamics, horizon)
-        super().__init__(
-            self.solution.start_values(), horizon, _largest_deviation(dynamics, self.solution)
-        )
+        noise = _largest_deviation(dynamics, self.solution)
+        super().__init__(self.solution.start_values(), horizon, noise)
 
     def q(
         self, hypotheses: np.ndarray, h: int, states: np.ndarray, actions: np.ndarray
@@ -104,9 +102,8 @@ class Regulator(World):
         ) -> tuple[np.ndarray, np.ndarray]:
             return self._outcome(np.hstack([states, actions]), rng.standard_normal(states.shape))
 
-        return Environment(
-            lambda count, rng: rng.standard_normal((count, len(self.dynamics))), step
-        )
+        n = len(self.dynamics)
+        return Environment(lambda count, rng: rng.standard_normal((count, n)), step)
 
     def moments(self, policy: Policy, action_variance: float = 0.0) -> np.ndarray:
         """[H, n + k, n + k] E zz' at each step, where the policy's actions have added noise of that variance."""
@@ -126,17 +123,15 @@ class Regulator(World):
 
     def random_policy_value(self) -> float:
         n, size = self.dynamics.shape
-        return self._total_reward(
-            self.moments(lambda h, states: np.zeros((len(states), size - n)), 1.0)
-        )
+        moments = self.moments(lambda h, states: np.zeros((len(states), size - n)), 1.0)
+        return self._total_reward(moments)
 
     def exact_batch(
         self, policy: Policy, h: int, estimation_policy: RandomPolicy | None = None
     ) -> Batch:
         """4n points with the mean and covariance of (x, noise), over which any quadratic averages exactly."""
         require(
-            estimation_policy is None,
-            "The regulator's actions are continuous: use the greedy policy.",
+            not estimation_policy, "The regulator's actions are continuous: use the greedy policy."
         )
         n = len(self.dynamics)
         root = linalg.block_diag(linalg.cholesky(self.moments(policy)[h, :n, :n]), np.eye(n))
@@ -159,9 +154,8 @@ class Regulator(World):
         }
 
     def _outcome(self, z: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return -np.square(z) @ _costs(
-            *self.dynamics.shape
-        ), z @ self.dynamics.T + PROCESS_NOISE * noise
+        rewards = -np.square(z) @ _costs(*self.dynamics.shape)
+        return rewards, z @ self.dynamics.T + PROCESS_NOISE * noise
 
     def _gains(self, policy: Policy) -> np.ndarray:
         return np.stack([policy(h, np.eye(len(self.dynamics))).T for h in range(self.horizon)])
@@ -192,9 +186,8 @@ def lqr(
     )
     left, _, right = np.linalg.svd(rng.normal(size=(hypotheses, states, states)))
     a = left @ right * rng.uniform(0.9, 1.1, (hypotheses, 1, 1))
-    dynamics = np.concatenate(
-        [a, rng.normal(0, 0.5 / np.sqrt(states), (hypotheses, states, actions))], axis=2
-    )
+    b = rng.normal(0, 0.5 / np.sqrt(states), (hypotheses, states, actions))
+    dynamics = np.concatenate([a, b], axis=2)
     learner = QuadraticClass(dynamics, horizon)
 
     truth = pick(hypotheses)
@@ -226,8 +219,7 @@ def _largest_deviation(dynamics: np.ndarray, solution: _Solution) -> float:
         for h, gain in enumerate(np.roll(solution.gains, shift, axis=0).swapaxes(0, 1)):
             loop, p = dynamics[..., :n] + dynamics[..., n:] @ gain, solution.p[:, h + 1]
             drift = loop @ state @ loop.mT
-            variance = PROCESS_NOISE**2 * np.linalg.trace(
-                p @ p @ (4 * drift + 2 * PROCESS_NOISE**2 * identity)
-            )
+            spread = 4 * drift + 2 * PROCESS_NOISE**2 * identity
+            variance = PROCESS_NOISE**2 * np.linalg.trace(p @ p @ spread)
             largest, state = max(largest, variance.max()), drift + PROCESS_NOISE**2 * identity
     return float(np.sqrt(largest))

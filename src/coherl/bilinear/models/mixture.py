@@ -10,17 +10,8 @@ import numpy as np
 from coherl.bilinear import limits
 from coherl.bilinear.finite import TabularClass, totals
 from coherl.bilinear.interface import Batch
-from coherl.bilinear.models.common import (
-    REWARD_NOISE,
-    Pick,
-    delayed_rewards,
-    next_values,
-    peaked,
-    plan,
-    uniform,
-)
+from coherl.bilinear.models import common
 from coherl.bilinear.problem import Form, Problem
-from coherl.bilinear.worlds import TabularMDP
 
 
 class MixtureClass(TabularClass):
@@ -37,7 +28,8 @@ class MixtureClass(TabularClass):
                 mixed += np.tensordot(weight[:, None] * values, transition, axes=(1, 2))
             return mixed
 
-        super().__init__(plan(backup, len(weights), states, horizon), uniform(states), REWARD_NOISE)
+        tables = common.plan(backup, len(weights), states, horizon)
+        super().__init__(tables, common.uniform(states), common.REWARD_NOISE)
 
     def forecasts(self, values: np.ndarray) -> np.ndarray:
         """[d, S * A] values of psi(s, a) + sum_s' phi(s, a, s') V(s')."""
@@ -45,7 +37,7 @@ class MixtureClass(TabularClass):
 
     def discrepancy(self, f: int, hypotheses: np.ndarray, batch: Batch) -> np.ndarray:
         """What g's model expects of r + V_f(s'), less what happened. The values are f's, which keeps it linear in g."""
-        values = next_values(self.tables[f])[batch.h]
+        values = common.next_values(self.tables[f])[batch.h]
         pairs, weight = totals(batch.state * self.actions + batch.action, batch.weight)
         expected = self.weights[hypotheses] @ (self.forecasts(values)[:, pairs] @ weight)
         return expected - (batch.reward + values[batch.next_state]) @ batch.weight
@@ -53,7 +45,7 @@ class MixtureClass(TabularClass):
 
 def linear_mixture(
     rng: np.random.Generator,
-    pick: Pick,
+    pick: common.Pick,
     *,
     states: int = 30,
     actions: int = 4,
@@ -62,34 +54,25 @@ def linear_mixture(
     hypotheses: int = 2000,
 ) -> Problem:
     """The known MDPs are random, and so are the hypotheses, on the simplex."""
-    limits.require_searchable(hypotheses)
-    limits.require_fits(
-        "The Q tables", hypotheses=hypotheses, horizon=horizon, states=states, actions=actions
-    )
+    common.require_q_tables(hypotheses, horizon=horizon, states=states, actions=actions)
     limits.require_fits(
         "The known MDPs", dimension=dimension, states=states, actions=actions, next_states=states
     )
     limits.require_fits("The weights", hypotheses=hypotheses, dimension=dimension)
     weights = rng.dirichlet(np.full(dimension, 0.5), hypotheses)
-    transitions = peaked(rng, dimension, states, actions, states)
-    rewards = delayed_rewards(rng, dimension, states, actions)
+    transitions = common.peaked(rng, dimension, states, actions, states)
+    rewards = common.delayed_rewards(rng, dimension, states, actions)
     learner = MixtureClass(transitions, rewards, weights, horizon)
 
     truth = pick(hypotheses)
     mixed = partial(np.tensordot, weights[truth], axes=1)
-    world = TabularMDP(
-        mixed(transitions), np.eye(states), mixed(rewards), uniform(states), horizon, REWARD_NOISE
-    )
+    world = common.mdp(mixed(transitions), np.eye(states), mixed(rewards), horizon)
 
     def phi(f: int) -> np.ndarray:
-        steps = zip(
-            next_values(learner.tables[f]), world.occupancy(partial(learner.policy, f)), strict=True
-        )
-        return np.stack(
-            [learner.forecasts(values) @ occupancy.ravel() for values, occupancy in steps]
-        )
+        occupancy = world.occupancy(partial(learner.policy, f))
+        steps = zip(common.next_values(learner.tables[f]), occupancy, strict=True)
+        return np.stack([learner.forecasts(values) @ chance.ravel() for values, chance in steps])
 
     form = Form(lambda g: np.tile(weights[g], (horizon, 1)), phi)
-    return Problem(
-        learner, world, truth, dimension, form, iterations=max(20, 3 * dimension), batch_size=50_000
-    )
+    iterations = max(20, 3 * dimension)
+    return Problem(learner, world, truth, dimension, form, iterations, batch_size=50_000)
