@@ -165,17 +165,21 @@ def test_a_binding_reaches_the_default_torso(tmp_path, game, binding, torso):
         "Agent.batch_size = 3e9", "Agent.target_period_updates = 3e9", "Agent.n_step = 3e9", "NatureTorso.width = 3e9",
         "Quantile.online_samples = 3e9", "Quantile.cosines = 3e9", "Online.replay_frames = 3e9",
         "Categorical.atoms = 3e9\nAgent.head = @Categorical()", "Evaluation.max_envs = 3e9\nEvaluation.episodes = 3e9",
-        "MlpTorso.hidden = [3e9]\nAgent.torso = @MlpTorso()", "Offline.dispatch_updates = 3e9\nOffline.data = '{data}'",
+        "MlpTorso.hidden = [3e9]\nAgent.torso = @MlpTorso()", "Offline.dispatch_updates = 3e9",
     ],
 )  # fmt: skip
-def test_a_huge_number_is_refused_with_its_limit(tmp_path, breakout, binding):
-    loaded = config.load(
-        bindings=[binding.format(data=breakout)], values={"Environment.game": "Breakout"}
-    )
+def test_a_huge_number_is_refused_with_its_limit(binding):
     with pytest.raises(
         UserError, match=rf"{binding.split()[0]} must (be at most|have 1 to) [\d,]+"
     ):
-        launch.request(loaded, tmp_path)
+        config.load(bindings=["Agent.torso = @NatureTorso()", binding])
+
+
+def test_a_run_too_long_to_count_is_refused_but_unused_environments_are_not(tmp_path):
+    values = {"Environment.game": "Breakout", "Run.iterations": 8590, "Evaluation.max_envs": 10**4}
+    with pytest.raises(UserError, match=r"limited to 2\^31 steps"):
+        launch.request(config.load(values=values), tmp_path)
+    launch.request(config.load(values=values | {"Run.iterations": 8589}), tmp_path)
 
 
 SUBCLASSES = """

@@ -1,7 +1,7 @@
 """The settings of a run, as frozen values. Each class is a gin name. The defaults are the paper's."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from coherl.agents import Agent
 from coherl.batch import Spec
@@ -9,23 +9,7 @@ from coherl.data.rows import Window
 from coherl.data.selection import Rule
 from coherl.dimension import RANK_CUTOFF
 from coherl.errors import require
-
-
-def _at_least(settings: Any, **minimums: int) -> None:
-    for name, minimum in minimums.items():
-        value = getattr(settings, name)
-        require(
-            value is None or value >= minimum,
-            f"{type(settings).__name__}.{name} must be at least {minimum}, not {value}.",
-        )
-
-
-def _shares(settings: Any, *names: str) -> None:
-    for name in names:
-        value = getattr(settings, name)
-        require(
-            0 <= value <= 1, f"{type(settings).__name__}.{name} must lie in [0, 1], not {value}."
-        )
+from coherl.support import ranges
 
 
 @dataclass(frozen=True)
@@ -43,8 +27,8 @@ class Run:
     allow_missing_shards: bool = False  # a gap in DQN-Replay's shard numbers, in either dataset
 
     def __post_init__(self) -> None:
-        _shares(self, "alpha")
-        _at_least(self, seed=0, iterations=1, keep_checkpoints=1, keep_weights_every=0)
+        ranges.shares(self, "alpha")
+        ranges.at_least(self, seed=0, iterations=1, keep_checkpoints=1, keep_weights_every=0)
         require(self.init_from != "", "Run.init_from is an empty string. Name a run's folder.")
         require(self.wandb != "", "Run.wandb is an empty string. Name a project.")
 
@@ -59,10 +43,9 @@ class Environment:
     full_action_set: bool = False
 
     def __post_init__(self) -> None:
-        _shares(self, "sticky")
-        _at_least(self, max_episode_steps=1, noop_frames=0)
-        require(self.max_episode_steps < 2**29, "Environment.max_episode_steps must be below 2^29.")
-        require(self.noop_frames < 2**20, "Environment.noop_frames must be below 2^20.")
+        ranges.shares(self, "sticky")
+        ranges.at_least(self, max_episode_steps=1, noop_frames=0)
+        ranges.below(self, max_episode_steps=2**29, noop_frames=2**20)
 
 
 @dataclass(frozen=True)
@@ -79,12 +62,13 @@ class Offline:
     dispatch_updates: int | None = None  # None suits it to the backend
 
     def __post_init__(self) -> None:
-        require(
-            0 < self.percent <= 100,
-            f"Offline.percent must be above 0 and at most 100, not {self.percent}.",
-        )
+        ranges.above(self, percent=0)
+        # A dispatch draws all its batches at once.
+        ranges.at_most(self, percent=100, dispatch_updates=2**24)
         require(self.data != "", "Offline.data is an empty string. Name the data's folder.")
-        _at_least(self, iteration_updates=1, device_bytes=0, dispatch_updates=1, selection_seed=0)
+        ranges.at_least(
+            self, iteration_updates=1, device_bytes=0, dispatch_updates=1, selection_seed=0
+        )
 
 
 @dataclass(frozen=True)
@@ -103,9 +87,12 @@ class Online:
     exact_steps: bool = False  # False plays an iteration's last game to its end
 
     def __post_init__(self) -> None:
-        _shares(self, "epsilon")
-        _at_least(self, iteration_steps=1, replay_frames=1, warmup_steps=0, update_period_steps=1)
-        _at_least(self, epsilon_decay_steps=1, updates_per_period=1)
+        ranges.shares(self, "epsilon")
+        ranges.at_least(
+            self, iteration_steps=1, replay_frames=1, warmup_steps=0, update_period_steps=1
+        )
+        ranges.at_least(self, epsilon_decay_steps=1, updates_per_period=1)
+        ranges.at_most(self, replay_frames=ranges.MAX_COUNTER)
 
     def epsilon_at(self, step: int) -> float:
         """1 through the warm-up, then linear down to `epsilon`.
@@ -129,8 +116,8 @@ class Evaluation:
     max_envs: int = 16
 
     def __post_init__(self) -> None:
-        _shares(self, "epsilon")
-        _at_least(self, steps=0, episodes=1, max_envs=1)
+        ranges.shares(self, "epsilon")
+        ranges.at_least(self, steps=0, episodes=1, max_envs=1)
 
 
 @dataclass(frozen=True)
@@ -142,12 +129,10 @@ class Probe:
     layers: tuple[str, ...] = ()  # to probe beside the features
 
     def __post_init__(self) -> None:
-        _at_least(self, states=0)
-        require(0 < self.cutoff < 1, f"Probe.cutoff must lie between 0 and 1, not {self.cutoff}.")
-        require(
-            0 < self.percent <= 100,
-            f"Probe.percent must be above 0 and at most 100, not {self.percent}.",
-        )
+        ranges.at_least(self, states=0)
+        ranges.above(self, cutoff=0, percent=0)
+        ranges.below(self, cutoff=1)
+        ranges.at_most(self, percent=100)
 
 
 @dataclass(frozen=True)
@@ -164,6 +149,24 @@ class Settings:
         require(
             self.run.alpha == 0 or self.agent.regularizer is not None,
             f"Run.alpha is {self.run.alpha}, but Agent.regularizer is None. Set alpha to 0, or bind a regularizer.",
+        )
+        evaluation, most_envs = self.evaluation, 2**12  # each Atari emulator has a thread
+        episodes = evaluation.episodes or evaluation.steps // self.environment.max_episode_steps
+        # No more environments are made than there are episodes.
+        if evaluation.steps and episodes > most_envs:
+            ranges.at_most(evaluation, max_envs=most_envs)
+
+    def require_countable(self) -> None:
+        """Only training needs this, so settings of any length can still be evaluated."""
+        online = self.online
+        updates = online.iteration_steps * online.updates_per_period // online.update_period_steps
+        if self.is_offline:
+            per_iteration = self.offline.iteration_updates
+        else:
+            per_iteration = max(online.iteration_steps, updates)
+        require(
+            self.run.iterations * per_iteration <= ranges.MAX_COUNTER,
+            "A run is limited to 2^31 steps or updates. Lower --iterations or --steps.",
         )
 
     @property

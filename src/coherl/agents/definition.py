@@ -9,7 +9,7 @@ import jax
 import optax
 from jax import Array
 
-from coherl.agents import heads, networks
+from coherl.agents import networks
 from coherl.agents.heads import Apply, Head, Quantile
 from coherl.agents.layers import Activation, DenseLayer
 from coherl.agents.networks import FeatureLayer, Network, OutputLayer
@@ -19,7 +19,7 @@ from coherl.agents.torsos import Torso, default_torso
 from coherl.batch import Batch, Spec
 from coherl.errors import require
 from coherl.losses import penalties
-from coherl.support import contracts
+from coherl.support import contracts, ranges
 
 # Flax's variables: the weights under "params", statistics under names such as "batch_stats", and
 # the losses' own weights under `LOSS_PARAMS`.
@@ -34,12 +34,23 @@ TRAINING_PARTS = (
 
 
 class TrainState(NamedTuple):
+    """All that an update changes. A hook is given it, and returns it changed with `_replace`.
+
+    Attributes:
+        params: the online network's Flax variables. Its weights are `params["params"]`.
+        target_params: the target network's, in the same form.
+        optimizer_state: optax's.
+        alpha: a scalar. It is here and not in `Agent`, so that every alpha shares one compiled update.
+        regularizer_state: None, unless the regularizer remembers earlier minibatches.
+        loss_states: the same for each of `Agent.losses`.
+    """
+
     params: Params
     target_params: Params
     optimizer_state: optax.OptState
-    alpha: Array  # here and not in Agent, so that every alpha shares one compiled update
+    alpha: Array
     regularizer_state: penalties.State = None
-    loss_states: tuple[penalties.State, ...] = ()  # one for each of `Agent.losses`
+    loss_states: tuple[penalties.State, ...] = ()
 
 
 @runtime_checkable
@@ -78,22 +89,19 @@ class Agent:
     output_layer: OutputLayer | None = None  # None is the head's own, or else a dense layer
     losses: tuple[tuple[penalties.Regularizer, float], ...] = ()  # further ones, with their weights
     alpha_schedule: Callable[[Array], Array] | None = None  # from the update count to a factor
-    bootstrap: Callable[[Head, Apply, Apply, Array], Apply] | None = (
-        None  # stands in for the target
-    )
+    bootstrap: Callable[[Head, Apply, Apply, Array], Apply] | None = None  # replaces the target
     augmentation: Callable[[Batch, Array], Batch] | None = None
     hooks: tuple[Hook, ...] = ()
 
     def __post_init__(self) -> None:
-        for name in ("n_step", "batch_size", "target_period_updates"):
-            value = getattr(self, name)
-            require(value is None or value >= 1, f"Agent.{name} must be at least 1, not {value}.")
-        require(0 <= self.gamma <= 1, f"Agent.gamma must lie in [0, 1], not {self.gamma}.")
-        require(
-            self.penalty_scale >= 0,
-            f"Agent.penalty_scale must not be negative: {self.penalty_scale}.",
-        )
-        require(self.torso is None or self.torso.width >= 1, "A torso's width must be at least 1.")
+        ranges.sizes(self, n_step=1, batch_size=1)
+        ranges.at_least(self, target_period_updates=1, penalty_scale=0)
+        ranges.at_most(self, target_period_updates=ranges.MAX_COUNTER)
+        ranges.shares(self, "gamma")
+        # These may be the user's, which check nothing themselves.
+        ranges.at_least(self.head, outputs_per_action=1)
+        if self.torso is not None:
+            ranges.sizes(self.torso, width=1)
         require(
             self.output_layer is None or not hasattr(self.head, "output_layer"),
             f"{contracts.name_of(self.head)} has its own output layer. Bind Agent.output_layer to None.",
@@ -114,7 +122,7 @@ class Agent:
             self.torso or default_torso(spec),
             spec.num_actions,
             self.head.outputs_per_action,
-            heads.cosines(self.head),
+            getattr(self.head, "cosines", 0),
             self.initializer,
             self.precision,
             self.activation,

@@ -160,10 +160,6 @@ def taus(head: Head, key: Array | None) -> Array | None:
     return head.taus(key) if hasattr(head, "taus") else None
 
 
-def cosines(head: Head) -> int:
-    return getattr(head, "cosines", 0)
-
-
 def td_loss(
     head: Head, online: Apply, target: Apply, batch: Batch, key: Array
 ) -> tuple[Array, Outputs, Scalars]:

@@ -20,7 +20,7 @@ from coherl.runs import logged, tracking
 from coherl.runs.folder import RunFolder
 from coherl.settings import Settings
 from coherl.support.messages import log
-from coherl.training import limits, probing
+from coherl.training import probing
 
 # A sweep checks many runs of each game.
 _warn_of_other_rom_once = functools.cache(envs.warn_of_other_rom)
@@ -100,7 +100,7 @@ def check(
         _warn_of_other_rom_once(game, data.rom_md5, rom)
     agent = config.with_torso(spec).settings.agent
     _require_support(config, game)
-    limits.check(dataclasses.replace(settings, agent=agent))
+    settings.require_countable()
     if _has_users_parts(agent):  # ours need no trial, which would slow the check of a large sweep
         logged.require_new(core.scalar_names(agent, spec))
     if probed.states:
