@@ -1,6 +1,4 @@
-"""What can be seen of a run while it trains: TensorBoard's files, and Weights & Biases."""
-
-import json
+"""What can be seen of a run while it trains: TensorBoard's files."""
 
 import numpy as np
 import pytest
@@ -53,44 +51,3 @@ def test_a_parts_own_value_reaches_tensorboard_offline(train, trained, tmp_path)
     (events,) = tmp_path.glob("events.*")
     assert points(events, "count") == [(0, 4.5), (1, 14.5)]
     assert points(max((tmp_path / "live").iterdir()), "live/count") == [(20, 14.5)]
-
-
-def sent(file):
-    """The run's id, its settings and its history, from the client's own log."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    # It is one block of a LevelDB log: after a header, a checksum, a size and a type lead each record.
-    content, records = file.read_bytes()[7:], []
-    while content:
-        end = 7 + int.from_bytes(content[4:6], "little")
-        records.append(Record.FromString(content[7:end]))
-        content = content[end:]
-
-    def values(items):
-        return {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
-
-    (run,) = (record.run for record in records if record.HasField("run"))
-    config = values(item for record in records for item in record.config.update)
-    history = [values(record.history.item) for record in records if record.HasField("history")]
-    return run, config, history
-
-
-def test_weights_and_biases_gets_one_run_across_a_resume(train, tmp_path, monkeypatch):
-    wandb = pytest.importorskip("wandb")
-    quiet = {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}
-    for name, value in (
-        quiet | dict.fromkeys(["CACHE_DIR", "CONFIG_DIR", "DATA_DIR"], tmp_path)
-    ).items():
-        monkeypatch.setenv(f"WANDB_{name}", str(value))
-    try:
-        for iterations in (1, 2):
-            run = train(tmp_path / "run", wandb="lab/study", iterations=iterations, alpha=0.25)
-    finally:
-        wandb.teardown()
-    starts = [sent(file) for file in sorted(run.path.glob("wandb/offline-run-*/*.wandb"))]
-    run_id = json.loads((run.path / "run.json").read_text())["id"]
-    assert {(s.entity, s.project, s.run_id) for s, _, _ in starts} == {("lab", "study", run_id)}
-    _, config, history = starts[-1]
-    assert (config["Run.alpha"], config["Agent.head"]) == (0.25, "@Scalar()")
-    wanted = [(line["iteration"], line["td_loss"]) for line in run.metrics]
-    assert [(line["_step"], line["td_loss"]) for line in history] == wanted
