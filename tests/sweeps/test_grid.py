@@ -274,15 +274,16 @@ def test_train_sends_a_sweep_file_to_sweep(coherl, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("file", "runs", "alphas"), [("alpha_sweep.gin", 100, 4), ("paper_offline.gin", 170, 2)]
+    ("file", "runs", "alphas", "iterations"),
+    [("alpha_sweep.gin", 100, 4, 100), ("paper_offline.gin", 170, 2, 200)],
 )
-def test_the_offline_files_are_iqn_offline_on_a_grid(sweep, file, runs, alphas):
+def test_the_offline_files_are_iqn_offline_on_a_grid(sweep, file, runs, alphas, iterations):
     found = cells(files=[file])
     assert len(found) == runs
     assert f"# {runs} runs" in (config.syntax.SHIPPED / file).read_text()
     assert len({cell.bindings["Run.alpha"] for cell in found}) == alphas
     values = {"Offline.data": None, "Environment.game": "Asterix", "Run.alpha": 0}
-    values |= {"Offline.align_rewards": True}
+    values |= {"Offline.align_rewards": True, "Run.iterations": iterations}
     alone = config.load(None, ["iqn_offline.gin"], ["Agent.torso = @NatureTorso()"], values)
     assert found[0].bindings == alone.bindings()
     listed = sweep(files=[file], flags=["--dry_run", "--agent", "rainbow", "--seed", 0])

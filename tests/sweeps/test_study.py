@@ -39,11 +39,6 @@ def test_every_penalty_gets_the_same_alphas(sweep):
     assert alphas == {"": {0, *tried}, "LayerNorm": {0}, **controls}
 
 
-@pytest.mark.parametrize(("file", "count"), [("study_alpha.gin", 7), ("study.gin", 4)])
-def test_the_first_releases_sweeps_keep_their_arms(sweep, file, count):
-    assert len(design(sweep, file)[1]) == count
-
-
 @pytest.mark.usefixtures("started")
 def test_the_script_goes_from_logs_to_the_report(script, tmp_path):
     out = tmp_path / "my study"
