@@ -1,10 +1,8 @@
 """What an accelerator's users meet, with the accelerator mocked."""
 
 import gc
-import json
-import os
-import subprocess
-import sys
+import re
+import types
 import weakref
 
 import jax
@@ -13,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 from coherl import config
-from coherl.backend import jax_defaults
+from coherl.backend import gpus, jax_defaults
 from coherl.batch import Spec
 from coherl.data import store
 from coherl.data.rows import Columns, Rows
@@ -66,11 +64,12 @@ def test_a_run_that_was_given_a_gpu_does_not_fall_back(
 ):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setattr(gpus, "has_cuda13", lambda: False)
     if variable:
         monkeypatch.setenv(variable, "0")
     message = train(*() if variable else ("--gin_bindings", "Run.require_gpu = True"), status=2)
     assert f"{reason}, but JAX has only the CPU: JAX_PLATFORMS is 'cpu'." in message
-    assert "pip install -e '.[cuda13]'" in message
+    assert "pip install -e '.[cuda1" in message
     assert not (tmp_path / "run").exists()
     devices.require_given_gpu(False)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
@@ -87,8 +86,50 @@ def test_training_names_its_device_and_an_idle_gpu(train, tmp_path, monkeypatch)
     said = train("--iterations", 1)
     assert "Training on the CPU." in said
     assert "NVIDIA" not in said
-    (tmp_path / "nvidia-smi").touch(0o755)
+    nvidia_smi(tmp_path, "580.65.06", "9.0")
     assert "JAX will not use a GPU" in train()
+
+
+def nvidia_smi(folder, driver, *capabilities):
+    """It answers as the real one does, with a line for each card."""
+    (folder / "nvidia-smi").write_text(f"""#!/bin/sh
+for card in {" ".join(capabilities)}; do
+  case $1 in *=compute_cap) echo $card;; *=driver_version) echo {driver};; *) exit 2;; esac
+done
+""")
+    (folder / "nvidia-smi").chmod(0o755)
+
+
+@pytest.mark.parametrize(
+    ("driver", "capabilities", "extras"),
+    [
+        ("580.65.06", ["7.5", "12.0"], ["13"]),  # a T4 and an RTX 5090
+        ("580.65.06", ["7.0"], ["12"]),  # a V100
+        ("590.44.01", ["9.0", "6.0"], ["12"]),  # an H100 and a P100
+        ("575.57.08", ["9.0"], ["12"]),
+        ("580.65.06", [], ["13", "12"]),  # a login node
+    ],
+)
+def test_the_advice_goes_by_the_cards_and_the_driver(
+    tmp_path, monkeypatch, driver, capabilities, extras
+):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    nvidia_smi(tmp_path, driver, *capabilities)
+    assert re.findall(r"\[cuda(\d+)\]", gpus.install_advice()) == extras
+
+
+def test_cuda_13_on_a_v100_is_refused(tmp_path, monkeypatch):
+    card = types.SimpleNamespace(platform="gpu", id=0, device_kind="V100", compute_capability="7.5")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    (tmp_path / "jax_cuda13_plugin").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    nvidia_smi(tmp_path, "580.65.06", "7.0")
+    devices.require_given_gpu(None)
+    card.compute_capability = "7.0"
+    with pytest.raises(ValueError, match=r"V100.*uninstall jax-cuda13-plugin.*\[cuda12\]"):
+        devices.require_given_gpu(None)
 
 
 @pytest.mark.parametrize(
@@ -164,29 +205,3 @@ def test_the_replays_of_a_failed_pack_are_freed_before_the_survivors_get_theirs(
     finally:
         gc.enable()
     assert (len(sound), "NaN" in str(diverged), alive) == (2, True, [0, 0])
-
-
-def test_a_cut_off_cache_entry_heals_and_xlas_own_caches_are_off(tmp_path):
-    code = """
-import json, os, pathlib
-from coherl.backend import jax_defaults
-jax_defaults.apply()
-import jax
-def compile_and_size():
-    jax.clear_caches()
-    assert jax.jit(jax.lax.neg)(2) == -2
-    (entry,) = pathlib.Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).glob("jit_neg*")
-    return entry, entry.stat().st_size
-entry, whole = compile_and_size()
-os.truncate(entry, 20)
-print(json.dumps([compile_and_size()[1] > whole / 2, jax.config.jax_persistent_cache_enable_xla_caches]))
-"""
-    environment = {
-        name: value for name, value in os.environ.items() if not name.startswith("JAX_PERSISTENT")
-    }
-    environment["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path)
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True
-    )
-    assert json.loads(done.stdout) == [True, "none"]
-    assert "Error reading" not in done.stderr

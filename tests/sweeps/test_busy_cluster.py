@@ -1,9 +1,10 @@
-"""A cluster with a limit on submitted jobs, held jobs and a slow controller.
+"""What jobs ask for, and a cluster with a limit on submitted jobs, held jobs and a slow controller.
 
 The limit needs an accounting database, so Slurm's commands are stood in for here. Their messages are Slurm 22.05's.
 """
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ import types
 import pytest
 from submitit.core import core, utils
 
+from coherl.data.formats import native
 from coherl.sweeps import squeue, waiting
 from coherl.sweeps.jobs import Attempt, under
 
@@ -22,6 +24,13 @@ REFUSAL = (
     "sbatch: error: {}\nsbatch: error: Batch job submission failed: Job violates accounting/QOS policy "
     "(job submit limit, user's size and/or time limits)"
 )
+
+# What `scontrol --oneliner show` prints, shortened.
+SHOWN = {
+    "partition": "PartitionName=small Default=NO State=UP\nPartitionName=main Default=YES State=UP",
+    "node": "NodeName=a CPUTot=2 Gres=(null) RealMemory=4000 State=IDLE Partitions=small BootTime=None\n"
+    "NodeName=b CPUTot=64 Gres=gpu:4 RealMemory=512000 State=IDLE Partitions=main,gpu BootTime=None",
+}
 
 
 class Cluster:
@@ -38,6 +47,9 @@ class Cluster:
     def sbatch(self, command, **_):
         with open(command[1]) as file:
             script = file.read()
+        self.options = dict(re.findall(r"#SBATCH --([\w-]+)=?(.*)", script))
+        self.srun = re.search("srun .*", script)[0]
+        self.variables = {name for name in os.environ if name.startswith(("SBATCH_", "SLURM_"))}
         array = re.search(r"--array=0-(\d+)", script)
         size = int(array[1]) + 1 if array else 1
         if len(self.queue) + size > self.max_jobs:
@@ -52,7 +64,8 @@ class Cluster:
             self.timeouts -= 1
             raise subprocess.TimeoutExpired(command, timeout)
         lines = [f"{name}|{index}|{name}_{index}|{self.state}" for name, index in self.queue]
-        return types.SimpleNamespace(stdout="\n".join(lines) if command[0] == "squeue" else "")
+        text = "\n".join(lines) if command[0] == "squeue" else SHOWN.get(command[-1], "")
+        return types.SimpleNamespace(stdout=text)
 
     def sleep(self, _):
         if self.events:
@@ -70,6 +83,8 @@ class Cluster:
 @pytest.fixture
 def cluster(sweep, monkeypatch):
     cluster = Cluster(sweep.base_dir)
+    for name in [name for name in os.environ if name.startswith(("SBATCH_", "SLURM_"))]:
+        monkeypatch.delenv(name)
     monkeypatch.setattr(shutil, "which", lambda name: name)
     monkeypatch.setattr(utils, "CommandFunction", cluster.sbatch)
     monkeypatch.setattr(core.PicklingExecutor, "_throttle", lambda _: None)
@@ -80,6 +95,67 @@ def cluster(sweep, monkeypatch):
         waiting, "time", types.SimpleNamespace(monotonic=time.monotonic, sleep=cluster.sleep)
     )
     return cluster
+
+
+@pytest.mark.parametrize(
+    ("flags", "cores", "lowest_gb", "highest_gb"),
+    [
+        ([], 2, 8, 12),  # a replay of a million frames is 7 GB
+        (["--pack", 5], 6, 37, 50),
+        (["--pack", 5, "--gpus", 1], 6, 5, 10),  # the replays are on the card
+        (["--pack", 5, "--seed", 0], 2, 8, 12),
+        (["--pack", 5, "--partition", "small"], 2, 0, 0),  # all that its nodes have
+    ],
+)
+def test_a_job_asks_for_what_its_pack_needs(sweep, cluster, flags, cores, lowest_gb, highest_gb):
+    sweep("sweep.seeds = [0, 1, 2, 3, 4]", files=[], flags=[*SLURM, "--game", "Pong", *flags])
+    assert cluster.options["cpus-per-task"] == str(cores)
+    assert f"--cpus-per-task={cores}" in cluster.srun
+    assert lowest_gb <= int(cluster.options["mem"].removesuffix("G")) <= highest_gb
+
+
+def test_the_memory_grows_with_the_selected_data(sweep, cluster, tmp_path, monkeypatch, breakout):
+    def asked_gb(percent):
+        sweep.base_dir = tmp_path / str(percent)
+        sweep(files=[], flags=[*SLURM, "--data", breakout, "--percent", percent])
+        return int(cluster.options["mem"].removesuffix("G"))
+
+    with (tmp_path / "sparse").open("wb") as file:
+        file.truncate(100 * 2**30)
+    monkeypatch.setattr(native.Native, "files", [tmp_path / "sparse"])
+    assert 5 < asked_gb(5) < 10
+    assert 50 < asked_gb(50) < 70
+
+
+# The variables that are set, the settings, the variables that reach sbatch, and options of the script.
+REQUESTS = [
+    ("PARTITION=small CONSTRAINT=a100", [], "PARTITION CONSTRAINT", {"partition": None, "cpus-per-task": "2"}),
+    ("PARTITION=small", ["partition = 'gpu'"], "", {"partition": "gpu", "cpus-per-task": "4"}),
+    ("ACCOUNT=a QOS=b", ["options = ['--account=c']"], "QOS", {"account": "c"}),
+    ("JOB_NAME=a OUTPUT=b NO_REQUEUE=1 WAIT=1 ARRAY_INX=1-9 SIGNAL=HUP", [], "", {"time": "1440"}),
+    ("MEM_PER_CPU=1G CPUS_PER_GPU=9", [], "MEM_PER_CPU CPUS_PER_GPU", {"mem": None, "cpus-per-task": None}),
+    ("MEM_PER_CPU=1G CPUS_PER_GPU=9", ["memory_gb = 2", "cpus = 9"], "", {"mem": "2048M", "cpus-per-task": "9"}),
+    ("", ["options = ['--mem-per-gpu=9G', '--exclusive']"], "", {"mem": None, "cpus-per-task": None}),
+    ("", ["memory_gb = 0", "cpus = 0"], "", {"mem": None, "cpus-per-task": None}),
+    ("GPUS_PER_NODE=2", [], "GPUS_PER_NODE", {"gres": None}),
+    ("GPUS_PER_NODE=2", ["gpus = 1", "options = ['--gres=disk:9']"], "", {"gres": "disk:9,gpu:1"}),
+    ("TIMELIMIT=1-02:00:00", [], "", {"time": "1560"}),
+    ("TIMELIMIT=1-02:00:00", ["time_minutes = 5"], "", {"time": "5"}),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("variables", "settings", "passed", "options"), REQUESTS)
+def test_settings_outrank_the_users_variables_and_those_the_defaults(
+    sweep, cluster, monkeypatch, variables, settings, passed, options
+):
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "1")  # as inside a job
+    for variable in variables.split():
+        monkeypatch.setenv(*f"SBATCH_{variable}".split("="))
+    bindings = [f"Slurm.{setting}" for setting in settings]
+    said = sweep("sweep.seeds = [0, 1, 2]", *bindings, flags=[*SLURM, "--pack", 3]).err
+    assert cluster.variables == {f"SBATCH_{name}" for name in passed.split()}
+    assert {name: cluster.options.get(name) for name in options} == options
+    assert ("no GPU" in said) == ("gres" not in options)
 
 
 @pytest.mark.parametrize(

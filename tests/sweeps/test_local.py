@@ -11,6 +11,7 @@ import pytest
 
 from coherl.support import memory
 from coherl.sweeps import local
+from coherl.sweeps.packs import Needs
 
 from support import SMALL_BATCH, TINY, metrics
 
@@ -39,7 +40,32 @@ def test_a_failed_run_stops_no_other_and_text_stays_text(sweep, tmp_path, monkey
     assert ast.literal_eval(sweep.settings(good["name"])["lab.Noted.note"]) == AWKWARD
 
 
-def test_no_process_outlives_the_command_and_the_run_resumes(sweep, hold, request):
+@pytest.fixture
+def accelerator(tmp_path, monkeypatch):
+    """A plugin of JAX's. Gives the file in which it lists the processes that start it."""
+    (tmp_path / "jax_plugins").mkdir()
+    (tmp_path / "jax_plugins" / "mock.py").write_text(f"""
+import os
+from jax.extend import backend
+
+def start():
+    with open({str(tmp_path / "holders")!r}, "a") as file:
+        print(os.getpid(), file=file)
+    raise RuntimeError("so the CPU does the work")
+
+def initialize():
+    backend.register_backend_factory("mock", start, priority=100)
+""")
+    (tmp_path / "eager.py").write_text("import jax\nWEIGHTS = jax.numpy.ones(3)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    return tmp_path / "holders"
+
+
+def test_only_workers_hold_the_accelerator_and_none_outlives_the_command(
+    sweep, hold, accelerator, request
+):
     def interrupt(states, how):
         command = [sys.executable, "-m", "coherl", *arguments]
         with subprocess.Popen(
@@ -55,11 +81,13 @@ def test_no_process_outlives_the_command_and_the_run_resumes(sweep, hold, reques
             finally:
                 pool.kill()
 
-    arguments = sweep.arguments("sweep.seeds = [0, 1]", flags=["--workers", 1, "--iterations", 3])
+    flags = ["--workers", 1, "--iterations", 3]
+    arguments = sweep.arguments("import eager", "sweep.seeds = [0, 1]", flags=flags)
     status, workers = interrupt(
         [("running", 1), ("waiting", 0)], lambda pid: os.killpg(pid, signal.SIGINT)
     )
     assert status == 130
+    assert accelerator.read_text().split() == [str(workers[0].pid)]
     assert not workers[0].is_running()
     assert sweep.states() == [("stopped", 1), ("waiting", 0)]
 
@@ -134,6 +162,10 @@ def test_each_shipped_file_runs(sweep, script, request, breakout, tmp_path, file
     assert len(set(losses)) == len(losses)
 
 
+def slots(workers=None, packs=100, replay_gb=0):
+    return local.slots(workers, packs, Needs(2, 15 * 10**8, replay_gb * 10**9))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="counts cores as Linux does")
 class TestSlots:
     @pytest.fixture(autouse=True)
@@ -143,15 +175,15 @@ class TestSlots:
         monkeypatch.setenv("JAX_PLATFORMS", "cpu")
 
     def test_one_for_each_core_as_far_as_memory_goes(self):
-        assert len(local.slots(None, 100, 0)) == 8
-        assert len(local.slots(None, 3, 0)) == 3
-        assert len(local.slots(None, 100, 7 * 10**9)) == 2
-        assert len(local.slots(None, 100, 70 * 10**9)) == 1
-        assert len(local.slots(12, 100, 7 * 10**9)) == 12
+        assert len(slots()) == 8
+        assert len(slots(packs=3)) == 3
+        assert len(slots(replay_gb=7)) == 2
+        assert len(slots(replay_gb=70)) == 1
+        assert len(slots(12, replay_gb=7)) == 12
 
     def test_the_cores_are_dealt_out_if_there_are_enough(self):
         def cores(workers):
-            return [slot.cores for slot in local.slots(workers, 100, 0)]
+            return [slot.cores for slot in slots(workers)]
 
         assert cores(1) == [tuple(range(8))]
         assert cores(3) == [(0, 3, 6), (1, 4, 7), (2, 5)]
@@ -159,8 +191,7 @@ class TestSlots:
 
     def test_one_for_each_gpu(self, monkeypatch, tmp_path):
         def gpus(workers=None):
-            pool = local.slots(workers, 100, 0)
-            return [slot.environment.get("CUDA_VISIBLE_DEVICES") for slot in pool]
+            return [slot.environment.get("CUDA_VISIBLE_DEVICES") for slot in slots(workers)]
 
         (tmp_path / "jax_plugins").mkdir()
         (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU-a\necho GPU-b\n")
@@ -171,13 +202,18 @@ class TestSlots:
         assert gpus() == [None] * 8
         monkeypatch.delenv("JAX_PLATFORMS")
         assert gpus() == ["GPU-a", "GPU-b"]
+        for no_card in ("", "-1", "NoDevFiles", "none", "void", "-1,0"):
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", no_card)
+            assert gpus() == [None] * 8
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-c, 1,-1,2")
+        assert gpus() == ["MIG-c", "1"]
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
         assert gpus(4) == ["2", "5", "2", "5"]
         for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
             monkeypatch.delenv(name, raising=False)
         shares = [
             (slot.environment["XLA_CLIENT_MEM_FRACTION"], slot.environment["COHERL_GIVEN_GPU"])
-            for slot in local.slots(3, 100, 0)
+            for slot in slots(3)
         ]
         assert shares == [("0.465", "1"), ("0.950", "1"), ("0.465", "1")]
 

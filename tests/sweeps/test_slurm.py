@@ -73,6 +73,20 @@ def test_settings_reach_slurm_and_nothing_is_queued_twice(sweep, monkeypatch):
     assert set(first) - set(queue()) == {first[1]}
 
 
+def test_a_pack_gets_its_cores_and_memory_and_the_users_variables_count(sweep, monkeypatch):
+    given = {"PARTITION": "closed", "TIMELIMIT": "2:00:00", "GRES": "gpu:1", "JOB_NAME": "mine"}
+    for name, value in given.items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    assert sweep(flags=SLURM).out == "1 run: 1 queued\n"
+    # Five runs would take six cores, which the node lacks.
+    flags = [*SLURM, "--pack", 5, "--time_minutes", 5]
+    sweep("sweep.seeds = [1, 2, 3, 4, 5]", flags=flags)
+    assert queue("%P %C %m %l %b") == [
+        "closed 2 5G 2:00:00 gres:gpu:1",
+        "closed 3 7G 5:00 gres:gpu:1",
+    ]
+
+
 def test_a_refused_submission_is_explained_and_leaves_the_runs_waiting(sweep, tmp_path):
     refusal = sweep("sweep.seeds = [0, 1]", flags=[*SLURM, "--partition", "absent"], status=2).err
     assert "Invalid partition" in refusal
@@ -86,6 +100,7 @@ def test_a_failed_run_stops_no_other_and_text_stays_text(sweep, tmp_path, monkey
         "raise SystemExit('imported from the working directory')"
     )
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SBATCH_EXPORT", "NONE")  # as some clusters do for all users
     sweep.base_dir = tmp_path / "my 'runs' \"$HOME\"; #5%s"
     summary = sweep(
         f"lab.Noted.note = {AWKWARD!r}",

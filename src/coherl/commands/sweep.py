@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 _SLURM_FLAGS: dict[str, tuple[type, str, str]] = {
     "partition": (str, "NAME", "the partition"),
     "gpus": (int, "N", "GPUs for each job; default 0"),
-    "cpus": (int, "N", "CPUs for each job"),
-    "memory_gb": (float, "GB", "memory for each job"),
+    "cpus": (int, "N", "CPUs for each job; default one for each of its runs, and one more"),
+    "memory_gb": (float, "GB", "memory for each job; default what its runs need"),
     "time_minutes": (int, "M", "a job's time limit, at which it is requeued; default 1440"),
 }
 
@@ -131,6 +131,11 @@ def _begin(args: argparse.Namespace, base_dir: Path) -> tuple[list["Status"], "B
 
 
 def _grid(args: argparse.Namespace) -> "Grid":
+    import jax
+
+    # Checking the runs may start JAX's backend, which would then hold the TPU or GPU that they need. The workers
+    # would inherit a variable, and do not inherit this.
+    jax.config.update("jax_platforms", "cpu")
     from coherl.sweeps import grid
 
     given = {flag: getattr(args, flag) for flag in _SLURM_FLAGS if getattr(args, flag) is not None}

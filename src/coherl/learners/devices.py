@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from coherl.backend import gpus
 from coherl.batch import Spec
 from coherl.errors import UserError, require
 from coherl.replay import ring
@@ -17,7 +18,6 @@ Device = Any  # jax.Device, which mypy cannot read as a type
 
 POOL_VARIABLE = "COHERL_GIVEN_GPU"  # set by the local pool
 _SLURM_VARIABLES = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
-INSTALL = "In coherl's folder, run pip install -e '.[cuda13]', or '.[cuda12]' with an NVIDIA driver older than 580."
 
 
 def require_given_gpu(require_gpu: bool | None) -> None:
@@ -25,20 +25,26 @@ def require_given_gpu(require_gpu: bool | None) -> None:
     try:
         platform = jax.default_backend()
     except RuntimeError as error:
-        raise UserError(f"JAX cannot start its device: {_first_line(error)}\n{INSTALL}") from error
+        raise UserError(
+            f"JAX cannot start its device: {_first_line(error)}\n{gpus.install_advice()}"
+        ) from error
     reason = _why_a_gpu(require_gpu)
     if reason and platform != "gpu":
         raise UserError(
             f"{reason}, but JAX has only the {platform.upper()}: {_why_no_gpu()}.\n"
-            f"{INSTALL} To train without a GPU, bind Run.require_gpu = False."
+            f"{gpus.install_advice()} To train without a GPU, bind Run.require_gpu = False."
         )
+    # JAX may start on a card for which it cannot compile.
+    for card in jax.local_devices() if platform == "gpu" and gpus.has_cuda13() else ():
+        if float(card.compute_capability) < gpus.CUDA13_CAPABILITY:
+            raise UserError(f"CUDA 13 does not support {in_words(card)}. {gpus.install_advice()}")
 
 
 def idle_gpu_warning() -> str | None:
     """For a run on the CPU."""
-    if not shutil.which("nvidia-smi") or _hiding_variable():
+    if not shutil.which("nvidia-smi") or gpus.ruled_out_by():
         return None
-    return f"Warning: this machine has NVIDIA's driver, but JAX will not use a GPU. {INSTALL}"
+    return f"this machine has NVIDIA's driver, but JAX will not use a GPU. {gpus.install_advice()}"
 
 
 def in_words(device: Device) -> str:
@@ -56,11 +62,9 @@ def as_record(device: Device) -> dict[str, Any]:
 def require_room_for_replays(settings: Settings, spec: Spec, num_runs: int, device: Device) -> None:
     frames = settings.online.replay_frames
     needed, free = num_runs * ring.bytes_needed(frames, spec), memory.available_on(device)
-    what = (
-        f"{num_runs} replays of {frames:,} frames need"
-        if num_runs > 1
-        else f"A replay of {frames:,} frames needs"
-    )
+    what = f"A replay of {frames:,} frames needs"
+    if num_runs > 1:
+        what = f"{num_runs} replays of {frames:,} frames need"
     require(
         needed <= free,
         f"{what} {memory.describe(needed)}, and this process has {memory.describe(free)} free on the "
@@ -97,18 +101,8 @@ def _why_a_gpu(require_gpu: bool | None) -> str | None:
     return None
 
 
-def _hiding_variable() -> str | None:
-    """The variable by which the user has ruled a GPU out, if there is one."""
-    platforms, visible = os.environ.get("JAX_PLATFORMS"), os.environ.get("CUDA_VISIBLE_DEVICES")
-    if platforms and not platforms.startswith(("cuda", "gpu", "rocm")):
-        return f"JAX_PLATFORMS is {platforms!r}"
-    if visible in ("", "-1", "NoDevFiles"):
-        return f"CUDA_VISIBLE_DEVICES is {visible!r}"
-    return None
-
-
 def _why_no_gpu() -> str:
-    if hidden := _hiding_variable():
+    if hidden := gpus.ruled_out_by():
         return hidden
     if importlib.util.find_spec("jax_plugins") is None:
         return "its CUDA plugin is not installed"

@@ -13,7 +13,6 @@ from coherl.errors import UserError, require
 from coherl.gin_text import presets
 from coherl.gin_text.macros import REQUIRED
 from coherl.gin_text.syntax import FLAGS, Binding, Import, Reference, Statement, from_text
-from coherl.replay import ring
 from coherl.runs import identity
 from coherl.runs.identity import Bindings
 from coherl.settings import Offline
@@ -35,7 +34,6 @@ class Cell:
     bindings: Bindings
     spec: Spec
     is_offline: bool
-    replay_bytes: int
     reached_axes: frozenset[str]  # the further axes whose part this run has
     idle: notices.Reasons  # of what was typed or swept
 
@@ -131,9 +129,6 @@ class Cells:
 
         is_offline = self.lacks_data or settings.is_offline
         agent_name = agent or names.of_agent(in_force)
-        replay_bytes = 0
-        if not settings.is_offline:
-            replay_bytes = ring.bytes_needed(settings.online.replay_frames, checked.spec)
         return Cell(
             name=names.name(settings, agent_name, changed),
             full_name=names.name(settings, agent_name, in_full),
@@ -141,7 +136,6 @@ class Cells:
             bindings=bindings,
             spec=checked.spec,
             is_offline=is_offline,
-            replay_bytes=replay_bytes,
             reached_axes=frozenset(reached_axes),
             idle=notices.reasons(
                 in_force, [*self._typed, *further.values()], is_offline=is_offline

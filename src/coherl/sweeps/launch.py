@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from coherl.errors import UserError, require
-from coherl.learners import devices
 from coherl.runs import checkpoints
 from coherl.runs.claim import claim
 from coherl.runs.folder import RunFolder
 from coherl.support.messages import log
-from coherl.sweeps import costs, local, packs, plan, status
+from coherl.sweeps import costs, local, packs, plan, resources, status
 from coherl.sweeps.cells import Cells
 from coherl.sweeps.grid import Grid
-from coherl.sweeps.resources import Slurm
 from coherl.sweeps.status import Status
 
 
@@ -30,17 +28,12 @@ def on_this_machine(grid: Grid, base_dir: Path, workers: int | None) -> list[Sta
     with plan.locked(base_dir):
         statuses, due = _prepare(cells, base_dir)
     if due:
-        # Those of the largest pack.
-        replay_bytes = max(map(len, due)) * max(cell.replay_bytes for cell in cells.cells)
-        pool = local.slots(workers, len(due), replay_bytes)
+        pool = local.slots(workers, len(due), packs.needs(cells, max(map(len, due))))
         runs = sum(map(len, due))
         packed = f" in {status.counted(len(due), 'pack')}" if runs > len(due) else ""
         log.info(
             f"Running {runs:,}{packed}, {len(pool)} at a time. Each writes train.log in its folder."
         )
-        uses_gpus = any(devices.POOL_VARIABLE in slot.environment for slot in pool)
-        if not uses_gpus and (warning := devices.idle_gpu_warning()):
-            log.info(warning)
         local.run(due, pool)
     return status.again(statuses)
 
@@ -51,7 +44,7 @@ class Backlog:
 
     packs: list[list[Status]]
     base_dir: Path
-    settings: Slurm
+    request: resources.Request
     workers: int | None
 
     def __bool__(self) -> bool:
@@ -70,7 +63,7 @@ class Backlog:
                 under_way = {each.entry.job_id for each in current if each.entry and each.is_active}
                 allowed = max(0, self.workers - len(under_way))
             if due := self.packs[:allowed]:
-                submitted, _ = slurm.submit(due, self.settings, self.workers, expect_room=False)
+                submitted, _ = slurm.submit(due, self.request, self.workers, expect_room=False)
                 del self.packs[:submitted]
 
     def _forget_taken(self, current: Sequence[Status]) -> None:
@@ -83,24 +76,30 @@ class Backlog:
         self.packs = [left for pack in self.packs if (left := list(filter(is_untouched, pack)))]
 
 
-def on_slurm(grid: Grid, base_dir: Path, workers: int | None) -> tuple[list[Status], Backlog]:
+def on_slurm(
+    grid: Grid, base_dir: Path, workers: int | None
+) -> tuple[list[Status], Backlog | None]:
     from coherl.sweeps import slurm  # only here: importing submitit resets Python's logging
 
     slurm.require_usable(base_dir)
-    cells, settings = _check(grid, base_dir), Slurm.of(grid.slurm)
+    cells = _check(grid, base_dir)
     with plan.locked(base_dir):
         statuses, due = _prepare(cells, base_dir)
-        if due:
-            if not settings.gpus and not any("gpu" in option for option in settings.options):
-                log.info("The jobs ask for no GPU. --gpus 1 gives each job one.")
-            submitted, limit = slurm.submit(due, settings, workers)
-            del due[:submitted]
-            if due:
-                log.info(
-                    f"Slurm's queue has no room for {status.counted(sum(map(len, due)), 'more run')} ({limit}). "
-                    "With --wait, runs are submitted as room appears. Otherwise, run the same command again later."
-                )
-    return status.again(statuses), Backlog(due, base_dir, settings, workers)
+        if not due:
+            return statuses, None
+        needs = packs.needs(cells, max(map(len, due)))
+        request = resources.request(resources.Slurm.of(grid.slurm), needs)
+        asked = " ".join(f"--{name}={value}" for name, value in request.options.items())
+        log.info(f"Each job asks for --time={request.minutes} {asked}")
+        if not request.has_gpu:
+            log.info("The jobs ask for no GPU. --gpus 1 gives each job one.")
+        submitted, limit = slurm.submit(due, request, workers, expect_room=True)
+    if left := due[submitted:]:
+        log.info(
+            f"Slurm's queue has no room for {status.counted(sum(map(len, left)), 'more run')} ({limit}). "
+            "With --wait, runs are submitted as room appears. Otherwise, run the same command again later."
+        )
+    return status.again(statuses), Backlog(left, base_dir, request, workers)
 
 
 def _check(grid: Grid, base_dir: Path, *, allow_no_data: bool = False) -> Cells:
@@ -109,7 +108,7 @@ def _check(grid: Grid, base_dir: Path, *, allow_no_data: bool = False) -> Cells:
         not RunFolder(base_dir).is_run(),
         f"{base_dir} holds a single run. Give the sweep a folder of its own.",
     )
-    Slurm.of(grid.slurm)
+    resources.Slurm.of(grid.slurm)
     return Cells(grid, plan.defaults(base_dir), allow_no_data=allow_no_data)
 
 

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import importlib.util
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,14 +13,14 @@ from collections.abc import Sequence
 
 import psutil
 
-from coherl.backend import jax_defaults
-from coherl.learners.devices import POOL_VARIABLE
+from coherl.backend import gpus, jax_defaults
+from coherl.learners import devices
 from coherl.support import cores, memory, progress
 from coherl.support.messages import log
 from coherl.sweeps.jobs import Attempt, Job
+from coherl.sweeps.packs import Needs
 from coherl.sweeps.status import Status
 
-_PROCESS_BYTES = 1_500_000_000  # allowed for a process, apart from its replays
 _POLL_SECONDS, _PROGRESS_SECONDS, _STOP_SECONDS = 0.1, 2.0, 5.0
 
 
@@ -41,59 +40,33 @@ class _Running:
     iterations_done: int
 
 
-def slots(workers: int | None, packs: int, replay_bytes: int) -> list[Slot]:
+def slots(workers: int | None, packs: int, needs: Needs) -> list[Slot]:
     """By default one for each GPU, or else for each core, as far as memory goes."""
-    num_cores = len(cores.usable())
-    gpus = _gpus()
+    usable, cards = cores.usable(), gpus.usable()
+    has_tpu = os.environ.get("JAX_PLATFORMS") != "cpu" and importlib.util.find_spec("libtpu")
     if workers is None:
-        places = 1 if _may_use("libtpu") else num_cores  # one process takes all of a host's TPUs
-        on_host = 0 if gpus else replay_bytes
-        workers = max(
-            1, min(len(gpus) or places, memory.available_bytes() // (_PROCESS_BYTES + on_host))
-        )
+        # One process takes all of a host's TPUs.
+        places = len(cards) or (1 if has_tpu else len(usable))
+        fitting = memory.available_bytes() // needs.host_bytes(has_gpu=bool(cards))
+        workers = max(1, min(places, fitting))
     workers = min(workers, packs)
-    # The threads of the probe.
-    threads = {
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, num_cores // workers)))
-    }
-    if not gpus:
-        return [Slot(threads, own) for own in _shares_of_cores(workers)]
-    dealt = [gpus[number % len(gpus)] for number in range(workers)]
-    return [
-        Slot(
-            threads
-            | jax_defaults.card_share(dealt.count(gpu))
-            | {"CUDA_VISIBLE_DEVICES": gpu, POOL_VARIABLE: "1"}
-        )
-        for gpu in dealt
-    ]
-
-
-def _shares_of_cores(workers: int) -> list[tuple[int, ...]]:
-    """XLA starts a thread for each core that it may use, and those of several processes hinder each other."""
-    usable = cores.usable()
+    probe_threads = os.environ.get("OMP_NUM_THREADS", str(max(1, len(usable) // workers)))
+    shared = {"OMP_NUM_THREADS": probe_threads}
+    if cards:
+        dealt = [cards[number % len(cards)] for number in range(workers)]
+        shared[devices.POOL_VARIABLE] = "1"
+        return [
+            Slot(
+                shared | jax_defaults.card_share(dealt.count(card)) | {"CUDA_VISIBLE_DEVICES": card}
+            )
+            for card in dealt
+        ]
+    if warning := devices.idle_gpu_warning():
+        log.warning(warning)
     if sys.platform != "linux" or workers > len(usable):
-        return [()] * workers
-    return [tuple(usable[number::workers]) for number in range(workers)]
-
-
-def _may_use(plugin: str) -> bool:
-    return os.environ.get("JAX_PLATFORMS") != "cpu" and importlib.util.find_spec(plugin) is not None
-
-
-def _gpus() -> list[str]:
-    """Those that JAX would use. Asking JAX would leave this process holding memory on each."""
-    if not _may_use("jax_plugins"):
-        return []
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None and shutil.which("nvidia-smi"):
-        done = subprocess.run(
-            ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"],
-            capture_output=True,
-            text=True,
-        )
-        listed = done.stdout if done.returncode == 0 else None
-    return [gpu for gpu in (listed or "").replace(",", " ").split() if gpu != "-1"]
+        return [Slot(shared)] * workers
+    # XLA starts a thread for each core that it may use, and those of several processes hinder each other.
+    return [Slot(shared, tuple(usable[number::workers])) for number in range(workers)]
 
 
 def run(due: Sequence[Sequence[Status]], pool: Sequence[Slot]) -> None:
@@ -140,16 +113,10 @@ def _start(pack: Sequence[Status], slot: Slot) -> _Running | None:
             logs.append(claim)
         if not taken:
             return None
+        # Without -P, a stray file in the working directory would be imported in place of a library.
+        command = [sys.executable, "-P", "-u", "-m", "coherl.sweeps.worker"]
         process = subprocess.Popen(
-            # Without -P, a stray file in the working directory would be imported in place of a library.
-            [
-                sys.executable,
-                "-P",
-                "-u",
-                "-m",
-                "coherl.sweeps.worker",
-                *(str(status.job.path) for status in taken),
-            ],
+            [*command, *(status.job.path for status in taken)],
             stdin=subprocess.PIPE,
             stdout=logs[0],
             stderr=logs[0],
@@ -184,11 +151,10 @@ def _finish(pack: _Running) -> None:
 
 
 def _how_it_ended(code: int) -> str:
-    if code == -signal.SIGKILL:
-        return f"its process got signal {-code}, perhaps for lack of memory"
-    return (
-        f"its process ended with status {code}" if code > 0 else f"its process got signal {-code}"
-    )
+    if code > 0:
+        return f"its process ended with status {code}"
+    guess = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+    return f"its process got signal {-code}{guess}"
 
 
 def _stop(processes: list[subprocess.Popen[bytes]]) -> None:

@@ -1,37 +1,43 @@
-"""The `Slurm.*` settings. They are checked with either executor, so a dry run finds their mistakes."""
+"""What each Slurm job asks for: the `Slurm.*` settings, or else the user's SBATCH_ variables, or else what it needs."""
 
 import dataclasses
+import math
+import os
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from coherl.errors import require, suggest
+from coherl.errors import UserError, require, suggest
 from coherl.gin_text.syntax import Binding
+from coherl.sweeps import squeue
+from coherl.sweeps.packs import Needs
 
 # The options of sbatch that tracking and requeueing depend on.
 _OURS = (
-    "array",
-    "error",
-    "job-name",
-    "no-requeue",
-    "nodes",
-    "ntasks",
-    "ntasks-per-node",
-    "output",
-    "signal",
-    "time",
-)
+    "array", "error", "job-name", "no-requeue", "nodes", "ntasks", "ntasks-per-node", "output", "signal", "time",
+    "wait",
+)  # fmt: skip
+# A variable is named after its option, but for these.
+_OPTION_OF = {"SBATCH_ARRAY_INX": "array", "SBATCH_MEM_PER_NODE": "mem", "SBATCH_TIMELIMIT": "time"}
+# Options that ask for the same thing in different ways.
+_ALIKE = {
+    "cores": r"cpus-per-(task|gpu)",
+    "memory": r"mem(-per-(cpu|gpu))?",
+    "gpus": r"gres|gpus(-per-.+)?",
+}
+_DAY_MINUTES = 24 * 60
+_MEMORY_MARGIN = 1.25  # Slurm kills a job that takes more than it asked for
 
 
 @dataclasses.dataclass(frozen=True)
 class Slurm:
-    """What each job asks for. None leaves it to the cluster."""
+    """They are checked with either executor, so a dry run finds their mistakes."""
 
     partition: str | None = None
-    gpus: int = 0
-    cpus: int | None = None
-    memory_gb: float | None = None
-    time_minutes: int = 24 * 60
+    gpus: int | None = None
+    cpus: int | None = None  # 0 leaves it to the cluster
+    memory_gb: float | None = None  # likewise
+    time_minutes: int | None = None
     options: tuple[str, ...] = ()  # of sbatch, such as '--account=lab'
 
     @classmethod
@@ -43,25 +49,102 @@ class Slurm:
                 name in defaults,
                 f"In {where}: there is no setting Slurm.{name}.{suggest(name, defaults)}",
             )
-            is_sound, expected = _check(name, value)
+            is_valid, expected = _check(name, value)
             require(
-                is_sound or value is defaults[name],
+                is_valid or value is defaults[name],
                 f"In {where}: Slurm.{name} must be {expected}, not {value!r}.",
             )
             values[name] = value
         return cls(**values)
 
 
+class Request(NamedTuple):
+    options: dict[str, Any]  # for the script of sbatch
+    variables: dict[str, str]  # for its environment
+    minutes: int
+    has_gpu: bool
+
+
+def request(settings: Slurm, needs: Needs) -> Request:
+    options = _options(settings)
+    # sbatch lets a variable outrank the script, so those that should not are left out.
+    settled = {*_OURS, "open-mode", *map(_resource, options)}
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith("SBATCH_") and value and _resource(_option_of(name)) not in settled
+    }
+    asked = {_option_of(name): value for name, value in variables.items()} | options
+    has_gpu = any(
+        _resource(name) == "gpus" and "gpu" in f"{name}{value}" for name, value in asked.items()
+    )
+
+    node_cores, node_mb = squeue.largest_node(asked.get("partition"))
+    chosen = set(map(_resource, asked))
+    if not chosen & {"cores", "exclusive"}:
+        options["cpus-per-task"] = min(needs.cores, node_cores)
+    if "memory" not in chosen:
+        gb = math.ceil(_MEMORY_MARGIN * needs.host_bytes(has_gpu=has_gpu) / 2**30)
+        # To Slurm, 0 is all that a node has.
+        options["mem"] = f"{gb}G" if 1024 * gb < node_mb else "0"
+    minutes = settings.time_minutes or _minutes(os.environ.get("SBATCH_TIMELIMIT"))
+    options = {name: value for name, value in options.items() if value}
+    return Request(options, variables, minutes, has_gpu)
+
+
+def _options(settings: Slurm) -> dict[str, Any]:
+    """Those that the settings give. A value of 0 asks for nothing, and keeps any default out."""
+    options: dict[str, Any] = {
+        "partition": settings.partition,
+        "gres": settings.gpus and f"gpu:{settings.gpus}",
+        "cpus-per-task": settings.cpus,
+        "mem": settings.memory_gb and f"{math.ceil(settings.memory_gb * 1024)}M",
+    }
+    for option in settings.options:
+        name, _, value = option.removeprefix("--").partition("=")
+        if name == "gres" and settings.gpus and "gpu" not in value:
+            value += f",gpu:{settings.gpus}"
+        options[name] = value or True
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _option_of(variable: str) -> str:
+    return _OPTION_OF.get(variable) or variable.removeprefix("SBATCH_").lower().replace("_", "-")
+
+
+def _resource(option: str) -> str:
+    return next((name for name, alike in _ALIKE.items() if re.fullmatch(alike, option)), option)
+
+
+def _minutes(limit: str | None) -> int:
+    """A time limit in any of Slurm's forms.
+
+    >>> [_minutes(limit) for limit in (None, "90", "90:30", "2:00:00", "1-2", "1-2:30")]
+    [1440, 90, 91, 120, 1560, 1590]
+    """
+    if not limit:
+        return _DAY_MINUTES
+    form = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)
+    if not form or not limit.strip("0:-"):
+        raise UserError(
+            f"SBATCH_TIMELIMIT is {limit!r}, which is no limit on time. Give --time_minutes."
+        )
+    days, numbers = form[1], form[2].split(":")
+    units = (60, 1, 1 / 60) if days or len(numbers) == 3 else (1, 1 / 60)
+    minutes = sum(int(number) * unit for number, unit in zip(numbers, units, strict=False))
+    return int(days or 0) * _DAY_MINUTES + math.ceil(minutes)
+
+
 def _check(name: str, value: Any) -> tuple[bool, str]:
     if name == "partition":
         return isinstance(value, str) and value.isprintable() and value != "", "a quoted name"
     if name == "memory_gb":
-        return type(value) in (int, float) and 0.001 <= value < 1e6, "a positive number"
+        return type(value) in (int, float) and 0 <= value < 1e6, "a number of at least 0"
     if name == "options":
-        is_sound = isinstance(value, tuple) and all(map(_is_option, value))
+        is_valid = isinstance(value, tuple) and all(map(_is_option, value))
         ours = ", ".join(f"--{option}" for option in _OURS)
-        return is_sound, f"a list such as ['--account=lab', '--exclusive'], with none of {ours}"
-    minimum = 0 if name == "gpus" else 1
+        return is_valid, f"a list such as ['--account=lab', '--exclusive'], with none of {ours}"
+    minimum = 1 if name == "time_minutes" else 0
     return type(value) is int and value >= minimum, f"a whole number of at least {minimum}"
 
 

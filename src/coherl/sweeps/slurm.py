@@ -25,7 +25,7 @@ from coherl.sweeps.jobs import Attempt, Job
 from coherl.sweeps.status import Status, counted
 
 if TYPE_CHECKING:  # a job loads this module before it can handle signals, so JAX must wait
-    from coherl.sweeps.resources import Slurm
+    from coherl.sweeps.resources import Request
 
 _WARNING_SECONDS = 120  # before the time limit
 _MAX_STALLS = 3
@@ -53,11 +53,7 @@ def require_usable(base_dir: Path) -> None:
 
 
 def submit(
-    due: Sequence[Sequence[Status]],
-    settings: "Slurm",
-    workers: int | None,
-    *,
-    expect_room: bool = True,
+    due: Sequence[Sequence[Status]], request: "Request", workers: int | None, *, expect_room: bool
 ) -> tuple[int, str]:
     """Submits as many packs as the queue takes, from the first on. Each is one job.
 
@@ -77,7 +73,7 @@ def submit(
     while room > 0:
         part = due[submitted : submitted + min(size, room)]
         try:
-            job_id = _submit_array(part, settings, workers)
+            job_id = _submit_array(part, request, workers)
         except _NoRoomError as error:
             room, limit, was_refused = len(part) - 1, str(error), True
         except FailedJobError as error:
@@ -108,17 +104,17 @@ def _room_in_cluster(config: str) -> int:
     return int(max_jobs[1]) - squeue.count_all() - 1
 
 
-def _submit_array(due: Sequence[Sequence[Status]], settings: "Slurm", workers: int | None) -> str:
+def _submit_array(due: Sequence[Sequence[Status]], request: "Request", workers: int | None) -> str:
     base_dir, name = due[0][0].job.path.parent, f"coherl-{secrets.token_hex(4)}"
-    executor = _executor(base_dir, name, len(due), settings, workers)
+    executor = _executor(base_dir, name, len(due), request, workers)
     # The name is noted first, and not the id after: whenever this process dies, no queued run is unaccounted for.
     for index, pack in enumerate(due):
         for status in pack:
             status.job.write_attempt(Attempt(time.time(), name, index))
-    tasks = [_Task([status.job for status in pack], settings.time_minutes * 60) for pack in due]
+    tasks = [Task([status.job for status in pack], request.minutes * 60) for pack in due]
     try:
         # submitit prints what it then raises.
-        with _outside_any_job(), contextlib.redirect_stderr(io.StringIO()):
+        with _environment(request), contextlib.redirect_stderr(io.StringIO()):
             return executor.submit_array(tasks)[0].job_id.partition("_")[0]
     except FailedJobError as error:
         no_room, no_answer = _NO_ROOM.search(str(error)), _NO_ANSWER.search(str(error))
@@ -136,7 +132,7 @@ def _submit_array(due: Sequence[Sequence[Status]], settings: "Slurm", workers: i
 
 
 def _executor(
-    base_dir: Path, name: str, jobs: int, settings: "Slurm", workers: int | None
+    base_dir: Path, name: str, jobs: int, request: "Request", workers: int | None
 ) -> submitit.SlurmExecutor:
     # Without -P, a job imports modules from the working directory.
     python = f"{shlex.quote(sys.executable)} -P"
@@ -146,43 +142,36 @@ def _executor(
     # submitit makes no array of a single job. To Slurm, %a is the index and %% a percent sign.
     index = "%a" if jobs > 1 else 0
     log = str(squeue.log_path(Path(str(base_dir).replace("%", "%%")), name, index))
-    srun_args = ["--output", log]
-    if settings.cpus:
-        srun_args.append(f"--cpus-per-task={settings.cpus}")
-    options = {}
-    for option in settings.options:
-        key, _, value = option.removeprefix("--").partition("=")
-        options[key] = value or True
+    # From Slurm 22.05 on, srun does not inherit the job's cores; nor its environment under SBATCH_EXPORT=NONE.
+    srun_args = ["--output", log, "--export=ALL"]
+    if cores := request.options.get("cpus-per-task"):
+        srun_args.append(f"--cpus-per-task={cores}")
     executor.update_parameters(
         job_name=name,
-        partition=settings.partition,
-        gres=f"gpu:{settings.gpus}" if settings.gpus else None,
-        cpus_per_task=settings.cpus,
-        mem=settings.memory_gb and f"{round(settings.memory_gb * 1024)}M",
-        time=settings.time_minutes,
-        signal_delay_s=min(_WARNING_SECONDS, settings.time_minutes * 60 // 4),
+        time=request.minutes,
+        signal_delay_s=min(_WARNING_SECONDS, request.minutes * 60 // 4),
         array_parallelism=workers or jobs,
         ntasks_per_node=1,
         wckey=None,
         stderr_to_stdout=True,
-        additional_parameters={"requeue": True, "output": log, **options},
+        additional_parameters={"requeue": True, "output": log, **request.options},
         srun_args=srun_args,
     )
     return executor
 
 
 @contextlib.contextmanager
-def _outside_any_job() -> Iterator[None]:
+def _environment(request: "Request") -> Iterator[None]:
     """A sweep may be started inside a job, whose resources and id its own jobs must not inherit."""
-    wanted = ("SLURM_CONF", "SLURM_CLUSTERS", "SBATCH_ACCOUNT", "SBATCH_QOS", "SBATCH_RESERVATION")
+    wanted = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_HINT")
     kept = {name: value for name, value in os.environ.items() if name.startswith(wanted)}
     with submitit.helpers.clean_env():
-        os.environ.update(kept)
+        os.environ.update(kept | request.variables)
         yield
 
 
 @dataclasses.dataclass
-class _Task:
+class Task:
     """A pack as a job. submitit calls `checkpoint` when Slurm warns of the time limit or of preemption."""
 
     jobs: list[Job]
@@ -216,4 +205,4 @@ class _Task:
             stalls < _MAX_STALLS,
             f"{stalls} jobs in a row were stopped before they ended an iteration. Raise --time_minutes.",
         )
-        return DelayedSubmission(_Task(self.jobs, self.limit_seconds, stalls))
+        return DelayedSubmission(Task(self.jobs, self.limit_seconds, stalls))

@@ -1,9 +1,10 @@
-"""Asking Slurm which jobs it holds. Not with `sacct`, which needs a database that some clusters lack."""
+"""Asking Slurm about its jobs and nodes. Not with `sacct`, which needs a database that some clusters lack."""
 
 import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ _ENDED = {
 }  # fmt: skip
 _HELD = {"REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _TIMEOUT_SECONDS = 120
+_EVERY_JOB = ("squeue", "--all", "--array", "--noheader", "--states=all")
 
 # Slurm's reasons for a job to wait, as its job_state_reason.c spells them.
 _IS_HELD = re.compile(r"held|JobHold", re.IGNORECASE)
@@ -68,9 +70,9 @@ def entries(names: Collection[str]) -> dict[tuple[str, int], Entry]:
     """The jobs of these names, by name and index in the array. Slurm forgets a job minutes after its end."""
     if not names or not is_installed():
         return {}
-    options = ["--all", "--array", "--noheader", "--states=all", "--format=%j|%K|%i|%T|%r"]
     found = {}
-    for line in ask("squeue", *options, f"--name={','.join(sorted(names))}").splitlines():
+    listing = ask(*_EVERY_JOB, "--format=%j|%K|%i|%T|%r", f"--name={','.join(sorted(names))}")
+    for line in listing.splitlines():
         if line.count("|") >= 4:
             name, index, *entry = line.split("|", 4)
             found[name, int(index) if index.isdecimal() else 0] = Entry(*entry)
@@ -79,9 +81,22 @@ def entries(names: Collection[str]) -> dict[tuple[str, int], Entry]:
 
 def count_all() -> int:
     """Everybody's jobs, ended ones included, as far as this user may see them."""
-    return len(
-        ask("squeue", "--all", "--array", "--noheader", "--states=all", "--format=%i").splitlines()
-    )
+    return len(ask(*_EVERY_JOB, "--format=%i").splitlines())
+
+
+def largest_node(partitions: str | None) -> tuple[int, int]:
+    """The cores and megabytes of the node with most cores in these partitions, or else in the default one."""
+    try:
+        if not partitions:
+            listing = ask("scontrol", "--oneliner", "show", "partition")
+            partitions = ",".join(re.findall(r"PartitionName=(\S+).* Default=YES", listing))
+        listing = ask("scontrol", "--oneliner", "show", "node")
+    except NoAnswerError:  # a cluster may keep its nodes private
+        listing = ""
+    nodes = re.findall(r"CPUTot=(\d+).* RealMemory=(\d+).* Partitions=(\S+)", listing)
+    wanted = set(str(partitions).split(","))
+    sizes = [(int(cores), int(mb)) for cores, mb, names in nodes if wanted & set(names.split(","))]
+    return max(sizes, default=(sys.maxsize, sys.maxsize))
 
 
 def ask(*command: str) -> str:
@@ -89,6 +104,8 @@ def ask(*command: str) -> str:
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")
     }
+    if clusters := environment.get("SBATCH_CLUSTERS"):  # where the jobs went
+        environment["SLURM_CLUSTERS"] = clusters
     try:
         return subprocess.run(
             command,

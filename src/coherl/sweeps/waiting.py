@@ -1,6 +1,7 @@
 """`--wait`: staying with a sweep until it ends, and saying what holds it up."""
 
 import collections
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -16,6 +17,7 @@ _MAX_POLL_SECONDS = 60.0
 _PAUSES_SECONDS = (1, 10)  # before the second and the third try of a first call to Slurm
 
 Result = TypeVar("Result")
+Message = tuple[int, str]  # with its level
 
 
 def patiently(begin: Callable[[], Result]) -> Result:
@@ -33,12 +35,12 @@ def wait(statuses: list[Status], backlog: "Backlog | None" = None) -> list[Statu
     """Until no run is queued, running or left to submit. It asks ever more rarely, to spare Slurm's controller."""
     start = time.monotonic()
     news = list(_news(statuses))
-    shown: list[str] = []
+    shown: list[Message] = []
     is_current = True
     while backlog or not is_current or any(each.is_active for each in statuses):
-        for line in news:
-            if line not in shown:
-                log.info(line)
+        for level, line in news:
+            if (level, line) not in shown:
+                log.log(level, line)
         shown = news
         time.sleep(min(1 + (time.monotonic() - start) / 20, _MAX_POLL_SECONDS))
         try:
@@ -47,12 +49,12 @@ def wait(statuses: list[Status], backlog: "Backlog | None" = None) -> list[Statu
             statuses = status.again(statuses)
             news, is_current = list(_news(statuses)), True
         except squeue.NoAnswerError as error:
-            news, is_current = [f"Still waiting, although {error.what}."], False
+            news, is_current = [(logging.INFO, f"Still waiting, although {error.what}.")], False
     return statuses
 
 
-def _news(statuses: Sequence[Status]) -> Iterator[str]:
-    yield status.count(statuses)
+def _news(statuses: Sequence[Status]) -> Iterator[Message]:
+    yield logging.INFO, status.count(statuses)
     stuck = collections.defaultdict(set)
     for each in statuses:
         if each.state == "queued" and each.entry and each.entry.obstacle:
@@ -61,4 +63,4 @@ def _news(statuses: Sequence[Status]) -> Iterator[str]:
         others = ""
         if len(job_ids) > 1:
             others = f" The same goes for {status.counted(len(job_ids) - 1, 'other job')}."
-        yield f"Warning: Slurm job {min(job_ids)} {obstacle}.{others}"
+        yield logging.WARNING, f"Slurm job {min(job_ids)} {obstacle}.{others}"
