@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from coherl.data import rows
 from coherl.replay import ring
 
 ROOT = Path(__file__).parents[1]
@@ -73,14 +72,4 @@ def assert_alike(run, other):
         assert np.linalg.norm(ours[name] - array) <= 1e-3 * np.linalg.norm(array), name
 
 
-_add = jax.jit(ring.add, static_argnums=3)
 sample = jax.jit(ring.sample, static_argnums=(1, 2, 4))
-
-
-def play_into(replay, played, stack):
-    """Adds rows of (frame, action, reward, flags) turn by turn. The last stays open, unless it ends its episode."""
-    outcome = False, 0, 0.0, 0
-    for frame, action, reward, flags in played:
-        replay = _add(replay, ring.Turn(*outcome, True, bool(flags & rows.FIRST)), frame, stack)
-        outcome = True, int(action), float(reward), int(flags)
-    return _add(replay, ring.Turn(*outcome), frame, stack) if flags & rows.LAST else replay

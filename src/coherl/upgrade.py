@@ -106,6 +106,9 @@ def _run_from_1(record: Content, path: Path) -> Content:
 
 
 def _checkpoint_from_1(notes: Content, path: Path) -> Content:
+    if "steps" in notes:  # of an online run
+        notes["emulator_seed"] = notes.pop("tape_seed", None)
+        notes["actions_since_seed"] = notes.pop("tape", [])
     return {"run_id": None} | notes
 
 

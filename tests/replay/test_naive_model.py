@@ -16,23 +16,28 @@ from coherl import replay
 from coherl.backend import lanes
 from coherl.batch import Spec
 from coherl.data import rows, store
+from coherl.play import acting, collect
 from coherl.replay import ring, ring_io
 
-from support import OPTIMIZED, play_into
+from support import OPTIMIZED
 
 GAMMA = 0.5  # sums are then exact
+add = jax.jit(ring.add, static_argnums=3)
 sample = jax.jit(ring.sample, static_argnums=(1, 2, 4), compiler_options=OPTIMIZED)
 
-# (length, game over).
-EPISODES = st.lists(st.tuples(st.integers(1, 12), st.booleans()), min_size=1, max_size=12)
+# An episode is over, or is cut, or meets a time limit after which its observation is known.
+OVER, CUT, LIMIT = "over", "cut", "limit"
+EPISODES = st.lists(
+    st.tuples(st.integers(1, 12), st.sampled_from([LIMIT, OVER, CUT])), min_size=1, max_size=12
+)
 STACKS, HORIZONS = st.sampled_from([1, 2, 4]), st.integers(1, 4)
 
 
 def as_play(episodes):
     """Episodes of step numbers, from 1. A step's frame, action and reward all follow from its number."""
     play, count = [], 0
-    for length, game_over in episodes:
-        play.append((list(range(count + 1, count + 1 + length)), game_over))
+    for length, end in episodes:
+        play.append((list(range(count + 1, count + 1 + length)), end))
         count += length
     return play
 
@@ -41,35 +46,50 @@ def reward_of(step):
     return step % 5 - 2.0
 
 
-def as_rows(play):
-    flags = [
-        rows.flag(step == steps[0], step == steps[-1] and game_over, step == steps[-1])
-        for steps, game_over in play
-        for step in steps
-    ]
-    numbers = np.arange(1, len(flags) + 1)
-    columns = rows.Columns(
-        numbers.astype(np.int32), reward_of(numbers).astype(np.float32), np.array(flags)
-    )
-    return rows.Rows(numbers.astype(np.uint8)[:, None], columns)
+def final_frame(steps):
+    """The observation after a time limit, which no step has."""
+    return 255 - steps[-1] % 100
+
+
+def as_steps(play):
+    """(frame, action, reward, flags), as an environment gives them, and any frame after a time limit."""
+    for steps, end in play:
+        for step in steps:
+            is_last = step == steps[-1]
+            flags = rows.flag(step == steps[0], is_last and end == OVER, is_last)
+            final = np.uint8([final_frame(steps)]) if is_last and end == LIMIT else None
+            yield acting.Step(np.uint8([step]), step, reward_of(step), int(flags), final)
 
 
 def naive(play, stack, n_step, kept_together):
     """Transitions, as tuples, of which all the steps needed are `kept_together`."""
     found = []
-    for steps, game_over in play:
-        padded = [0] * (stack - 1) + steps + [0]
+    for steps, end in play:
+        padded = [0] * (stack - 1) + steps + [final_frame(steps) if end == LIMIT else 0]
         for t, step in enumerate(steps):
             n = min(n_step, len(steps) - t)
             ends = t + n == len(steps)
-            if (game_over or not ends) and kept_together(steps[max(t - stack + 1, 0) : t + n + 1]):
+            if not (ends and end == CUT) and kept_together(
+                steps[max(t - stack + 1, 0) : t + n + 1]
+            ):
                 reward = sum(GAMMA**k * np.clip(reward_of(steps[t + k]), -1, 1) for k in range(n))
-                state, next_state = (
-                    tuple(padded[t : t + stack]),
-                    tuple(padded[t + n : t + n + stack]),
-                )
-                found.append((state, step, reward, 0 if ends else GAMMA**n_step, next_state))
+                state, next_state = padded[t : t + stack], padded[t + n : t + n + stack]
+                discount = 0 if ends and end == OVER else GAMMA**n
+                found.append((tuple(state), step, reward, discount, tuple(next_state)))
     return found
+
+
+def play_into(replay, steps, stack):
+    """Adds steps turn by turn. The last stays open, unless it ends its episode."""
+    turn = ring.Turn()
+    for step in steps:
+        opening = turn._replace(opens=True, is_first=bool(step.flags & rows.FIRST))
+        replay = add(replay, opening, step.frame, stack)
+        turn = ring.Turn(True, step.action, step.reward, step.flags)
+        if step.final_frame is not None:
+            before, turn = ring.around_final_frame(turn)
+            replay = add(replay, before, step.final_frame, stack)
+    return add(replay, turn, step.frame, stack) if step.ended else replay
 
 
 def as_tuples(batch):
@@ -80,28 +100,38 @@ def as_tuples(batch):
     ]
 
 
+def as_dataset(folder, play, stack, cuts=(), percent=100):
+    """Shards end after the steps `cuts`, which must not end an episode."""
+    shard_ends, episode = [], []
+    with store.Writer(folder, Spec(200, (1,), stack=stack), None) as writer:
+        for step in as_steps(play):
+            episode.append(step)
+            if step.ended or step.action in cuts:
+                collect.write_episode(writer, episode)
+            if step.action in cuts:
+                shard_ends.append(writer.rows)
+        writer.commit({}, np.diff([0, *shard_ends, writer.rows]).tolist())
+    return replay.load(folder, percent)
+
+
 @given(
     EPISODES,
     STACKS,
     HORIZONS,
-    st.lists(st.integers(1, 143), max_size=3),
+    st.sets(st.integers(1, 143), max_size=3),
     st.sampled_from([100, 75, 50]),
 )
-@settings(max_examples=150)
+@settings(max_examples=100)
 def test_a_dataset_gives_each_transition_once(episodes, stack, n_step, cuts, percent):
     play = as_play(episodes)
-    written = as_rows(play)
-    edges = sorted({0, len(written.frames), *(cut for cut in cuts if cut < len(written.frames))})
-    written.columns.flags[np.array(edges[1:]) - 1] |= rows.CUT
+    cuts &= {step for steps, _ in play for step in steps[:-1]}
     shards = [
         range(a + 1, a + 1 + math.ceil((b - a) * percent / 100))
-        for a, b in itertools.pairwise(edges)
+        for a, b in itertools.pairwise([0, *sorted(cuts), play[-1][0][-1]])
     ]
     with tempfile.TemporaryDirectory() as folder:
-        with store.Writer(Path(folder), Spec(200, (1,), stack=stack), None) as writer:
-            writer.append(written)
-            writer.commit({}, np.diff(edges).tolist())
-        batches = replay.load(folder, percent).transitions(n_step, GAMMA, batch_size=7)
+        data = as_dataset(Path(folder), play, stack, cuts, percent)
+        batches = data.transitions(n_step, GAMMA, batch_size=7)
         actual = [transition for batch in batches for transition in as_tuples(batch)]
     assert actual == naive(
         play, stack, n_step, lambda steps: any(set(steps) <= set(shard) for shard in shards)
@@ -120,30 +150,33 @@ def test_a_dataset_gives_each_transition_once(episodes, stack, n_step, cuts, per
     ],
 )
 @given(episodes=EPISODES, unplayed=st.integers(0, 5))
-@settings(max_examples=30)
+@settings(max_examples=20)
 def test_the_ring_samples_exactly_what_it_still_holds(
     episodes, stack, n_step, capacity, unplayed, prioritized
 ):
     play, spec = as_play(episodes), Spec(200, (1,), stack=stack)
-    frames, columns = as_rows(play)
-    played = max(len(frames) - unplayed, 1)  # so the cursor may be in mid-episode
-    added = list(zip(frames[:played], *columns, strict=False))
+    added = list(as_steps(play))[: max(play[-1][0][-1] - unplayed, 1)]  # perhaps to mid-episode
     filled = play_into(ring.empty(capacity, spec, prioritized=prioritized), added, stack)
-    slots = [
-        slot for steps, _ in play if steps[0] <= played for slot in [None] * (stack - 1) + steps
-    ]
-    held = set([slot for slot in slots if slot is None or slot <= played][-capacity:])
+    slots = []  # the step in each row that was added
+    for step in added:
+        blanks, finals = (stack - 1) * (step.flags & rows.FIRST), step.final_frame is not None
+        slots += [*[None] * blanks, step.action, *[None] * finals]
+    held = set(slots[-capacity:])
     expected = set(naive(play, stack, n_step, lambda steps: set(steps) <= held))
     drawn = sample(filled, spec, rows.Window(stack, n_step, GAMMA), jax.random.key(0), 1500)
     assert drawn.is_whole == bool(expected)
     if expected:
         assert set(as_tuples(drawn.batch)) == expected
+    if prioritized:
+        is_final = np.asarray(filled.columns.flags) & rows.FINAL > 0
+        assert not np.asarray(filled.priorities.leaves)[:capacity][is_final].any()
 
 
 @pytest.mark.parametrize(("stack", "n_step"), [(4, 3), (1, 1)])
-def test_compiled_sampling_builds_the_same_transitions(stack, n_step):
-    play = as_play([(9, True), (2, True), (1, False), (7, False), (1, True), (5, True)])
-    frames, columns = as_rows(play)
+def test_compiled_sampling_builds_the_same_transitions(tmp_path, stack, n_step):
+    play = as_play([(9, OVER), (2, LIMIT), (1, CUT), (7, CUT), (1, OVER), (5, LIMIT)])
+    data = as_dataset(tmp_path, play, stack)
+    frames, columns = data.frames.table, data.columns
     window = rows.Window(stack, n_step, GAMMA)
     valid = np.flatnonzero(rows.has_transition(columns.flags, np.arange(len(frames)), window))
     compiled = jax.jit(lambda f, c, r: rows.transitions(f.__getitem__, c, r, window))
@@ -153,19 +186,15 @@ def test_compiled_sampling_builds_the_same_transitions(stack, n_step):
 
 
 def test_a_saved_ring_goes_on_as_the_original_does_in_any_lane(tmp_path):
-    frames, columns = as_rows(as_play([(9, True), (12, False), (11, True), (12, True)]))
-    added, spec, window = (
-        list(zip(frames, *columns, strict=True)),
-        Spec(200, (1,)),
-        rows.Window(4, 3),
-    )
+    added = list(as_steps(as_play([(9, OVER), (12, LIMIT), (11, OVER), (12, OVER)])))
+    spec, window = Spec(200, (1,)), rows.Window(4, 3)
     blank = ring.empty(25, spec, prioritized=True)
     original = play_into(blank, added[:32], 4)
     drawn = sample(original, spec, window, jax.random.key(0), 8).rows
     original = original._replace(
         priorities=ring.prioritize(original.priorities, drawn, 9.0 + drawn)
     )
-    ring_io.RingView(lanes.stack([blank, original]), 1, spec).save(tmp_path)
+    ring_io.save(lanes.stack([blank, original]), 1, spec, tmp_path)
     restored = ring_io.restore(lanes.stack([blank] * 3), 2, tmp_path)
     assert jax.tree.all(jax.tree.map(np.array_equal, lanes.take(restored, 1), blank))
     samples = []

@@ -11,9 +11,10 @@ from coherl.batch import Spec
 from coherl.data import rows
 from coherl.replay import priorities, ring
 
-from support import DOPAMINE, play_into, sample
+from support import DOPAMINE, sample
 
 SPEC = Spec(2, (1,), stack=1)
+add = jax.jit(ring.add, static_argnums=3)
 
 
 @jax.jit
@@ -23,7 +24,12 @@ def find(leaves, fractions):
 
 
 def with_rows(replay, count):
-    return play_into(replay, [(np.zeros(1), 0, 0.0, rows.FIRST | rows.TERMINAL)] * count, 1)
+    """Adds episodes of one step."""
+    opening = ring.Turn(opens=True, is_first=True)
+    closing = ring.Turn(closes=True, flags=rows.FIRST | rows.TERMINAL)
+    for turn in (opening, closing) * count:
+        replay = add(replay, turn, np.zeros(1), 1)
+    return replay
 
 
 def filled_ring(count):

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
 
-from coherl import config, replay
+from coherl import config
 from coherl.agents import core, inspecting
 from coherl.backend import compiling
 from coherl.batch import Spec
 from coherl.bench import rig, steps
+from coherl.data import tiles
 from coherl.learners import offline, online, tuning
-from coherl.training import launch, packs
+from coherl.training import launch
 from coherl.training.run import Data
 
 from support import assert_alike
@@ -29,28 +30,28 @@ CASES = [("online", 1), ("online", 2), ("offline", 1), ("offline", 2)]
 
 @pytest.fixture
 def warmed_up(breakout, tmp_path, monkeypatch):
-    """Gives the groups of a pack that has trained for one iteration, with an accelerator's programs."""
+    """Gives a pack that has trained for one iteration, with an accelerator's programs."""
     monkeypatch.setattr(tuning, "leaves_cores_to_emulators", lambda *_: False)
 
-    def pack(mode, seeds):
+    def make(mode, seeds):
         values = VALUES | ({"Offline.data": str(breakout)} if mode == "offline" else {})
         loaded = [
             config.load("rainbow", ["tiny_network.gin"], values=values | {"Run.seed": n})
             for n in range(seeds)
         ]
         requests = [launch.request(each, tmp_path) for each in loaded]
-        groups = rig.pack(requests, Data.load(requests[0].inputs))
-        packs.iterate(groups, 0, lambda _: None)
-        return groups
+        pack = rig.pack(requests, Data.load(requests[0].inputs))
+        pack.iterate(0, lambda _: None)
+        return pack
 
-    return pack
+    return make
 
 
 @pytest.mark.parametrize(("mode", "seeds"), CASES)
 def test_an_iteration_compiles_nothing_and_transfers_only_what_is_planned(
     warmed_up, monkeypatch, mode, seeds
 ):
-    groups, sent, compiles = warmed_up(mode, seeds), set(), []
+    pack, sent, compiles = warmed_up(mode, seeds), set(), []
 
     def call_noting_transfers(self, *arguments):
         on_host = [argument.shape for argument in arguments if isinstance(argument, np.ndarray)]
@@ -70,24 +71,24 @@ def test_an_iteration_compiles_nothing_and_transfers_only_what_is_planned(
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         with jax.transfer_guard("disallow"):
-            (outcomes,) = packs.iterate(groups, 1, lambda _: None)
+            outcomes = pack.iterate(1, lambda _: None).values()
         assert not compiles
         jax.jit(lambda: 1)()
         assert compiles  # so the listener does hear
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert all(outcome["td_loss"] > 0 for outcome in outcomes)
-    planned = {("act", (seeds, 84, 84), (seeds, 2)), ("store", (seeds, 6)), ("update", (seeds, 2))}
+    planned = {("look", (seeds, 84, 84), (seeds, 2)), ("store", (seeds, 6)), ("update", (seeds, 2))}
     assert sent == (planned if mode == "online" else {("dispatch",)})
 
 
 @pytest.mark.parametrize(("mode", "seeds"), CASES)
 def test_buffers_are_donated(warmed_up, mode, seeds):
-    groups = warmed_up(mode, seeds)
-    ((trainer, _),) = groups
+    pack = warmed_up(mode, seeds)
+    (trainer,) = pack.learners
     before = jax.tree.leaves([trainer.state, getattr(trainer, "_rings", None)])
     largest = max(before, key=lambda leaf: leaf.nbytes).unsafe_buffer_pointer()
-    packs.iterate(groups, 1, lambda _: None)
+    pack.iterate(1, lambda _: None)
     assert all(leaf.is_deleted() for leaf in before)
     assert largest in {
         leaf.unsafe_buffer_pointer()
@@ -100,9 +101,7 @@ def every_step(agent, spec, num_lanes, files=(), values=None):
         agent, files, values={"Online.prioritized": True} | (values or {})
     ).settings
     from_tiles = (
-        [steps.offline_step(settings, spec, num_lanes, 10**6, "gpu")]
-        if replay.tiles.suits(spec)
-        else []
+        [steps.offline_step(settings, spec, num_lanes, 10**6, "gpu")] if tiles.suits(spec) else []
     )
     return [*steps.online_steps(settings, spec, num_lanes), *from_tiles]
 

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from coherl import replay
-from coherl.data import rows
 from coherl.learners import online
 from coherl.learners.actor import Actor
+from coherl.play import collect
+from coherl.settings import Environment
 
 from support import TINY, crc, metrics, same_arrays
 
-SHORT_GAMES = (
+SHORT_EPISODES = (
     "--gin_bindings",
     "Environment.max_episode_steps = 50",
     "Online.warmup_steps = 60",
@@ -27,7 +28,7 @@ def test_updates_and_target_copies_fall_on_dopamines_steps(coherl, tmp_path, mon
 
     monkeypatch.setattr(online.update, "on_one_core", noting)
     dqn = "--agent", "dqn", "--game", "Breakout"
-    coherl("train", "--base_dir", tmp_path, *dqn, *TINY, *SHORT_GAMES, "--steps", 60)
+    coherl("train", "--base_dir", tmp_path, *dqn, *TINY, *SHORT_EPISODES, "--steps", 60)
     # Each iteration overshoots to two whole episodes. With 3 blank rows ahead of each, 61 rows take 55 steps.
     assert [(line["steps"], line["train_episodes"]) for line in metrics(tmp_path)] == [
         (100, 2),
@@ -44,7 +45,7 @@ def test_watching_a_run_does_not_change_it(coherl, breakout, tmp_path):
             "--game",
             "Breakout",
             *TINY,
-            *SHORT_GAMES,
+            *SHORT_EPISODES,
             "--steps",
             100,
             *flags,
@@ -78,29 +79,38 @@ def test_watching_a_run_does_not_change_it(coherl, breakout, tmp_path):
     assert {state.tobytes() for state in chosen.states(chosen.state_rows())} <= played_first
 
 
-def test_a_users_environment_logs_unclipped_rewards_and_cuts(coherl, tmp_path):
+# Of `toy_envs.Endless` under a limit of 10 steps, with n = 3 and gamma = 1/2: state, reward, discount, next state.
+# Its windows shorten at the limit, and never end the episode.
+ENDLESS = [(t, 8.75, 0.125, t + 3) for t in range(8)] + [(8, 7.5, 0.25, 10), (9, 5, 0.5, 10)]
+
+
+def endless_transitions(folder):
+    (batch,) = replay.load(folder).transitions(n_step=3, gamma=0.5, clip_rewards=False)
+    fields = batch.state, batch.reward, batch.discount, batch.next_state
+    return list(zip(*(field.ravel().tolist() for field in fields), strict=True))
+
+
+@pytest.mark.parametrize("exact_steps", [False, True])
+def test_the_step_that_a_time_limit_ends_is_in_the_replay_and_the_log(
+    coherl, tmp_path, exact_steps
+):
     bindings = "Environment.max_episode_steps = 10", "Online.log_experience = True"
-    game = "toy_envs:Endless-v0"
-    coherl(
-        "train",
-        "--base_dir",
-        tmp_path,
-        "--agent",
-        "dqn",
-        "--game",
-        game,
-        *TINY[2:],
-        "--gin_bindings",
-        *bindings,
-    )
-    assert [line["train_return"] for line in metrics(tmp_path)] == [50, 50]
-    dataset = replay.load(tmp_path / "experience")
-    assert dataset.columns.flags.tolist() == [rows.FIRST, *[0] * 8, rows.CUT] * 4
-    assert set(dataset.columns.reward) == {5}
-    (batch,) = dataset.transitions(n_step=3, gamma=0.5)
-    assert batch.state.ravel().tolist() == list(range(7)) * 4
-    assert (set(batch.reward), set(batch.discount)) == ({1.75}, {0.125})
+    bindings += (f"Online.exact_steps = {exact_steps}",)
+    flags = "--agent", "dqn", "--game", "toy_envs:Endless-v0", *TINY[2:]
+    coherl("train", "--base_dir", tmp_path, *flags, "--gin_bindings", *bindings)
+    lines = [(line["steps"], line["train_return"]) for line in metrics(tmp_path)]
+    assert lines == [(20, 50), (40, 50)]
+    for part in ("experience", "checkpoints/000001/replay"):
+        assert endless_transitions(tmp_path / part) == ENDLESS * 4
     assert "untrained" in coherl("eval", tmp_path, "--allow_imports", "--episodes", 1).err
+
+
+def test_collect_counts_steps_and_keeps_the_frame_after_a_time_limit(tmp_path):
+    environment = Environment("toy_envs:Endless-v0", max_episode_steps=10)
+    collect.collect(tmp_path / "data", environment, steps=25, seed=0)
+    assert len(replay.load(tmp_path / "data")) == 25
+    # The recording stops in the third episode, which is no time limit.
+    assert endless_transitions(tmp_path / "data") == ENDLESS * 2 + ENDLESS[:2]
 
 
 @pytest.mark.parametrize(
@@ -140,14 +150,14 @@ def test_the_small_presets_run_online_then_offline(coherl, tmp_path, preset, gam
 
 def test_the_network_acts_on_the_emulators_own_stacks(coherl, tmp_path, monkeypatch):
     """The device builds them from single frames."""
-    act, observe, shown, built = online.act, Actor.observe, [], []
+    act, observe, shown, built = online.look, Actor.observe, [], []
 
     def noting_act(*arguments):
         stacks, greedy = act(*arguments)
         built.append(crc(np.array(stacks[0])))
         return stacks, greedy
 
-    monkeypatch.setattr(online, "act", noting_act)
+    monkeypatch.setattr(online, "look", noting_act)
     monkeypatch.setattr(
         Actor,
         "observe",
@@ -162,7 +172,7 @@ def test_the_network_acts_on_the_emulators_own_stacks(coherl, tmp_path, monkeypa
         "--game",
         "Breakout",
         *TINY,
-        *SHORT_GAMES,
+        *SHORT_EPISODES,
         "--steps",
         60,
     )

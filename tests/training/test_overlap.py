@@ -25,14 +25,14 @@ def train(coherl, breakout, tmp_path):
 
 
 def after_training(monkeypatch, action):
-    iterate = packs.iterate
+    iterate = packs.Pack.iterate
 
-    def followed(groups, iteration, advance):
-        outcomes = iterate(groups, iteration, advance)
+    def followed(pack, iteration, advance):
+        outcomes = iterate(pack, iteration, advance)
         action(iteration)
         return outcomes
 
-    monkeypatch.setattr(packs, "iterate", followed)
+    monkeypatch.setattr(packs.Pack, "iterate", followed)
 
 
 @pytest.mark.parametrize("mode", ["offline", "online"])

@@ -33,18 +33,20 @@ def last_replay(run):
 @pytest.fixture
 def emulated(monkeypatch):
     """Each state that the device builds, in a list."""
-    act, states = online.act, []
+    act, states = online.look, []
 
     def noting(*arguments):
         stacks, greedy = act(*arguments)
         states.append(np.array(stacks[0]))
         return stacks, greedy
 
-    monkeypatch.setattr(online, "act", noting)
+    monkeypatch.setattr(online, "look", noting)
     return states
 
 
-def test_exact_iterations_play_on_in_one_game_whose_lives_end_episodes(coherl, tmp_path, emulated):
+def test_exact_iterations_play_on_in_one_episode_whose_lives_end_the_replays(
+    coherl, tmp_path, emulated
+):
     """Against one emulator that is never stopped."""
     flags = LOGGED, "--game", "Breakout", "--steps", 110, "--iterations", 3
     train(coherl, tmp_path, "drq_eps", *flags)
@@ -57,7 +59,7 @@ def test_exact_iterations_play_on_in_one_game_whose_lives_end_episodes(coherl, t
         "breakout", 1, use_fire_reset=False, reward_clipping=False,
         autoreset_mode="SameStep",
     )  # fmt: skip
-    shown = envs.reset(env, np.random.default_rng(notes["tape_seed"]))[0]
+    shown = envs.reset(env, np.random.default_rng(notes["emulator_seed"]))[0]
     acted_on = [state for round_, state in enumerate(emulated) if round_ % 111 < 110]
     age, lives, score, scores, ends = 0, 5, 0, [], []
     for action, state in zip(logged.action, acted_on, strict=True):
@@ -77,8 +79,8 @@ def test_exact_iterations_play_on_in_one_game_whose_lives_end_episodes(coherl, t
     assert (flags & rows.FIRST > 0).tolist() == [True, *ends[:-1]]
 
 
-def test_der_resumes_exactly_in_the_middle_of_a_game(coherl, tmp_path, monkeypatch):
-    monkeypatch.setattr(actor, "_TAPE_STEPS", 50)
+def test_der_resumes_exactly_in_the_middle_of_an_episode(coherl, tmp_path, monkeypatch):
+    monkeypatch.setattr(actor, "_RESEED_STEPS", 50)
     flags = "Online.warmup_steps = 100", "Environment.max_episode_steps = 40", "--steps", 70
     flags += "--game", "Breakout", "--alpha", 0.1, "--probe_states", 32
     train(coherl, tmp_path / "whole", "der", *flags, "--iterations", 3)
@@ -91,7 +93,7 @@ def test_der_resumes_exactly_in_the_middle_of_a_game(coherl, tmp_path, monkeypat
     assert lines[-1]["penalty"] > 0
     assert lines[-1]["rank"] > 1
     notes = json.loads((tmp_path / "whole" / "checkpoints" / "000002" / "notes.json").read_text())
-    assert len(notes["tape"]) == 210 - 160
+    assert len(notes["actions_since_seed"]) == 210 - 160
 
 
 def test_the_target_is_copied_after_the_last_of_a_periods_updates(coherl, tmp_path, monkeypatch):

@@ -49,10 +49,10 @@ def finishes_unchanged(coherl, commands, unbroken):
 @pytest.mark.parametrize("mode", ["offline", "online"])
 def test_sigkill_at_the_worst_moments(commands, finishes_unchanged, tmp_path, mode):
     moments = [
-        (r"000001\.partial/checkpoint", 1),  # in mid-save
+        (r"000001[^/]*\.partial/checkpoint", 1),  # in mid-save
         (r"metrics\.jsonl", 2),  # saved, but not yet logged
         # Removing an old checkpoint, after the last iteration.
-        (r"checkpoints/000001\.partial$", 1),
+        (r"checkpoints/000001[^/]*\.partial$", 1),
     ]
     command = [*commands[mode], "--base_dir", str(tmp_path)]
     for pattern, nth in moments:

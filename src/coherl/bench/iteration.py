@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -13,10 +13,10 @@ from coherl.agents import core, inspecting
 from coherl.bench.harness import Context, Figure
 from coherl.bench.rig import GAME, PLAY_STEPS, TINY
 from coherl.learners import offline, tuning
-from coherl.runs.claim import claim
+from coherl.runs.folder import Metrics
 from coherl.settings import Offline, Online
-from coherl.training import launch, packs
-from coherl.training.run import ActiveRun, Data
+from coherl.training import launch
+from coherl.training.run import ActiveRun
 
 _ONLINE = {
     "Online.iteration_steps": 25_000,
@@ -24,6 +24,10 @@ _ONLINE = {
     "Online.epsilon_decay_steps": None,
 }
 _STAND_IN_UPDATES_PER_SECOND = 1750  # what offline IQN is meant to reach on an H100
+# The methods of a run that follow its training, and their names in the figures.
+_PARTS = {
+    "snapshot": "snapshot", "_evaluate": "evaluation", "_probe": "probe", "_save": "checkpoint", "_tidy": "logging",
+}  # fmt: skip
 
 
 def measure(context: Context) -> Iterator[Figure]:
@@ -82,7 +86,7 @@ def _overlap(context: Context) -> Iterator[Figure]:
         finish(run, snapshot)
 
     with _StandInDevice().in_place(), mock.patch.object(ActiveRun, "finish", noting_the_start):
-        alone = _train(context, "iqn", values).seconds
+        _, alone = _train(context, "iqn", values)
     training_seconds = Offline().iteration_updates / _STAND_IN_UPDATES_PER_SECOND
     name = "offline iteration with a stand-in device"
     yield Figure(f"{name}: training alone", training_seconds, "s")
@@ -97,23 +101,31 @@ def _overlap(context: Context) -> Iterator[Figure]:
 def _online_shares(context: Context) -> Iterator[Figure]:
     """The replay is full only after four iterations, so a short one is scaled up in the two parts that grow."""
     values = _ONLINE | {"Probe.data": str(context.play(GAME, PLAY_STEPS)), "Run.iterations": 1}
-    run = _train(context, "dqn_adam", values)
-    (line,) = run.history
-    seconds = {"training": Online().iteration_steps / line["steps_per_second"]} | run.seconds
+    line, after = _train(context, "dqn_adam", values)
+    seconds = {"training": Online().iteration_steps / line["steps_per_second"]} | after
     for part in ("snapshot", "checkpoint"):
         seconds[part] *= Online().replay_frames / line["steps"]
     for part, spent in seconds.items():
         yield Figure(f"online iteration, tiny network: {part} alone", spent, "s")
 
 
-def _train(context: Context, agent: str, values: dict[str, Any]) -> ActiveRun:
+def _train(
+    context: Context, agent: str, values: dict[str, Any]
+) -> tuple[Metrics, dict[str, float]]:
+    """The last iteration's metrics, and the seconds that it spent on each of `_PARTS`."""
+    seconds: dict[str, float] = {}
+
+    def timed(name: str) -> Callable[..., Any]:
+        method = getattr(ActiveRun, name)
+
+        def call(*arguments: Any) -> Any:
+            start, result = time.perf_counter(), method(*arguments)
+            seconds[_PARTS[name]] = time.perf_counter() - start
+            return result
+
+        return call
+
     loaded = config.load(agent, TINY, values=values | {"Environment.game": GAME})
-    request = launch.request(loaded, context.scratch / f"iteration-{agent}")
-    data = Data.load(request.inputs)
-    with claim(request.folder) as claimed:
-        run = ActiveRun(request, claimed, lambda: data)
-        for failure in packs.train_in_step(
-            [run], data, range(run.settings.run.iterations)
-        ).values():
-            raise failure
-    return run
+    methods: dict[str, Any] = {name: timed(name) for name in _PARTS}
+    with mock.patch.multiple(ActiveRun, **methods):
+        return launch.train(loaded, context.scratch / f"iteration-{agent}")[-1], seconds

@@ -27,11 +27,11 @@ TINY = ("tiny_network.gin",)
 _FILL_STEPS = 2000  # online, before the first update
 
 
-def pack(requests: Sequence[Request], data: Data) -> list[packs.Group]:
+def pack(requests: Sequence[Request], data: Data) -> packs.Pack:
     """Learners for new runs that will write nothing."""
     with claim(requests[0].folder) as claimed:
         runs = [ActiveRun(request, claimed, lambda: data) for request in requests]
-        return packs.pack({run: run.state() for run in runs}, data)
+        return packs.Pack({run: run.state() for run in runs}, data)
 
 
 class Rig:
@@ -61,7 +61,7 @@ class Rig:
         if data.dataset is not None:
             data = dataclasses.replace(data, dataset=_at_full_size(data.dataset))
         self.settings, self.spec = requests[0].inputs.settings, requests[0].inputs.spec
-        self._groups = pack(requests, data)
+        self._pack = pack(requests, data)
         self._iterations, self._seconds = itertools.count(), context.seconds
         self._rate(0, skipped=1 if self.settings.is_offline else seeds * (_FILL_STEPS + 16))
         self.setup_seconds = time.perf_counter() - start
@@ -71,12 +71,12 @@ class Rig:
         return self._rate(self._seconds, skipped=1)
 
     def _rate(self, seconds: float, skipped: int) -> float:
-        loop = functools.partial(packs.iterate, self._groups, next(self._iterations))
+        loop = functools.partial(self._pack.iterate, next(self._iterations))
         return window.rate(
             loop,
             seconds,
             skipped,
-            lambda: jax.block_until_ready([g[0].state for g in self._groups]),
+            lambda: jax.block_until_ready([each.state for each in self._pack.learners]),
         )
 
 

@@ -67,7 +67,7 @@ def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[Compile
 
     to_act, to_store, to_update = jax.eval_shape(arrays)
     return [
-        CompiledStep(online.act, (settings.agent, spec), to_act),
+        CompiledStep(online.look, (settings.agent, spec), to_act),
         CompiledStep(online.store, (), to_store, replay_rows=capacity),
         CompiledStep(
             online.update,

@@ -1,177 +1,171 @@
-"""The host's side of an online run: its emulator, its exploration, its counters and its log of experience."""
+"""The host's side of one online run for one iteration: its emulator, its episodes and its log of experience."""
 
+import contextlib
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from coherl.backend import seeds
 from coherl.batch import Spec
 from coherl.data import rows, store
-from coherl.learners.sums import Listener
+from coherl.errors import UserError
+from coherl.learners import experience
+from coherl.learners.learner import Lane
 from coherl.play import acting, collect
 from coherl.replay import ring
-from coherl.settings import Settings
+from coherl.runs.folder import Metrics
 
-# A tape longer than this ends with its game. Shorter ones are quicker to replay, but each loads the ROM anew.
-_TAPE_STEPS = 5000
+# After so many steps, the next episode gets a new emulator. Fewer are quicker to repeat, but each loads the ROM anew.
+_RESEED_STEPS = 5000
 
 
 @dataclasses.dataclass
 class Counters:
-    """What an actor carries from one iteration to the next."""
+    """What a run carries from one iteration to the next."""
 
     steps: int = 0
     updates: int = 0
-    added_rows: int = 0  # to the replay, blank ones too
+    added_rows: int = 0  # to the replay, with the blank ones but not the FINAL ones
     experience: Any = None  # the log's manifest
-    # With `Online.exact_steps`: the emulator's seed and the actions since, which lead back to where play stopped.
-    tape_seed: int | None = None
-    tape: list[int] = dataclasses.field(default_factory=list)
-
-
-class Update(NamedTuple):
-    # This clock runs through the warm-up too, so target copies fall on Dopamine's steps.
-    tick: int
-    number: int  # of updates before this one
+    # With `Online.exact_steps`, these lead back to where play stopped.
+    emulator_seed: int | None = None
+    actions_since_seed: list[int] = dataclasses.field(default_factory=list)
 
 
 class Actor:
-    """Plays one iteration: whole games, until `Online.iteration_steps` are done, or else exactly so many steps.
+    """Plays whole episodes until `Online.iteration_steps` are done, or else exactly so many steps.
 
-    A *game* is what the environment ends, and what is scored and logged. An *episode* is what the replay sees. They
-    differ only if a lost life ends an episode.
+    With `Online.terminal_on_life_loss`, the replay takes each life for an episode. Scores and the log never do.
     """
 
-    def __init__(
-        self,
-        settings: Settings,
-        spec: Spec,
-        counters: Counters,
-        player: acting.Player,
-        rng: np.random.Generator,
-        log: store.Writer | None,
-        listener: Listener | None = None,
-    ) -> None:
-        self._listener = listener
-        self._online, self._stack, self._rng, self._log = settings.online, spec.stack, rng, log
-        self._warmup_rows = max(settings.online.warmup_steps, min_rows(settings, spec))
-        self.player, self.counters, self.at_start = player, counters, dataclasses.replace(counters)
-        self.returns: list[float] = []
-        self.capped_episodes = 0
+    def __init__(self, run: Lane, spec: Spec, counters: Counters, iteration: int) -> None:
+        self._run, self._online, self._spec = run, run.settings.online, spec
+        self._rng = seeds.generator(run.settings.run.seed, seeds.Purpose.PLAY, iteration)
+        self.player = acting.Player(run.settings.environment, self._rng)
+        self.counters, self._first_step = counters, counters.steps
         self.is_done = False
-        self.seed = 0  # of this round's taus
-        # Runs end their iterations on different steps. Waiting here puts their updates back in the same rounds.
-        self._waiting_rounds = counters.steps % self._online.update_period_steps
-        self._has_acted, self._is_acting, self._return = False, False, 0.0
-        self._random_action: int | None = None
-        self._game: list[acting.Step] = []
-        self._episode_steps = self._owed_updates = 0
+        self.failure: Exception | None = None
+        self.final_frame: np.ndarray | None = None  # if a time limit ended the step just observed
+        self.seed = 0  # of this step's taus and noise
+        self._returns: list[float] = []
+        self._return, self._capped_episodes = 0.0, 0
+        self._replay_steps = 0  # since the replay's episode began
+        self._unlogged: list[acting.Step] = []
+        self._files = contextlib.ExitStack()
+        self._log: store.Writer | None = None
         if self._online.exact_steps:
-            self._waiting_rounds = 0  # all runs stop on the same step
-            self._replay_tape()
+            self._return_to_last_step()
+        if self._online.log_experience:
+            try:
+                writer = experience.writer(run, spec, counters.experience)
+                self._log = self._files.enter_context(writer)
+            except (UserError, OSError) as error:
+                self.failure, self.is_done = error, True
 
     @property
     def is_first(self) -> bool:
-        """Whether the newest frame starts an episode."""
-        return not self._episode_steps
+        """Whether the newest frame starts an episode of the replay."""
+        return not self._replay_steps
+
+    @property
+    def steps(self) -> int:
+        """Of this iteration."""
+        return self.counters.steps - self._first_step
 
     def earlier_frames(self) -> np.ndarray:
         """[stack, *frame]: the stack that becomes the state when the newest frame is pushed onto it."""
         stack = np.roll(self.player.observation, 1, axis=0)
-        stack[: max(len(stack) - self._episode_steps, 1)] = 0
+        stack[: max(len(stack) - self._replay_steps, 1)] = 0
         return stack
 
     def observe(self) -> ring.Turn:
-        """Takes the last action's outcome, and decides whether to act in this round, and whether at random."""
-        self._is_acting = False
-        if self._waiting_rounds or self.is_done:
-            self._waiting_rounds = max(self._waiting_rounds - 1, 0)
-            return ring.Turn()
-        turn = ring.Turn()
-        if self._has_acted:
+        """Waits for the last action's outcome. If the turn `opens`, a step has begun, and needs an action."""
+        turn = ring.Turn(opens=True, is_first=self.is_first)
+        if self.steps:
             step = self.player.receive()
             flags = self._follow(step)
             self._record(step)
             # The emulator's state is not saved, so no transition relies on how it comes back.
             if self.is_done and not flags & rows.LAST:
                 flags |= rows.CUT
-            turn = ring.Turn(True, step.action, step.reward, flags)
-        self._is_acting = not self.is_done
-        turn = ring.Turn(*turn[:4], self._is_acting, self.is_first)
-        self.counters.added_rows += ring.rows_added(turn, self._stack)
-        self.counters.steps += self._is_acting
-        is_due = self._is_acting and not self.counters.steps % self._online.update_period_steps
-        if is_due and self.counters.added_rows > self._warmup_rows:
-            self._owed_updates = self._online.updates_per_period
-        self._random_action = self.player.random_action(
-            self._online.epsilon_at(self.counters.steps), self._rng
-        )
-        self.seed = int(self._rng.random() * 2**24)  # cheaper than `integers`
+            self.final_frame = step.final_frame
+            turn = ring.Turn(
+                closes=True,
+                action=step.action,
+                reward=step.reward,
+                flags=flags,
+                opens=not self.is_done,
+                is_first=self.is_first,
+            )
+        self.counters.added_rows += ring.rows_added(turn, self._spec.stack)
+        self.counters.steps += turn.opens
         return turn
 
-    @property
-    def needs_network(self) -> bool:
-        return self._is_acting and self._random_action is None
+    def explores(self) -> bool:
+        """As `Player.explores`, at this step's epsilon."""
+        is_random = self.player.explores(self._online.epsilon_at(self.counters.steps), self._rng)
+        self.seed = int(self._rng.random() * 2**24)  # cheaper than `integers`
+        return is_random
 
-    def act(self, greedy_action: int) -> None:
-        if self._is_acting:
-            self.player.send(greedy_action if self._random_action is None else self._random_action)
-            self._has_acted = True
+    def finish(self) -> Metrics | Exception:
+        """Commits the log, and gives the iteration's scores."""
+        try:
+            if self._log:
+                self.counters.experience = experience.commit(self._run, self._log)
+        except (UserError, OSError) as error:
+            return error
+        return {
+            "train_return": float(np.mean(self._returns)) if self._returns else None,
+            "train_episodes": len(self._returns),
+            "train_capped_episodes": self._capped_episodes,
+            "steps": self.counters.steps,
+            "updates": self.counters.updates,
+        }
 
-    def claim_update(self) -> Update | None:
-        """The next of the updates that must come before the next action, if any is left."""
-        if not self._owed_updates:
-            return None
-        self._owed_updates -= 1
-        self.counters.updates += 1
-        periods = self.counters.steps // self._online.update_period_steps
-        tick = periods * self._online.updates_per_period - self._owed_updates
-        return Update(tick, self.counters.updates - 1)
+    def close(self) -> None:
+        self._files.close()
+        self.player.close()
 
     def _follow(self, step: acting.Step) -> int:
-        """Moves the episode on, and gives the step's flags for the replay."""
+        """Moves the replay's episode on, and gives the step's flags for the replay."""
         flags = step.flags | (rows.FIRST if self.is_first else 0)
         if self._online.terminal_on_life_loss and self.player.has_lost_life:
             flags |= rows.TERMINAL
-        self._episode_steps = 0 if flags & rows.LAST else self._episode_steps + 1
+        self._replay_steps = 0 if flags & rows.LAST else self._replay_steps + 1
         return flags
 
     def _record(self, step: acting.Step) -> None:
         self._return += step.reward
         if step.ended:
-            self.returns.append(self._return)
-            if self._listener:
-                self._listener(self.counters.steps, {"episode_return": self._return})
+            self._returns.append(self._return)
+            self._run.listener(self.counters.steps, {"episode_return": self._return})
             self._return = 0.0
-            self.capped_episodes += step.is_capped
+            self._capped_episodes += step.is_capped
         if step.ended or self._online.exact_steps:
-            self.is_done = self.counters.steps - self.at_start.steps >= self._online.iteration_steps
+            self.is_done = self.steps >= self._online.iteration_steps
         if self._log:
-            self._game.append(step)
+            self._unlogged.append(step)
             if step.ended or self.is_done:
-                collect.write_episode(self._log, self._game)
+                collect.write_episode(self._log, self._unlogged)
         if self._online.exact_steps:
-            self.counters.tape.append(step.action)
-            if step.ended and len(self.counters.tape) > _TAPE_STEPS:
-                self._begin_tape()
+            self.counters.actions_since_seed.append(step.action)
+            if step.ended and len(self.counters.actions_since_seed) > _RESEED_STEPS:
+                self._reseed()
 
-    def _begin_tape(self) -> None:
-        self.counters.tape_seed, self.counters.tape = int(self._rng.integers(2**31)), []
-        self.player.restart(self.counters.tape_seed)
+    def _reseed(self) -> None:
+        seed = int(self._rng.integers(2**31))
+        self.counters.emulator_seed, self.counters.actions_since_seed = seed, []
+        self.player.restart(seed)
 
-    def _replay_tape(self) -> None:
-        """Returns to the game in which the last iteration stopped, whether or not this process played it."""
-        if self.counters.tape_seed is None:
-            self._begin_tape()
+    def _return_to_last_step(self) -> None:
+        """Repeats the actions that led to where the last iteration stopped, whether or not this process played it."""
+        if self.counters.emulator_seed is None:
+            self._reseed()
             return
-        self.player.restart(self.counters.tape_seed)
-        for action in self.counters.tape:
+        self.player.restart(self.counters.emulator_seed)
+        for action in self.counters.actions_since_seed:
             self.player.send(action)
             step = self.player.receive()
             self._follow(step)
             self._return = 0.0 if step.ended else self._return + step.reward
-
-
-def min_rows(settings: Settings, spec: Spec) -> int:
-    """The fewest that can hold a transition."""
-    return spec.stack + settings.agent.n_step

@@ -18,8 +18,8 @@ from coherl.data.rows import Window
 from coherl.errors import require
 from coherl.learners import learner, tuning
 from coherl.learners.devices import Device
-from coherl.learners.learner import Work
-from coherl.learners.sums import Listener, LossSums, Watch
+from coherl.learners.learner import Lane, Maker, Work
+from coherl.learners.sums import LossSums, Watch
 from coherl.replay import Dataset, feeds
 from coherl.runs.checkpoints import Checkpoint
 from coherl.settings import Settings
@@ -27,44 +27,47 @@ from coherl.settings import Settings
 _WATCH_PERIOD_UPDATES = 250
 
 
-def feed(settings: Settings, spec: Spec, dataset: Dataset, device: Device) -> feeds.Feed:
-    """The data, placed for every learner on `device` to share."""
-    require(
-        dataset.columns.action.max() < spec.num_actions,
-        f"{dataset.path} holds actions that {settings.environment.game} lacks. Is this data of another game?",
-    )
-    agent, offline = settings.agent, settings.offline
-    updates = tuning.dispatch_updates(settings, spec, device.platform)
-    return feeds.Feed(
-        dataset,
-        settings.window(spec),
-        agent.batch_size,
-        device,
-        updates,
-        offline.placement,
-        offline.device_bytes,
-    )
-
-
 class OfflineLearner:
+    unit, plays = "updates", False
+
+    @classmethod
+    def on_device(
+        cls, device: Device, settings: Settings, spec: Spec, dataset: Dataset | None, num_runs: int
+    ) -> Maker:
+        assert dataset is not None
+        require(
+            dataset.columns.action.max() < spec.num_actions,
+            f"{dataset.path} holds actions that {settings.environment.game} lacks. Is this data of another game?",
+        )
+        feed = feeds.Feed(
+            dataset,
+            settings.window(spec),
+            settings.agent.batch_size,
+            device,
+            tuning.dispatch_updates(settings, spec, device.platform),
+            settings.offline.placement,
+            settings.offline.device_bytes,
+        )
+        return functools.partial(cls, feed, spec)
+
     def __init__(
-        self, runs: Sequence[Settings], spec: Spec, state: core.TrainState, feed: feeds.Feed
+        self, feed: feeds.Feed, spec: Spec, runs: Sequence[Lane], state: core.TrainState
     ) -> None:
-        self._settings, self._feed = runs[0], feed
-        self._static = runs[0].agent, spec, runs[0].window(spec)
+        settings, self._feed, self._runs = runs[0].settings, feed, runs
+        self._static = settings.agent, spec, settings.window(spec)
         self._keys = [
             learner.keys(runs, use, feed.device)
             for use in (seeds.Purpose.BATCHES, seeds.Purpose.UPDATES)
         ]
         self.state = jax.device_put(state, feed.device)
-        self.listeners: dict[int, Listener] = {}
+        self.iteration_length = settings.offline.iteration_updates
 
     def iterate(self, iteration: int) -> Work:
         agent, spec, window = self._static
-        updates, num_lanes = self._settings.offline.iteration_updates, len(self._keys[0])
+        updates, num_lanes = self.iteration_length, len(self._runs)
         ticks = range(iteration * updates, (iteration + 1) * updates)
         sums = LossSums.zero(agent, spec, num_lanes, self._feed.device)
-        watches = [Watch(self.listeners.get(lane)) for lane in range(num_lanes)]
+        watches = [Watch(run.listener) for run in self._runs]
         tick = jax.device_put(np.int32(ticks.start), self._feed.device)
         start, watched_at = time.perf_counter(), ticks.start
         for part, data in self._feed.dispatches(ticks, self._keys[0]):

@@ -84,14 +84,14 @@ class Sums(NamedTuple):
 class Watch:
     """Tells a lane's listener the means since it last told any, within one iteration."""
 
-    def __init__(self, listener: Listener | None) -> None:
+    def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self._told: Sums | None = None
 
     def losses(self, step: int, sums: Sums) -> None:
         recent = sums if self._told is None else sums.since(self._told)
         self._told = sums
-        if self._listener and recent.counts.any():
+        if recent.counts.any():
             self._listener(step, recent.means())
 
 

@@ -22,12 +22,12 @@ _MAKING = threading.Lock()  # a ROM of the user's reaches ale-py through a globa
 
 
 class Step(NamedTuple):
-    """One row."""
-
     frame: np.ndarray  # the newest that the action saw
     action: int
     reward: float  # unclipped
     flags: int
+    # What followed, if a time limit ended the episode. Atari gives none, since Dopamine drops that step.
+    final_frame: np.ndarray | None = None
 
     @property
     def ended(self) -> bool:
@@ -35,7 +35,7 @@ class Step(NamedTuple):
 
     @property
     def is_capped(self) -> bool:
-        """Whether a limit on its steps ended the episode, and not the game."""
+        """Whether a limit on its steps ended the episode."""
         return bool(self.flags & rows.CUT)
 
 
@@ -71,13 +71,16 @@ class Player:
         self.num_actions = int(self._env.single_action_space.n)  # type: ignore[attr-defined]
         self.observation = envs.reset(self._env, rng)[0]  # [stack, *frame]
         self.is_first = True
-        self.has_lost_life = False  # on the last step, in an Atari game that goes on
+        self.has_lost_life = False  # on the last step, in an Atari episode that goes on
         self._lives = 0  # unknown until the first step, which is too early to lose one
         self._action = np.zeros(1, np.int32)  # the last one sent
 
-    def random_action(self, epsilon: float, rng: np.random.Generator) -> int | None:
-        """One with chance `epsilon`, and otherwise None."""
-        return int(rng.integers(self.num_actions)) if rng.random() < epsilon else None
+    def explores(self, epsilon: float, rng: np.random.Generator) -> bool:
+        """Epsilon-greedy: with chance `epsilon`, sends a random action. If not, the caller sends the best one."""
+        is_random = rng.random() < epsilon
+        if is_random:
+            self.send(int(rng.integers(self.num_actions)))
+        return is_random
 
     def send(self, action: int) -> None:
         self._action = np.array([action], np.int32)
@@ -90,13 +93,14 @@ class Player:
         observations, reward, terminated, truncated, info = (
             self._env.recv() if self.has_thread else self._env.step(action)
         )
-        # A game over that falls on the time limit is a game over.
-        flags = rows.FIRST if self.is_first else 0
-        if terminated[0]:
+        flags, final_frame = rows.FIRST if self.is_first else 0, None
+        if terminated[0]:  # also if it falls on the time limit
             flags |= rows.TERMINAL
         elif truncated[0]:
             flags |= rows.CUT
-        step = Step(self.observation[-1].copy(), int(action[0]), float(reward[0]), flags)
+            final_frame = None if self.has_thread else info["final_obs"][0][-1].copy()
+        frame = self.observation[-1].copy()
+        step = Step(frame, int(action[0]), float(reward[0]), flags, final_frame)
         self.observation, self.is_first = observations[0], step.ended
         if self.has_thread:
             before, self._lives = self._lives, int(info["lives"][0])
@@ -120,13 +124,7 @@ def act(
     team: Sequence[Player], greedy: Greedy | None, epsilon: float, rng: np.random.Generator
 ) -> None:
     """Sends each player an epsilon-greedy action, with one call to the network. Without `greedy`, all are random."""
-    choosing = []
-    for player in team:
-        action = player.random_action(epsilon if greedy else 1.0, rng)
-        if action is None:
-            choosing.append(player)
-        else:
-            player.send(action)
+    choosing = [player for player in team if not player.explores(epsilon if greedy else 1.0, rng)]
     if greedy and choosing:
         # Padding to a power of two bounds the number of shapes to compile.
         padded = (choosing * 2)[: 1 << (len(choosing) - 1).bit_length()]

@@ -9,10 +9,10 @@ from coherl import envs
 from coherl.backend import seeds
 from coherl.data import dataset, store
 from coherl.data.formats.native import Native
-from coherl.data.rows import CUT, LAST, Columns, Rows
+from coherl.data.rows import CUT, FINAL, Columns, Rows
 from coherl.play import acting
 from coherl.settings import Environment
-from coherl.support import progress, workshops
+from coherl.support import files, progress
 
 _MAX_ENVS = 8
 _STEPS_PER_ENV = 10_000  # each environment adds one cut episode, so short recordings use few
@@ -27,11 +27,11 @@ def collect(
     epsilon: float = 1.0,
     origin: dict[str, Any] | None = None,
 ) -> None:
-    """Writes exactly `steps` rows, episode after episode. Without `greedy` the policy is uniform."""
+    """Records exactly `steps` steps, episode after episode. Without `greedy` the policy is uniform."""
     assert environment.game is not None
     spec = envs.spec(environment.game, full_action_set=environment.full_action_set)
     with (
-        workshops.new_folder(folder) as draft,
+        files.new_folder(folder) as draft,
         store.Writer(draft, spec, environment.game) as writer,
     ):
         how = _record(writer, environment, steps, seed, greedy, epsilon)
@@ -80,16 +80,23 @@ def _record(
             advance(len(team))
         for unfinished in filter(None, episodes):
             write_episode(writer, unfinished)
-    rom_md5 = envs.rom_md5(environment.game, environment.rom)
-    return {"policy": "random", "epsilon": epsilon, "seed": seed, "rom_md5": rom_md5} | vars(
-        environment
-    )
+    return {"policy": "random", "epsilon": epsilon, "seed": seed} | protocol(environment)
+
+
+def protocol(environment: Environment) -> dict[str, Any]:
+    """How the play was set up, for a dataset's origin. A checksum stands for the ROM, whose path is private."""
+    shared = {name: value for name, value in vars(environment).items() if name != "rom"}
+    return shared | {"rom_md5": envs.rom_md5(str(environment.game), environment.rom)}
 
 
 def write_episode(writer: store.Writer, episode: list[acting.Step]) -> None:
     """Appends an episode's rows and empties the list. An unfinished episode is marked as cut."""
-    frames, action, reward, flags = map(np.array, zip(*episode, strict=True))
-    if not flags[-1] & LAST:
-        flags[-1] |= CUT
-    writer.append(Rows(frames, Columns(action, reward, flags)))
+    last = episode.pop()
+    if last.final_frame is None:
+        episode.append(last if last.ended else last._replace(flags=last.flags | CUT))
+    else:
+        final = acting.Step(last.final_frame, action=0, reward=0.0, flags=CUT | FINAL)
+        episode += [last._replace(flags=last.flags & ~CUT), final]
+    frames, action, reward, flags, _ = zip(*episode, strict=True)
+    writer.append(Rows(np.array(frames), Columns(*map(np.array, (action, reward, flags)))))
     episode.clear()

@@ -13,7 +13,7 @@ from coherl.support import progress
 class Episodes(NamedTuple):
     returns: list[float]  # unclipped, in the order that the episodes ended
     lengths: list[int]
-    capped: list[bool]  # whether the limit on steps ended it, and not the game
+    capped: list[bool]  # whether the limit on steps ended it
 
 
 def evaluate(

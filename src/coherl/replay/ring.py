@@ -6,17 +6,18 @@ rows, the same as Dopamine's.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from coherl.backend import compiling
 from coherl.batch import AnyArray, Batch, Spec
 from coherl.data import rows
-from coherl.data.rows import CUT, FIRST, Columns, Window
+from coherl.data.rows import CUT, FINAL, FIRST, Columns, Window
 from coherl.replay import priorities
 from coherl.replay.priorities import Priorities
 
@@ -43,6 +44,23 @@ class Turn(NamedTuple):
     flags: AnyArray = 0
     opens: AnyArray = False  # whether a frame is given; it must be, unless the episode is over
     is_first: AnyArray = False
+
+
+def packed(turns: Sequence[Turn]) -> np.ndarray:
+    """[lanes, fields], since each array that is sent to the device has a fixed cost."""
+    return np.array(turns, np.float32)
+
+
+def unpacked(numbers: Array) -> Turn:
+    """From one lane of `packed`. Each field gets the type of its default."""
+    fields = zip(Turn._field_defaults.items(), numbers, strict=True)
+    return Turn(**{name: value.astype(type(default)) for (name, default), value in fields})
+
+
+def around_final_frame(turn: Turn) -> tuple[Turn, Turn]:
+    """Splits a turn whose step met a time limit. The first part takes the frame after it, for a FINAL row."""
+    before = turn._replace(flags=turn.flags & ~CUT, opens=True, is_first=False)
+    return before, turn._replace(action=0, reward=0.0, flags=CUT | FINAL)
 
 
 class Sample(NamedTuple):
@@ -97,7 +115,9 @@ def add(ring: Ring, turn: Turn, frame: Array, stack: int) -> Ring:
     )
     ranking = ring.priorities
     if ranking is not None:
-        ranking = priorities.put(ranking, numbers, has_frame * ranking.largest, is_opened)
+        # No update would ever lower a FINAL row's priority, and it would take more and more of the draws.
+        is_set = is_opened | (is_closed & (turn.flags & FINAL > 0))
+        ranking = priorities.put(ranking, numbers, has_frame * ranking.largest, is_set)
     cursor = (ring.cursor + count) % capacity
     held_rows = jnp.minimum(ring.held_rows + count, capacity)
     return Ring(put(ring.frames, has_frame, frame.ravel()), columns, ranking, cursor, held_rows)

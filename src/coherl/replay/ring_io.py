@@ -4,7 +4,6 @@ The rings of runs that train together are stacked: each array has the run's lane
 """
 
 import functools
-from dataclasses import dataclass
 from pathlib import Path
 
 import jax
@@ -14,7 +13,7 @@ from jax import Array
 
 from coherl.backend import lanes
 from coherl.batch import Spec
-from coherl.data import rows, store
+from coherl.data import store
 from coherl.data.formats.source import CHUNK_ROWS
 from coherl.data.rows import Rows
 from coherl.replay.priorities import Priorities
@@ -24,44 +23,21 @@ from coherl.support import files
 _PRIORITIES = "priorities.safetensors"
 
 
-@dataclass(frozen=True)
-class RingView:
-    """One lane of stacked rings, read from the host. It lasts until the rings next change."""
-
-    rings: Ring
-    lane: int
-    spec: Spec
-
-    def state_rows(self) -> np.ndarray:
-        held = np.arange(int(self._small.held_rows))
-        return held[rows.has_state(self._small.columns.flags, held, self.spec.stack)]
-
-    def states(self, state_rows: np.ndarray) -> np.ndarray:
-        return rows.states(self._frames, self._small.columns.flags, state_rows, self.spec.stack)
-
-    def save(self, folder: Path) -> None:
-        """Writes the rows as they lie, compressed."""
-        small = self._small
-        with store.Writer(folder, self.spec, game=None) as writer:
-            for numbers in _chunks(int(small.held_rows)):
-                part = np.unique(numbers)
-                writer.append(Rows(self._frames(numbers)[: len(part)], small.columns.at(part)))
-            writer.commit({"cursor": int(small.cursor)})
-        if small.priorities is not None:
-            files.write_arrays(folder / _PRIORITIES, small.priorities._asdict())
-
-    @functools.cached_property
-    def _small(self) -> Ring:
-        """All but the frames, on the host."""
-        return jax.device_get(lanes.take(self.rings._replace(frames=None), self.lane))
-
-    def _frames(self, numbers: np.ndarray) -> np.ndarray:
-        flat = np.asarray(_read(self.rings.frames, self.lane, numbers))
-        return flat.reshape(-1, *self.spec.frame_shape)
+def save(rings: Ring, lane: int, spec: Spec, folder: Path) -> None:
+    """Writes a lane's rows as they lie, compressed."""
+    small = jax.device_get(lanes.take(rings._replace(frames=None), lane))
+    with store.Writer(folder, spec, game=None) as writer:
+        for numbers in _chunks(int(small.held_rows)):
+            part = np.unique(numbers)
+            frames = np.asarray(_read(rings.frames, lane, numbers)).reshape(-1, *spec.frame_shape)
+            writer.append(Rows(frames[: len(part)], small.columns.at(part)))
+        writer.commit({"cursor": int(small.cursor)})
+    if small.priorities is not None:
+        files.write_arrays(folder / _PRIORITIES, small.priorities._asdict())
 
 
 def restore(rings: Ring, lane: int, folder: Path) -> Ring:
-    """Fills an empty lane from what `RingView.save` wrote. `rings` is donated."""
+    """Fills an empty lane from what `save` wrote. `rings` is donated."""
     stored = store.read(folder, verify_up_to_bytes=0)  # the checkpoint has checksums of its own
     held_rows = stored.manifest["rows"]
     for numbers in _chunks(held_rows):

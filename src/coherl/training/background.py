@@ -15,7 +15,9 @@ class Background(Generic[Key]):
     """On leaving its block, work is finished after an error, since it saves an iteration, but cut short by a signal."""
 
     def __init__(self, threads: int) -> None:
-        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="coherl-finishing")
+        """With 0 threads, `start` does the work itself."""
+        self._is_in_turn = not threads
+        self._pool = ThreadPoolExecutor(threads or 1, thread_name_prefix="coherl-finishing")
         self._cancelled = threading.Event()
         self._started: dict[Key, Future[None]] = {}
 
@@ -37,7 +39,10 @@ class Background(Generic[Key]):
             with progress.cancelled_by(self._cancelled):
                 work()
 
-        self._started[key] = self._pool.submit(cancellable)
+        if self._is_in_turn:
+            work()
+        else:
+            self._started[key] = self._pool.submit(cancellable)
 
     def wait(self) -> dict[Key, Exception]:
         """Returns when all that was started has ended, with the errors."""

@@ -1,4 +1,8 @@
-"""Whole runs, alone or packed together in one program. Started again, they resume."""
+"""Whole runs, alone or packed together in one program. Started again, they resume.
+
+`train` takes runs from their folders to their ends. `_train_together` takes those that stand at the same iteration
+as far as they can go side by side. `Pack.iterate` trains them for one iteration.
+"""
 
 import contextlib
 import dataclasses
@@ -9,12 +13,11 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 
-from coherl import games
+from coherl import games, learners
 from coherl.agents.core import TrainState
 from coherl.backend import lanes
-from coherl.learners import devices, offline, tuning
+from coherl.learners import devices, tuning
 from coherl.learners.learner import Learner, Outcome
-from coherl.learners.online import OnlineLearner
 from coherl.runs.claim import claim
 from coherl.runs.folder import Metrics, RunFolder
 from coherl.settings import Run, Settings
@@ -22,7 +25,6 @@ from coherl.support import memory, progress
 from coherl.training.background import Background
 from coherl.training.run import ActiveRun, Data, Request
 
-Group = tuple[Learner, list[ActiveRun]]  # a learner, and the run in each of its lanes
 Failures = dict[RunFolder, Exception]
 
 
@@ -48,15 +50,9 @@ def train(requests: Sequence[Request]) -> list[list[Metrics] | Exception]:
         while pending := [
             run for run in runs.values() if not (run.is_finished or run.folder in failures)
         ]:
-            # Runs that were stopped at different points train apart until those behind have caught up.
-            done = min(len(run.history) for run in pending)
-            behind = [run for run in pending if len(run.history) == done]
-            stop = min(
-                run.settings.run.iterations if run in behind else len(run.history)
-                for run in pending
-            )
+            behind, iterations = _furthest_behind(pending)
             try:
-                failures |= train_in_step(behind, data(), range(done, stop))
+                failures |= _train_together(behind, data(), iterations)
             except Exception as error:
                 if not memory.has_run_out(error):
                     raise
@@ -65,15 +61,24 @@ def train(requests: Sequence[Request]) -> list[list[Metrics] | Exception]:
                 run.announce()
             for failure in failures.values():
                 _forget_variables(failure)
-    failures = {
-        folder: devices.explained(error, settings, len(requests))
-        for folder, error in failures.items()
-    }
-    return [failures.get(request.folder) or runs[request.folder].history for request in requests]
+    return [
+        devices.explained(failures[request.folder], settings, len(requests))
+        if request.folder in failures
+        else runs[request.folder].history
+        for request in requests
+    ]
 
 
-def train_in_step(runs: list[ActiveRun], data: Data, iterations: range) -> Failures:
-    """Returns early with any failures, so that the other runs can go on without those lanes."""
+def _furthest_behind(runs: list[ActiveRun]) -> tuple[list[ActiveRun], range]:
+    """Those that have done the least, and their iterations until one ends or they catch up with another."""
+    done = min(len(run.history) for run in runs)
+    behind = [run for run in runs if len(run.history) == done]
+    stop = min(run.settings.run.iterations if run in behind else len(run.history) for run in runs)
+    return behind, range(done, stop)
+
+
+def _train_together(runs: list[ActiveRun], data: Data, iterations: range) -> Failures:
+    """Returns at the first failures, so that the other runs can go on in a pack without those lanes."""
     failures: Failures = {}
     states = {}
     for run in runs:
@@ -81,104 +86,72 @@ def train_in_step(runs: list[ActiveRun], data: Data, iterations: range) -> Failu
             states[run] = run.state()
     if failures:
         return failures
-    groups = pack(states, data)
+    pack = Pack(states, data)
     states.clear()  # the learners have copies
-    for learner, members in groups:
-        for lane, run in enumerate(members):
-            with _noting(failures, run.folder):
-                run.start(learner, lane)
-    return failures or run_iterations(groups, iterations)
+    for run in runs:
+        with _noting(failures, run.folder):
+            run.start(*pack.places[run])
 
-
-def run_iterations(groups: list[Group], iterations: range) -> Failures:
-    """Each iteration is evaluated, probed and saved while the next one trains."""
-    runs = [run for _, members in groups for run in members]
-    settings = runs[0].settings
-    budget, unit = settings.online.iteration_steps, "steps"
-    if settings.is_offline:
-        budget, unit = settings.offline.iteration_updates, "updates"
     # Environments written in Python may share state, such as NumPy's global seed, so no two of them run at once.
-    is_atari = bool(games.find(str(settings.environment.game)))
-    may_overlap = is_atari or settings.is_offline
-    failures: Failures = {}
-    background = Background[RunFolder](threads=len(runs) if is_atari else 1)
-
-    def conclude(run: ActiveRun, outcome: Outcome, learner: Learner, lane: int) -> None:
-        if isinstance(outcome, Exception):
-            raise outcome
-        snapshot = run.snapshot(outcome, learner, lane)
-        if may_overlap:
-            background.start(run.folder, functools.partial(run.finish, snapshot))
-        else:
-            run.finish(snapshot)
-
-    def advancing(advance: progress.Advance, done: int) -> None:
-        advance(done)
-        for run in runs:
-            run.announce()
-
-    with background:
+    learner, is_atari = pack.learners[0], bool(games.find(str(runs[0].settings.environment.game)))
+    threads = len(runs) if is_atari else 0 if learner.plays else 1
+    budget = len(runs) * learner.iteration_length
+    with Background[RunFolder](threads) as background:
         for iteration in iterations:
-            with progress.track(f"Iteration {iteration}", budget * len(runs), unit) as advance:
-                trained = iterate(groups, iteration, functools.partial(advancing, advance))
-            failures |= background.wait()
-            for (learner, members), outcomes in zip(groups, trained, strict=True):
-                for lane, (run, outcome) in enumerate(zip(members, outcomes, strict=True)):
-                    if run.folder not in failures:
-                        with _noting(failures, run.folder):
-                            conclude(run, outcome, learner, lane)
             if failures:
                 break
+            with progress.track(f"Iteration {iteration}", budget, learner.unit) as advance:
+                outcomes = pack.iterate(iteration, advance)
+            failures |= background.wait()  # for the iteration before, which was measured meanwhile
+            for run in runs:
+                if run.folder not in failures:
+                    with _noting(failures, run.folder):
+                        snapshot = run.snapshot(outcomes[run], *pack.places[run])
+                        background.start(run.folder, functools.partial(run.finish, snapshot))
         return failures | background.wait()
 
 
-def pack(states: dict[ActiveRun, TrainState], data: Data) -> list[Group]:
-    """Deals the runs out over the devices. Those on one device share its copy of the data."""
-    runs = list(states)
-    settings, spec = runs[0].settings, runs[0].spec
-    available = jax.local_devices()[: len(runs)]
-    tuning.keep_scratch_memory(settings.agent, spec, available[0].platform)
-    groups: list[Group] = []
-    for index, device in enumerate(available):
-        hand = runs[index :: len(available)]
-        if data.dataset is None:
-            devices.require_room_for_replays(settings, spec, len(hand), device)
-        else:
-            feed = offline.feed(settings, spec, data.dataset, device)
-        teams = (
-            [hand]
-            if tuning.shares_a_call(settings.agent, spec, device.platform)
-            else [[run] for run in hand]
-        )
-        for members in teams:
-            each, state = (
-                [run.settings for run in members],
-                lanes.stack([states[run] for run in members]),
+class Pack:
+    """Runs that train side by side, dealt out over the devices and their learners."""
+
+    def __init__(self, states: dict[ActiveRun, TrainState], data: Data) -> None:
+        runs = list(states)
+        settings, spec = runs[0].settings, runs[0].spec
+        available = jax.local_devices()[: len(runs)]
+        tuning.keep_scratch_memory(settings.agent, spec, available[0].platform)
+        self.learners: list[Learner] = []
+        self.places: dict[ActiveRun, tuple[Learner, int]] = {}  # with its lane there
+        learner_type = learners.learner_type(settings)
+        for index, device in enumerate(available):
+            here = runs[index :: len(available)]
+            make = learner_type.on_device(device, settings, spec, data.dataset, len(here))
+            is_one_team = tuning.shares_a_call(settings.agent, spec, device.platform)
+            for team in [here] if is_one_team else [[run] for run in here]:
+                state = lanes.stack([states[run] for run in team])
+                learner = make([run.as_lane() for run in team], state)
+                self.learners.append(learner)
+                self.places |= {run: (learner, lane) for lane, run in enumerate(team)}
+
+    def iterate(self, iteration: int, advance: progress.Advance) -> dict[ActiveRun, Outcome]:
+        """Trains for one iteration. The learners take turns, so that all devices and emulators work at once."""
+        outcomes = {}
+        with contextlib.ExitStack() as stack:
+            queue = deque(
+                (learner, stack.enter_context(contextlib.closing(learner.iterate(iteration))))
+                for learner in self.learners
             )
-            if data.dataset is None:
-                logs = [run.experience for run in members]
-                groups.append((OnlineLearner(each, spec, state, logs, device), members))
-            else:
-                groups.append((offline.OfflineLearner(each, spec, state, feed), members))
-    return groups
-
-
-def iterate(groups: list[Group], iteration: int, advance: progress.Advance) -> list[list[Outcome]]:
-    """Trains every group for one iteration. They take turns, so that all devices and emulators work at once."""
-    outcomes = {}
-    with contextlib.ExitStack() as stack:
-        works = [
-            stack.enter_context(contextlib.closing(learner.iterate(iteration)))
-            for learner, _ in groups
-        ]
-        queue = deque(works)
-        while queue:
-            try:
-                advance(next(queue[0]))
-                queue.rotate(-1)
-            except StopIteration as finished:
-                outcomes[queue.popleft()] = finished.value
-    return [outcomes[work] for work in works]
+            while queue:
+                learner, work = queue.popleft()
+                try:
+                    done = next(work)
+                except StopIteration as finished:
+                    outcomes[learner] = finished.value
+                    continue
+                queue.append((learner, work))
+                advance(done)
+                for run in self.places:
+                    run.announce()
+        return {run: outcomes[learner][lane] for run, (learner, lane) in self.places.items()}
 
 
 @contextlib.contextmanager

@@ -20,7 +20,6 @@ from coherl.data.rows import CUT, LAST, Columns, Rows, Window, transitions
 from coherl.errors import require
 from coherl.probe import diagnostics, matrix, measuring
 from coherl.replay import Dataset
-from coherl.replay.ring_io import RingView
 from coherl.runs.folder import Metrics
 from coherl.settings import Probe
 from coherl.support import files, progress
@@ -142,13 +141,13 @@ def _enough(states: ProbeStates, count: int, units: int) -> ProbeStates:
 
 
 def save_from_play(
-    ring: RingView, count: int, game: str | None, folder: Path, run_id: str | None
+    played: Dataset, count: int, game: str | None, folder: Path, run_id: str | None
 ) -> None:
-    """Keeps `count` of the ring's states as a dataset in which each is a fragment of its own."""
-    rows, spec = _draw(ring.state_rows(), count), ring.spec
+    """Keeps `count` of a replay's states as a dataset in which each is a fragment of its own."""
+    rows, spec = _draw(played.state_rows(), count), played.spec
     with files.staged_folder(folder) as scratch, store.Writer(scratch, spec, game) as writer:
         for start in range(0, len(rows), _BATCH_STATES):
-            stacks = np.moveaxis(ring.states(rows[start : start + _BATCH_STATES]), -1, 1)
+            stacks = np.moveaxis(played.states(rows[start : start + _BATCH_STATES]), -1, 1)
             flags = np.zeros(stacks.shape[:2], np.uint8)
             flags[:, -1] = CUT  # so only a fragment's last row has a whole stack
             blank = np.zeros(flags.size)

@@ -131,14 +131,6 @@ def require_same_inputs(before: Record, now: Record, folder: RunFolder) -> None:
     )
 
 
-def require_replay(checkpoint: checkpoints.Checkpoint, folder: RunFolder) -> None:
-    require(
-        checkpoint.has_replay,
-        f"{folder.path} dropped its replay when it finished (Run.keep_final_replay), so it cannot train further.\n"
-        f"Set --iterations to {checkpoint.iteration + 1}, or start a longer run in a new --base_dir.",
-    )
-
-
 def _data_record(dataset: Dataset | None, source: Source | None) -> Record | None:
     return (
         None if dataset is None or source is None else dataset.record() | {"stamp": stamp(source)}

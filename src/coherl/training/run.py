@@ -17,9 +17,7 @@ from coherl.data import alignment
 from coherl.data.dataset import from_source
 from coherl.errors import require
 from coherl.learners import devices
-from coherl.learners.experience import ExperienceLog
-from coherl.learners.learner import Learner, initial_state
-from coherl.learners.online import OnlineLearner
+from coherl.learners.learner import Lane, Learner, Outcome, initial_state
 from coherl.learners.sums import diverged
 from coherl.play import acting, evaluate
 from coherl.runs import checkpoints, curves, identity, logged, tracking
@@ -99,8 +97,6 @@ class ActiveRun:
             request.inputs.spec,
             request.folder,
         )
-        # What the last iteration spent on each thing but training.
-        self.seconds: dict[str, float] = {}
         self._has_started = False
         self._live_iteration: int | None = None  # whose file of live values has been begun
         self._trained = 0  # iterations, of which the last may not be in the history yet
@@ -114,8 +110,6 @@ class ActiveRun:
         if self.is_finished:
             self._leave_finished(load)
             return
-        if self._checkpoint and not self.settings.is_offline:
-            resuming.require_replay(self._checkpoint, self.folder)
         devices.require_given_gpu(self.settings.run.require_gpu)
         self._parent = None
         if self.settings.run.init_from and not self.history:
@@ -127,11 +121,8 @@ class ActiveRun:
     def is_finished(self) -> bool:
         return len(self.history) >= self.settings.run.iterations
 
-    @property
-    def experience(self) -> ExperienceLog | None:
-        if not self.settings.online.log_experience:
-            return None
-        return ExperienceLog(self._claim, self._id, self.spec, self.settings.environment)
+    def as_lane(self) -> Lane:
+        return Lane(self.settings, self._claim, self._id, self._log_live)
 
     def state(self) -> core.TrainState:
         """Where training stands."""
@@ -154,7 +145,6 @@ class ActiveRun:
                 self._use_own_play()
             log.info(f"Resuming {self.folder.path} after iteration {self._checkpoint.iteration}.")
         self._trained, self._live_iteration = len(self.history), None
-        learner.listeners[lane] = self._log_live
         if self._has_started:
             return
         (device,) = learner.state.alpha.devices()
@@ -182,18 +172,18 @@ class ActiveRun:
     def close(self) -> None:
         self._connections.close()
 
-    def snapshot(self, trained: Metrics, learner: Learner, lane: int) -> Snapshot:
+    def snapshot(self, trained: Outcome, learner: Learner, lane: int) -> Snapshot:
         """Takes what `finish` needs of the iteration that `learner` has just trained."""
+        if isinstance(trained, Exception):
+            raise trained
         iteration, state = len(self.history), lanes.take(learner.state, lane)
         on_host = jax.device_get(state)
         require(
             all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(on_host.params)),
             diverged(iteration),
         )
-        if self._probe_states is None and self.settings.probe.states:
-            self._keep_own_play(learner, lane)
         self._claim.require_held()
-        with self._timing("snapshot"), self._cleaning_up():
+        with self._cleaning_up():
             draft = checkpoints.begin(self.folder.checkpoints, iteration)
             notes = learner.save(lane, draft)
         line = dict.fromkeys(logged.ALWAYS) | {"iteration": iteration} | trained
@@ -204,20 +194,18 @@ class ActiveRun:
     def finish(self, snapshot: Snapshot) -> None:
         """Evaluates, probes, saves and logs. It may run in a thread of its own."""
         with self._cleaning_up():
-            with self._timing("evaluation"):
-                line = snapshot.line | self._evaluate(snapshot.params, snapshot.line["iteration"])
-            with self._timing("probe"):
-                line |= self._probe(snapshot.params)
+            line = snapshot.line | self._evaluate(snapshot.params, snapshot.line["iteration"])
+            if self._probe_states is None and self.settings.probe.states:
+                self._keep_own_play(snapshot.draft)
+            line |= self._probe(snapshot.params)
             history = [*self.history, line | {"unix_time": time.time()}]
             # First: the checkpoint is the truth that the logs are rebuilt from.
-            with self._timing("checkpoint"):
-                self._save(history, snapshot)
+            self._save(history, snapshot)
         self.history, self._checkpoint = history, None
-        with self._timing("logging"):
-            self._tidy()
-            if self._send:
-                self._send(history)
-            log.info(self._label + logged.summary(line, self.settings.run.iterations))
+        self._tidy()
+        if self._send:
+            self._send(history)
+        log.info(self._label + logged.summary(line, self.settings.run.iterations))
 
     def _log_live(self, step: int, values: Metrics) -> None:
         """If this cannot write, nor can the iteration's end, which then stops this run and no other."""
@@ -284,17 +272,13 @@ class ActiveRun:
         agent, probe = self.settings.agent, self.settings.probe
         return self._probe_states.measure(agent, self.spec, params, probe)
 
-    def _keep_own_play(self, learner: Learner, lane: int) -> None:
-        assert isinstance(learner, OnlineLearner)
-        ring, units, folder = (
-            learner.replay(lane),
-            _units(self._request.inputs),
-            self.folder.probe_states,
-        )
+    def _keep_own_play(self, draft: Path) -> None:
+        self._claim.require_held()
+        ring = replay.load(draft / checkpoints.REPLAY)
+        units, folder = _units(self._request.inputs), self.folder.probe_states
         if len(ring.state_rows()) < units:
             log.info(f"The probe waits until the replay holds {units:,} states, one per feature.")
             return
-        self._claim.require_held()
         shutil.rmtree(folder, ignore_errors=True)  # from an iteration that was not saved
         probing.save_from_play(
             ring, self.settings.probe.states, self.settings.environment.game, folder, self._id
@@ -343,12 +327,6 @@ class ActiveRun:
                 checkpoints.remove_drafts(self.folder.checkpoints)
                 checkpoints.remove_drafts(self.folder.weights)
             raise
-
-    @contextlib.contextmanager
-    def _timing(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.seconds[name] = time.perf_counter() - start
 
 
 def _units(inputs: Inputs) -> int:
