@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from coherl import __version__
 from coherl.backend import jax_defaults
 from coherl.errors import UserError, suggest
-from coherl.support import memory, signals
+from coherl.support import memory, signals, user_code
 
 COMMANDS = {
     "train": "coherl.commands.train",
@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command != "sweep":  # whose workers each take their own share
         os.environ.update(jax_defaults.card_share())
     try:
-        with signals.stopping():
+        with signals.stopping(), user_code.scope():
             return args.command_function(args) or 0
     except UserError as error:
         message, status = f"error: {error}", 2

@@ -213,12 +213,3 @@ def test_packed_runs_with_every_remedy_match_lone_ones(tmp_path):
     for name, each in runs.items():
         launch.train(each, tmp_path / name)
         assert_alike(tmp_path / "packed" / name, tmp_path / name)
-
-
-def test_a_users_part_with_the_name_of_a_remedy_is_pointed_out(tmp_path, capsys):
-    (tmp_path / "namesake.py").write_text("def L2Init():\n    return abs\n")
-    (tmp_path / "own.gin").write_text("import namesake\nAgent.regularizer = @namesake.L2Init()")
-    assert config.load(files=[tmp_path / "own.gin"]).settings.agent.regularizer is abs
-    assert not capsys.readouterr().err
-    config.load(files=[tmp_path / "own.gin"], bindings=["Agent.regularizer = @L2Init()"])
-    assert "For your own, write namesake.L2Init" in capsys.readouterr().err

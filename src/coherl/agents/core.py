@@ -111,7 +111,7 @@ class Shapes:
     layers: dict[str, tuple[int, ...]]  # for one state, in the order of the network
 
 
-@functools.cache
+@compiling.cache
 def network_shapes(agent: Agent, spec: Spec) -> Shapes:
     """Quicker than `shapes`, and calls only the parts that acting needs."""
     layers = {}
@@ -124,7 +124,7 @@ def network_shapes(agent: Agent, spec: Spec) -> Shapes:
     return Shapes(jax.eval_shape(trace), layers)
 
 
-@functools.cache
+@compiling.cache
 def shapes(agent: Agent, spec: Spec) -> TrainState:
     """A state's shapes and types, with no arrays behind them."""
     return jax.eval_shape(lambda: init(agent, spec, jax.random.key(0), 0.0))
@@ -134,7 +134,7 @@ def num_weights(agent: Agent, spec: Spec) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(network_shapes(agent, spec).params))
 
 
-@functools.cache
+@compiling.cache
 def scalar_names(agent: Agent, spec: Spec) -> tuple[str, ...]:
     """What an update logs beside its losses. This calls every part, and so refuses any that is wrong."""
 
@@ -157,5 +157,5 @@ def _hook_inputs(
     outputs = apply(agent, spec, state.params, batch.state, None)
     fresh = init(agent, spec, key_for(key, "fresh"), state.alpha)
     optimizer = optimizers.transformation(agent.optimizer)
-    wired = wiring.find(agent.network(spec), agent.head, spec)  # type: ignore[arg-type]
+    wired = wiring.find(agent.network(spec), agent.head, spec)
     return hooks.HookInputs(fresh, batch, outputs.layers, wired, optimizer, updates, key)

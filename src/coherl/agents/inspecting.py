@@ -41,7 +41,10 @@ def view(agent: Agent, spec: Spec, names: tuple[str, ...], params: Params, state
 
 def units(agent: Agent, spec: Spec, layer: str) -> int:
     """How many numbers a layer has for one state. Refuses a name that the network lacks."""
-    layers = core.network_shapes(agent, spec).layers
+    return units_among(core.network_shapes(agent, spec).layers, layer)
+
+
+def units_among(layers: dict[str, tuple[int, ...]], layer: str) -> int:
     require(
         layer in layers,
         f"The network has no layer {layer!r}.{suggest(str(layer), layers)} It has {', '.join(layers)}.",

@@ -5,7 +5,6 @@ traces the network once, to a list of operations, and follows the arrays through
 """
 
 import collections
-import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from jax.extend.core import Jaxpr, Var
 from coherl.agents import heads
 from coherl.agents.layers import Path, Record
 from coherl.agents.networks import Network
+from coherl.backend import compiling
 from coherl.batch import Spec
 
 # After these operations, entry i of the last axis still comes from unit i % units alone.
@@ -78,7 +78,7 @@ class _Pass(NamedTuple):
     values: Any
 
 
-@functools.cache
+@compiling.cache
 def find(network: Network, head: heads.Head, spec: Spec) -> dict[str, Wiring]:
     """By name, for each layer from `Layers.activate` that has a `Wiring`. Nothing is computed."""
     traced, shapes = jax.make_jaxpr(lambda: _run(network, head, spec), return_shape=True)()

@@ -1,12 +1,14 @@
 """`coherl.train` and `coherl.load`. They import JAX when called, once they have set it up."""
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from coherl.backend import jax_defaults
 from coherl.gin_text import short_flags, syntax
+from coherl.support import user_code
 
 if TYPE_CHECKING:
     from coherl.api.run import Run
@@ -38,34 +40,63 @@ def train(
     on_iteration: Callable[[dict[str, Any]], object] | None = None,
     **parts: Any,
 ) -> "Run":
-    """Does what `coherl train` does with the flags of these names, and returns the trained run.
+    """Trains an agent as `coherl train` does. The same call again resumes the run, and so does `base_dir` alone.
 
-    The same call again resumes the run, and so does `base_dir` alone. A mistake raises `UserError`.
+    A keyword that is None leaves its setting to the preset and the gin files.
 
     Args:
+        base_dir: the run's folder.
+        agent: a preset, such as "dqn_adam" or "iqn".
+        game: an Atari game or a Gymnasium id. Offline, the data's by default.
+        data: a dataset, which makes the run offline.
+        percent: how much of the data to train on.
+        selection: how that part is chosen; see docs/data.md.
+        rom: the ROM to play in place of ale-py's.
+        alpha: the penalty's weight, from 0 to 1.
+        seed: of every random stream.
+        iterations: how many the run has when it is finished.
+        steps: agent steps in each iteration, or updates if the run is offline.
+        eval_steps: agent steps in each evaluation. 0 turns it off.
+        probe_states: how many states the probe measures. 0 turns it off.
+        probe_data: a dataset to draw those states from.
+        init_from: a run whose weights this one starts with.
+        wandb: the Weights & Biases project to log to.
+        gin_files: one or more files of settings, which override the preset.
+        gin_bindings: one or more lines of gin, which override the files.
+        allow_imports: lets a resumed run import its own copy of the user's modules.
         on_iteration: is called with each new line of metrics, once that iteration is saved.
-        parts: objects for the agent's parts, by the names of its settings, such as `optimizer=`.
+        **parts: objects for the agent's parts, by the names of its settings, such as `optimizer=`.
+
+    Returns:
+        The run, with its newest weights.
+
+    Raises:
+        UserError: for a mistake in the inputs, or if `base_dir` holds a run with other settings or code.
     """
     flags = {name: value for name, value in locals().items() if name in short_flags.SHORT_FLAGS}
-    _set_up_jax()
-    from coherl.api.run import Run
-    from coherl.config import objects
-    from coherl.training import launch, saved
+    with _importing():
+        from coherl.api.run import Run
+        from coherl.backend import compiling
+        from coherl.config import objects
+        from coherl.training import launch, packs, saved
 
-    folder = Path(base_dir).expanduser()
-    given = objects.statements(parts)
-    values = short_flags.values({name: objects.plain(value) for name, value in flags.items()})
-    loaded = launch.configure(
-        folder,
-        agent,
-        _texts(gin_files),
-        _texts(gin_bindings),
-        values,
-        allow_imports=allow_imports,
-        objects=given,
-    )
-    launch.train(loaded, folder, on_iteration)
-    return Run(saved.open_run(folder, allow_imports=True, objects=given))
+        folder = Path(base_dir).expanduser()
+        given = objects.statements(parts, saved.recorded_text(folder))
+        values = short_flags.values({name: objects.plain(value) for name, value in flags.items()})
+        loaded = launch.configure(
+            folder,
+            agent,
+            _texts(gin_files),
+            _texts(gin_bindings),
+            values,
+            allow_imports=allow_imports,
+            objects=given,
+        )
+        if loaded.user_parts:  # they may read a value that has changed since they were traced
+            compiling.forget()
+        compiling.make_room(packs.pack_key(loaded.settings))
+        launch.train(loaded, folder, on_iteration)
+        return Run(saved.open_run(folder, allow_imports=True, just_trained=loaded))
 
 
 def load(
@@ -78,33 +109,54 @@ def load(
     gin_bindings: str | Iterable[str] = (),
     **parts: Any,
 ) -> "Run":
-    """Opens a run, or a run or checkpoint of Dopamine's, with its weights after `iteration` or the newest.
+    """Opens a run, or a run or checkpoint of Dopamine's. It reads only the weights, and changes no file.
 
     Args:
-        allow_imports: lets it import the modules of the user's own parts.
-        game: for Dopamine's checkpoints, which hold no settings. So are the gin files and bindings.
-        parts: any parts of the network that `train` was given as objects.
-    """
-    _set_up_jax()
-    from coherl.api.run import Run
-    from coherl.config import objects
-    from coherl.training import saved
+        path: the run's folder, or Dopamine's checkpoint.
+        iteration: the one whose weights to take. By default, the newest.
+        allow_imports: lets it import the run's copy of the user's modules, and so run their code.
+        game: for Dopamine's checkpoints, which hold no settings.
+        gin_files: likewise, one or more files that they were trained with.
+        gin_bindings: likewise, one or more lines of gin.
+        **parts: any parts of the network that `train` was given as objects.
 
-    return Run(
-        saved.open_run(
-            Path(path),
+    Returns:
+        The run, with those weights.
+
+    Raises:
+        UserError: if there are no such weights, or the network needs code that was not given or allowed.
+    """
+    with _importing():
+        from coherl.api.run import Run
+        from coherl.backend import compiling
+        from coherl.config import objects
+        from coherl.training import saved
+
+        if parts or allow_imports:
+            compiling.forget()
+        folder = Path(path).expanduser()
+        opened = saved.open_run(
+            folder,
             objects.plain(iteration),
             allow_imports=allow_imports,
             game=game,
             gin=syntax.read(_texts(gin_files), _texts(gin_bindings)),
-            objects=objects.statements(parts),
+            objects=objects.statements(parts, saved.recorded_text(folder)),
         )
-    )
+        compiling.make_room((opened.settings.agent, opened.spec))
+        return Run(opened)
 
 
-def _set_up_jax() -> None:
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Sets JAX up before its import, and has the call see the user's code as it now is."""
     jax_defaults.apply()
     os.environ.update(jax_defaults.card_share())
+    from coherl.config import building
+
+    building.forget_parts()
+    with user_code.scope():
+        yield
 
 
 def _texts(given: AnyPath | Iterable[AnyPath]) -> list[str]:

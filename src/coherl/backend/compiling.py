@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,9 +25,14 @@ OPTIONS: dict[str, dict[str, Any]] = {
 # Without this pass, a CPU runs each elementwise kernel on one thread.
 _UNSPLIT = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner"}
 
+MAX_AGENTS = 8  # whose programs a process keeps. Each holds hundreds of its 65,530 memory maps.
+
 Arrays = TypeVar("Arrays")  # a tree of them
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _target: contextvars.ContextVar[str | None] = contextvars.ContextVar("target", default=None)
+_agents: set[Hashable] = set()  # that have been compiled since the last `forget`
+_caches: list[Any] = []
 
 
 @contextlib.contextmanager
@@ -106,3 +111,24 @@ def _options(platform: str) -> dict[str, Any] | None:
 def jit(static: int, donate: int | tuple[()] = ()) -> Callable[[Callable[..., Any]], Compiled]:
     """The first `static` arguments are fixed at compile time, and argument number `donate` is donated."""
     return functools.partial(Compiled, static_argnums=tuple(range(static)), donate_argnums=donate)
+
+
+def cache(function: Function) -> Function:
+    """`functools.cache` for what is learned by tracing an agent. It lasts as long as the agent's programs."""
+    _caches.append(functools.cache(function))
+    return _caches[-1]
+
+
+def forget() -> None:
+    """Drops every trace and program. The persistent cache, which goes by the traced program, still saves compiling."""
+    jax.clear_caches()
+    for each in _caches:
+        each.cache_clear()
+    _agents.clear()
+
+
+def make_room(agent: Hashable) -> None:
+    """Call it before compiling for an agent, in a process that may meet any number of them."""
+    if len(_agents | {agent}) > MAX_AGENTS:
+        forget()
+    _agents.add(agent)

@@ -1,17 +1,14 @@
 """How coherl sets JAX up, before JAX is imported. It uses the environment, so the user's own values win."""
 
 import contextlib
+import importlib
 import os
-import re
-import warnings
 from pathlib import Path
-from typing import Any
 
 CARD_SHARE = 0.95  # of a GPU's memory; CUDA's libraries need the rest
 # JAX refuses both at once.
 _SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _CONTEXT_SHARE = 0.02  # for CUDA's libraries in each further process
-_UNREADABLE = r"Error reading persistent compilation cache entry for '(\w+)'"
 
 
 def apply() -> None:
@@ -32,9 +29,8 @@ def apply() -> None:
             cache.mkdir(mode=0o700, parents=True, exist_ok=True)
             if os.access(cache, os.W_OK):
                 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
-    if not isinstance(warnings.showwarning, _CacheHealer):
-        warnings.filterwarnings("always", _UNREADABLE)
-        warnings.showwarning = _CacheHealer(warnings.showwarning)
+    with contextlib.suppress(KeyError, OSError):
+        _remove_cut_off_entries(Path(os.environ["JAX_COMPILATION_CACHE_DIR"]))
 
 
 def card_share(processes: int = 1) -> dict[str, str]:
@@ -45,21 +41,19 @@ def card_share(processes: int = 1) -> dict[str, str]:
     return {_SHARE_VARIABLES[0]: f"{share:.3f}"}
 
 
-class _CacheHealer:
-    """JAX never replaces an entry that a kill cut off. It warns, compiles, and writes the entry only if it is gone."""
+def _remove_cut_off_entries(cache: Path) -> None:
+    """JAX never replaces an entry that a kill cut off, but warns and compiles. Each entry is checked once."""
+    marker, start = cache / ".checked", cache / ".checking"
+    checked_until = marker.stat().st_mtime if marker.exists() else 0
+    start.touch()
+    for entry in cache.glob("*-cache"):
+        if entry.stat().st_mtime >= checked_until and not _is_whole(entry.read_bytes()):
+            entry.unlink()
+    start.replace(marker)
 
-    def __init__(self, show_warning: Any) -> None:
-        self._show_warning = show_warning
 
-    def __call__(self, message: Warning | str, *details: Any, **more: Any) -> None:
-        unreadable, cache = (
-            re.match(_UNREADABLE, str(message)),
-            os.environ.get("JAX_COMPILATION_CACHE_DIR"),
-        )
-        entries = list(Path(cache).glob(f"{unreadable[1]}-*-cache")) if unreadable and cache else []
-        # The warning names only the function, so its other shapes are compiled again too.
-        for entry in entries:
-            with contextlib.suppress(OSError):
-                entry.unlink()
-        if not entries or any(entry.exists() for entry in entries):
-            self._show_warning(message, *details, **more)
+def _is_whole(compressed: bytes) -> bool:
+    for library in ("zlib", "compression.zstd", "zstandard"):  # JAX uses whichever it finds
+        with contextlib.suppress(Exception):
+            return bool(importlib.import_module(library).decompress(compressed))
+    return False

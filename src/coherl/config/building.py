@@ -300,6 +300,12 @@ def _made_once(maker: Maker, /, **arguments: Any) -> Any:
     return maker(**arguments)
 
 
+def forget_parts() -> None:
+    """Their makers may read values that have changed since."""
+    for cached in (_made_once, parts.parameters, parts.lineage):
+        cached.cache_clear()
+
+
 def _default_part(maker: Any, parameter: str) -> Maker | None:
     """The part that one of our classes has where none is bound."""
     if not parts.is_built_in(maker):

@@ -5,14 +5,10 @@ shows no settings. It is named by a digest of its code and of the values that it
 cannot resume with another.
 """
 
-import collections
 import dataclasses
-import functools
-import hashlib
-import inspect
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +16,7 @@ import numpy as np
 import optax
 
 from coherl.agents.definition import ACTING_PARTS, TRAINING_PARTS
-from coherl.config import parts, values
+from coherl.config import digests, parts, values
 from coherl.errors import require, suggest
 from coherl.gin_text import short_flags
 from coherl.gin_text.syntax import FLAGS, Binding, Reference, Statement
@@ -29,9 +25,9 @@ from coherl.support import contracts
 UNNAMED = "python_object"  # stands as the module of whatever is not a dataclass
 
 
-def statements(given: Mapping[str, Any]) -> list[Statement]:
-    """For parts by the names of `Agent`'s settings."""
-    known, found = (*ACTING_PARTS, *TRAINING_PARTS), _Found()
+def statements(given: Mapping[str, Any], recorded: str = "") -> list[Statement]:
+    """For parts by the names of `Agent`'s settings. `recorded` has the settings of the run that they are for."""
+    known, found = (*ACTING_PARTS, *TRAINING_PARTS), _Found(recorded)
     for name, part in given.items():
         require(
             name in known,
@@ -39,11 +35,15 @@ def statements(given: Mapping[str, Any]) -> list[Statement]:
             "Other settings go in gin_bindings.",
         )
         found.bind(f"Agent.{name}", part)
-    defined = [
-        parts.Defined(module, module, Path.cwd(), FLAGS, tuple(makers))
-        for module, makers in found.makers.items()
+    return [*defined(found.makers), *found.bindings.values()]
+
+
+def defined(makers: Sequence[parts.Maker]) -> list[parts.Defined]:
+    """The statements by which gin's names reach these makers."""
+    return [
+        parts.Defined(m, m, Path.cwd(), FLAGS, tuple(e for e in makers if e.__module__ == m))
+        for m in dict.fromkeys(maker.__module__ for maker in makers)
     ]
-    return [*defined, *found.bindings.values()]
 
 
 def plain(value: Any) -> Any:
@@ -54,9 +54,10 @@ def plain(value: Any) -> Any:
 
 
 class _Found:
-    def __init__(self) -> None:
+    def __init__(self, recorded: str) -> None:
+        self._recorded = recorded
         self.bindings: dict[str, Binding] = {}
-        self.makers: dict[str, list[parts.Maker]] = collections.defaultdict(list)  # by module
+        self.makers: list[parts.Maker] = []
 
     def bind(self, name: str, value: Any) -> None:
         binding = Binding.of(name, self._in_gin(value), FLAGS)
@@ -76,68 +77,31 @@ class _Found:
             f"{contracts.name_of(value)} is a class. Pass an instance: {contracts.name_of(value)}().",
         )
         maker: Any = type(value)
-        has_gin_name = all(word.isidentifier() for word in parts.gin_name(maker).split("."))
-        if dataclasses.is_dataclass(value) and has_gin_name:
+        if _is_its_fields(value):
             for parameter in parts.parameters(maker):
                 self.bind(f"{parts.gin_name(maker)}.{parameter}", getattr(value, parameter))
         else:
-            maker = _giving(value)
+            maker = _giving(value, self._recorded)
         if not parts.is_built_in(maker):
-            self.makers[maker.__module__].append(maker)
+            self.makers.append(maker)
         return Reference(parts.gin_name(maker))
 
 
-def _giving(value: Any) -> parts.Maker:
+def _is_its_fields(value: Any) -> bool:
+    """Whether gin can make its like. It would lose an attribute that was set afterwards."""
+    maker: Any = type(value)
+    if not dataclasses.is_dataclass(value) or parts.is_built_in(maker):
+        return parts.is_built_in(maker)
+    made = maker(**{name: getattr(value, name) for name in parts.parameters(maker)})
+    has_gin_name = all(word.isidentifier() for word in parts.gin_name(maker).split("."))
+    return has_gin_name and digests.of(made) == digests.of(value)
+
+
+def _giving(value: Any, recorded: str) -> parts.Maker:
     def maker() -> Any:
         return value
 
     name = "optax" if isinstance(value, optax.GradientTransformation) else contracts.name_of(value)
-    digest = hashlib.sha256("\n".join(_contents(value, {})).encode()).hexdigest()[:8]
+    digest = digests.of(value)
     maker.__module__, maker.__name__ = UNNAMED, re.sub(r"\W", "_", f"{name}_{digest}")
     return maker
-
-
-def _contents(value: Any, seen: dict[int, Any]) -> Iterator[str]:
-    """Text for all that `value` holds. `seen` keeps each object alive, so that no id comes twice."""
-    if values.is_literal(value) or isinstance(value, float | bytes):
-        yield repr(value)
-    elif isinstance(value, frozenset | set):
-        yield from sorted(map(repr, value))
-    elif isinstance(value, type) or inspect.ismodule(value):
-        yield value.__name__
-    elif hasattr(value, "__array__"):
-        yield np.asarray(value).tobytes().hex()
-    elif id(value) not in seen:
-        seen[id(value)] = value
-        yield contracts.name_of(value)
-        for held in _held_by(value):
-            yield from _contents(held, seen)
-
-
-def _held_by(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return list(value)
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if inspect.ismethod(value):
-        return [value.__self__, value.__func__]
-    if inspect.iscode(value):
-        return [value.co_code, value.co_consts, value.co_names]
-    if hasattr(value, "__wrapped__"):  # such as a jitted function
-        return [value.__wrapped__]
-    if not inspect.isfunction(value):
-        return [getattr(value, "__dict__", None)]
-    closed_over = [cell.cell_contents for cell in value.__closure__ or ()]
-    held = [value.__defaults__, value.__kwdefaults__, closed_over]
-    # A library's code may change with its version, which a run records apart.
-    if value.__module__.partition(".")[0] in ("optax", "jax", "flax"):
-        return held
-    return [*held, value.__code__, [value.__globals__.get(name) for name in _names(value.__code__)]]
-
-
-def _names(code: Any) -> list[str]:
-    """Those that a function may look up among its module's globals."""
-    inner = [name for each in code.co_consts if inspect.iscode(each) for name in _names(each)]
-    return [*code.co_names, *inner]

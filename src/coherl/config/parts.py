@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import functools
-import importlib
 import inspect
 import sys
 import types
@@ -16,7 +15,7 @@ from coherl.dopamine import table
 from coherl.errors import UserError, suggest
 from coherl.gin_text.syntax import Import
 from coherl.settings import Settings
-from coherl.support.messages import log
+from coherl.support import user_code
 
 SECTIONS: dict[str, type] = typing.get_type_hints(Settings)
 _PUBLIC = [
@@ -51,11 +50,8 @@ def import_module(statement: Import) -> types.ModuleType:
         vars(module).update(getattr(sys.modules.get(statement.module), "__dict__", {}))
         vars(module).update({maker.__name__: maker for maker in statement.makers})
         return module
-    if str(statement.folder) not in sys.path:
-        sys.path.append(str(statement.folder))
-        importlib.invalidate_caches()
     try:
-        return importlib.import_module(statement.module)
+        return user_code.load(statement.module, statement.folder)
     except (ImportError, SyntaxError) as error:
         raise UserError(
             f"In {statement.where}: cannot import {statement.module} ({error}). It must lie beside the gin file "
@@ -67,9 +63,6 @@ def lookup(selector: str, modules: Modules, where: str) -> Maker:
     prefix, _, name = selector.rpartition(".")
     reached = [module for bound_to, module in modules.items() if prefix in ("", bound_to)]
     if prefix not in modules and name in BUILT_IN:
-        for module in reached:
-            if getattr(getattr(module, name, None), "__module__", None) == module.__name__:
-                _tell_of_namesake(name, module.__name__)
         return BUILT_IN[name]
     for module in reached:
         if callable(maker := getattr(module, name, None)):
@@ -84,12 +77,6 @@ def lookup(selector: str, modules: Modules, where: str) -> Maker:
         or " Import your own module in the gin file; docs/settings.md lists the rest."
     )
     raise UserError(f"In {where}: there is nothing named {selector}.{hint}")
-
-
-@functools.cache
-def _tell_of_namesake(name: str, module: str) -> None:
-    """A bare name may have meant the user's part, before coherl had one of that name."""
-    log.warning(f"in gin, {name} alone is coherl's. For your own, write {module}.{name}.")
 
 
 def gin_name(maker: Maker) -> str:

@@ -51,6 +51,11 @@ class RunFolder:
     def experience(self) -> Path:
         return self.path / "experience"
 
+    @property
+    def saved_code(self) -> Path:
+        """A copy of the user's modules."""
+        return self.path / "saved_code"
+
     def live_events(self, iteration: int) -> Path:
         """TensorBoard's file for the values within one iteration."""
         return self.path / "live" / f"events.out.tfevents.{iteration:06d}"

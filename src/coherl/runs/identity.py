@@ -4,12 +4,14 @@ Name a new setting in `FREE` if it does not change what is learned.
 """
 
 import zlib
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from coherl.gin_text.syntax import from_text, references_in
 
 Bindings = dict[str, str]  # every setting in force: its gin name, and its value as gin text
+Checksums = dict[str, str]  # of the user's code, by the name of a module or a part
 
 ALIGN_REWARDS = "Offline.align_rewards"
 DATA_PATHS = ("Offline.data", "Probe.data")
@@ -119,6 +121,37 @@ def for_pooling(record: dict[str, Any]) -> Bindings:
     if parent["game"] != record["game"]:
         kind += f" on {parent['game']}"
     return settings | {"Run.init_from": repr(kind)}
+
+
+def changed_code(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """The modules and parts that differ between the "code" of two records."""
+    old, new = _checksums(before), _checksums(now)
+    return sorted(name for name in old.keys() & new.keys() if old[name] != new[name])
+
+
+def code_for_pooling(record: dict[str, Any]) -> Checksums:
+    """Of the code that bears on the run's results, or on its parent's."""
+    shared = of_group(record["settings"], is_offline=record["mode"] == "offline")
+    code, in_use = record["code"], _parts_in(shared.values())
+    parts = {name: each for name, each in code["parts"].items() if name in in_use}
+    parent = record.get("parent") or {}
+    inherited = code_for_pooling(parent) if parent.get("code") else {}
+    return _checksums(code | {"parts": parts}) | {f"parent.{n}": c for n, c in inherited.items()}
+
+
+def versions_of_code(runs: list[Checksums]) -> list[Bindings]:
+    """For each run, a setting for each module or part of which the runs have more than one version.
+
+    >>> versions_of_code([{"mine": "a1", "helper": "c3"}, {"mine": "b2", "helper": "c3"}, {}])
+    [{'mine.code': "'a1'"}, {'mine.code': "'b2'"}, {}]
+    """
+    versions = Counter(name for name, _ in {item for run in runs for item in run.items()})
+    return [{f"{n}.code": repr(c[:10]) for n, c in run.items() if versions[n] > 1} for run in runs]
+
+
+def _checksums(code: dict[str, Any]) -> Checksums:
+    owners = [*code["parts"].values(), *code["environment"].values()]
+    return {name: checksum for each in owners for name, checksum in each.items()}
 
 
 def _parts_in(texts: Iterable[str]) -> set[str]:

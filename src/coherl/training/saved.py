@@ -1,5 +1,6 @@
 """Opening a trained run. A run's folder may be a stranger's, so nothing that it names is imported unasked."""
 
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Sequence
@@ -73,11 +74,12 @@ def open_run(
     gin: Sequence[syntax.Statement] = (),
     likely_game: str | None = None,
     objects: Sequence[syntax.Statement] = (),
+    just_trained: building.Config | None = None,
 ) -> SavedRun:
     """A run's settings and its weights after `iteration`, by default the newest. Loads no replay.
 
     The run may be Dopamine's. Its checkpoints hold no settings, so `game`, `gin` and `likely_game` supply them.
-    `objects` are parts that the run was given as Python objects.
+    `objects` are parts that the run was given as Python objects. A run that was `just_trained` has its parts there.
     """
     folder = RunFolder(Path(path).expanduser())
     if not folder.is_run() and dopamine_checkpoints.recognize(folder.path):
@@ -101,6 +103,8 @@ def open_run(
         )
     _require_as_recorded(objects, record, folder)
     defined = [statement for statement in objects if isinstance(statement, parts.Defined)]
+    if just_trained:
+        defined = python_objects.defined([made.maker for made in just_trained.user_parts])
     statements = _for_acting([*own_statements(folder, record), *defined])
     settings = building.build(
         _with_needed_imports(statements, folder, allow_imports=allow_imports)
@@ -123,6 +127,13 @@ def own_config(
     return dataclasses.replace(
         built, typed=tuple(notices.typed(given)), defaults=record["defaults"]
     )
+
+
+def recorded_text(path: Path) -> str:
+    """The values of the settings of the run at `path`, if there is one."""
+    with contextlib.suppress(UserError):  # opening the run reports it
+        return "\n".join(RunFolder(path).record()["settings"].values())
+    return ""
 
 
 def own_statements(folder: RunFolder, record: dict[str, Any]) -> list[syntax.Statement]:
