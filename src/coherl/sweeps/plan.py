@@ -132,10 +132,10 @@ def write_orders(cells: Cells, statuses: list[Status]) -> None:
 
 def _require_parents(cells: list[Cell]) -> None:
     """Refuses an --init_from that a run could not start from."""
-    starts = {(c.config.settings.run.init_from, c.config.settings.agent, c.spec) for c in cells}
-    for path, agent, spec in starts:
+    starts = {(c.config.settings.run.init_from, c.config.settings.agent, c.spec): c for c in cells}
+    for (path, _, spec), cell in starts.items():
         if path:
-            parents.read(path, agent, spec)
+            parents.read(cell.config, spec)
 
 
 def _earlier(job: Job) -> _Earlier | None:

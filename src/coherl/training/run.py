@@ -113,7 +113,7 @@ class ActiveRun:
         devices.require_given_gpu(self.settings.run.require_gpu)
         self._parent = None
         if self.settings.run.init_from and not self.history:
-            self._parent = parents.read(self.settings.run.init_from, self.settings.agent, self.spec)
+            self._parent = parents.read(request.inputs.config, self.spec)
         self._probe_states = load().probe_states
         self._inputs = self._describe(load())
 
@@ -152,7 +152,7 @@ class ActiveRun:
             self._earlier, self._inputs, self._id, len(self.history), device, self._label
         )
         # A resumed run keeps its label, whatever presets there are by now.
-        record["preset"] = self._earlier.get("preset") if self._earlier else self._request.preset
+        record["preset"] = self._earlier["preset"] if self._earlier else self._request.preset
         if parent := self._parent.record if self._parent else (self._earlier or {}).get("parent"):
             record["parent"] = parent
             if not self.history:
