@@ -79,7 +79,7 @@ def _defaults_of_1(settings: Bindings) -> Bindings:
     """The settings that today's defaults might give other values, at the values that the run has."""
     names = ["Environment.rom"]
     if not games.find(str(from_text(settings["Environment.game"]))):
-        names.append("Agent.clip_rewards")
+        names += ["Agent.clip_rewards", "RandomShift.pad_pixels"]
         for head in references_in(from_text(settings["Agent.head"])):
             names += [f"{head.name}.v_min", f"{head.name}.v_max"]
     if settings["Offline.data"] != "None":

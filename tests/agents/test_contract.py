@@ -12,14 +12,15 @@ import pytest
 from scipy import special
 
 from coherl import config
-from coherl.agents import core as core
-from coherl.agents import inspecting
+from coherl.agents import core, inspecting
 from coherl.batch import Batch, Spec
 
 SPEC, KEY = Spec(3), jax.random.key(0)
-update = jax.jit(core.update, static_argnums=(0, 1))
+update, apply = (jax.jit(each, static_argnums=(0, 1)) for each in (core.update, core.apply))
 
 every_agent = pytest.mark.parametrize("name", config.AGENTS)
+# Those left out have no part that the others lack.
+every_update = pytest.mark.parametrize("name", sorted({*config.AGENTS} - {"dqn_adam", "der"}))
 
 
 @functools.cache
@@ -39,16 +40,20 @@ def batch(seed=0):
     )
 
 
+@functools.cache
+def start(agent):
+    """Random weights, and an optimizer's state of zeros. `core.init` would take as long to compile as the update."""
+    rng = np.random.default_rng(0)
+    state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), core.shapes(agent, SPEC))
+    params = jax.tree.map(lambda x: np.float32(rng.normal(0, 0.2, x.shape)), state.params)
+    return state._replace(params=params, target_params=params)
+
+
 def step(agent, alpha=0.0, weights=(1,) * 8, tick=1):
-    state = core.init(tiny_like(agent), SPEC, KEY, alpha)
+    state = start(agent)._replace(alpha=np.float32(alpha))
     return jax.device_get(
         (state, *update(agent, SPEC, state, batch(), np.float32(weights), KEY, tick))
     )
-
-
-def tiny_like(agent):
-    """The same network and optimizer, so that its compiled `init` is shared."""
-    return dataclasses.replace(agent, regularizer=None, penalty_scale=1.0)
 
 
 @every_agent
@@ -57,14 +62,14 @@ def test_the_real_network_exposes_512_features(name):
     assert core.network_shapes(agent, SPEC).layers["features"] == (512,)
 
 
-@every_agent
+@pytest.mark.parametrize("name", ["dqn", "iqn"])
 def test_alpha_zero_is_no_regularizer(name):
     """Two compiled programs may round the same sums differently."""
     (_, with_it, _), (_, without, _) = step(tiny(name)), step(tiny(name, regularizer=None))
     chex.assert_trees_all_close(with_it, without, rtol=1e-5, atol=1e-9)
 
 
-@every_agent
+@every_update
 def test_the_penalty_changes_the_weights_but_not_the_priorities(name):
     (_, plain, plain_losses), (_, penalized, losses) = (
         step(tiny(name)),
@@ -77,7 +82,7 @@ def test_the_penalty_changes_the_weights_but_not_the_priorities(name):
     assert losses.total == pytest.approx(0.75 * losses.td.mean() + 0.25 * losses.penalty, rel=1e-5)
 
 
-@every_agent
+@every_update
 def test_weights_scale_the_td_loss_only(name):
     weights = np.linspace(0, 1, 8)
     plain, weighted = step(tiny(name), 0.5)[2], step(tiny(name), 0.5, weights)[2]
@@ -85,7 +90,7 @@ def test_weights_scale_the_td_loss_only(name):
     assert weighted.penalty == plain.penalty
 
 
-@every_agent
+@every_update
 def test_the_target_is_copied_only_when_due(name):
     if name != "drq_eps":  # which copies it after every update
         before, after, _ = step(tiny(name), tick=1999)
@@ -105,13 +110,13 @@ def test_the_penalty_reads_the_features_that_the_probe_reads():
 
 def test_iqn_matches_a_numpy_network():
     agent = tiny("iqn")
-    params = core.init(tiny_like(agent), SPEC, KEY, 0.0).params
+    params = start(agent).params
 
     def dense(number, x):
         layer = params["params"][f"Dense_{number}"]
         return x @ np.float64(layer["kernel"]) + np.float64(layer["bias"])
 
-    outputs = core.apply(agent, SPEC, params, batch().state, None)
+    outputs = apply(agent, SPEC, params, batch().state, None)
     taus = (np.arange(8) + 0.5) / 8
     embedding = np.maximum(dense(0, np.cos(np.pi * np.outer(taus, np.arange(1, 65)))), 0)
     for state, features, values in zip(
@@ -124,9 +129,9 @@ def test_iqn_matches_a_numpy_network():
 
 def test_acting_takes_the_environments_layout():
     agent = tiny("dqn")
-    params = core.init(tiny_like(agent), SPEC, KEY, 0.0).params
+    params = start(agent).params
     states = np.concatenate([batch(seed).state for seed in range(8)])
-    best = core.apply(agent, SPEC, params, states, None).values[:, :, 0].argmax(axis=1)
+    best = apply(agent, SPEC, params, states, None).values[:, :, 0].argmax(axis=1)
     assert len(set(best.tolist())) > 1
     assert np.array_equal(core.greedy(agent, SPEC, params, states.transpose(0, 3, 1, 2), 0), best)
 

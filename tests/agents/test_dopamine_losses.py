@@ -10,7 +10,7 @@ import pytest
 from scipy import special
 
 from coherl import agents, config
-from coherl.agents import core as core
+from coherl.agents import core
 from coherl.agents.networks import Outputs
 from coherl.batch import Batch, Spec
 from coherl.losses import td
@@ -120,7 +120,9 @@ def test_munchausen_against_float64(spread):
     def target(states, taus):
         return Outputs(jnp.asarray({"now": now, "later": later}[states]), None, taus)
 
-    actual, outputs = head.td_loss(table(online), target, batch, jax.random.key(0))
+    actual, outputs = jax.device_get(
+        jax.jit(lambda key: head.td_loss(table(online), target, batch, key))(jax.random.key(0))
+    )
 
     for i, (action, reward, discount) in enumerate(zip(*batch[1:4], strict=True)):
         log_policy, next_log_policy = (

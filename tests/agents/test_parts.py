@@ -1,17 +1,21 @@
 """The parts of the later agents, each against a calculation of its own. `make parity` has Dopamine and rlax."""
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Box
 from scipy import special, stats
 
-from coherl import agents
-from coherl.agents import core as core
+from coherl import agents, config
+from coherl.agents import core
 from coherl.agents.networks import Outputs
 from coherl.agents.noisy import NoisyDense
 from coherl.batch import Batch, Spec
 from coherl.errors import UserError
+from coherl.training import inputs
 
 KEY = jax.random.key(0)
 HEADS = [
@@ -169,3 +173,14 @@ def test_brightness_is_scaled_and_pixels_do_not_wrap_around():
     assert grey.std() == pytest.approx(9.6, rel=0.05)  # a normal clipped at 2 keeps 0.96 of its 10
     vectors = jnp.ones((4, 6, 1))
     assert (augmented(agents.RandomShift(), vectors).state == vectors).all()
+
+
+@pytest.mark.parametrize(
+    ("side", "bindings", "pad"), [(7, [], 1), (7, ["RandomShift.pad_pixels = 4"], 4), (36, [], 4)]
+)
+def test_a_small_grid_is_not_shifted_as_far_as_ataris_frames(monkeypatch, side, bindings, pad):
+    arguments = {"space": Box(0, 1, (side, side), np.float32), "shown": np.zeros((side, side))}
+    name = f"Grid{side}-v0"
+    monkeypatch.setitem(gymnasium.registry, name, EnvSpec(name, "toy_envs:Shows", kwargs=arguments))
+    loaded = config.load("drq_eps", (), bindings, {"Environment.game": name})
+    assert inputs.check(loaded).settings.agent.augmentation.pad_pixels == pad

@@ -66,16 +66,18 @@ def test_convolve_is_the_librarys_convolution(image, window):
         for shape in ((2, *image), (*window, image[2], 5))
     ]
     layout = "NHWC", "HWIO", "NHWC"
-    expected, their_backward = jax.vjp(
-        lambda *pair: jax.lax.conv_general_dilated(
-            *pair, (1, 1), "VALID", dimension_numbers=layout
-        ),
-        *given,
-    )
-    product, backward = jax.vjp(lambda *pair: products.convolve(*pair, "float32"), *given)
-    assert all(
-        map(np.array_equal, (product, *backward(expected)), (expected, *their_backward(expected)))
-    )
+
+    def library(*pair):
+        return jax.lax.conv_general_dilated(*pair, (1, 1), "VALID", dimension_numbers=layout)
+
+    def with_gradients(function):
+        product, backward = jax.vjp(function, *given)
+        return product, *backward(product)
+
+    ours, expected = jax.jit(
+        lambda: [*map(with_gradients, (lambda *pair: products.convolve(*pair, "float32"), library))]
+    )()
+    assert all(map(np.array_equal, ours, expected))
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
@@ -104,11 +106,16 @@ def test_pairwise(rows, backend):
     x, y, slopes = (
         rng.integers(-3, 4, shape).astype(np.float32) for shape in ((rows, 5), (3, 5), (rows, 3, 5))
     )
-    with compiling.targeting(backend):
-        product, backward = jax.vjp(products.pairwise, x, y)
+
+    @jax.jit
+    def with_gradients(x, y, slopes):
+        with compiling.targeting(backend):
+            product, backward = jax.vjp(products.pairwise, x, y)
+        return product, *backward(slopes)
+
     expected = (
         np.einsum("bf,nf->bnf", x, y),
         np.einsum("bnf,nf->bf", slopes, y),
         np.einsum("bnf,bf->nf", slopes, x),
     )
-    assert all(map(np.array_equal, (product, *backward(slopes)), expected))
+    assert all(map(np.array_equal, with_gradients(x, y, slopes), expected))

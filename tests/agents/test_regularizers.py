@@ -12,7 +12,7 @@ import pytest
 from scipy import special
 
 from coherl import config, losses, probe
-from coherl.agents import core as core
+from coherl.agents import core
 from coherl.batch import Batch, Spec
 from coherl.errors import UserError
 from coherl.losses import penalties
@@ -251,7 +251,7 @@ def test_the_update_gives_a_regularizer_the_online_networks_view_of_the_minibatc
     agent = tiny(lambda inputs: losses.DR3()(inputs) + losses.CQL()(inputs))
     batch, state = atari_batch(0), core.init(agent, SPEC, KEY, 0.1)
     now, then = (
-        core.apply(agent, SPEC, state.params, states, None)
+        jax.jit(core.apply, static_argnums=(0, 1))(agent, SPEC, state.params, states, None)
         for states in (batch.state, batch.next_state)
     )
     expected = np.vdot(now.features, then.features) / 8 + cql(
@@ -317,6 +317,6 @@ def test_a_resumed_run_carries_on_with_its_moment(coherl, breakout, tmp_path):
 
 
 @pytest.mark.parametrize("binding", ["power = 1", "ridge = 1e-6", "memory_rows_per_unit = 0"])
-def test_unsound_settings_are_refused(binding):
+def test_wrong_settings_are_refused(binding):
     with pytest.raises(UserError, match=f"Leverage.{binding.split()[0]} must be"):
         config.load("iqn", (), ["Agent.regularizer = @Leverage()", f"Leverage.{binding}"])

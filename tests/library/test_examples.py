@@ -13,20 +13,21 @@ import coherl as library
 from support import ROOT, TINY, arrays
 
 EXAMPLES = ROOT / "examples"
+SHORT = {"iterations": 2, "probe_states": 0}
 
 
 @pytest.fixture
 def example(train, tmp_path, monkeypatch):
     """Runs a script, and gives the runs that it trained."""
 
-    def run_script(name, **more):
+    def run_script(name):
         runs, whole = [], library.train
 
         def shorter(folder, gin_bindings=None, **keywords):
             bindings = [gin_bindings] if gin_bindings else []
             with monkeypatch.context() as patch:
                 patch.setattr(library, "train", whole)
-                runs.append(train(folder, *bindings, **keywords | more | {"iterations": 2}))
+                runs.append(train(folder, *bindings, **keywords | SHORT))
             return runs[-1]
 
         monkeypatch.chdir(tmp_path)
@@ -53,7 +54,7 @@ def test_adamw_cosine(example):
 
 
 def test_batch_norm(example):
-    (run,) = example("batch_norm", probe_states=0)
+    (run,) = example("batch_norm")
     assert run.layers == ("hidden", "features")
     assert arrays(run.path)["params/batch_stats/BatchNorm_0/mean"].any()
 

@@ -13,8 +13,7 @@ import optax
 import pytest
 
 from coherl import agents, remedies
-from coherl.agents import core as core
-from coherl.agents import optimizers, wiring
+from coherl.agents import core, optimizers, wiring
 from coherl.agents.hooks import HookInputs
 from coherl.agents.wiring import Wiring
 from coherl.batch import Spec
@@ -98,7 +97,7 @@ def recycled(agent, params, redo=remedies.ReDo(threshold=0.0)):  # noqa: B008
     @jax.jit
     def run(params, fresh, layers):
         moments = jax.tree.map(lambda x: jnp.full_like(x, 7), optimizer.init(params))
-        state = core.TrainState(params, params, moments, 0.0)
+        state = agents.TrainState(params, params, moments, 0.0)
         fresh = state._replace(params=fresh)
         return redo(state, HookInputs(fresh, None, layers, wired(agent), optimizer, 1, None))
 

@@ -23,7 +23,6 @@ from coherl.support.contracts import Contract, Scalars
 
 _REGULARIZER = "regularizer"  # its name among the losses
 _STATISTICS = flax.core.DenyList(["params", LOSS_PARAMS, "intermediates"])
-_A_NUMBER = "a number, or a number and a dict of named numbers"
 _SCHEDULE = Contract("Agent.alpha_schedule", "updates", "the factor on alpha")
 _BOOTSTRAP = Contract("Agent.bootstrap", "head, online, target, key", "a function like `target`")
 
@@ -62,20 +61,22 @@ def loss(
     logged = [{"mean_q": mean_q}, outputs.scalars, of_head]
 
     total, penalty, memory = td_loss, None, state.regularizer_state
-    if _parts(agent):
+    further = _further_losses(agent)
+    if further or agent.regularizer is not None:
         inputs = _inputs(agent, state.params, online, outputs, given)
     if agent.regularizer is not None:
         alpha, of_schedule = _alpha(agent, state.alpha, given.updates)
-        penalty, memory, scalars = _value(agent, _REGULARIZER, state.params, inputs, memory, alpha)
+        regularizer = _Loss(agent.regularizer, _REGULARIZER)
+        penalty, memory, scalars = regularizer.value(state.params, inputs, memory, alpha)
         total = penalties.mix(td_loss, penalty, alpha, agent.penalty_scale)
         logged += [of_schedule, scalars]
 
     memories = []
-    for (name, weight), before in zip(_weights(agent).items(), state.loss_states, strict=True):
-        value, after, scalars = _value(agent, name, state.params, inputs, before, weight)
+    for each, (_, weight), before in zip(further, agent.losses, state.loss_states, strict=True):
+        value, after, scalars = each.value(state.params, inputs, before, weight)
         total = total + weight * value if weight else total
         memories.append(after)
-        logged += [{f"loss/{name}": value}, scalars]
+        logged += [{f"loss/{each.label}": value}, scalars]
 
     remembering = state._replace(
         params=state.params | outputs.statistics,
@@ -93,15 +94,15 @@ def initial_losses(
     batch = blank_batch(agent, spec)
     outputs = online(batch.state, heads.taus(agent.head, key))
     inputs = _inputs(agent, params, online, outputs, Minibatch(batch, 1.0, key, jnp.int32(0)))
+    first = [] if agent.regularizer is None else [_Loss(agent.regularizer, _REGULARIZER)]
     weights, memories = {}, {}
-    for name, part in _parts(agent).items():
-        loss = _Loss(part, _contract(name))
-        memories[name] = loss.first_memory(inputs)
-        variables = loss.init(key_for(key, name), inputs, memories[name])
+    for each in (*first, *_further_losses(agent)):
+        memories[each.label] = each.first_memory(inputs)
+        variables = each.init(key_for(key, each.label), inputs, memories[each.label])
         if variables.keys() - {"params"}:
-            loss.contract.refuse(part, "keeps Flax statistics, which only the network's parts may")
+            each.contract.refuse(each.function, "keeps statistics, which only the network may")
         if variables:
-            weights[name] = variables["params"]
+            weights[each.label] = variables["params"]
     return weights, memories.pop(_REGULARIZER, None), tuple(memories.values())
 
 
@@ -114,10 +115,22 @@ def blank_batch(agent: Agent, spec: Spec) -> Batch:
 class _Loss(nn.Module):
     """A regularizer or a further loss. Being a module lets it make Flax layers."""
 
-    function: (
-        Any  # the part. If that is a Flax module, checkpoints hold its weights under this name.
-    )
-    contract: Contract
+    # The part. If it is a Flax module itself, checkpoints hold its weights under this name.
+    function: Any
+    label: str  # in the logs and among the weights
+
+    @property
+    def contract(self) -> Contract:
+        setting = "Agent.regularizer" if self.label == _REGULARIZER else "Agent.losses"
+        return Contract(setting, "inputs", "a number, or a number and a dict of named numbers")
+
+    @nn.nowrap
+    def value(self, params: Params, inputs: PenaltyInputs, memory: Any, weight: Any) -> Any:
+        """The loss, what it remembers, and what it logs. At a weight of 0, no gradient leaves it."""
+        key = key_for(inputs.key, f"loss/{self.label}")
+        own = {"params": params.get(LOSS_PARAMS, {}).get(self.label, {})}
+        own, inputs = penalties.gated((own, dataclasses.replace(inputs, key=key)), weight != 0)
+        return self.apply(own, inputs, memory, rngs=key_for(key, "layers"))
 
     @nn.nowrap
     def first_memory(self, inputs: PenaltyInputs) -> penalties.State:
@@ -131,9 +144,7 @@ class _Loss(nn.Module):
         return None
 
     @nn.compact
-    def __call__(
-        self, inputs: PenaltyInputs, memory: penalties.State
-    ) -> tuple[Array, penalties.State, Scalars]:
+    def __call__(self, inputs: PenaltyInputs, memory: Any) -> tuple[Array, Any, Scalars]:
         part = function = self.function
         if isinstance(part, penalties.Stateful | penalties.Anchored):
             pair = self.contract.run(part, part.advance, *jax.lax.stop_gradient((inputs, memory)))
@@ -187,36 +198,11 @@ def _alpha(agent: Agent, alpha: Array, updates: Array) -> tuple[Array, Scalars]:
     return scheduled, contracts.merged({"scheduled_alpha": scheduled}, scalars)
 
 
-def _value(
-    agent: Agent,
-    name: str,
-    params: Params,
-    inputs: PenaltyInputs,
-    memory: penalties.State,
-    weight: Array | float,
-) -> tuple[Array, penalties.State, Scalars]:
-    """One loss, what it remembers, and what it logs. At a weight of 0, no gradient leaves it."""
-    key = key_for(inputs.key, f"loss/{name}")
-    own = {"params": params.get(LOSS_PARAMS, {}).get(name, {})}
-    own, inputs = penalties.gated((own, dataclasses.replace(inputs, key=key)), weight != 0)
-    loss = _Loss(_parts(agent)[name], _contract(name))
-    return loss.apply(own, inputs, memory, rngs=key_for(key, "layers"))  # type: ignore[return-value]
-
-
-def _weights(agent: Agent) -> dict[str, float]:
-    """Those of `Agent.losses`, by name. A name that comes again gets a number."""
-    found: dict[str, float] = {}
-    for number, (part, weight) in enumerate(agent.losses, 1):
+def _further_losses(agent: Agent) -> list[_Loss]:
+    """A name that comes again gets a number."""
+    found: dict[str, _Loss] = {}
+    for number, (part, _) in enumerate(agent.losses, 1):
         name = contracts.name_of(part)
-        found[f"{name}_{number}" if name in (*found, _REGULARIZER) else name] = weight
-    return found
-
-
-def _parts(agent: Agent) -> dict[str, penalties.Regularizer]:
-    further = {name: part for name, (part, _) in zip(_weights(agent), agent.losses, strict=True)}
-    return further if agent.regularizer is None else {_REGULARIZER: agent.regularizer} | further
-
-
-def _contract(name: str) -> Contract:
-    setting = "Agent.regularizer" if name == _REGULARIZER else "Agent.losses"
-    return Contract(setting, "inputs", _A_NUMBER)
+        label = f"{name}_{number}" if name in (*found, _REGULARIZER) else name
+        found[label] = _Loss(part, label)
+    return list(found.values())

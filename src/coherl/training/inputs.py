@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from coherl import envs, games, probe
-from coherl.agents import core
+from coherl.agents import RandomShift, core, torsos
 from coherl.batch import Spec
 from coherl.config import notices, parts
 from coherl.config.building import Config
@@ -98,6 +98,10 @@ def check(
         data = for_game(data, game, spec)
         _require_same_actions(data, game, spec)
         _warn_of_other_rom_once(game, data.rom_md5, rom)
+    is_small_grid = isinstance(torsos.default_torso(spec), torsos.GridTorso)
+    if is_small_grid and isinstance(settings.agent.augmentation, RandomShift):
+        # Its default suits Atari's 84 pixels, and would push much of the grid out of view.
+        config = config.unless_chosen({"RandomShift.pad_pixels": 1}, "the frames' size")
     agent = config.with_torso(spec).settings.agent
     _require_support(config, game)
     settings.require_countable()
