@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -21,26 +21,23 @@ def peak_flops(precision: Precision) -> float:
     """The best rate of a large square product, taken as the network's layers take theirs."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
     matrix = jnp.ones((size, size))
-    product, times = jax.jit(functools.partial(dense, precision=precision)), []
-    for _ in range(12):
-        start = time.perf_counter()
-        product(matrix, matrix).block_until_ready()
-        times.append(time.perf_counter() - start)
+    product = jax.jit(functools.partial(dense, precision=precision))
+    times = timeit.repeat(lambda: product(matrix, matrix).block_until_ready(), number=1, repeat=12)
     return 2 * size**3 / min(times)
 
 
-def update_flops(agent: core.Agent, spec: Spec) -> int:
+def update_flops(agent: core.Agent, spec: Spec) -> float:
     """Of the TD loss and its gradient."""
     agent = dataclasses.replace(agent, regularizer=None)
     batch = objective.blank_batch(agent, spec)
 
     def update(state: core.TrainState) -> object:
         given = objective.Minibatch(batch, 1.0, jax.random.key(0), jnp.int32(0))
-        return jax.grad(
-            lambda params: (
-                objective.loss(agent, spec, state._replace(params=params), given)[0].total
-            )
-        )(state.params)
+
+        def loss(params: Any) -> jax.Array:
+            return objective.loss(agent, spec, state._replace(params=params), given)[0].total
+
+        return jax.grad(loss)(state.params)
 
     return _of(update, agent, spec)
 
@@ -60,9 +57,7 @@ def _count(program: Jaxpr) -> int:
     """Multiplications and additions in the matrix products and convolutions. Inserted zeros do not count."""
     total = 0
     for step in program.eqns:
-        shapes: list[Any] = [
-            getattr(variable.aval, "shape", ()) for variable in (*step.invars, *step.outvars)
-        ]
+        shapes: Any = [getattr(each.aval, "shape", ()) for each in (*step.invars, *step.outvars)]
         if step.primitive.name == "dot_general":
             summed = math.prod(shapes[0][axis] for axis in step.params["dimension_numbers"][0][0])
             total += 2 * math.prod(shapes[2]) * summed

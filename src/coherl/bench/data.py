@@ -8,24 +8,25 @@ import gzip
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from coherl import replay
-from coherl.bench.harness import Context, Figure
+from coherl.bench.harness import Context, Figure, seconds_of
 from coherl.bench.layouts import write_dqn_replay, write_rl_unplugged
 from coherl.data import cache, checking, copying, formats
 from coherl.data.selection import Selection
 
 # The quickest of the benchmark's games to inflate, and a busier one.
 _GAMES = ("Breakout", "Seaquest")
-_PLAY_STEPS = 40_000
 _SHARDS = 10
 # With frequent rewards, with rare ones, and with too few to decide on.
 _CHECKED_GAMES = ("Asterix", "Pong", "Zaxxon")
 _CHECKED_STEPS = 10_000
+
+_cpu_seconds = functools.partial(seconds_of, clock=time.process_time)
 
 
 def measure(context: Context) -> Iterator[Figure]:
@@ -36,7 +37,7 @@ def measure(context: Context) -> Iterator[Figure]:
 
 def _second_starts(context: Context) -> Iterator[Figure]:
     """All that a run does with its data before it trains: find, check, load and fingerprint it."""
-    play = replay.load(context.play(_GAMES[-1], _PLAY_STEPS))
+    play = replay.load(context.play(_GAMES[-1]))
     folders = {
         "DQN-Replay": write_dqn_replay(play, context.scratch / "logs", _SHARDS),
         "RL Unplugged": write_rl_unplugged(play, context.scratch / "episodes"),
@@ -65,12 +66,12 @@ def _short_checks(context: Context) -> Iterator[Figure]:
         timed = functools.partial(_cpu_seconds, checking.check_rewards, source)
         (seconds,) = context.medians(timed)
         outcome = "finds them early" if checking.check_rewards(source).shift == 1 else "undecided"
-        yield Figure(f"the short check of rewards, {game} ({outcome})", seconds, "s", 5, "the goal")
+        yield Figure(f"the short check of rewards, {game} ({outcome})", seconds, "s")
 
 
 def _imports(context: Context) -> Iterator[Figure]:
     for game in _GAMES:
-        dataset = replay.load(context.play(game, _PLAY_STEPS))
+        dataset = replay.load(context.play(game))
         small, large = (
             write_dqn_replay(dataset, context.scratch / f"{game}-x{n}", n) for n in (1, _SHARDS)
         )
@@ -102,9 +103,3 @@ def _inflate(folder: Path) -> None:
 def _convert(folder: Path, destination: Path) -> None:
     copying.convert(formats.open_source(folder), Selection(), destination)
     shutil.rmtree(destination)
-
-
-def _cpu_seconds(function: Callable[..., object], *arguments: Any) -> float:
-    start = time.process_time()
-    function(*arguments)
-    return time.process_time() - start

@@ -7,8 +7,7 @@ import numpy as np
 
 from coherl import config, envs
 from coherl.bench import arithmetic, window
-from coherl.bench.harness import Context, Figure, seconds_of
-from coherl.bench.rig import GAME
+from coherl.bench.harness import GAME, Context, Figure, seconds_of
 from coherl.learners import learner
 from coherl.play import acting, evaluate
 
@@ -21,13 +20,10 @@ def measure(context: Context) -> Iterator[Figure]:
         team = np.zeros(
             (settings.evaluation.max_envs // 2, spec.stack, *spec.frame_shape), spec.dtype
         )
-        yield Figure(
-            f"evaluation of {name}: compiling", seconds_of(greedy, team, np.uint32(0)), "s"
-        )
-        rng = np.random.default_rng(0)
-        loop = functools.partial(
-            evaluate.episodes, greedy, settings.environment, settings.evaluation, rng
-        )
+        compile_seconds = seconds_of(greedy, team, np.uint32(0))
+        yield Figure(f"evaluation of {name}: compiling", compile_seconds, "s")
+        protocol = settings.environment, settings.evaluation
+        loop = functools.partial(evaluate.episodes, greedy, *protocol, np.random.default_rng(0))
         timed = functools.partial(window.rate, loop, context.seconds)
         ours, theirs = context.beside_dopamine(["eval", f"--agent={agent}"], timed)
         step_flops = arithmetic.action_flops(settings.agent, spec, len(team))

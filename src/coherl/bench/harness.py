@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import importlib
 import itertools
 import json
@@ -27,6 +26,8 @@ from coherl.support import cores
 from coherl.support.messages import log
 
 _PEER_SCRIPT = Path(__file__).parents[3] / "benchmarks" / "dopamine_speed.py"
+GAME = "Breakout"
+COMMAND = [sys.executable, "-m", "coherl"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,17 +40,16 @@ class Figure:
     peak_share: float | None = None  # of the machine's matrix-multiply rate
 
     def as_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {
-            "ratio": self.value / self.baseline if self.baseline else None
-        }
+        ratio = self.value / self.baseline if self.baseline else None
+        return dataclasses.asdict(self) | {"ratio": ratio}
 
     def __str__(self) -> str:
         line = f"{self.name}: {self.value:,.2f} {self.unit}"
         if self.baseline:
             line += f" ({self.baseline_name}: {self.baseline:,.2f}; ratio {self.value / self.baseline:.3g})"
-        return line + (
-            f", {self.peak_share:.0%} of the matrix-multiply peak" if self.peak_share else ""
-        )
+        if self.peak_share:
+            line += f", {self.peak_share:.0%} of the matrix-multiply peak"
+        return line
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +64,15 @@ class Context:
         rounds = [[measure() for measure in measurements] for _ in range(self.rounds)]
         return [statistics.median(values) for values in zip(*rounds, strict=True)]
 
+    def median_seconds(self, function: Callable[..., object], *arguments: Any) -> float:
+        return self.medians(lambda: seconds_of(function, *arguments))[0]
+
     def beside_dopamine(self, arguments: Sequence[str], *ours: Callable[[], float]) -> list[Any]:
         """The medians of our rates, and last that of Dopamine's script with these arguments, or None."""
         if not self.dopamine:
             return [*self.medians(*ours), None]
-        with self.dopamine_script(
-            *arguments, f"--seconds={self.seconds}", "--serve"
-        ) as next_result:
+        flags = [*arguments, f"--seconds={self.seconds}", "--serve"]
+        with self.dopamine_script(*flags) as next_result:
             next_result()  # it starts up, and must be idle before ours are timed
             return self.medians(*ours, lambda: next_result()["rate"])
 
@@ -90,16 +92,10 @@ class Context:
             if next(results):
                 print(file=peer.stdin, flush=True)
             line = next((line for line in peer.stdout if line.startswith("{")), "")
-            require(
-                line,
-                f"Dopamine failed under {self.dopamine}: {log_path.read_text().strip()[-300:]}",
-            )
+            require(line, f"Dopamine failed: {log_path.read_text().strip()[-300:]}")
             result = json.loads(line)
             ran_on = result.get("backend", backend)
-            require(
-                ran_on == backend,
-                f"Dopamine ran on the {ran_on}: install JAX's accelerator build beside it.",
-            )
+            require(ran_on == backend, f"Dopamine ran on the {ran_on}: install JAX for {backend}.")
             return result
 
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -109,7 +105,7 @@ class Context:
         ):
             yield next_result
 
-    def play(self, game: str, steps: int) -> Path:
+    def play(self, game: str = GAME, steps: int = 40_000) -> Path:
         """A dataset of random play, recorded once for all suites."""
         from coherl.play.collect import collect
         from coherl.settings import Environment
@@ -121,25 +117,19 @@ class Context:
 
 
 def run(suites: Iterable[str], rounds: int, seconds: int, dopamine: Path | None) -> list[Figure]:
-    if dopamine:
-        require(
-            dopamine.is_file(),
-            f"{dopamine} is not a Python. Run `make .venv-dopamine` and name its bin/python.",
-        )
-        require(
-            _PEER_SCRIPT.is_file(),
-            "--dopamine needs benchmarks/dopamine_speed.py: run coherl from a checkout.",
-        )
+    require(
+        not dopamine or (dopamine.is_file() and _PEER_SCRIPT.is_file()),
+        "--dopamine needs a checkout of coherl, and the bin/python that `make .venv-dopamine` makes there.",
+    )
     figures = []
     with (
         tempfile.TemporaryDirectory(prefix="coherl-bench-") as scratch,
         # Imports are timed in full, and nothing is left in the user's cache.
         mock.patch.dict(os.environ, {"COHERL_DATA_CACHE_GB": "0"}),
     ):
+        context = Context(rounds, seconds, dopamine, Path(scratch))
         for suite in suites:
-            for figure in importlib.import_module(f"coherl.bench.{suite}").measure(
-                Context(rounds, seconds, dopamine, Path(scratch))
-            ):
+            for figure in importlib.import_module(f"coherl.bench.{suite}").measure(context):
                 log.info(str(figure))
                 figures.append(figure)
     return figures
@@ -158,20 +148,30 @@ def hardware() -> dict[str, Any]:
     }
 
 
-def seconds_of(function: Callable[..., object], *arguments: Any) -> float:
-    start = time.perf_counter()
+def seconds_of(
+    function: Callable[..., object], *arguments: Any, clock: Callable[[], float] = time.perf_counter
+) -> float:
+    start = clock()
     function(*arguments)
-    return time.perf_counter() - start
+    return clock() - start
+
+
+def output_of(*arguments: object) -> str:
+    """Runs a coherl command in a fresh process."""
+    return subprocess.check_output([*COMMAND, *map(str, arguments)], text=True)
+
+
+def seconds_and_megabytes(function: Callable[..., object], *arguments: Any) -> tuple[float, float]:
+    """Of a module-level function in a fresh process: its time, and the peak resident memory, interpreter included."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(seconds_of, function, *arguments).result(), pool.submit(_peak).result()
 
 
 def peak_megabytes(function: Callable[..., object], *arguments: Any) -> float:
-    """The peak resident memory of a fresh process that calls a module-level function, interpreter included."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_peak_after, functools.partial(function, *arguments)).result()
+    return seconds_and_megabytes(function, *arguments)[1]
 
 
-def _peak_after(call: Callable[[], object]) -> float:
-    call()
+def _peak() -> float:
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     # Linux's ru_maxrss would include the peak of the process that spawned this one.

@@ -10,8 +10,8 @@ from unittest import mock
 
 from coherl import config
 from coherl.agents import core, inspecting
-from coherl.bench.harness import Context, Figure
-from coherl.bench.rig import GAME, PLAY_STEPS, TINY
+from coherl.bench.harness import GAME, Context, Figure
+from coherl.bench.rig import TINY
 from coherl.learners import offline, tuning
 from coherl.runs.folder import Metrics
 from coherl.settings import Offline, Online
@@ -23,7 +23,7 @@ _ONLINE = {
     "Online.warmup_steps": 0,
     "Online.epsilon_decay_steps": None,
 }
-_STAND_IN_UPDATES_PER_SECOND = 1750  # what offline IQN is meant to reach on an H100
+_STAND_IN_UPDATES_PER_SECOND = 1750  # the paper's offline run would then take two hours
 # The methods of a run that follow its training, and their names in the figures.
 _PARTS = {
     "snapshot": "snapshot", "_evaluate": "evaluation", "_probe": "probe", "_save": "checkpoint", "_tidy": "logging",
@@ -77,7 +77,7 @@ class _StandInDevice:
 
 def _overlap(context: Context) -> Iterator[Figure]:
     """Of three iterations, the second is finished while the third trains, and the third is finished alone."""
-    values = {"Offline.data": str(context.play(GAME, PLAY_STEPS)), "Run.iterations": 3}
+    values = {"Offline.data": str(context.play()), "Run.iterations": 3}
     trained_at: list[float] = []
     finish = ActiveRun.finish
 
@@ -93,14 +93,13 @@ def _overlap(context: Context) -> Iterator[Figure]:
     for part, spent in alone.items():
         yield Figure(f"{name}: {part} alone", spent, "s")
     longer = max(training_seconds, alone["evaluation"])
-    yield Figure(
-        name, trained_at[2] - trained_at[1], "s", longer, "the longer of training and evaluation"
-    )
+    overlapped = trained_at[2] - trained_at[1]
+    yield Figure(name, overlapped, "s", longer, "the longer of training and evaluation")
 
 
 def _online_shares(context: Context) -> Iterator[Figure]:
     """The replay is full only after four iterations, so a short one is scaled up in the two parts that grow."""
-    values = _ONLINE | {"Probe.data": str(context.play(GAME, PLAY_STEPS)), "Run.iterations": 1}
+    values = _ONLINE | {"Probe.data": str(context.play()), "Run.iterations": 1}
     line, after = _train(context, "dqn_adam", values)
     seconds = {"training": Online().iteration_steps / line["steps_per_second"]} | after
     for part in ("snapshot", "checkpoint"):

@@ -5,7 +5,7 @@ from typing import Any
 
 from coherl.bench import arithmetic
 from coherl.bench.harness import Context, Figure
-from coherl.bench.rig import GAME, PLAY_STEPS, TINY, Rig
+from coherl.bench.rig import TINY, Rig
 
 # For each agent and network: our variants, which Dopamine's one figure stands beside.
 _CASES: list[tuple[str, tuple[str, ...], dict[str, dict[str, Any]]]] = [
@@ -16,11 +16,10 @@ _CASES: list[tuple[str, tuple[str, ...], dict[str, dict[str, Any]]]] = [
 
 
 def measure(context: Context) -> Iterator[Figure]:
-    shared = {"Offline.data": str(context.play(GAME, PLAY_STEPS)), "Run.alpha": 0.1}
+    shared = {"Offline.data": str(context.play()), "Run.alpha": 0.1}
     for precision in ("float32", "bfloat16"):
-        yield Figure(
-            f"matrix-multiply peak, {precision}", arithmetic.peak_flops(precision) / 1e9, "GFLOP/s"
-        )
+        peak = arithmetic.peak_flops(precision)
+        yield Figure(f"matrix-multiply peak, {precision}", peak / 1e9, "GFLOP/s")
     for agent, files, variants in _CASES:
         rigs = {
             name: Rig(context, agent, files, shared | values) for name, values in variants.items()
@@ -30,10 +29,6 @@ def measure(context: Context) -> Iterator[Figure]:
             flags.append("--tiny-network")
         *rates, theirs = context.beside_dopamine(flags, *(rig.rate for rig in rigs.values()))
         for (name, rig), rate in zip(rigs.items(), rates, strict=True):
-            trained = rig.settings.agent
-            update_flops = arithmetic.update_flops(trained, rig.spec)
-            share = rate * update_flops / arithmetic.peak_flops(trained.precision)
+            share = None if files else rig.peak_share(rate)
             yield Figure(f"offline {name}: set-up and compiling", rig.setup_seconds, "s")
-            yield Figure(
-                f"offline {name}", rate, "updates/s", theirs, "Dopamine", None if files else share
-            )
+            yield Figure(f"offline {name}", rate, "updates/s", theirs, "Dopamine", share)

@@ -5,16 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from coherl.bench import arithmetic, window
-from coherl.bench.harness import Context, Figure
-from coherl.bench.rig import GAME, TINY, Rig
+from coherl.bench import window
+from coherl.bench.harness import GAME, Context, Figure
+from coherl.bench.rig import SMALL_REPLAY, TINY, Rig
 from coherl.play import acting
 from coherl.settings import Environment
 from coherl.support.progress import Advance
 
 _SEEDS = 5
-# No window fills it; only priorities cost more in a larger one.
-_SMALL_REPLAY = {"Online.replay_frames": 100_000}
 
 
 def measure(context: Context) -> Iterator[Figure]:
@@ -23,7 +21,7 @@ def measure(context: Context) -> Iterator[Figure]:
 
 
 def _tiny_dqn(context: Context) -> Iterator[Figure]:
-    alone, packed = (Rig(context, "dqn_adam", TINY, _SMALL_REPLAY, seeds) for seeds in (1, _SEEDS))
+    alone, packed = (Rig(context, "dqn_adam", TINY, SMALL_REPLAY, seeds) for seeds in (1, _SEEDS))
     emulators = (functools.partial(_emulator_rate, count, context.seconds) for count in (1, _SEEDS))
     flags = ["online", "--agent=dqn_adam", "--tiny-network"]
     one, several, bare_one, bare_several, theirs = context.beside_dopamine(
@@ -36,32 +34,23 @@ def _tiny_dqn(context: Context) -> Iterator[Figure]:
 def _tiny_rainbow(context: Context) -> Iterator[Figure]:
     rig = Rig(context, "rainbow", TINY, {})
     flags = ["online", "--agent=rainbow", "--tiny-network", "--restore-per"]
-    ours, bare, theirs = context.beside_dopamine(
-        flags, rig.rate, lambda: _emulator_rate(1, context.seconds)
-    )
+    emulator = functools.partial(_emulator_rate, 1, context.seconds)
+    ours, bare, theirs = context.beside_dopamine(flags, rig.rate, emulator)
     yield from _tiny("Rainbow with priorities", rig, ours, theirs, bare)
 
 
 def _tiny(name: str, rig: Rig, ours: float, theirs: float | None, bare: float) -> Iterator[Figure]:
-    yield Figure(
-        f"online {name}, tiny network: set-up, compiling and warm-up", rig.setup_seconds, "s"
-    )
-    yield Figure(f"online {name}, tiny network", ours, "steps/s", theirs, "Dopamine")
-    yield Figure(
-        f"online {name}, tiny network, beside the emulator", ours, "steps/s", bare, "bare emulator"
-    )
+    name = f"online {name}, tiny network"
+    yield Figure(f"{name}: set-up, compiling and warm-up", rig.setup_seconds, "s")
+    yield Figure(name, ours, "steps/s", theirs, "Dopamine")
+    yield Figure(f"{name}, beside the emulator", ours, "steps/s", bare, "bare emulator")
 
 
 def _real_dqn(context: Context) -> Iterator[Figure]:
-    rig = Rig(context, "dqn_adam", (), _SMALL_REPLAY)
+    rig = Rig(context, "dqn_adam", (), SMALL_REPLAY)
     ours, theirs = context.beside_dopamine(["online", "--agent=dqn_adam"], rig.rate)
-    agent, period_steps = rig.settings.agent, rig.settings.online.update_period_steps
-    flops = arithmetic.update_flops(agent, rig.spec) / period_steps + arithmetic.action_flops(
-        agent, rig.spec
-    )
     yield Figure("online DQN, float32: set-up, compiling and warm-up", rig.setup_seconds, "s")
-    share = ours * flops / arithmetic.peak_flops("float32")
-    yield Figure("online DQN, float32", ours, "steps/s", theirs, "Dopamine", share)
+    yield Figure("online DQN, float32", ours, "steps/s", theirs, "Dopamine", rig.peak_share(ours))
 
 
 def _emulator_rate(num_envs: int, seconds: float) -> float:

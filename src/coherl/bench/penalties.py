@@ -1,8 +1,6 @@
 """What each regularizer adds to an update of IQN's real network on Atari."""
 
 import dataclasses
-import functools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,49 +12,36 @@ from coherl import config, losses
 from coherl.agents import core
 from coherl.backend import compiling
 from coherl.batch import Batch, Spec
+from coherl.bench import window
 from coherl.bench.harness import Context, Figure
 from coherl.losses import penalties
 
 _SPEC, _ALPHA = Spec(num_actions=4), 0.1
-_REGULARIZERS = (
-    losses.LogSumExp(),
-    losses.Leverage(),
-    losses.FeatureNorm(),
-    losses.DR3(),
-    losses.CQL(),
-)
+_REGULARIZERS = (losses.LogSumExp, losses.Leverage, losses.FeatureNorm, losses.DR3, losses.CQL)
 
 Timing = Callable[[], float]  # milliseconds per step
 
 
 def measure(context: Context) -> Iterator[Figure]:
     agent = config.load("iqn").settings.agent
-    updates = [
-        _update(dataclasses.replace(agent, regularizer=each), context)
-        for each in (None, *_REGULARIZERS)
-    ]
+    regularizers = [None, *(kind() for kind in _REGULARIZERS)]
+    updates = (_update(dataclasses.replace(agent, regularizer=r), context) for r in regularizers)
     alone, plain, *penalized = context.medians(_leverage_alone(agent, context), *updates)
-    for regularizer, milliseconds in zip(_REGULARIZERS, penalized, strict=True):
+    for kind, milliseconds in zip(_REGULARIZERS, penalized, strict=True):
         yield Figure(
-            f"IQN update with {type(regularizer).__name__}",
-            milliseconds,
-            "ms",
-            plain,
-            "no regularizer",
+            f"IQN update with {kind.__name__}", milliseconds, "ms", plain, "no regularizer"
         )
     # On a CPU the difference between two whole updates is smaller than their noise.
-    yield Figure(
-        "Leverage and its gradient alone", alone, "ms", plain, "IQN update with no regularizer"
-    )
+    baseline = "IQN update with no regularizer"
+    yield Figure("Leverage and its gradient alone", alone, "ms", plain, baseline)
 
 
 def _update(agent: core.Agent, context: Context) -> Timing:
     rng, key, size = np.random.default_rng(0), jax.random.key(0), agent.batch_size
     states, next_states = rng.integers(256, size=(2, size, *_SPEC.state_shape), dtype=np.uint8)
     rewards, discounts = rng.random((2, size), np.float32)
-    batch = Batch(
-        states, rng.integers(_SPEC.num_actions, size=size), rewards, discounts, next_states
-    )
+    actions = rng.integers(_SPEC.num_actions, size=size)
+    batch = Batch(states, actions, rewards, discounts, next_states)
 
     def step(state: core.TrainState, batch: Batch) -> tuple[core.TrainState, core.Losses]:
         return core.update(agent, _SPEC, state, batch, 1.0, key, jax.numpy.int32(1))
@@ -85,14 +70,10 @@ def _timing(
     """Compiles `step`, which maps its state and `data` to the next state and a result."""
     compiled, data = compiling.jit(static=0, donate=0)(step), jax.device_put(data)
 
-    def seconds_per_step(steps: int) -> float:
+    def loop(advance: Callable[[int], object]) -> None:
         nonlocal state
-        start = time.perf_counter()
-        for _ in range(steps):
-            state, result = compiled(state, data)
-        jax.block_until_ready((state, result))
-        return (time.perf_counter() - start) / steps
+        while True:
+            state, _ = compiled(state, data)
+            advance(1)
 
-    seconds_per_step(1)
-    timed = functools.partial(seconds_per_step, max(1, round(seconds / seconds_per_step(2))))
-    return lambda: 1000 * timed()
+    return lambda: 1000 / window.rate(loop, seconds, wait=lambda: jax.block_until_ready(state))

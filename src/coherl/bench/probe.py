@@ -1,13 +1,12 @@
 """The probe on 32,768 x 512 features against NumPy's thin SVD, and on a million rows from a memory map."""
 
-import functools
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from coherl import probe
-from coherl.bench.harness import Context, Figure, peak_megabytes, seconds_of
+from coherl.bench.harness import Context, Figure, peak_megabytes, seconds_and_megabytes, seconds_of
 
 _UNITS = 512
 _MANY_STATES = 1_000_000
@@ -22,29 +21,18 @@ def measure(context: Context) -> Iterator[Figure]:
         # NumPy works in float64 too.
         lambda: seconds_of(lambda: np.linalg.svd(features, full_matrices=False)),
     )
-    yield Figure("probe of 32,768 x 512", ours, "s", svd, "NumPy's thin SVD")
-    yield Figure("probe of 32,768 x 512, a third of the units dead", with_dead_units, "s")
-    yield Figure(
-        "probe of 32,768 x 512: peak memory of the process", peak_megabytes(_probe_once), "MB"
-    )
+    name = "probe of 32,768 x 512"
+    yield Figure(name, ours, "s", svd, "NumPy's thin SVD")
+    yield Figure(f"{name}, a third of the units dead", with_dead_units, "s")
+    yield Figure(f"{name}: peak memory of the process", peak_megabytes(_probe_once), "MB")
 
-    path, seconds = context.scratch / "features.npy", context.scratch / "seconds.npy"
+    name, path = "probe of 1,000,000 x 512", context.scratch / "features.npy"
     _write(path)
-    peak = peak_megabytes(functools.partial(_probe_file, path, seconds))
-    tenth, whole = np.load(seconds).tolist()
+    tenth, _ = seconds_and_megabytes(_probe_file, path, _MANY_STATES // 10)
+    whole, peak = seconds_and_megabytes(_probe_file, path, _MANY_STATES)
+    yield Figure(f"{name} from a memory map", whole, "s", 10 * tenth, "ten times a tenth of it")
     yield Figure(
-        "probe of 1,000,000 x 512 from a memory map",
-        whole,
-        "s",
-        10 * tenth,
-        "ten times a tenth of it",
-    )
-    yield Figure(
-        "probe of 1,000,000 x 512: peak memory of the process",
-        peak,
-        "MB",
-        path.stat().st_size / 1e6,
-        "file",
+        f"{name}: peak memory of the process", peak, "MB", path.stat().st_size / 1e6, "file"
     )
     path.unlink()
 
@@ -58,20 +46,11 @@ def _probe_once() -> None:
 
 
 def _write(path: Path, parts: int = 100) -> None:
-    with path.open("wb") as file:
-        header = {"descr": "<f4", "fortran_order": False, "shape": (_MANY_STATES, _UNITS)}
-        np.lib.format.write_array_header_1_0(file, header)
-        for part in range(parts):
-            file.write(_features(_MANY_STATES // parts, seed=part).data)
+    file = np.lib.format.open_memmap(path, "w+", np.float32, (_MANY_STATES, _UNITS))
+    for seed, part in enumerate(np.split(file, parts)):
+        part[:] = _features(len(part), seed)
+    file.flush()
 
 
-def _probe_file(path: Path, seconds: Path) -> None:
-    """Leaves its timings in a file, so that one long run gives both time and memory."""
-    features = np.load(path, mmap_mode="r")
-    np.save(
-        seconds,
-        [
-            seconds_of(probe.effective_dimension, rows)
-            for rows in (features[: len(features) // 10], features)
-        ],
-    )
+def _probe_file(path: Path, states: int) -> None:
+    probe.effective_dimension(np.load(path, mmap_mode="r")[:states])

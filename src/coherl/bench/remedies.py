@@ -5,7 +5,7 @@ from typing import Any
 
 from coherl import remedies
 from coherl.bench.harness import Context, Figure
-from coherl.bench.rig import GAME, PLAY_STEPS, Rig
+from coherl.bench.rig import SMALL_REPLAY, Rig
 from coherl.gin_text.syntax import Reference
 
 _REDO = {"Agent.hooks": (Reference("ReDo"),)}
@@ -13,9 +13,8 @@ _SHORT_PERIOD = 2  # the shortest that compiles as the default does
 
 
 def measure(context: Context) -> Iterator[Figure]:
-    offline = {"Offline.data": str(context.play(GAME, PLAY_STEPS))}
-    yield from _redo(context, "offline", offline)
-    yield from _redo(context, "online", {"Online.replay_frames": 100_000})
+    yield from _redo(context, "offline", {"Offline.data": str(context.play())})
+    yield from _redo(context, "online", SMALL_REPLAY)
 
 
 def _redo(context: Context, mode: str, shared: dict[str, Any]) -> Iterator[Figure]:
@@ -29,10 +28,5 @@ def _redo(context: Context, mode: str, shared: dict[str, Any]) -> Iterator[Figur
     plain, between, often = (1000 * steps / rate for rate in rates)
     recycling, period = _SHORT_PERIOD * (often - between), remedies.ReDo().period_updates
     yield Figure(f"{mode} DQN: one recycling", recycling, "ms", plain, "an update without ReDo")
-    yield Figure(
-        f"{mode} DQN: an update, with ReDo every {period:,}",
-        between + recycling / period,
-        "ms",
-        plain,
-        "without ReDo",
-    )
+    name = f"{mode} DQN: an update, with ReDo every {period:,}"
+    yield Figure(name, between + recycling / period, "ms", plain, "without ReDo")

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from coherl import config
-from coherl.bench import window
-from coherl.bench.harness import Context
+from coherl.bench import arithmetic, window
+from coherl.bench.harness import GAME, Context
 from coherl.data.rows import Columns
 from coherl.data.tiles import Frames
 from coherl.replay import Dataset
@@ -20,10 +20,10 @@ from coherl.runs.claim import claim
 from coherl.training import launch, packs
 from coherl.training.run import ActiveRun, Data, Request
 
-GAME = "Breakout"
-PLAY_STEPS = 40_000  # in the offline dataset
 FULL_FRAMES = 2_500_000  # 5% of a replay log
 TINY = ("tiny_network.gin",)
+# No window fills it; only priorities cost more in a larger one.
+SMALL_REPLAY = {"Online.replay_frames": 100_000}
 _FILL_STEPS = 2000  # online, before the first update
 
 
@@ -70,23 +70,27 @@ class Rig:
         """Steps or updates a second, summed over the runs."""
         return self._rate(self._seconds, skipped=1)
 
+    def peak_share(self, rate: float) -> float:
+        """The share of the machine's matrix-multiply peak that the network's products take at this rate."""
+        agent, flops = self.settings.agent, arithmetic.update_flops(self.settings.agent, self.spec)
+        if not self.settings.is_offline:
+            flops /= self.settings.online.update_period_steps
+            flops += arithmetic.action_flops(agent, self.spec)
+        return rate * flops / arithmetic.peak_flops(agent.precision)
+
     def _rate(self, seconds: float, skipped: int) -> float:
         loop = functools.partial(self._pack.iterate, next(self._iterations))
-        return window.rate(
-            loop,
-            seconds,
-            skipped,
-            lambda: jax.block_until_ready([each.state for each in self._pack.learners]),
-        )
+        return window.rate(loop, seconds, skipped, self._wait)
+
+    def _wait(self) -> None:
+        jax.block_until_ready([learner.state for learner in self._pack.learners])
 
 
 def _at_full_size(dataset: Dataset) -> Dataset:
     """Copies of the play, each with tiles of its own. A small dataset would be read from the processor's cache."""
     copies = -(-FULL_FRAMES // len(dataset))
     table, index = dataset.frames
-    frames = Frames(
-        np.tile(table, (copies, 1, 1)),
-        np.concatenate([index + n * len(table) for n in range(copies)]),
-    )
+    indices = np.concatenate([index + n * len(table) for n in range(copies)])
+    frames = Frames(np.tile(table, (copies, 1, 1)), indices)
     columns = Columns(*(np.tile(column, copies) for column in dataset.columns))
     return dataclasses.replace(dataset, frames=frames, columns=columns)

@@ -1,12 +1,10 @@
 """A dry run of the paper's 1,500 online runs, from the start of the command to its end."""
 
 import json
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from coherl.bench.harness import Context, Figure, seconds_of
+from coherl.bench.harness import Context, Figure, output_of, seconds_of
 from coherl.runs.folder import RunFolder
 from coherl.sweeps import grid, plan
 from coherl.sweeps.cells import Cells
@@ -26,18 +24,7 @@ def measure(context: Context) -> Iterator[Figure]:
 
 
 def _dry_run(base_dir: Path, expected: str) -> None:
-    command = [
-        sys.executable,
-        "-m",
-        "coherl",
-        "sweep",
-        "--base_dir",
-        str(base_dir),
-        "--gin_files",
-        _FILE,
-        "--dry_run",
-    ]
-    listed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    listed = output_of("sweep", "--base_dir", base_dir, "--gin_files", _FILE, "--dry_run")
     assert listed.splitlines()[-1] == expected
 
 
@@ -47,12 +34,9 @@ def _make_up_finished_runs(base_dir: Path) -> None:
     cells = Cells(grid.read(files=[_FILE]))
     statuses = plan.place(cells, base_dir)
     plan.write_orders(cells, statuses)
-    line = dict.fromkeys(
-        ["train_return", "eval_return", *(f"other_number_{n}" for n in range(18))], 1 / 3
-    )
-    metrics = "".join(
-        json.dumps({"iteration": iteration} | line) + "\n" for iteration in range(200)
-    )
+    names = ["train_return", "eval_return", *(f"other_number_{n}" for n in range(18))]
+    line = dict.fromkeys(names, 1 / 3)
+    metrics = "".join(json.dumps({"iteration": index} | line) + "\n" for index in range(200))
     record = {"mode": "online", "game": "", "spec": {}} | dict.fromkeys(
         ["rom_md5", "dataset", "probe_dataset"]
     )

@@ -1,15 +1,12 @@
 """The three theory commands, and the top 50 successor features of sparse chains with 10,000 states."""
 
-import functools
-import subprocess
-import sys
 from collections.abc import Iterator
 
 import numpy as np
 from scipy import sparse
 
 from coherl import theory
-from coherl.bench.harness import Context, Figure, peak_megabytes, seconds_of
+from coherl.bench.harness import Context, Figure, output_of, peak_megabytes
 
 STATES, FEATURES = 10_000, 50
 # Many repeated singular values, values that are nearly equal, and an LU that would fill in.
@@ -18,27 +15,13 @@ CHAINS = ("torus2d", "chain", "random")
 
 def measure(context: Context) -> Iterator[Figure]:
     for action in ("graphs", "four-rooms", "bound"):
-        command = [
-            sys.executable,
-            "-m",
-            "coherl",
-            "theory",
-            action,
-            "--out",
-            str(context.scratch / "theory"),
-        ]
-        run = functools.partial(subprocess.run, command, check=True, capture_output=True)
-        yield Figure(
-            f"coherl theory {action}", context.medians(functools.partial(seconds_of, run))[0], "s"
-        )
+        command = "theory", action, "--out", context.scratch / "theory"
+        yield Figure(f"coherl theory {action}", context.median_seconds(output_of, *command), "s")
     for name in CHAINS:
         label = f"top {FEATURES} features of {STATES:,} states, {name}"
-        yield Figure(
-            label, context.medians(functools.partial(seconds_of, _top_features, name))[0], "s"
-        )
-        yield Figure(
-            f"{label}: peak memory of the process", peak_megabytes(_top_features, name), "MB"
-        )
+        yield Figure(label, context.median_seconds(_top_features, name), "s")
+        peak = peak_megabytes(_top_features, name)
+        yield Figure(f"{label}: peak memory of the process", peak, "MB")
 
 
 def _top_features(name: str) -> None:
@@ -50,6 +33,5 @@ def _random_chain(successors: int = 5) -> theory.Chain:
     rows = np.repeat(np.arange(STATES), successors)
     columns = rng.integers(STATES, size=STATES * successors)
     probabilities = rng.dirichlet(np.ones(successors), STATES).ravel()
-    return theory.from_matrix(
-        sparse.coo_array((probabilities, (rows, columns)), shape=(STATES, STATES))
-    )
+    matrix = sparse.coo_array((probabilities, (rows, columns)), shape=(STATES, STATES))
+    return theory.from_matrix(matrix)

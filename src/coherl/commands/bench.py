@@ -9,29 +9,12 @@ from coherl.commands import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--only", nargs="+", choices=bench.SUITES, metavar="SUITE", help=", ".join(bench.SUITES)
-    )
-    parser.add_argument(
-        "--dopamine",
-        type=Path,
-        metavar="PYTHON",
-        help="the Python of `make .venv-dopamine`, to time in turn with coherl",
-    )
-    parser.add_argument(
-        "--rounds", type=flags.positive, metavar="N", help="timings behind each median; default 3"
-    )
-    parser.add_argument(
-        "--seconds",
-        type=flags.positive,
-        metavar="S",
-        help="length of each timing of a rate; default 10",
-    )
-    parser.add_argument(
-        "--quick",
-        action="store_true",
-        help=f"one timing of 3 s for each figure of {', '.join(bench.QUICK_SUITES)}",
-    )
+    add, suites, quick = parser.add_argument, ", ".join(bench.SUITES), ", ".join(bench.QUICK_SUITES)
+    add("--only", nargs="+", choices=bench.SUITES, metavar="SUITE", help=suites)
+    add("--dopamine", type=Path, metavar="PYTHON", help="that of `make .venv-dopamine`, to compare")
+    add("--rounds", type=flags.positive, metavar="N", help="timings behind each median; default 3")
+    add("--seconds", type=flags.positive, metavar="S", help="length of a rate's timing; default 10")
+    add("--quick", action="store_true", help=f"one timing of 3 s for each figure of {quick}")
     flags.add_json(parser)
 
 
@@ -43,14 +26,8 @@ def run(args: argparse.Namespace) -> None:
         args.only or suites, args.rounds or rounds, args.seconds or seconds, args.dopamine
     )
     if args.json:
-        print(
-            json.dumps(
-                {
-                    "hardware": harness.hardware(),
-                    "figures": [figure.as_json() for figure in figures],
-                }
-            )
-        )
+        rows = [figure.as_json() for figure in figures]
+        print(json.dumps({"hardware": harness.hardware(), "figures": rows}))
     else:
         flags.show(harness.hardware(), args)
         print("", *figures, sep="\n")
