@@ -14,6 +14,11 @@ from coherl.data.formats import example
 from coherl.data.rows import LAST, TERMINAL
 
 
+def load(folder: Path, percent: float = 100) -> replay.Dataset:
+    """Our logs have no closing shard, so they look unfinished."""
+    return replay.load(folder, percent, allow_missing_shards=True)
+
+
 def write_dqn_replay(dataset: replay.Dataset, folder: Path, shards: int) -> Path:
     """Shards in DQN-Replay's layout that each repeat the dataset. They lack padding, so they only suit timing."""
     folder.mkdir()
