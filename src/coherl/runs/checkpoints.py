@@ -56,9 +56,9 @@ class Checkpoint:
 def begin(root: Path, iteration: int) -> Path:
     """A draft of a checkpoint, to which the caller may add files before it calls `finish`."""
     path = root / f"{iteration:06d}"
-    _remove(path)  # a damaged one, whose iteration has just been run again
-    draft = path.with_suffix(files.PARTIAL)
-    _remove(draft)
+    files.remove_folder(path)  # a damaged one, whose iteration has just been run again
+    files.remove_drafts(path)
+    draft = files.new_draft(path)
     draft.mkdir(parents=True)
     return draft
 
@@ -70,7 +70,7 @@ def finish(draft: Path, arrays: dict[str, Any], notes: dict[str, Any]) -> None:
     written = sorted(file for file in draft.rglob("*") if file.is_file())
     checksums = {file.relative_to(draft).as_posix(): files.crc32(file) for file in written}
     upgrade.CHECKPOINT.write(draft / _MANIFEST, {"crc32": checksums})
-    files.rename_when_on_disk(draft, draft.with_suffix(""))
+    files.publish(draft)
 
 
 def kept(root: Path) -> list[Path]:
@@ -125,7 +125,7 @@ def prune(root: Path, iteration: int, keep: int) -> None:
     paths = kept(root)
     wanted = [path for path in paths if int(path.name) <= iteration][-keep:]
     for path in set(paths).difference(wanted):
-        _remove(path)
+        files.remove_folder(path)
     remove_drafts(root)
 
 
@@ -150,16 +150,6 @@ def drop_replays(root: Path) -> None:
 def _manifest(path: Path) -> dict[str, Any]:
     """As it is stored, since its version is also that of the notes."""
     return files.read_versioned(path / _MANIFEST, upgrade.CHECKPOINT.version)
-
-
-def _remove(path: Path) -> None:
-    # Renamed first, so that a crash in mid-removal leaves no half checkpoint under a real name.
-    if path.exists():
-        doomed = path.with_suffix(files.PARTIAL)
-        if doomed != path:
-            shutil.rmtree(doomed, ignore_errors=True)
-            path.rename(doomed)
-        shutil.rmtree(doomed)
 
 
 def _is_key(array: Any) -> bool:

@@ -137,10 +137,6 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def rename_when_on_disk(folder: Path, path: Path) -> None:
-    publish(folder.rename(new_draft(path)))
-
-
 def try_lock(file: IO[Any], *, shared: bool = False, without_locks: bool = True) -> bool:
     try:
         fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)

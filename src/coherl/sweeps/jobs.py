@@ -5,14 +5,14 @@ import itertools
 import statistics
 import time
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from coherl import upgrade
 from coherl.errors import UserError
 from coherl.gin_text.syntax import from_text
 from coherl.runs import identity
 from coherl.runs.folder import Metrics, RunFolder
-from coherl.support import files
+from coherl.support import files, locks
 
 _RECENT_LINES = 6  # of the metrics, which give a run's rate
 
@@ -102,19 +102,12 @@ class Job:
         kind = kinds[0] if kinds else None
         return Progress(done, recent[-1].get(f"{kind}_return"), kind, _iteration_seconds(recent))
 
-    def claim(self) -> IO[bytes] | None:
+    def claim(self) -> locks.Lock | None:
         """Opens the log and locks it for as long as any process has it open. None if the run is taken."""
-        log = self.log_path.open("ab")
-        if lock_within(log, seconds=0.5):  # `is_claimed` holds the lock for an instant
-            return log
-        log.close()
-        return None
+        return locks.acquire(self.log_path, wait_seconds=0.5)
 
     def is_claimed(self) -> bool:
-        if not self.log_path.exists():
-            return False
-        with self.log_path.open("rb") as log:
-            return not files.try_lock(log, shared=True)
+        return locks.is_taken(self.log_path)
 
     def _read(self, name: str, form: upgrade.Format, kind: type) -> Any:
         """None for a file that is missing or damaged: the next launch writes it again."""
@@ -145,12 +138,3 @@ def under(base_dir: Path) -> list[Job]:
     if not base_dir.is_dir():
         return []
     return [Job(path) for path in sorted(base_dir.iterdir()) if path.is_dir()]
-
-
-def lock_within(file: IO[bytes], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not files.try_lock(file):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.05)
-    return True

@@ -1,10 +1,8 @@
 """Giving each cell its folder, in view of the runs that the sweep's folder already holds."""
 
-import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ from coherl.gin_text.syntax import from_text
 from coherl.runs import checkpoints, identity
 from coherl.runs.folder import RunFolder
 from coherl.runs.identity import Bindings
-from coherl.support import files
+from coherl.support import files, locks
 from coherl.support.messages import log
 from coherl.sweeps import jobs, status
 from coherl.sweeps.cells import DATA, Cell, Cells
@@ -40,16 +38,11 @@ class _Earlier:
     order: Order | None
 
 
-@contextlib.contextmanager
-def locked(base_dir: Path) -> Iterator[None]:
+def locked(base_dir: Path) -> locks.Lock:
     """Two commands take turns to plan and submit, or both would find the same runs due."""
     base_dir.mkdir(parents=True, exist_ok=True)
-    with (base_dir / ".sweep.lock").open("ab") as lock:
-        require(
-            jobs.lock_within(lock, _LOCK_SECONDS),
-            f"Another sweep is starting in {base_dir}. Wait for it.",
-        )
-        yield
+    refusal = f"Another sweep is starting in {base_dir}. Wait for it."
+    return locks.require(base_dir / ".sweep.lock", refusal, wait_seconds=_LOCK_SECONDS)
 
 
 def defaults(base_dir: Path) -> Bindings:
