@@ -31,9 +31,9 @@ def eager(tmp_path, monkeypatch):
     presets.get.cache_clear()
 
 
-def logged(agent, *bindings, is_recorded=True):
+def logged(agent, *bindings, recorded=None):
     loaded = config.load(agent, (), bindings)
-    preset = loaded.preset() if is_recorded else None
+    preset = recorded or loaded.preset()
     return LoggedRun("run", "Pong", {}, settings=loaded.bindings(), preset=preset)
 
 
@@ -80,8 +80,8 @@ def test_a_new_preset_labels_its_own_runs_and_no_released_one():
     beside_two = labels(logged("eager"), logged("rainbow"), logged("rainbow", "Agent.gamma = 0.5"))
     assert beside_two == ["Rainbow, gamma = 0.5", "Rainbow, gamma = 0.99", "Eager"]
     assert labels(logged("eager", "Agent.n_step = 3")) == ["Eager (modified)"]
-    released = logged("rainbow", *AS_EAGER, is_recorded=False)
-    assert labels(released) == labels(logged("eager"), released) == ["Rainbow (modified)"]
+    released = logged("rainbow", *AS_EAGER, recorded="rainbow")
+    assert labels(released) == ["Rainbow (modified)"]
 
 
 @pytest.mark.parametrize("recorded", ["dqn", "of_a_later_release"])

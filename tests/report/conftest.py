@@ -6,6 +6,7 @@ import types
 
 import pytest
 
+from coherl import upgrade
 from coherl.drawing import canvas
 from coherl.gin_text import presets, syntax
 from coherl.report import figures, writing
@@ -13,7 +14,7 @@ from coherl.report import figures, writing
 _SETTINGS = {
     "Run.alpha": "0.0", "Run.seed": "0", "Agent.regularizer": "@LogSumExp()", "Agent.penalty_scale": "1.0",
     "Offline.data": "'data'", "Offline.percent": "5.0", "Offline.iteration_updates": "6250000",
-    "Online.iteration_steps": "250000", "Probe.states": "1000", "Probe.cutoff": "1e-05",
+    "Online.iteration_steps": "250000", "Probe.states": "1000", "Probe.cutoff": "1e-05", "Probe.data": "None",
 }  # fmt: skip
 
 
@@ -53,7 +54,8 @@ def make_run(runs):
         }
         data = {"fingerprint": f"of {game}"}
         content = {
-            "format_version": 1,
+            "format_version": upgrade.RUN.version,
+            "attempts": [],
             "mode": "offline",
             "game": game,
             "dataset": data,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from coherl.errors import UserError
-from coherl.report import dopamine, finding
+from coherl.report import dopamine, finding, groups
 
 from support import DOPAMINE
 
@@ -18,7 +18,14 @@ def logs(folder):
 
 def read(folder, content):
     (folder / "log_0").write_bytes(content)
-    return dopamine.read_log(folder / "log_0", "run", folder)
+    return dopamine.read_log(folder / "log_0", "run")
+
+
+def write_logs(root, *folders):
+    for folder in folders:
+        log = root / folder / "logs" / "log_0"
+        log.parent.mkdir(parents=True)
+        log.write_bytes(pickle.dumps({"iteration_0": {"train_average_return": [1.0]}}))
 
 
 def publish(path, curves, by_iteration=False):
@@ -89,11 +96,27 @@ def test_a_cut_off_log_is_named_and_the_one_before_is_used(runs):
     ],
 )
 def test_a_logs_game_and_agent_come_from_its_folders(tmp_path, folder, game, family):
-    log = tmp_path / folder / "logs" / "log_0"
-    log.parent.mkdir(parents=True)
-    log.write_bytes(pickle.dumps({"iteration_0": {"train_average_return": [1.0]}}))
-    run = dopamine.read_log(log, "name", tmp_path)
-    assert (run.game, run.family) == (game, family)
+    write_logs(tmp_path, folder, "other/Alien")
+    assert (game, family) in {(run.game, run.family) for run in finding.find([tmp_path]).runs}
+
+
+@pytest.mark.parametrize(
+    ("folders", "sizes"),
+    [
+        ("nstep/1 nstep/3", [1, 1]),
+        ("Pong/nstep/1 Pong/nstep/3", [1, 1]),
+        ("nstep/1/Pong/1 nstep/1/Pong/2 nstep/3/Pong/1 nstep/3/Boxing/1", [2, 2]),
+        ("Pong/1/seed0 Pong/1/seed1 Pong/3/seed0", [2, 1]),
+        ("pong_1/run_0 pong_3/run_0", [1, 1]),
+        ("PongNoFrameskip-v0/1 PongNoFrameskip-v0/2 PongNoFrameskip-v4/1", [2, 1]),
+        ("Pong/1 Pong/2", [2]),
+        ("Pong/dqn/1 Pong/dqn/2 Pong/c51/1 Pong/c51/2", [2, 2]),
+        ("mine/seed/1 mine/seed/2", [2]),
+    ],
+)
+def test_only_seeds_are_pooled(tmp_path, folders, sizes):
+    write_logs(tmp_path, *folders.split())
+    assert [len(group.runs) for group in groups.form(finding.find([tmp_path]).runs)] == sizes
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 5])

@@ -54,10 +54,10 @@ def test_groups_are_named_by_what_differs(configurations, expected):
 def test_settings_without_effect_on_results_do_not_split_a_group():
     idle = (
         "Run.seed = 3", "Run.iterations = 7", "Run.keep_checkpoints = 5", "Environment.game = 'Qbert'",
-        "Offline.data = 'elsewhere'", "Offline.placement = 'stream'", "Online.warmup_steps = 1", "Probe.states = 600",
+        "Offline.data = 'elsewhere'", "Offline.placement = 'stream'", "Online.warmup_steps = 1", "Probe.states = 0",
         "Evaluation.steps = 10", "Agent.penalty_scale = 0.5", "Agent.regularizer = None",
     )  # fmt: skip
-    assert labels(["iqn", OFFLINE], ["iqn", *idle]) == ["IQN"]
+    assert labels(["iqn", OFFLINE, "Environment.game = 'Pong'"], ["iqn", *idle]) == ["IQN"]
 
 
 def test_the_penaltys_scale_matters_once_alpha_is_positive():

@@ -335,7 +335,7 @@ def test_kinds_of_return_are_never_mixed_silently(make_run, report):
             "equal iterations are not equal training",
         ),
         ({"d_eff": None, "rank": None, "states": None}, "No probe was logged by 1 run: b"),
-        ({"seed": 0}, "more than once: a and b"),
+        ({"seed": 0}, "count once. Left out: b"),
         ({"game": "Boxing", "alpha": 0.1}, "cover different games for each group"),
     ],
 )

@@ -20,6 +20,7 @@ _ID = re.compile(
     r"(ale_py:)?(ALE/)?(?P<game>.*?)((?P<skip>NoFrameskip|Deterministic)?-v(?P<version>\d+))?",
     re.IGNORECASE | re.DOTALL,
 )
+ANY = "*"  # stands for a game in a path
 _MAX_WORDS_IN_A_NAME = 3
 _WITHOUT_FIRE = ("LostLuggage", "Skiing")  # even in the full action set
 
@@ -104,10 +105,10 @@ def named_in(path: Path, levels: int = 4, *, among_words: bool = False) -> str |
 
 
 def split_off(folder_name: str) -> tuple[str | None, str]:
-    """The game that a folder's name mentions, and the name without it or a seed that follows it.
+    """The game that a folder's name mentions, and the name with `ANY` in its place.
 
     >>> split_off("dqn_ms_pacman_3"), split_off("lr_0.1"), split_off("smith_et_al")
-    (('MsPacman', 'dqn'), (None, 'lr_0.1'), (None, 'smith_et_al'))
+    (('MsPacman', 'dqn_*_3'), (None, 'lr_0.1'), (None, 'smith_et_al'))
     """
     name = re.sub(r"(NoFrameskip|Deterministic)-v\d", "", folder_name)
     words = list(re.finditer(r"[A-Za-z0-9]+", name))
@@ -118,8 +119,7 @@ def split_off(folder_name: str) -> tuple[str | None, str]:
             # "Et" may be part of "et al".
             is_only_a_word = game == "Et" and not re.fullmatch(r"([\W_]|\d|seed|run)*", after)
             if game and not is_only_a_word:
-                after = re.sub(r"^[_=,\s-]\d+(?![^_=,\s-])", "", after)
-                return game, re.sub(r"[_=,\s-]+", "_", f"{before}_{after}").strip("_")
+                return game, re.sub(r"[_=,\s-]+", "_", f"{before}_{ANY}_{after}").strip("_")
     return None, folder_name
 
 
@@ -131,11 +131,17 @@ def opened_by(frames: Iterable[np.ndarray]) -> str | None:
     return next(filter(None, (owners.get(zlib.crc32(frame.tobytes())) for frame in frames)), None)
 
 
+def random_and_human(game: str) -> tuple[float, float] | None:
+    """The scores of a random policy and of the human tester. scores.json names their source."""
+    scores = _table("scores")["scores"].get(game)
+    return scores and (scores["random"], scores["human"])
+
+
 def human_normalized(game: str, score: float) -> float | None:
     """0 at a random policy's score and 1 at the human tester's; None for a game without those scores.
 
     >>> round(human_normalized("Pong", 14.6), 6), human_normalized("Pooyan", 1000.0)
     (1.0, None)
     """
-    scores = _table("scores")["scores"].get(game)
-    return scores and (score - scores["random"]) / (scores["human"] - scores["random"])
+    anchors = random_and_human(game)
+    return None if anchors is None else (score - anchors[0]) / (anchors[1] - anchors[0])

@@ -66,6 +66,14 @@ class Analysis:
         """The metric that stands for performance: returns of different games cannot be pooled as they are."""
         return "return" if len(self.games) == 1 else "score"
 
+    @property
+    def headline(self) -> tuple[str, ...]:
+        return self.performance, "d_eff_fraction", "rank"
+
+
+def with_values(tables: dict[Group, np.ndarray]) -> dict[Group, np.ndarray]:
+    return {group: table for group, table in tables.items() if np.isfinite(table).any()}
+
 
 def analyse(groups: list[Group], iteration: int | None = None, last: int = 1) -> Analysis:
     games = sorted({run.game for group in groups for run in group.runs})
@@ -106,11 +114,7 @@ def analyse(groups: list[Group], iteration: int | None = None, last: int = 1) ->
             for g, (x, on) in scored.items()
         },
         improvements=_improvements(finals["return"]),
-        correlations={
-            metric: correlation
-            for metric, correlation in correlations.items()
-            if len(correlation.games)
-        },
+        correlations={name: each for name, each in correlations.items() if len(each.games)},
         plotted=logged[:MAX_PLOTTED],
         unplotted=logged[MAX_PLOTTED:],
     )
@@ -172,7 +176,7 @@ def _iqms(tables: dict[Group, np.ndarray]) -> dict[Group, Aggregate]:
 
 def _improvements(returns: dict[Group, np.ndarray]) -> dict[tuple[Group, Group], Aggregate]:
     """Only the order of returns within a game counts, so games without human scores take part."""
-    groups = [group for group, values in returns.items() if np.isfinite(values).any()]
+    groups = list(with_values(returns))
     pairs = [(x, y) for y, x in itertools.combinations(groups, 2)]
     if len(groups) > _ALL_PAIRS_UP_TO:
         pairs = [

@@ -1,6 +1,7 @@
 """What a reader must know before trusting the numbers, in sentences."""
 
-from collections import Counter, defaultdict
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -35,7 +36,7 @@ def demonstration(analysis: Analysis) -> str | None:
 
 
 def all_of(analysis: Analysis, found: Found) -> list[str]:
-    checks = (_returns, _lengths, _seeds, _games, _data, _rewards, _histories, _probes)
+    checks = (_returns, _lengths, _seeds, _games, _data, _histories, _probes)
     unreadable = [f"Not read: {problem}" for problem in found.unreadable]
     left_out = [f"Found but not shown: {listed(found.left_out_games)}. --games chooses the games."]
     notes = unreadable + [text for check in checks for text in check(analysis)]
@@ -155,21 +156,17 @@ def _seeds(analysis: Analysis) -> Iterator[str]:
         )
     if 1 < max(final.values(), default=0) < 5:
         yield "With fewer than five seeds a bootstrap interval tends to be too narrow."
-    twins = defaultdict(list)
-    for group in analysis.groups:
-        for run in group.runs:
-            twins[group, run.game, run.seed, run.data].append(run.name)
-    if repeats := [
-        " and ".join(names) for (_, _, seed, _), names in twins.items() if seed and len(names) > 1
-    ]:
+    if repeats := [run.name for group in analysis.groups for run in group.repeats]:
         yield (
-            f"The same settings, data and seed were run more than once: {listed(repeats, '; ')}. They count as "
-            "separate runs, which makes intervals too narrow."
+            f"The same settings, data and seed were run more than once, and count once. Left out: {listed(repeats)}. "
+            "Give each run its own --seed."
         )
+    if any(re.search(r"[ /]\d+$", run.family or "") for run in analysis.runs):
+        yield "A number in a Dopamine run's path may be a setting, so it parts groups. If it is a seed, call it seedN."
 
 
 def _games(analysis: Analysis) -> Iterator[str]:
-    if UNKNOWN_GAME in analysis.games:
+    if any(run.family and run.game == UNKNOWN_GAME for run in analysis.runs):
         yield (
             "Dopamine's logs do not record their game, and some of these paths do not name one. Put the game in "
             "the folder's name, or give it as the one game in --games."
@@ -212,23 +209,11 @@ def _data(analysis: Analysis) -> Iterator[str]:
         if run.data
     )
     if games := _with_several(datasets):
-        yield (
-            f"Runs on {listed(games)} were trained on different data, which does not separate groups. runs.csv has "
-            "each run's fingerprint."
-        )
-
-
-def _rewards(analysis: Analysis) -> Iterator[str]:
+        yield f"Runs on {listed(games)} were trained on different data. runs.csv has each run's fingerprint."
     if undecided := sorted({run.game for run in analysis.runs if run.rewards == "undecided"}):
         yield (
             f"The emulator could not check RL Unplugged's rewards for {listed(undecided)}, so runs there trained on "
             "them as stored, which may be one row early. That does not separate groups."
-        )
-    unknown = [run.name for run in analysis.runs if run.rewards == "unknown"]
-    if unknown and any(run.rewards == "moved" for run in analysis.runs):
-        yield (
-            f"Some runs trained on RL Unplugged with aligned rewards, but an earlier coherl made {listed(unknown)}. "
-            "If their data was converted from RL Unplugged, its rewards were one row early: report them apart."
         )
 
 
@@ -237,11 +222,9 @@ def _histories(analysis: Analysis) -> Iterator[str]:
         f"{run.name} ({'; '.join(run.changes)})" for run in analysis.runs if run.changes
     ]:
         yield f"Code or evaluation changed in mid-run, so a curve may jump there: {listed(changed, '; ')}."
-    if games := _with_several((run.game, run.spec) for run in analysis.runs if run.spec):
-        yield (
-            f"Runs on {listed(games)} saw observations of different shapes or types, so they are not comparable. "
-            "Each run.json has its `spec`."
-        )
+    for name in ("ROM", "spec", "environment"):
+        if games := _with_several((r.game, str(r.facts[name])) for r in analysis.runs if r.facts):
+            yield f"Runs on {listed(games)} differ in their {name}, so they are not comparable. See each run.json."
 
 
 def _probes(analysis: Analysis) -> Iterator[str]:
@@ -262,7 +245,7 @@ def _probes(analysis: Analysis) -> Iterator[str]:
             f"Runs on {listed(games)} were probed on different states: other data, or each its own play. A "
             "difference in effective dimension may come from the states. Give all runs the same --probe_data."
         )
-    if len(cutoffs := sorted({run.settings.get("Probe.cutoff", "") for run in probed})) > 1:
+    if len(cutoffs := sorted({run.cutoff for run in probed})) > 1:
         yield f"The probes used different rank cut-offs ({listed(cutoffs)}), so rank and d_eff are not comparable."
     finals = np.concatenate(list(analysis.finals["d_eff_fraction"].values()))
     saturated, measured = int((finals >= _SATURATED).sum()), int(np.isfinite(finals).sum())

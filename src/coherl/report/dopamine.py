@@ -15,7 +15,13 @@ from coherl.report.run import RETURNS, UNKNOWN_GAME, LoggedRun, as_curves
 
 MAX_JSON_BYTES = 256 * 2**20
 _LOG = re.compile(r"log_(\d+)")
-_SEED = re.compile(r"(?<![^_/-])(seed|run)[_=-]?\d+(?![^_/-])|(?<![^/])\d+(?![^/])", re.IGNORECASE)
+# In a path whose game is `*`: "seed3" or "run_3" anywhere, or else a last number that follows the game, the agent or
+# a folder of seeds. Any other number, as in nstep/3, may be a setting.
+_NAMED_SEED = re.compile(r"(?i)(?<![^_/-])(seed|run)[_=/-]?\d+(?![^_/-])")
+_BARE_SEED = re.compile(
+    r"(?i)(\*[_/]|(?<![^_/-])(?:m?_?(?:dqn|iqn)|adam|c51|rainbow|quantile|der|drq|seeds)/)\d+(?=([_/-]\D*)?$)"
+)
+_VERSION = re.compile(r"(?:Frameskip|Deterministic)(-v\d)")
 _GAME_LEVELS = 5  # a game's name further up the path than this is more likely a coincidence
 
 
@@ -25,8 +31,29 @@ def logs_among(paths: list[Path]) -> list[Path]:
     return [numbered[number] for number in sorted(numbered, reverse=True)]
 
 
-def read_log(path: Path, name: str, top: Path) -> LoggedRun:
-    """A log names neither game nor agent, so both come from its folders. `top` holds all the logs compared."""
+def families(folders: dict[Path, str]) -> dict[Path, str]:
+    """The group of each run, from its `paths.below_common` name without its game and its seed."""
+    versions = {folder: "".join(_VERSION.findall(name)) for folder, name in folders.items()}
+    # What the paths of all runs share tells nothing, but may show that a number is a seed.
+    shared = len(Path(os.path.commonpath(list(folders.values()) or [""])).parts)
+    found = {}
+    for folder, name in folders.items():
+        parts = (folder.parts[-len(Path(name).parts) - 1 :][0], *Path(name).parts)
+        text = "/".join(games.split_off(part)[1] for part in parts)
+        if _NAMED_SEED.search(text):
+            text = _NAMED_SEED.sub(lambda seed: "/" * seed[0].count("/"), text)
+        else:
+            text = _BARE_SEED.sub(r"\1", text)
+        words = (re.sub(r"_?\*", "", part).strip("_-") for part in text.split("/")[1 + shared :])
+        # v0 has sticky actions, and v4 has none.
+        version = versions[folder] if len(set(versions.values()) - {""}) > 1 else ""
+        family = f"Dopamine {'/'.join(filter(None, words))}{version}".strip()
+        found[folder] = family.encode(errors="replace").decode()  # matplotlib draws only UTF-8
+    return found
+
+
+def read_log(path: Path, name: str, family: str = "Dopamine") -> LoggedRun:
+    """A log names neither game nor agent, so both come from its folders."""
     entries = pickles.load(path)
     try:
         lines = {
@@ -40,18 +67,9 @@ def read_log(path: Path, name: str, top: Path) -> LoggedRun:
         require(curves, "it holds no returns")
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
         raise UserError(f"{path} is not a Dopamine log ({error}).") from error
-    folder = run_folder(path)
-    game = games.named_in(folder, _GAME_LEVELS, among_words=True) or UNKNOWN_GAME
-    rest = _SEED.sub(
-        "", "/".join(games.split_off(part)[1] for part in folder.relative_to(top).parts)
-    )
-    family = "/".join(filter(None, (part.strip("_-") for part in rest.split("/"))))
-    # matplotlib cannot draw a name that is not UTF-8.
-    family = family.encode(errors="replace").decode()
+    game = games.named_in(run_folder(path), _GAME_LEVELS, among_words=True) or UNKNOWN_GAME
     # A phase overshoots its budget to end an episode, so the shortest is nearest to the budget.
-    return LoggedRun(
-        name, game, curves, iteration_length=min(steps) or None, family=f"Dopamine {family}".strip()
-    )
+    return LoggedRun(name, game, curves, iteration_length=min(steps) or None, family=family)
 
 
 def lines_beside(path: Path) -> list[dict[str, Any]]:
@@ -61,7 +79,7 @@ def lines_beside(path: Path) -> list[dict[str, Any]]:
     logs = logs_among(list((folder / "logs").glob("log_*")))
     if not logs:
         return []
-    run = read_log(logs[0], folder.name, run_folder(logs[0]))
+    run = read_log(logs[0], folder.name)
     return [
         {"iteration": iteration}
         | {

@@ -13,7 +13,7 @@ from scipy.stats import rankdata
 from coherl.drawing import canvas
 from coherl.drawing.canvas import Pen
 from coherl.report import stats
-from coherl.report.analysis import CORRELATED, Analysis, Correlation
+from coherl.report.analysis import CORRELATED, Analysis, Correlation, with_values
 from coherl.report.groups import Group
 from coherl.report.run import RETURNS
 from coherl.report.stats import Estimate
@@ -25,13 +25,7 @@ TITLES = {
 }  # fmt: skip
 # As written in mid-sentence.
 NAMES = {"d_eff_fraction": "d_eff / N", "d_eff_ridge_fraction": "ridge d_eff / N", "rank": "rank"}
-_DIAGNOSTICS = (
-    "leverage_p50",
-    "leverage_p90",
-    "leverage_p99",
-    "d_eff_ridge_fraction",
-    "rare_units",
-)
+_QUANTILES = ("leverage_p50", "leverage_p90", "leverage_p99")
 _MARKED_POINTS = 12  # shorter curves show their points, since one point makes no line
 
 
@@ -45,28 +39,18 @@ def title(analysis: Analysis, metric: str) -> str:
 
 
 def overview(analysis: Analysis) -> Figure | None:
-    return _over_training(analysis, (analysis.performance, "d_eff_fraction", "rank"))
+    return _over_training(analysis, analysis.headline)
 
 
 def final(analysis: Analysis) -> Figure | None:
-    shown = [
-        metric
-        for metric in (analysis.performance, "d_eff_fraction", "rank")
-        if analysis.final_iqms[metric]
-    ]
+    shown = [metric for metric in analysis.headline if analysis.final_iqms[metric]]
     if len(analysis.groups) == 1 or not shown:
         return None
     names = [textwrap.fill(group.label, 50) for group in analysis.groups]
-    height = 0.7 + len(names) * (0.12 + 0.15 * max(name.count("\n") + 1 for name in names))
-    figure = Figure((canvas.WIDTH_INCHES, height))
-    left = 0.03 + 0.0064 * max(len(line) for name in names for line in name.splitlines())
-    width = (1 - left) / len(shown)
-    for column, metric in enumerate(shown):
-        box = (left + column * width, 0.3 / height, width - 0.03, 1 - 0.6 / height)
-        panel = figure.add_axes(box, title=title(analysis, metric), ylim=(len(names) - 0.4, -0.6))
+    figure, axes = _rows(names, [title(analysis, metric) for metric in shown])
+    for metric, panel in zip(shown, axes, strict=True):
         for group, iqm in analysis.final_iqms[metric].items():
             _interval(panel, analysis.groups.index(group), iqm.estimate, _pen(analysis, group))
-        panel.set_yticks(range(len(names)), names if column == 0 else [""] * len(names))
         panel.locator_params(axis="x", nbins=4)
         panel.xaxis.set_major_formatter(canvas.tick)
         # From zero, or else rounding would pass for a difference.
@@ -76,7 +60,7 @@ def final(analysis: Analysis) -> Figure | None:
 
 
 def diagnostics(analysis: Analysis) -> Figure | None:
-    return _over_training(analysis, _DIAGNOSTICS)
+    return _over_training(analysis, (*_QUANTILES, "d_eff_ridge_fraction", "rare_units"))
 
 
 def logged(analysis: Analysis) -> Figure | None:
@@ -84,11 +68,7 @@ def logged(analysis: Analysis) -> Figure | None:
 
 
 def by_game(analysis: Analysis, metric: str) -> Figure | None:
-    tables = {
-        group: table
-        for group in analysis.groups
-        if np.isfinite(table := group.curves(metric)).any()
-    }
+    tables = with_values(analysis.run_curves[metric])
     if len(analysis.games) == 1 or not tables:
         return None
     figure, axes = _game_panels(analysis.games, _legend(analysis, tables), "Iteration")
@@ -96,13 +76,9 @@ def by_game(analysis: Analysis, metric: str) -> Figure | None:
         games, pen = group.games, _pen(analysis, group)
         for game, panel in zip(analysis.games, axes, strict=True):
             if game in games:
-                _single_runs(panel, group, table[games == game], pen)
-                _line(
-                    panel,
-                    np.ma.masked_invalid(table[games == game]).mean(axis=0).filled(np.nan),
-                    pen,
-                    1.2,
-                )
+                runs = table[games == game]
+                _single_runs(panel, group, runs, pen)
+                _line(panel, np.ma.masked_invalid(runs).mean(axis=0).filled(np.nan), pen, 1.2)
     for panel in axes:
         _from_zero(panel, metric)
     return figure
@@ -128,11 +104,7 @@ def alpha(analysis: Analysis) -> Figure | None:
 
 
 def alpha_by_game(analysis: Analysis) -> Figure | None:
-    finals = {
-        group: values
-        for group, values in analysis.finals["return"].items()
-        if np.isfinite(values).any()
-    }
+    finals = with_values(analysis.finals["return"])
     if len(analysis.games) == 1 or not _sweeps(finals):
         return None
     sweeps = _sweeps(analysis.groups)
@@ -178,17 +150,11 @@ def improvement(analysis: Analysis) -> Figure | None:
     names = [
         f"{textwrap.fill(x.label, 70)}{between}over  {textwrap.fill(y.label, 70)}" for x, y in pairs
     ]
-    height = 0.8 + len(pairs) * (0.12 + 0.15 * max(name.count("\n") + 1 for name in names))
-    figure = Figure((canvas.WIDTH_INCHES, height))
-    left = 0.03 + 0.0064 * max(len(line) for name in names for line in name.splitlines())
-    panel = figure.add_axes(
-        (left, 0.45 / height, 0.98 - left, 1 - 0.55 / height), xlim=(-0.02, 1.02)
-    )
+    figure, (panel,) = _rows(names, ["Probability of improvement"])
     for row, ((x, _), chance) in enumerate(pairs.items()):
         _interval(panel, row, chance.estimate, _pen(analysis, x))
     panel.axvline(0.5, **canvas.GUIDE)
-    panel.set(xlabel="Probability of improvement", ylim=(len(pairs) - 0.4, -0.6))
-    panel.set_yticks(range(len(pairs)), names)
+    panel.set_xlim(-0.02, 1.02)
     return figure
 
 
@@ -277,11 +243,25 @@ def _over_training(analysis: Analysis, metrics: Sequence[str]) -> Figure | None:
     for metric, panel in zip(shown, axes, strict=True):
         for group, iqm in analysis.curves[metric].items():
             if len(analysis.games) == 1:
-                _single_runs(panel, group, group.curves(metric), _pen(analysis, group))
+                _single_runs(
+                    panel, group, analysis.run_curves[metric][group], _pen(analysis, group)
+                )
             _band(panel, np.arange(group.iterations), iqm.estimate, _pen(analysis, group))
             _line(panel, iqm.estimate.value, _pen(analysis, group))
         _from_zero(panel, metric)
     return figure
+
+
+def _rows(names: list[str], titles: list[str]) -> tuple[Figure, list[Axes]]:
+    """Panels side by side, with a row for each name."""
+    height = 0.7 + len(names) * (0.12 + 0.15 * max(name.count("\n") + 1 for name in names))
+    left = 0.03 + 0.0064 * max(len(line) for name in names for line in name.splitlines())
+    figure, width = Figure((canvas.WIDTH_INCHES, height)), (1 - left) / len(titles)
+    for column, heading in enumerate(titles):
+        box = (left + column * width, 0.3 / height, width - 0.03, 1 - 0.6 / height)
+        panel = figure.add_axes(box, title=heading, ylim=(len(names) - 0.4, -0.6))
+        panel.set_yticks(range(len(names)), [""] * len(names) if column else names)
+    return figure, figure.axes
 
 
 def _game_panels(

@@ -8,6 +8,7 @@ from pathlib import Path
 from coherl import games
 from coherl.errors import UserError, require, suggest
 from coherl.report import dopamine, run
+from coherl.report.paths import IN_GIN_TEXT, below_common, shortened, tails
 from coherl.report.run import UNKNOWN_GAME, LoggedRun
 from coherl.runs.folder import RunFolder
 from coherl.support import progress
@@ -43,22 +44,20 @@ def find(
 
     folders, logs, published = _search(paths, unreadable)
     bases = [dopamine.run_folder(newest) for newest, *_ in logs]
-    names = _names([folder.path for folder in folders] + bases)
+    names = below_common([Path(os.path.abspath(folder.path)) for folder in folders] + bases)
+    families = dopamine.families(below_common(bases))
     runs: list[LoggedRun] = []
     with progress.track("Reading", len(folders) + len(logs), "runs") as advance:
         for folder in folders:
-            runs += attempt(run.read, folder, names[folder.path], to_plot)
+            runs += attempt(run.read, folder, names[Path(os.path.abspath(folder.path))], to_plot)
             advance(1)
-        runs = run.with_known_rewards(runs)
-        top = Path(os.path.commonpath(bases or [Path()]))
+        runs = _with_short_paths(run.with_known_rewards(runs))
         for files, base in zip(logs, bases, strict=True):
             # A job that was killed while writing leaves its newest log cut off, and the one before it whole.
-            runs += next(
-                filter(
-                    None, (attempt(dopamine.read_log, file, names[base], top) for file in files)
-                ),
-                [],
-            )
+            for file in files:
+                if found := attempt(dopamine.read_log, file, names[base], families[base]):
+                    runs += found
+                    break
             advance(1)
 
     wanted = {games.find(name) or name for name in only_games or ()}
@@ -87,7 +86,19 @@ def find(
     for name in to_plot or ():
         hint = suggest(name, logged) or " --plot takes the names in a run's metrics.jsonl."
         require(name in logged, f"No run has logged a number named {name}.{hint}")
+    unreadable = [shortened(problem, paths) for problem in unreadable]
     return Found(runs, unreadable, sorted(known - shown - {r.game for r in runs}))
+
+
+def _with_short_paths(runs: list[LoggedRun]) -> list[LoggedRun]:
+    """Settings that differed still do."""
+    found = {text: IN_GIN_TEXT.findall(text) for r in runs for text in r.settings.values()}
+    short = tails(path for each in found.values() for path in each)
+    texts = {text: IN_GIN_TEXT.sub(lambda path: f".../{short[path[0]]}", text) for text in found}
+    return [
+        dataclasses.replace(r, settings={name: texts[text] for name, text in r.settings.items()})
+        for r in runs
+    ]
 
 
 def _chosen(published: list[LoggedRun], agents: list[str] | None) -> list[LoggedRun]:
@@ -150,10 +161,3 @@ def _walk(
         if real not in seen:
             seen.add(real)
             yield folder, [folder.path / file for file in sorted(files)]
-
-
-def _names(folders: list[Path]) -> dict[Path, str]:
-    """Each folder's path below the folder that holds them all."""
-    absolute = {folder: Path(os.path.abspath(folder)) for folder in folders}
-    top = os.path.commonpath([path.parent for path in absolute.values()] or [Path()])
-    return {folder: str(path.relative_to(top)) for folder, path in absolute.items()}

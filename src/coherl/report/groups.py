@@ -1,4 +1,4 @@
-"""Runs with the same settings form a group, which is named by what sets it apart."""
+"""Each pool of runs becomes a group, which is named by what sets it apart."""
 
 import math
 from collections import Counter
@@ -11,12 +11,12 @@ from coherl.errors import require
 from coherl.gin_text import presets
 from coherl.gin_text.presets import Preset
 from coherl.gin_text.syntax import Reference, from_text, references_in
+from coherl.report import pools as pooling
+from coherl.report.pools import MODE
 from coherl.report.run import RETURNS, LoggedRun
-from coherl.runs import identity
 from coherl.runs.identity import Bindings
 
 ALPHA = "Run.alpha"
-_MODE = "mode"  # "online" or "offline", which is kept among a group's settings
 _REGULARIZER = "Agent.regularizer"
 _SCALE = "Agent.penalty_scale"
 _CUSTOM = "custom agent"
@@ -27,6 +27,7 @@ class Group:
     label: str
     runs: list[LoggedRun]
     returns: str  # the logged metric that is its return: a key of RETURNS
+    repeats: list[LoggedRun]  # left out, since each has the seed of one of `runs`
     settings: Bindings  # those that bear on results; none for Dopamine's runs
     alpha: float | None = None
     series: str = ""  # the label without alpha, shared by the groups of one sweep over alpha
@@ -60,7 +61,7 @@ class Group:
 
 
 class _Pool(NamedTuple):
-    """One of our groups, before it has a name."""
+    """A group, before it has a name."""
 
     runs: list[LoggedRun]
     settings: Bindings
@@ -78,51 +79,33 @@ class _Name(NamedTuple):
 
 def form(runs: list[LoggedRun], returns: Literal["eval", "train"] | None = None) -> list[Group]:
     """Our groups in the order of their settings, then Dopamine's."""
-    by_settings: dict[tuple[tuple[str, str], ...], list[LoggedRun]] = {}
-    by_family: dict[str, list[LoggedRun]] = {}
-    for run in runs:
-        if run.family:
-            by_family.setdefault(run.family, []).append(run)
-        else:
-            by_settings.setdefault(tuple(sorted(_effective(run).items())), []).append(run)
-    ours = sorted((_pool(members, dict(key)) for key, members in by_settings.items()), key=_order)
-    families = sorted(by_family)
-    names = _names(ours, beside_dopamine=bool(families))
-    kinds = _kinds([pool.runs for pool in ours] + [by_family[name] for name in families], returns)
+    found = pooling.of([run for run in runs if not run.family])
+    ours = sorted((_pool(settings, members) for settings, members in found), key=_order)
+    theirs = pooling.by(filter(lambda run: run.family, runs), lambda run: str(run.family))
+    names = _names(ours, beside_dopamine=bool(theirs)) + [
+        _Name(name, "") for name in sorted(theirs)
+    ]
+    pools = ours + [_Pool(theirs[name], {}, None) for name in sorted(theirs)]
+    kinds = _kinds([pool.runs for pool in pools], returns)
 
     def marked(label: str, kind: str) -> str:
         return f"{label} [{kind.removesuffix('_return')}]" if len(set(kinds)) > 1 else label
 
-    groups = [
-        Group(
-            label=marked(name.label, kind),
-            runs=pool.runs,
-            returns=kind,
-            settings=pool.settings,
-            alpha=float(from_text(pool.settings[ALPHA])),
-            series=marked(name.series, kind),
-            preset=pool.preset,
+    groups = []
+    for pool, name, kind in zip(pools, names, kinds, strict=True):
+        counted, repeats = pooling.without_repeats(pool.runs)
+        alpha = float(from_text(pool.settings[ALPHA])) if pool.settings else None
+        label, series = (marked(text, kind) for text in name)
+        groups.append(
+            Group(label, counted, kind, repeats, pool.settings, alpha, series, pool.preset)
         )
-        for pool, name, kind in zip(ours, names, kinds[: len(ours)], strict=True)
-    ]
-    for family, kind in zip(families, kinds[len(ours) :], strict=True):
-        groups.append(Group(marked(family, kind), by_family[family], kind, {}))
     return groups
 
 
-def _effective(run: LoggedRun) -> Bindings:
-    settings = identity.of_group(run.settings, is_offline=run.mode == "offline")
-    if identity.ALIGN_REWARDS in settings:  # it parts runs only where it had an effect
-        settings[identity.ALIGN_REWARDS] = str(run.rewards != "unchecked")
-    return {_MODE: run.mode} | settings
-
-
-def _pool(runs: list[LoggedRun], settings: Bindings) -> _Pool:
-    """Runs that record no preset keep the label that they had, also once new seeds join them."""
-    preset = None
-    if all(run.preset for run in runs):
-        preset = presets.nearest(settings, among={str(run.preset) for run in runs})
-    return _Pool(runs, settings, preset or presets.nearest(settings, among=presets.FIRST_RELEASED))
+def _pool(settings: Bindings, runs: list[LoggedRun]) -> _Pool:
+    """The presets that the runs recorded come first, so that a new preset never takes their label."""
+    recorded = presets.nearest(settings, among={str(run.preset) for run in runs})
+    return _Pool(runs, settings, recorded or presets.nearest(settings))
 
 
 def _title(preset: Preset | None) -> str:
@@ -141,7 +124,7 @@ def _order(pool: _Pool) -> tuple[object, ...]:
     own = settings.keys() - (pool.preset.agreements(settings) if pool.preset else set())
     other_parts = len(references_in([from_text(settings[name]) for name in own]))
     rest = [(name, _numbers_first(text)) for name, text in settings.items()]
-    return agent, settings[_MODE], penalty, other_parts, rest
+    return agent, settings[MODE], penalty, other_parts, rest
 
 
 def _numbers_first(text: str) -> tuple[float, str]:
@@ -152,15 +135,14 @@ def _numbers_first(text: str) -> tuple[float, str]:
 def _varied(pools: list[_Pool], told: dict[Preset | None, set[str]]) -> set[str]:
     """The settings that differ between the groups that have them.
 
-    The first five presets bind much the same settings. A later one may bind many more, and what its
-    name tells does not count, or every group beside it would spell those out.
+    What a preset's name tells counts only if some group departs from it, or every group beside a preset
+    that binds many settings would spell those out.
     """
+    departed = {name for pool in pools for name in pool.departures}
     texts: dict[str, set[str]] = {}
     for pool in pools:
-        is_later = pool.preset and pool.preset.name not in presets.FIRST_RELEASED
-        for name, text in pool.settings.items():
-            if not (is_later and name in told[pool.preset]):
-                texts.setdefault(name, set()).add(text)
+        for name in pool.settings.keys() - (told[pool.preset] - departed):
+            texts.setdefault(name, set()).add(pool.settings[name])
     return {name for name, seen in texts.items() if len(seen) > 1}
 
 
@@ -177,8 +159,8 @@ def _names(pools: list[_Pool], *, beside_dopamine: bool) -> list[_Name]:
         return []
     told = _told_by_agent(pools)
     varied = _varied(pools, told)
-    if beside_dopamine and any(pool.settings[_MODE] == "offline" for pool in pools):
-        varied.add(_MODE)
+    if beside_dopamine and any(pool.settings[MODE] == "offline" for pool in pools):
+        varied.add(MODE)
     last_parts = Counter(
         name.rpartition(".")[2] for name in varied - set.intersection(*told.values())
     )
@@ -190,14 +172,14 @@ def _names(pools: list[_Pool], *, beside_dopamine: bool) -> list[_Name]:
     }
 
     def words(name: str, text: str) -> str:
-        if name == _MODE:
+        if name == MODE:
             return text
         if name == _REGULARIZER:
             return _in_words(text)
         if name == ALPHA and _REGULARIZER in varied and from_text(text) == 0:
             return "no penalty"
         short = name.rpartition(".")[2]
-        is_clear = last_parts[short] == 1 and (short != "epsilon" or name.startswith("Online."))
+        is_clear = last_parts[short] == 1 and not name.startswith(("Probe.", "Evaluation.epsilon"))
         shown = short.replace("_", " ") if is_clear else name
         return f"{shown} = {_in_words(text)}"
 
@@ -206,7 +188,7 @@ def _names(pools: list[_Pool], *, beside_dopamine: bool) -> list[_Name]:
         to_spell = (varied & pool.settings.keys()) - told[pool.preset]
         if pool.settings.get(_REGULARIZER) not in scaled:
             to_spell.discard(_SCALE)
-        first = [name for name in (_MODE, _REGULARIZER, ALPHA) if name in to_spell]
+        first = [name for name in (MODE, _REGULARIZER, ALPHA) if name in to_spell]
         in_order = first + sorted(to_spell.difference(first))
         spelled = {name: words(name, pool.settings[name]) for name in in_order}
         agent = _title(pool.preset)

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from coherl.dimension import RANK_CUTOFF
 from coherl.errors import UserError, require
 from coherl.gin_text.syntax import from_text
 from coherl.runs import attempts, identity, logged
@@ -28,6 +29,11 @@ PLOTTED = ("td_loss", "mean_q", "srank", "dormant_fraction")  # unless others ar
 _PER_STATE = ("d_eff", "d_eff_ridge")  # shown as fractions of the number of states
 
 
+class Data(NamedTuple):
+    fingerprint: str
+    path: str
+
+
 @dataclass(frozen=True, eq=False)
 class LoggedRun:
     name: str
@@ -37,16 +43,20 @@ class LoggedRun:
     iteration_length: int | None = None  # agent steps or, offline, updates
     planned_iterations: int | None = None
     settings: dict[str, str] = field(default_factory=dict)  # gin name: gin text
-    preset: str | None = None  # the first release recorded none
+    preset: str | None = None
     family: str | None = None  # for Dopamine's runs, which record no settings: their group's name
     published_as: str = ""  # the agent's name in Dopamine's published curves
+    code: identity.Checksums = field(default_factory=dict)  # of the user's own
+    parent_seeds: tuple[str, ...] = ()  # of the run whose weights it started from, and so on
+    datasets: dict[str, Data] = field(default_factory=dict)  # by the setting that names them
+    # What the runs of one game must share, beside their settings.
+    facts: dict[str, str | None] = field(default_factory=dict)
+    has_datas_rom: bool = False  # whether it plays the ROM that its data was made with
     data: str | None = None  # the training data's fingerprint
     probe_data: str | None = None  # the probed data's; None if the run probed its own play
     probe_states: int | None = None
     changes: tuple[str, ...] = ()  # of its code or its evaluation, made when it was resumed
-    spec: str | None = None  # how it saw its game
-    data_path: str | None = None
-    # Where RL Unplugged's rewards stood: one of `replay.formats.source.Rewards`, or "unknown". None for other data.
+    # Where RL Unplugged's rewards stood: one of `data.formats.source.Rewards`. None for other data.
     rewards: str | None = None
     logged_names: frozenset[str] = frozenset()  # of all its numbers, with or without a curve here
     plotted: tuple[str, ...] = ()  # those of its curves that get a panel of their own
@@ -62,6 +72,22 @@ class LoggedRun:
     @property
     def seed(self) -> str | None:
         return self.settings.get("Run.seed")
+
+    @property
+    def seeds(self) -> tuple[str, ...]:
+        """All that makes it another draw than the rest of its group. Dopamine's logs record none."""
+        return (self.seed, *self.parent_seeds) if self.seed else ()
+
+    @property
+    def cutoff(self) -> str:
+        """The probe runs the network in float32, so the default is float32's."""
+        return self.settings.get("Probe.cutoff", "None").replace("None", repr(RANK_CUTOFF))
+
+    @property
+    def probed_on(self) -> str:
+        if self.probe_data in (None, self.data):
+            return "training data" if self.probe_data else "own play"
+        return "default states" if self.settings.get("Probe.data") == "None" else "other data"
 
 
 def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dict[str, np.ndarray]:
@@ -83,21 +109,14 @@ def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dic
 
 def with_known_rewards(runs: list[LoggedRun]) -> list[LoggedRun]:
     """Where one run found a folder's rewards early, runs that took them as stored had them early."""
-    early = {run.data_path for run in runs if run.rewards == "moved"}
-
-    def known(run: LoggedRun) -> LoggedRun:
-        was_early = run.rewards in ("unknown", None) and run.data_path in early
-        return replace(run, rewards="unchecked") if was_early else run
-
-    return list(map(known, runs))
-
-
-def _rewards(dataset: dict[str, Any]) -> str | None:
-    if "rewards" in dataset:
-        return dataset["rewards"]
-    # The first release took all rewards as stored, and did not record what converted data came from.
-    by_format = {"rl-unplugged": "unchecked", "tfds": "unchecked", "coherl": "unknown"}
-    return by_format.get(dataset.get("format", ""))
+    paths = {run: run.datasets["Offline.data"].path for run in runs if run.data}
+    early = {path for run, path in paths.items() if run.rewards == "moved"}
+    return [
+        replace(run, rewards="unchecked")
+        if run.rewards is None and paths.get(run) in early
+        else run
+        for run in runs
+    ]
 
 
 def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> LoggedRun:
@@ -122,23 +141,32 @@ def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> 
         require(0 <= _number(settings, "Run.alpha") <= 1, "alpha is outside [0, 1]")
         is_offline = record["mode"] == "offline"
         length = "Offline.iteration_updates" if is_offline else "Online.iteration_steps"
-        preset = record.get("preset")
+        data, probed_data = (record.get(key) or {} for key in ("dataset", "probe_dataset"))
+        ancestors = list(identity.ancestors(record))
         return LoggedRun(
             name,
-            str(record["game"]),
+            str(record["game"] or UNKNOWN_GAME),
             curves,
             mode="offline" if is_offline else "online",
             iteration_length=int(_number(settings, length)),
             planned_iterations=int(_number(settings, "Run.iterations")),
             settings=settings,
-            preset=preset if isinstance(preset, str) else None,
-            data=(record.get("dataset") or {}).get("fingerprint"),
-            probe_data=(record.get("probe_dataset") or {}).get("fingerprint"),
+            preset=str(record.get("preset")),
+            code=identity.code_for_pooling(record) if record.get("code") else {},
+            parent_seeds=tuple(each["settings"]["Run.seed"] for each in ancestors),
+            datasets=_datasets(data, probed_data, ancestors),
+            facts={
+                "ROM": record.get("rom_md5"),
+                "spec": json.dumps(record.get("spec"), sort_keys=True),
+                "environment": settings.get("Environment.env_spec"),
+                "rewards": "undecided" if data.get("rewards") == "undecided" else None,
+            },
+            has_datas_rom=record.get("rom_md5") == data.get("rom_md5"),
+            data=data.get("fingerprint"),
+            probe_data=probed_data.get("fingerprint"),
             probe_states=int(states) if "d_eff_fraction" in curves else None,
             changes=tuple(attempts.changes_in_mid_run(record)),
-            spec=json.dumps(record.get("spec"), sort_keys=True),
-            data_path=(record.get("dataset") or {}).get("path"),
-            rewards=_rewards(record.get("dataset") or {}),
+            rewards=data.get("rewards"),
             logged_names=names,
             plotted=plotted,
         )
@@ -147,6 +175,22 @@ def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> 
         raise UserError(
             f"{folder.path} has a damaged run.json or metrics.jsonl ({reason})."
         ) from error
+
+
+def _datasets(
+    data: dict[str, Any], probed: dict[str, Any], ancestors: list[dict[str, Any]]
+) -> dict[str, Data]:
+    records = {"Offline.data": data}
+    if probed.get("fingerprint") != data.get("fingerprint"):
+        records["Probe.data"] = probed
+    for depth, ancestor in enumerate(ancestors, 1):  # whose data is recorded by its path alone
+        if path := from_text(ancestor["settings"]["Offline.data"]):
+            records["parent's " * depth + "data"] = {"fingerprint": path, "path": path}
+    return {
+        name: Data(str(each["fingerprint"]), str(each.get("path", "")))
+        for name, each in records.items()
+        if each
+    }
 
 
 def _numbers_in(lines: list[dict[str, Any]]) -> frozenset[str]:

@@ -25,19 +25,12 @@ class Scale:
 def choose(groups: list[Group]) -> Scale:
     """Human scores if any game has them, since one aggregate must not mix scales. Or else a reference group's."""
     played = sorted({run.game for group in groups for run in group.runs} - {UNKNOWN_GAME})
-    human = {game: anchors for game in played if (anchors := _human(game))}
+    human = {game: anchors for game in played if (anchors := games.random_and_human(game))}
     if human or len(played) < 2:
         return Scale(human)
     # By its settings and games alone: how well a group did must not decide whether it is the reference.
     reference = max(groups, key=lambda group: (group.alpha == 0, len(set(group.games))))
     return Scale({game: (0.0, peak) for game, peak in _peaks(reference).items()}, reference)
-
-
-def _human(game: str) -> tuple[float, float] | None:
-    at_zero, at_one = games.human_normalized(game, 0.0), games.human_normalized(game, 1.0)
-    if at_zero is None or at_one is None:
-        return None
-    return -at_zero / (at_one - at_zero), (1 - at_zero) / (at_one - at_zero)
 
 
 def _peaks(group: Group) -> dict[str, float]:

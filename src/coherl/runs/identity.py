@@ -5,7 +5,7 @@ Name a new setting in `FREE` if it does not change what is learned.
 
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from coherl.gin_text.syntax import from_text, references_in
@@ -31,13 +31,11 @@ FREE = frozenset({
     "Environment.rom", *DATA_PATHS, *EVALUATION,
 })  # fmt: skip
 
-# The runs of one group in a report may also differ in these. Probe settings that differ get a caveat instead.
+# The runs of one group in a report may also differ in these. It compares their data, ROMs and specs by content.
 _POOLED = frozenset({
-    "Run.seed", "Environment.game", "Online.log_experience",
-    "Probe.states", "Probe.cutoff", "Probe.percent",
+    "Run.seed", "Environment.game", "Environment.env_spec", "Environment.layout", "Online.log_experience",
 })  # fmt: skip
-# These are free, but change what a return means.
-_NOT_POOLED = frozenset({"Environment.rom", "Evaluation.epsilon"})
+_NOT_POOLED = frozenset({"Evaluation.epsilon"})  # it is free, but changes what a return means
 
 
 def is_sound(recorded: object) -> bool:
@@ -107,6 +105,17 @@ def of_group(bindings: Bindings, *, is_offline: bool) -> Bindings:
     }
 
 
+def unprobed(bindings: Bindings) -> Bindings:
+    """Without the probe's settings, which change what d_eff means but nothing that is learned."""
+    return {name: text for name, text in bindings.items() if _part(name) != "Probe"}
+
+
+def ancestors(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The records of a run's parent, of that run's parent and so on, as far as they are runs of ours."""
+    while (record := record.get("parent") or {}).get("settings"):
+        yield record
+
+
 def for_pooling(record: dict[str, Any]) -> Bindings:
     """A run's settings, with words for the kind of its parent in place of the parent's path.
 
@@ -115,7 +124,7 @@ def for_pooling(record: dict[str, Any]) -> Bindings:
     settings, parent = record["settings"], record.get("parent")
     if not (parent and parent.get("settings")):
         return settings
-    shared = of_group(for_pooling(parent), is_offline=parent["mode"] == "offline")
+    shared = unprobed(of_group(for_pooling(parent), is_offline=parent["mode"] == "offline"))
     digest = zlib.crc32(repr(sorted(shared.items())).encode())
     kind = f"{parent['mode']} run {digest:08x} at iteration {parent['iteration']}"
     if parent["game"] != record["game"]:
