@@ -17,8 +17,6 @@ from coherl.batch import Batch, Spec
 from coherl.errors import UserError
 from coherl.losses import penalties
 
-from support import TINY, arrays, metrics, same_arrays
-
 LEVERAGE = losses.Leverage()
 
 
@@ -281,38 +279,6 @@ def test_runs_under_vmap_each_keep_their_own_moment():
     decay = np.exp(-8 / (8 * 16))
     np.testing.assert_allclose(
         together.regularizer_state.batches, (decay ** np.arange(4)).sum(), rtol=1e-6
-    )
-
-
-def test_a_resumed_run_carries_on_with_its_moment(coherl, breakout, tmp_path):
-    def train(name, iterations):
-        chosen = (
-            "--alpha",
-            0.3,
-            "--gin_bindings",
-            "Agent.regularizer = @Leverage()",
-            "--iterations",
-            iterations,
-        )
-        coherl(
-            "train",
-            "--base_dir",
-            tmp_path / name,
-            "--agent",
-            "dqn_adam",
-            "--data",
-            breakout,
-            *TINY,
-            *chosen,
-        )
-        return tmp_path / name
-
-    train("resumed", 1)
-    resumed, unbroken = train("resumed", 2), train("unbroken", 2)
-    assert same_arrays(resumed, unbroken)
-    assert metrics(resumed) == metrics(unbroken)
-    assert np.trace(arrays(resumed)["regularizer_state/second_moment"]) == pytest.approx(
-        1, rel=1e-5
     )
 
 

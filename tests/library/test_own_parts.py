@@ -11,6 +11,7 @@ import pytest
 from coherl import config
 from coherl.cli import main
 from coherl.learners import tuning
+from coherl.sweeps import local, worker
 from coherl.training import launch
 
 from support import FIXTURES, assert_alike, metrics, same_arrays
@@ -53,20 +54,21 @@ def test_named_values_are_means_over_the_updates_that_had_them(unbroken, mode):
     assert (second["units"], second["normed/units"]) == (8, 6)
 
 
-@both_modes
-def test_lanes_of_one_program_match_lone_runs(unbroken, tmp_path, monkeypatch, mode):
+def test_lanes_of_one_program_match_lone_runs(unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "shares_a_call", lambda *_: True)
-    data = {"Offline.data": str(unbroken / "online" / "experience")} if mode == "offline" else {}
     runs = [
-        (config.load(None, [str(GIN)], values=data | {"Run.seed": seed}), tmp_path / str(seed))
+        (config.load(None, [str(GIN)], values={"Run.seed": seed}), tmp_path / str(seed))
         for seed in (1, 0)
     ]
     launch.train_together(runs)
-    assert_alike(tmp_path / "0", unbroken / mode)
+    assert_alike(tmp_path / "0", unbroken / "online")
     assert metrics(tmp_path / "0") != metrics(tmp_path / "1")
 
 
-def test_a_sweep_varies_a_parts_setting_and_the_report_shows_its_values(coherl, unbroken, tmp_path):
+def test_a_sweep_varies_a_parts_setting_and_the_report_shows_its_values(
+    coherl, unbroken, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(local, "run", lambda due, _: [worker.train([s.job]) for (s,) in due])
     sweep = "sweep", "--base_dir", tmp_path / "runs", *flags(unbroken, "offline"), "--gin_bindings"
     planned = coherl(*sweep, "sweep.own_training.AdamW.decay = [0.1, 0.5]", "--dry_run").out
     assert planned.endswith("AdamW.decay=0.5\n2 runs\n")

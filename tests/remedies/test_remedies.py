@@ -11,13 +11,12 @@ import optax
 import pytest
 
 from coherl import agents, config, remedies
-from coherl.agents import core as core
-from coherl.agents import objective
+from coherl.agents import core, objective
 from coherl.batch import Spec
 from coherl.errors import UserError
 from coherl.training import launch
 
-from support import assert_alike, metrics, same_arrays
+from support import arrays, assert_alike, metrics, same_arrays
 
 SPEC, KEY = Spec(3, frame_shape=(5,), dtype="float32", stack=1), jax.random.key(0)
 MLP = agents.Agent(head=agents.Scalar(), torso=agents.MlpTorso(8, (8,)), batch_size=4)
@@ -26,6 +25,7 @@ BATCH = objective.blank_batch(MLP, SPEC)._replace(state=STATES, reward=np.ones(4
 update = jax.jit(core.update, static_argnums=(0, 1))
 
 EVERY_REMEDY = (
+    "Agent.regularizer = @Leverage()",
     "Agent.activation = @LayerNorm()",
     "Agent.optimizer = @Clipped()",
     "Clipped.optimizer = @WeightDecay()",
@@ -34,7 +34,7 @@ EVERY_REMEDY = (
     "Agent.hooks = [@ReDo(), @ShrinkAndPerturb()]",
     "ReDo.period_updates = 4",
     "ReDo.threshold = 0.5",
-    "ShrinkAndPerturb.period_updates = 7",
+    "ShrinkAndPerturb.period_updates = 8",
     "ShrinkAndPerturb.reset_layers = ['features']",
 )
 
@@ -162,7 +162,7 @@ def test_shrink_and_perturb_mixes_both_networks_with_new_weights_until_told_to_s
         ([*EVERY_REMEDY, "ReDo.layers = []"], "is empty"),
         ([*EVERY_REMEDY, "ReDo.period_updates = 0"], "from 1 to"),
         ([*EVERY_REMEDY, "ShrinkAndPerturb.shrink = 2"], "must lie in"),
-        ([*EVERY_REMEDY, "ShrinkAndPerturb.until_updates = 6"], "until_updates must be at least 7"),
+        ([*EVERY_REMEDY, "ShrinkAndPerturb.until_updates = 6"], "until_updates must be at least 8"),
     ],
 )  # fmt: skip
 def test_a_wrong_setting_is_refused(bindings, message):
@@ -185,7 +185,7 @@ def configured(agent, **run):
 @pytest.mark.parametrize(
     "agent",
     [
-        name if name == "iqn" else pytest.param(name, marks=pytest.mark.slow)
+        name if name == "dqn_adam" else pytest.param(name, marks=pytest.mark.slow)
         for name in config.AGENTS
     ],
 )
@@ -198,6 +198,7 @@ def test_a_run_with_every_remedy_is_penalized_and_probed_and_resumes_exactly(
     coherl("train", "--base_dir", stopped, "--iterations", 2)
     assert same_arrays(stopped, whole)
     assert metrics(stopped) == metrics(whole)
+    assert np.trace(arrays(stopped)["regularizer_state/second_moment"]) == pytest.approx(1, 1e-5)
     last = metrics(whole)[-1]
     for name in ("penalty", "loss/L2Init", "features/recycled_fraction", "d_eff"):
         assert last[name] > 0, name
