@@ -79,6 +79,11 @@ def require_finite(block: np.ndarray, rows: range | np.ndarray) -> None:
         )
 
 
+def require_cutoff(cutoff: float | None) -> None:
+    is_valid = cutoff is None or 0 < cutoff < 1
+    require(is_valid, f"The rank cut-off must lie between 0 and 1, not {cutoff}.")
+
+
 def spectrum(blocks: Iterable[np.ndarray]) -> Spectrum:
     """The spectrum of the matrix whose rows come in `blocks`, each [B, k] float64, by a running QR."""
     # This has the spectrum of all rows so far: those rows while there are fewer than k, then a triangle.

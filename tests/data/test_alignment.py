@@ -96,7 +96,7 @@ def test_a_run_on_stored_rewards_of_converted_data_is_not_pooled_with_a_new_seed
         as_released(runs / "old")
     coherl(*train, "--base_dir", runs / "new", "--seed", 1)
     formed = groups.form(finding.find([runs]).runs)
-    assert [[run.rewards for run in group.runs] for group in formed] == [["unchecked"], ["moved"]]
+    assert sorted([run.name for run in group.runs] for group in formed) == [["new"], ["old"]]
 
 
 def test_a_released_sweep_keeps_its_rewards_and_is_not_pooled_with_aligned_runs(

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coherl import dimension, probe
+from coherl import dimension, probe, theory
 from coherl.errors import UserError
 from coherl.probe import matrix, sensitivity
 
@@ -305,6 +305,10 @@ def test_rounding_is_not_counted_as_rank(case):
         assert result.rank == rank, name
         assert max(result.srank, result.feature_rank, result.effective_rank) <= rank, name
         assert result.d_eff == pytest.approx(exact.d_eff, rel=0.05), name
+
+
+def test_the_theory_leaves_rounding_out_too():
+    assert len(theory.features(np.float16(of_rank(8, states=200))).k) == 8
 
 
 def test_float16_near_its_smallest_number():

@@ -79,12 +79,12 @@ def make_run(runs):
 
 @pytest.fixture
 def report(coherl, runs, tmp_path, monkeypatch):
-    """Runs the command. Figures are built and kept by name: all of them, or those of `only`, since each takes a while.
+    """Runs the command. Figures are built and kept by name: only those of `only`, since each takes a while.
 
     They are rendered only with `draw`, which takes seconds.
     """
 
-    def run(*arguments, paths=(runs,), only=None, draw=False):
+    def run(*arguments, paths=(runs,), only=(), draw=False):
         built, saved = [], writing.canvas.saved
 
         def keep(figure):
@@ -96,8 +96,7 @@ def report(coherl, runs, tmp_path, monkeypatch):
             patch.setattr(canvas, "_DOTS_PER_INCH", 30)
             # Embedding TrueType fonts is the slowest step.
             patch.setitem(canvas._STYLE, "pdf.fonttype", 3)
-            if only is not None:
-                patch.setattr(figures, "ALL", {name: figures.ALL[name] for name in only})
+            patch.setattr(figures, "ALL", {name: figures.ALL[name] for name in only})
             coherl("report", *paths, "--out", tmp_path / "out" / "report.html", *arguments)
         page, folder = (
             (tmp_path / "out" / "report.html").read_text(),

@@ -43,6 +43,6 @@ def test_a_name_without_numbers_is_refused(four_seeds, coherl, runs, name, hint)
 
 def test_values_beyond_the_figures_room_are_named(make_run, report):
     make_run("run", **{f"unit{number:02}": 1.0 for number in range(32)})
-    made = report(only=[])
+    made = report()
     assert "Logged but not shown: unit30, unit31." in made.text
     assert "unit29" in made.table("curves")[0]

@@ -30,7 +30,7 @@ def test_an_axis_of_datasets_makes_groups_across_games(make_run, report):
         score = games.random_and_human(game)[share]
         record = on(f"/data/{data}/{game}")
         make_run(f"{data}{game}{seed}", game, seed=seed, record=record, eval_return=score)
-    finals = report(only=[]).table("final", metric="score")
+    finals = report().table("final", metric="score")
     assert {row["group"]: (row["games"], row["iqm"]) for row in finals} == {
         "data = expert": ("2", "1"),
         "data = random": ("2", "0"),
@@ -65,7 +65,7 @@ def test_which_datasets_pool(make_run, pooled, seeds_and_data, expected):
 def test_ranks_under_different_cutoffs_are_not_averaged(make_run, report):
     for seed, (cutoff, rank) in enumerate([("1e-05", 85), ("None", 85), ("0.1", 3)]):
         make_run(str(seed), seed=seed, settings={"Probe.cutoff": cutoff}, rank=rank)
-    assert {row["group"]: row["iqm"] for row in report(only=[]).table("final", metric="rank")} == {
+    assert {row["group"]: row["iqm"] for row in report().table("final", metric="rank")} == {
         "Probe.cutoff = 1e-05": "85",
         "Probe.cutoff = 0.1": "3",
     }
@@ -98,7 +98,7 @@ def test_a_seed_counts_once(make_run, report):
     make_run("begun", eval_return=[3], planned=2)
     make_run("whole", eval_return=[3, 5])
     make_run("with_more_evaluation", eval_return=[3, 6], settings={"Evaluation.steps": "99"})
-    made = report(only=[])
+    made = report()
     (final,) = made.table("final", metric="return")
     assert (final["iqm"], final["low"], final["high"]) == ("5", "", "")
     assert "Left out: begun, with_more_evaluation" in made.text

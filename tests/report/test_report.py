@@ -12,34 +12,16 @@ from PIL import Image
 
 from coherl.report import figures
 
-from support import TINY, metrics
+from support import metrics, watched_run
 
 PONG_RANDOM, PONG_HUMAN = -20.7, 14.6
 
 
 def test_a_real_run_is_read_as_it_was_logged(coherl, breakout, runs, report):
-    short = (
-        "--eval_steps",
-        "1",
-        "--gin_bindings",
-        "Environment.max_episode_steps = 5",
-        "--probe_states",
-        "64",
-    )
-    coherl(
-        "train",
-        "--base_dir",
-        runs / "deep" / "a",
-        "--agent",
-        "dqn",
-        "--data",
-        breakout,
-        *TINY,
-        *short,
-    )
-    made = report()
+    coherl(*watched_run("offline", breakout), "--base_dir", runs / "deep" / "a")
+    made = report(only=["overview", "diagnostics"])
     for line, row in zip(metrics(runs / "deep" / "a"), made.table("curves"), strict=True):
-        line |= {"return": line["eval_return"], "d_eff_ridge_fraction": line["d_eff_ridge"] / 64}
+        line |= {"return": line["eval_return"], "d_eff_ridge_fraction": line["d_eff_ridge"] / 32}
         shown = row.keys() - {"run", "group", "game", "returns", "score"}
         assert {name: float(row[name]) for name in shown} == pytest.approx(
             {name: line[name] for name in shown}
@@ -97,7 +79,7 @@ def test_a_sweeps_numbers(sweep, report):
 
 
 def test_the_correlation_is_not_confounded_by_game(sweep, report):
-    made = report(only=[])
+    made = report()
     rhos = {
         row["scope"]: float(row["rho"])
         for row in made.table("correlation", metric="d_eff_fraction")
@@ -149,7 +131,7 @@ def test_games_without_human_scores_are_scaled_by_the_baselines_peak(make_run, r
         make_run(
             f"{game}/a{seed}", game, seed=seed, alpha=0.1, eval_return=[unit * x for x in (1, 9, 6)]
         )
-    made = report()
+    made = report(only=["overview"])
     assert [list(row.values()) for row in made.table("normalization")] == [
         ["MinAtar/A", "alpha = 0", "0", "4"], ["MinAtar/B", "alpha = 0", "0", "200"]
     ]  # fmt: skip
@@ -162,7 +144,7 @@ def test_games_without_human_scores_are_scaled_by_the_baselines_peak(make_run, r
     assert not re.search("Human-normalized|human tester", made.text)
 
     make_run("atari")  # the two scales are never pooled
-    (row,) = report(only=[]).table("normalization")
+    (row,) = report().table("normalization")
     assert (row["reference"], float(row["return_at_0"]), float(row["return_at_1"])) == (
         "human", pytest.approx(PONG_RANDOM), pytest.approx(PONG_HUMAN)
     )  # fmt: skip
@@ -204,7 +186,7 @@ def test_each_penalty_is_set_against_its_own_baseline(make_run, report):
                 settings={"Agent.penalty_scale": f"{scale}"},
                 eval_return=scale,
             )
-    made = report()
+    made = report(only=["alpha"])
     assert [line.get_ydata().tolist() for line in made.figures["alpha"].axes[0].lines] == [
         [1, 2],
         [1, 3],
@@ -226,7 +208,7 @@ def test_the_page_stands_alone_in_a_browser_and_names_stay_text(sweep, make_run,
     name, note = '=1+1,"<script>alert(1)<é', "'<b id=\"bold\">$x^$ 日本'"
     make_run(name, "@<i>", settings={"Agent.note": note})
     make_run(os.fsdecode(b"plain\xff"), "@<i>", settings={"Agent.note": "'b'"})
-    made = report(draw=True)
+    made = report(only=figures.ALL, draw=True)
     assert made.table("runs", run=f"'{name}")[0]["game"] == "'@<i>"
     assert name in made.text
     assert not re.search(r"<(script|i|b id|link)\b", made.page)
@@ -264,7 +246,7 @@ def test_unfinished_runs_and_unequal_seeds_are_shown(make_run, report):
     make_run("b0", alpha=0.1, eval_return=[2, 2, 8])
     make_run("b1", alpha=0.1, seed=1, eval_return=[4], planned=3)
     make_run("c", alpha=0.5, eval_return=[], planned=3)
-    made = report()
+    made = report(only=figures.ALL)
     assert "2 unfinished runs, with iterations done: b1 (1 of 3), c (0 of 3)" in made.text
     assert "Final values leave out 2 runs short of iteration 2: b1, c" in made.text
     assert "Unequal numbers of seeds: from 1 to 3" in made.text
@@ -284,7 +266,7 @@ def test_groups_are_compared_after_equally_many_iterations(make_run, report):
     make_run("short", alpha=0.1, eval_return=[1, 2, 3])
 
     def finals(*flags):
-        return [row["return"] for row in report(*flags, only=["final"]).table("runs")]
+        return [row["return"] for row in report(*flags).table("runs")]
 
     assert finals() == ["6", "3"]
     assert finals("--last", "2") == ["4", "2.5"]
@@ -296,7 +278,7 @@ def test_aggregates_use_the_games_that_all_groups_have_and_name_the_rest(make_ru
         make_run(
             f"{game}{alpha}", game, alpha=alpha, eval_return=PONG_HUMAN - alpha * (game == "Pooyan")
         )
-    made = report()
+    made = report(only=["games_return"])
     assert [(row["games"], row["iqm"]) for row in made.table("final", metric="score")] == [
         ("1", "1")
     ] * 2
@@ -342,12 +324,12 @@ def test_kinds_of_return_are_never_mixed_silently(make_run, report):
 def test_unlike_runs_get_a_warning(make_run, report, other, warning):
     make_run("a")
     make_run("b", **{"seed": 1} | other)
-    assert warning in report(only=["final"]).text
+    assert warning in report().text
 
 
 def test_runs_without_scores_or_probes_still_get_a_page(make_run, report):
     make_run("bare", "CartPole-v1", eval_return=None, d_eff=None, rank=None, states=None)
-    made = report()
+    made = report(only=figures.ALL)
     assert not made.figures
     assert made.table("runs")[0]["status"] == "finished"
     assert "No evaluation return was logged" in made.text
@@ -360,7 +342,7 @@ def test_damaged_runs_are_named_and_the_rest_is_reported(make_run, runs, report)
     make_run("odd", eval_return="high")
     make_run("newer", record={"format_version": 99})
     (runs / "loop").symlink_to(runs)
-    made = report(paths=[runs, whole, whole / "run.json"], only=[])
+    made = report(paths=[runs, whole, whole / "run.json"])
     assert [row["run"] for row in made.table("runs")] == ["whole"]
     assert sorted(re.findall(r"Not read: \S*/runs/(\w+)", made.text)) == [
         "lost",
@@ -409,4 +391,4 @@ def test_a_sweeps_run_that_never_started_is_named(make_run, runs, report):
     make_run("started")
     (runs / "stuck").mkdir()
     (runs / "stuck" / "job.json").write_text("{}")
-    assert "stuck is a sweep's run that is still waiting" in report(only=[]).text
+    assert "stuck is a sweep's run that is still waiting" in report().text

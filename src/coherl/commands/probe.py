@@ -88,8 +88,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from coherl import dimension
     from coherl.dopamine import checkpoints
-    from coherl.probe import formats, measuring
+    from coherl.probe import formats
 
     target = Path(args.target).expanduser()
     require(target.exists(), f"{target} does not exist. Name a run's folder or a file of features.")
@@ -101,7 +102,7 @@ def run(args: argparse.Namespace) -> None:
         kinds = "a file of features, not with a run"
     for flag in _FILE_FLAGS if is_run else _RUN_FLAGS:
         require(getattr(args, flag) in (None, []), f"--{flag} goes with {kinds}.")
-    measuring.require_cutoff(args.cutoff)
+    dimension.require_cutoff(args.cutoff)
     if args.out:
         from coherl.report import writing
 

@@ -121,7 +121,7 @@ def effective_dimension(
     >>> effective_dimension(np.eye(3) for _ in range(5)).states
     15
     """
-    require_cutoff(cutoff)  # before a stream is used up
+    dimension.require_cutoff(cutoff)  # before a stream is used up
     matrix = matrices.of(features)
     result = measure(matrix, cutoff, None if next_features is None else matrices.of(next_features))
     if result.cutoff_note:
@@ -136,7 +136,7 @@ def measure(
 ) -> Result:
     """Reads `matrix` twice, and leaves it to the caller to show the warnings."""
     states, units = len(matrix), matrix.units
-    require_cutoff(cutoff)
+    dimension.require_cutoff(cutoff)
     require_enough_states(states, units)
     _require_memory(units)
     dot = None
@@ -227,13 +227,6 @@ def measure_sample(
         matrix, successors = matrix.take(rows), successors and successors.take(rows)
     with progress.track("Probing, in two passes", 2 * len(matrix), "rows") as advance:
         return matrix, measure(matrix, cutoff, successors, advance)
-
-
-def require_cutoff(cutoff: float | None) -> None:
-    require(
-        cutoff is None or 0 < cutoff < 1,
-        f"The rank cut-off must lie between 0 and 1, not {cutoff}.",
-    )
 
 
 def require_enough_states(states: int, units: int) -> None:

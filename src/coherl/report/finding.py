@@ -51,7 +51,7 @@ def find(
         for folder in folders:
             runs += attempt(run.read, folder, names[Path(os.path.abspath(folder.path))], to_plot)
             advance(1)
-        runs = _with_short_paths(run.with_known_rewards(runs))
+        runs = _with_short_paths(runs)
         for files, base in zip(logs, bases, strict=True):
             # A job that was killed while writing leaves its newest log cut off, and the one before it whole.
             for file in files:

@@ -38,11 +38,18 @@ def below_common(folders: Collection[Path]) -> dict[Path, str]:
 
 def shortened(text: str, roots: Iterable[Path]) -> str:
     """A message about files under `roots`, without the folders above those."""
-    above = {str(form.parent) for root in roots for form in (root, root.absolute(), root.resolve())}
-    for folder in sorted(above - {".", "/"}, key=len):
-        text = re.sub(rf"(?<![^\s'\"]){re.escape(folder)}/", ".../", text)
-    return without_home(text)
+    forms = {form for root in roots for form in (root, root.absolute(), root.resolve())}
+    text = without_home(text)
+    for root in sorted((without_home(str(form)) for form in forms), key=len):
+        if "/" in root.strip("/"):
+            text = re.sub(_as_path(root), f".../{Path(root).name}".replace("\\", "/"), text)
+    return text
 
 
 def without_home(text: str) -> str:
-    return re.sub(rf"(?<![^\s'\"]){re.escape(str(Path.home()))}(?![^/\s'\"])", "~", text)
+    return re.sub(_as_path(str(Path.home())), "~", text)
+
+
+def _as_path(folder: str) -> str:
+    """A pattern for this folder at the start of a path in a sentence."""
+    return rf"(?<![^\s'\"]){re.escape(folder)}(?![^/\s'\"])"

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,18 +107,6 @@ def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dic
     }
 
 
-def with_known_rewards(runs: list[LoggedRun]) -> list[LoggedRun]:
-    """Where one run found a folder's rewards early, runs that took them as stored had them early."""
-    paths = {run: run.datasets["Offline.data"].path for run in runs if run.data}
-    early = {path for run, path in paths.items() if run.rewards == "moved"}
-    return [
-        replace(run, rewards="unchecked")
-        if run.rewards is None and paths.get(run) in early
-        else run
-        for run in runs
-    ]
-
-
 def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> LoggedRun:
     """Without `to_plot`, it takes `PLOTTED` and whatever the run's own parts have logged."""
     record, lines = folder.record(), folder.metrics()
@@ -159,7 +147,7 @@ def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> 
                 "ROM": record.get("rom_md5"),
                 "spec": json.dumps(record.get("spec"), sort_keys=True),
                 "environment": settings.get("Environment.env_spec"),
-                "rewards": "undecided" if data.get("rewards") == "undecided" else None,
+                "rewards": str(data.get("rewards") in ("moved", "aligned")),
             },
             has_datas_rom=record.get("rom_md5") == data.get("rom_md5"),
             data=data.get("fingerprint"),

@@ -9,6 +9,7 @@ from scipy import linalg, sparse
 
 from coherl import dimension
 from coherl.errors import require
+from coherl.support import rounding
 from coherl.theory import checks
 from coherl.theory.chains import Chain
 
@@ -81,10 +82,10 @@ def krylov(chain: Chain, k: int | None = None) -> Basis:
     return _untied(rows[:found].T)
 
 
-def features(matrix: Any, *, cutoff: float = dimension.RANK_CUTOFF) -> Basis:
+def features(matrix: Any, *, cutoff: float | None = None) -> Basis:
     """Your own features [S, K], in their order. A column that adds nothing to those before it is left out.
 
-    The rank, and the effective dimension at full rank, are the probe's at the same `cutoff`.
+    The rank, and the effective dimension at full rank, are the probe's at the same `cutoff`, and by default.
 
     >>> features([[1, 2, 0], [1, 2, 0], [1, 2, 1]]).d_eff.round(6).tolist()
     [1.0, 3.0]
@@ -94,11 +95,15 @@ def features(matrix: Any, *, cutoff: float = dimension.RANK_CUTOFF) -> Basis:
         array.ndim == 2 and min(array.shape),
         f"Features must be a [states, k] matrix, not of shape {array.shape}.",
     )
-    require(0 < cutoff < 1, f"The rank cut-off must lie between 0 and 1, not {cutoff}.")
+    dimension.require_cutoff(cutoff)
     checks.require_states(array.shape[0])
     checks.feature_count(array.shape[1], array.shape[0])
     array = array.toarray() if sparse.issparse(array) else array
     spectrum = dimension.spectrum(dimension.row_blocks(array))
+    if cutoff is None:
+        sample = array[rounding.sample_rows(len(array))].astype(np.float64)
+        noise = rounding.find(sample, len(array), spectrum.values, [array.dtype.name]).noise
+        cutoff = max(noise, dimension.RANK_CUTOFF)
     rank = spectrum.rank(cutoff)
     require(rank, "The features are all 0.")
     values, right = spectrum.values[:rank] / spectrum.values[0], spectrum.vectors[:, :rank]

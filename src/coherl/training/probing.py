@@ -71,7 +71,7 @@ class ProbeStates:
         agent: core.Agent,
         spec: Spec,
         params: core.Params,
-        cutoff: float,
+        cutoff: float | None,
         layer: str = FEATURES,
     ) -> Findings:
         paired, units = self._paired(), inspecting.units(agent, spec, layer)
