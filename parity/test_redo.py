@@ -11,8 +11,7 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from coherl import agents, cli, remedies, replay
-from coherl.agents import core as core
-from coherl.agents import objective
+from coherl.agents import core, objective
 from coherl.probe import diagnostics
 from coherl.training import probing
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from coherl.agents import core, objective
+from coherl.agents import Agent, TrainState, core, objective
 from coherl.agents.products import Precision, dense
 from coherl.batch import Spec
 
@@ -26,12 +26,12 @@ def peak_flops(precision: Precision) -> float:
     return 2 * size**3 / min(times)
 
 
-def update_flops(agent: core.Agent, spec: Spec) -> float:
+def update_flops(agent: Agent, spec: Spec) -> float:
     """Of the TD loss and its gradient."""
     agent = dataclasses.replace(agent, regularizer=None)
     batch = objective.blank_batch(agent, spec)
 
-    def update(state: core.TrainState) -> object:
+    def update(state: TrainState) -> object:
         given = objective.Minibatch(batch, 1.0, jax.random.key(0), jnp.int32(0))
 
         def loss(params: Any) -> jax.Array:
@@ -42,14 +42,14 @@ def update_flops(agent: core.Agent, spec: Spec) -> float:
     return _of(update, agent, spec)
 
 
-def action_flops(agent: core.Agent, spec: Spec, batch_size: int = 1) -> float:
+def action_flops(agent: Agent, spec: Spec, batch_size: int = 1) -> float:
     """For each state of a batch."""
     states = jnp.zeros((batch_size, *spec.state_shape), spec.dtype)
     flops = _of(lambda state: core.apply(agent, spec, state.params, states, None), agent, spec)
     return flops / batch_size
 
 
-def _of(function: Callable[[core.TrainState], object], agent: core.Agent, spec: Spec) -> int:
+def _of(function: Callable[[TrainState], object], agent: Agent, spec: Spec) -> int:
     return _count(jax.make_jaxpr(function)(core.shapes(agent, spec)).jaxpr)
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from coherl import config, losses
-from coherl.agents import core
+from coherl.agents import Agent, TrainState, core
+from coherl.agents.objective import Losses
 from coherl.backend import compiling
 from coherl.batch import Batch, Spec
 from coherl.bench import window
@@ -36,20 +37,20 @@ def measure(context: Context) -> Iterator[Figure]:
     yield Figure("Leverage and its gradient alone", alone, "ms", plain, baseline)
 
 
-def _update(agent: core.Agent, context: Context) -> Timing:
+def _update(agent: Agent, context: Context) -> Timing:
     rng, key, size = np.random.default_rng(0), jax.random.key(0), agent.batch_size
     states, next_states = rng.integers(256, size=(2, size, *_SPEC.state_shape), dtype=np.uint8)
     rewards, discounts = rng.random((2, size), np.float32)
     actions = rng.integers(_SPEC.num_actions, size=size)
     batch = Batch(states, actions, rewards, discounts, next_states)
 
-    def step(state: core.TrainState, batch: Batch) -> tuple[core.TrainState, core.Losses]:
+    def step(state: TrainState, batch: Batch) -> tuple[TrainState, Losses]:
         return core.update(agent, _SPEC, state, batch, 1.0, key, jax.numpy.int32(1))
 
     return _timing(step, core.init(agent, _SPEC, key, _ALPHA), batch, context.seconds)
 
 
-def _leverage_alone(agent: core.Agent, context: Context) -> Timing:
+def _leverage_alone(agent: Agent, context: Context) -> Timing:
     leverage, width = losses.Leverage(), agent.network(_SPEC).torso.width
 
     def step(state: penalties.State, features: Array) -> tuple[penalties.State, Any]:

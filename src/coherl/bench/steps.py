@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from coherl.agents import core
+from coherl.agents import TrainState, core
 from coherl.backend import compiling, lanes
 from coherl.batch import Spec
 from coherl.bench import hlo
@@ -91,7 +91,7 @@ def copies_of_the_replay(step: CompiledStep, kernels: list[hlo.Kernel]) -> list[
 
 def _for_any_learner(
     settings: Settings, spec: Spec, num_lanes: int
-) -> tuple[core.TrainState, LossSums, jax.Array]:
+) -> tuple[TrainState, LossSums, jax.Array]:
     keys = jax.random.split(jax.random.key(0), num_lanes)
     state = lanes.stack([core.init(settings.agent, spec, keys[0], settings.run.alpha)] * num_lanes)
     return state, LossSums.zero(settings.agent, spec, num_lanes, None), keys

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 from jax import Array
 
-from coherl.agents import core
+from coherl.agents import Params, TrainState, core
 from coherl.backend import lanes, seeds
 from coherl.batch import Spec
 from coherl.learners.devices import Device
@@ -33,11 +33,11 @@ class Lane(NamedTuple):
 
 
 # From the runs, and their stacked states.
-Maker = Callable[[Sequence[Lane], core.TrainState], "Learner"]
+Maker = Callable[[Sequence[Lane], TrainState], "Learner"]
 
 
 class Learner(Protocol):
-    state: core.TrainState  # [lanes, ...]; each update donates it
+    state: TrainState  # [lanes, ...]; each update donates it
     iteration_length: int  # of one lane, in `unit`
     unit: str
     plays: bool  # whether `iterate` steps environments
@@ -61,9 +61,7 @@ class Learner(Protocol):
         """Takes back what `save` wrote and returned."""
 
 
-def initial_state(
-    settings: Settings, spec: Spec, start: core.Params | None = None
-) -> core.TrainState:
+def initial_state(settings: Settings, spec: Spec, start: Params | None = None) -> TrainState:
     key = seeds.key(settings.run.seed, seeds.Purpose.INIT)
     return core.init(settings.agent, spec, key, settings.run.alpha, start)
 

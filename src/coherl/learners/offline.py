@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from coherl.agents import core
+from coherl.agents import Agent, TrainState, core
 from coherl.backend import compiling, lanes, seeds
 from coherl.batch import Spec
 from coherl.data.rows import Window
@@ -51,7 +51,7 @@ class OfflineLearner:
         return functools.partial(cls, feed, spec)
 
     def __init__(
-        self, feed: feeds.Feed, spec: Spec, runs: Sequence[Lane], state: core.TrainState
+        self, feed: feeds.Feed, spec: Spec, runs: Sequence[Lane], state: TrainState
     ) -> None:
         settings, self._feed, self._runs = runs[0].settings, feed, runs
         self._static = settings.agent, spec, settings.window(spec)
@@ -97,21 +97,21 @@ class OfflineLearner:
         """The iteration's number says where training stands."""
 
 
-Carry = tuple[core.TrainState, LossSums]
+Carry = tuple[TrainState, LossSums]
 
 
 @compiling.jit(static=4, donate=4)
 def dispatch(
-    agent: core.Agent,
+    agent: Agent,
     spec: Spec,
     window: Window,
     num_updates: int,
-    state: core.TrainState,
+    state: TrainState,
     sums: LossSums,
     data: feeds.Resident | feeds.Streamed,
     keys: list[Array],
     first_tick: Array,
-) -> tuple[core.TrainState, LossSums, Array]:
+) -> tuple[TrainState, LossSums, Array]:
     """Also gives the next tick. The length is fixed, or a GPU would wait for the host at every turn of the loop."""
     ticks = first_tick + jnp.arange(num_updates)
 

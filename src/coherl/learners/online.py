@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from coherl.agents import core
+from coherl.agents import Agent, Params, TrainState, core
 from coherl.backend import compiling, lanes, seeds
 from coherl.batch import Spec
 from coherl.data.rows import Window
@@ -37,7 +37,7 @@ from coherl.settings import Settings
 _CHECK_PERIOD_ROUNDS = 1000  # between looks at the loss
 _NOT_DUE = -1  # the tick of a lane that makes no update in a call
 
-Carry = tuple[core.TrainState, Priorities | None, LossSums]
+Carry = tuple[TrainState, Priorities | None, LossSums]
 
 
 class OnlineLearner:
@@ -52,9 +52,7 @@ class OnlineLearner:
         devices.require_room_for_replays(settings, spec, num_runs, device)
         return functools.partial(cls, device, spec)
 
-    def __init__(
-        self, device: Device, spec: Spec, runs: Sequence[Lane], state: core.TrainState
-    ) -> None:
+    def __init__(self, device: Device, spec: Spec, runs: Sequence[Lane], state: TrainState) -> None:
         settings, online = runs[0].settings, runs[0].settings.online
         fewest = spec.stack + settings.agent.n_step  # rows that can hold a transition
         require(online.replay_frames > fewest, f"Online.replay_frames must be above {fewest}.")
@@ -215,10 +213,10 @@ def _empty_rings(
 
 @compiling.jit(static=2, donate=2)
 def look(
-    agent: core.Agent,
+    agent: Agent,
     spec: Spec,
     stacks: Array,
-    params: core.Params | None,
+    params: Params | None,
     frames: Array,
     cues: Array,
 ) -> tuple[Array, Array | None]:
@@ -249,7 +247,7 @@ def store(rings: ring.Ring, stacks: Array, turns: Array) -> ring.Ring:
 
 @compiling.jit(static=3, donate=3)
 def update(
-    agent: core.Agent,
+    agent: Agent,
     spec: Spec,
     window: Window,
     carry: Carry,

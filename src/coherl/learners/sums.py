@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from coherl.agents import core
+from coherl.agents import Agent, core
+from coherl.agents.objective import Losses
 from coherl.batch import AnyArray, Spec
 from coherl.errors import UserError
 from coherl.learners.devices import Device
@@ -31,12 +32,12 @@ class LossSums:
     names: tuple[str, ...] = field(metadata={"static": True})
 
     @staticmethod
-    def zero(agent: core.Agent, spec: Spec, num_lanes: int, device: Device) -> "LossSums":
+    def zero(agent: Agent, spec: Spec, num_lanes: int, device: Device) -> "LossSums":
         names = (_TOTAL, _BROKEN, "td_loss", "penalty", *core.scalar_names(agent, spec))
         parts = np.zeros((num_lanes, 3, len(names)), np.float32)
         return LossSums(jax.device_put(parts, device), names)
 
-    def add(self, losses: core.Losses, is_broken: AnyArray = False) -> "LossSums":
+    def add(self, losses: Losses, is_broken: AnyArray = False) -> "LossSums":
         values = {_TOTAL: losses.total, _BROKEN: is_broken, "td_loss": losses.td_loss}
         values |= losses.scalars
         if losses.penalty is not None:

@@ -6,7 +6,7 @@ import ctypes
 import jax
 
 from coherl import games
-from coherl.agents import core
+from coherl.agents import Agent, core
 from coherl.backend import compiling
 from coherl.batch import Spec
 from coherl.settings import Settings
@@ -41,7 +41,7 @@ def max_unrolled_updates() -> int:
     return 1 if compiling.for_cpu() else _SHORT_CALL_UPDATES
 
 
-def shares_a_call(agent: core.Agent, spec: Spec, platform: str) -> bool:
+def shares_a_call(agent: Agent, spec: Spec, platform: str) -> bool:
     """Whether runs on one device are lanes of one call. On a CPU, convolutions are faster if the runs take turns."""
     return not (platform == "cpu" and _convolution_weights(agent, spec))
 
@@ -52,7 +52,7 @@ def leaves_cores_to_emulators(settings: Settings, spec: Spec, platform: str) -> 
     return platform == "cpu" and is_atari and not _convolution_weights(settings.agent, spec)
 
 
-def keep_scratch_memory(agent: core.Agent, spec: Spec, platform: str) -> None:
+def keep_scratch_memory(agent: Agent, spec: Spec, platform: str) -> None:
     """Has glibc keep what an update frees. It maps over 32 MB anew each time, which takes a quarter of the update."""
     if platform == "cpu" and _convolution_weights(agent, spec) > _SMALL_CONVOLUTION_WEIGHTS:
         with contextlib.suppress(AttributeError):  # another C library
@@ -60,6 +60,6 @@ def keep_scratch_memory(agent: core.Agent, spec: Spec, platform: str) -> None:
                 ctypes.CDLL(None).mallopt(option, _KEPT_BYTES)
 
 
-def _convolution_weights(agent: core.Agent, spec: Spec) -> int:
+def _convolution_weights(agent: Agent, spec: Spec) -> int:
     params = core.network_shapes(agent, spec).params
     return sum(leaf.size for leaf in jax.tree.leaves(params) if leaf.ndim > 2)

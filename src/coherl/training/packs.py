@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import jax
 
 from coherl import games, learners
-from coherl.agents.core import TrainState
+from coherl.agents import TrainState
 from coherl.backend import lanes
 from coherl.learners import devices, tuning
 from coherl.learners.learner import Learner, Outcome
