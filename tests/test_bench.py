@@ -9,6 +9,8 @@ from coherl import config
 from coherl.backend import compiling
 from coherl.batch import Spec
 from coherl.bench import arithmetic, hlo, steps, window
+from coherl.runs.claim import claim
+from coherl.runs.folder import RunFolder
 
 # Products.
 CONVOLUTIONS = [
@@ -48,6 +50,12 @@ def test_a_window_leaves_out_the_start_and_waits_for_queued_work(monkeypatch):
         queued.clear()
 
     assert window.rate(loop, 10, wait=wait) == 2
+
+
+def test_a_timed_run_trains_after_its_claim_has_ended_and_so_writes_nothing(tmp_path):
+    with claim(RunFolder(tmp_path / "unwritten")) as claimed:
+        assert claimed.has_lock()
+    assert not claimed.has_lock()
 
 
 def test_the_audit_counts_launches_and_finds_waits_and_copies():

@@ -33,7 +33,9 @@ class Lock(io.FileIO):
         return True
 
     def is_in_place(self) -> bool:
-        """A lock whose file has been deleted or moved keeps nobody out."""
+        """A lock that is closed, or whose file has been deleted or moved, keeps nobody out."""
+        if self.closed:
+            return False
         try:
             return os.path.samestat(os.fstat(self.fileno()), os.stat(self.name))
         except OSError:
