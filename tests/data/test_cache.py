@@ -55,7 +55,11 @@ def no_locks(monkeypatch):
 
 def test_a_second_start_neither_lists_nor_checks_nor_decodes(early, monkeypatch):
     first = replay.load(early, 50).record()
-    for module, name in ((episodes, "parse"), (checking, "check_rewards"), (copying, "copy")):
+    for module, name in (
+        (episodes, "parse"),
+        (checking.rewards, "check_rewards"),
+        (copying, "copy"),
+    ):
         monkeypatch.delattr(module, name)
     assert replay.load(early, 50).record() == first
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from coherl import replay
-from coherl.data.formats import npy
+from coherl.data import formats
+from coherl.data.formats import dqn_replay, npy
 from coherl.data.rows import CUT
 from coherl.errors import UserError
 
@@ -101,11 +102,10 @@ def test_d4rl_atari_finds_the_closing_cursor_without_add_count(tmp_path, percent
     assert dataset.fingerprint == replay.load(logs, percent).fingerprint
 
 
-def test_d4rl_atari_may_hold_only_its_named_shards(tmp_path, capsys):
+def test_d4rl_atari_may_hold_only_its_named_shards(tmp_path):
     run = writers.d4rl(REPLAY_LOGS, tmp_path / "1")
     (run / "2").rename(run / "10")
     assert [span.shard for span in replay.load(run).spans] == ["shard 1", "shard 10"]
-    assert "no whole shard 2, 3" in capsys.readouterr().err
     assert len(replay.load(run / "10").spans) == 1
     (run / "10").rename(run / "3")
     with pytest.raises(UserError, match="lacks shard 2"):
@@ -121,19 +121,32 @@ def test_a_gap_in_the_shards_can_be_allowed(coherl, tmp_path):
     assert writers.steps_of(dataset)[:35] == [*range(1, 17), *range(38, 57)]
     assert dataset.columns.flags[15] == CUT
     assert "--allow_missing_shards" in coherl("data", "info", logs, status=2).err
-    assert "no whole shard 1" in coherl("data", "info", logs, "--allow_missing_shards").err
+    assert "lacks shard 1" in coherl("data", "info", logs, "--allow_missing_shards").err
     sweep = "sweep", "--dry_run", "--base_dir", tmp_path / "runs", "--game", "Pong"
     for flag in ("--data", "--probe_data"):
         assert "Run.allow_missing_shards" in coherl(*sweep, flag, logs, status=2).err
         coherl(*sweep, flag, logs, "--gin_bindings", "Run.allow_missing_shards = True")
 
 
-@pytest.mark.parametrize(
-    ("run", "warns"), [("Asterix/1", True), ("Asterix/2", False), ("Pong/1", False)]
-)
-def test_run_1_of_asterix_draws_a_warning(tmp_path, capsys, run, warns):
-    replay.load(writers.dqn_replay(tmp_path / run / "replay_logs", writers.play([9]), 30))
-    assert ("run 1 of Asterix" in capsys.readouterr().err) == warns
+@pytest.mark.parametrize("layout", ["{game}/{run}/replay_logs", "{game}_run_{run}", "raw"])
+def test_run_1_of_asterix_is_the_last_choice(tmp_path, capsys, layout):
+    def write(game, run):  # its length tells the run
+        if layout == "raw":
+            return writers.rl_unplugged(tmp_path / game / game, [writers.play([run + 5])], run)
+        folder = tmp_path / game / layout.format(game=game, run=run)
+        return writers.dqn_replay(folder, writers.play([run + 5]), 30)
+
+    def run_of(game, **options):
+        source = formats.open_source(tmp_path / game, **options)
+        steps = len(source.outline(source.select(100)[0])[0])
+        return steps - 5, "run 1 of Asterix" in capsys.readouterr().err
+
+    write("Asterix", 1)
+    assert run_of("Asterix") == (1, True)
+    for game, run in [("Asterix", 3), ("Asterix", 4), ("Pong", 1), ("Pong", 2)]:
+        write(game, run)
+    assert (run_of("Asterix"), run_of("Pong")) == ((3, False), (1, False))
+    assert run_of("Asterix", prefer_first_run=True) == (1, True)
 
 
 def test_time_limits_of_newer_dopamine_are_cuts():
@@ -221,12 +234,53 @@ def test_damage_is_named(logs, damage, message):
         replay.load(logs)
 
 
-def test_shards_missing_at_either_end_are_named(logs, capsys):
-    for path in [*logs.glob("*.0.gz"), *logs.glob("*.2.gz")]:
+@pytest.mark.parametrize(
+    ("removed", "left_behind", "message"),
+    [
+        (
+            [2],
+            None,
+            "ends at shard 1, before its closing shard",
+        ),  # as a live logger's folder does too
+        ([1, 2], None, "ends at shard 0"),
+        ([2], "$store$_observation_ckpt.2.gz_.gstmp", "lacks shard 2"),
+        ([], ".$store$_action_ckpt.3.gz.Xa9Qp1", "lacks shard 3"),  # rsync's
+    ],
+)
+def test_an_unfinished_download_stops_unless_it_is_allowed(logs, removed, left_behind, message):
+    for number in removed:
+        for path in logs.glob(f"*.{number}.gz"):
+            path.unlink()
+    if left_behind:
+        (logs / left_behind).touch()
+    with pytest.raises(UserError, match=f"{message}(.|\n)*allow_missing_shards"):
+        replay.load(logs, 1)
+    assert len(replay.load(logs, 1, allow_missing_shards=True).spans) == 3 - len(removed)
+
+
+def test_an_unfinished_download_of_d4rl_atari_stops(tmp_path):
+    logs = writers.dqn_replay(tmp_path / "logs", writers.play([330]), 100)
+    shutil.rmtree(writers.d4rl(logs, tmp_path / "1") / "3")
+    with pytest.raises(UserError, match="ends at shard 2"):
+        replay.load(tmp_path / "1")
+
+
+def test_only_the_public_data_is_known_to_need_its_first_shards(logs, monkeypatch):
+    for path in logs.glob("*.[01].gz"):
+        path.rename(str(path).replace(".0.gz", ".4.gz").replace(".1.gz", ".5.gz"))
+    for path in logs.glob("*.2.gz"):
+        path.rename(str(path).replace(".2.gz", ".6.gz"))
+    assert len(replay.load(logs, 1).spans) == 3
+    monkeypatch.setattr(dqn_replay, "_PUBLIC_CAPACITY", 1000)
+    with pytest.raises(UserError, match="lacks shard 1, 2, 3"):
+        replay.load(logs, 1)
+
+
+def test_the_last_checkpoints_of_dopamine_itself_need_no_closing_shard(logs):
+    for path in logs.glob("*.[02].gz"):
         path.unlink()
-    (logs / "$store$_observation_ckpt.2.gz_.gstmp").touch()
-    assert len(replay.load(logs).spans) == 1
-    assert "no whole shard 0, 2" in capsys.readouterr().err
+    writers.save(logs / "add_count_ckpt.1.gz", np.array(1500))
+    assert len(replay.load(logs, 1).spans) == 1
 
 
 def test_nothing_is_unpickled(logs, clean, tmp_path):

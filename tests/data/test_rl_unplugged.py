@@ -85,10 +85,27 @@ def test_renamed_files_are_known_by_their_content(raw, clean):
     assert replay.load(raw).fingerprint == clean.fingerprint
 
 
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["run_1-00000-of-00003", "run_1-00001-of-00003", None], "lacks run_1-00002-of-00003"),
+        (["a", "b", "c.crdownload"], r"lacks c\."),
+        (["a", None, "c"], "lacks checkpoint 1"),
+    ],
+)
+def test_an_unfinished_download_stops_unless_it_is_allowed(tmp_path, names, message):
+    writers.rl_unplugged(tmp_path, [[episode] for episode in writers.play([5, 5, 5])])
+    for path, name in zip(sorted(tmp_path.iterdir()), names, strict=True):
+        path.rename(tmp_path / (name or ".gone"))
+    with pytest.raises(UserError, match=f"{message}(.|\n)*allow_missing_shards"):
+        replay.load(tmp_path, align_rewards=False)
+    assert len(replay.load(tmp_path, align_rewards=False, allow_missing_shards=True)) == 10
+
+
 def test_the_lowest_run_is_used_and_another_can_be_named(raw, clean, capsys):
     writers.rl_unplugged(raw, [writers.play([5])], run=2)
     assert replay.load(raw).fingerprint == clean.fingerprint
-    assert "Using run_1" in capsys.readouterr().err
+    assert f"Using {raw / 'run_1'}" in capsys.readouterr().err
     assert writers.steps_of(replay.load(raw / "run_2")) == [1, 2, 3, 4, 5]
     with pytest.raises(UserError, match="no run_3, only run_1, run_2"):
         replay.load(raw / "run_3")

@@ -55,7 +55,9 @@ def run(args: argparse.Namespace) -> None:
         environment = dataclasses.replace(environment, rom=args.rom or environment.rom)
         if sticky is not None:
             environment = dataclasses.replace(environment, sticky=sticky)
-        origin = {"policy": str(trained.folder.path.absolute()), "iteration": trained.iteration}
+        # Datasets get shared, so the run's id stands for its path.
+        run_id = trained.record and trained.record["id"]
+        origin = {"policy": "trained", "policy_run_id": run_id, "iteration": trained.iteration}
         collect(out, environment, args.steps, args.seed, trained.policy(), epsilon, origin)
     else:
         flags.warn_of_idle(args, ("epsilon", "iteration"), "without --policy, all play is random")

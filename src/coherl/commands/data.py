@@ -56,6 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="keep RL Unplugged's rewards as stored, even if they are one row early",
     )
+    convert.add_argument(
+        "--undecided_rewards",
+        choices=("move", "keep"),
+        help="what to do with them if the emulator cannot tell",
+    )
     cache = actions.add_parser("cache", help="list the data that is kept decoded between runs")
     cache.add_argument("--clear", action="store_true", help="remove all that is not in use")
     for action in (info, convert):
@@ -67,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action.add_argument(
             "--allow_missing_shards",
             action="store_true",
-            help="accept a gap in DQN-Replay's shard numbers",
+            help="accept an unfinished download or log",
         )
     for action in (check, convert):
         action.add_argument("--rom", metavar="FILE", help="replay on this ROM instead of ale-py's")
@@ -125,20 +130,26 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _convert(args: argparse.Namespace) -> None:
-    from coherl.data import alignment, copying, store
+    from coherl.data import alignment, copying, steps, store
     from coherl.support import files
     from coherl.support.messages import log
 
     selection, destination = _selection(args), Path(args.destination).expanduser()
     files.require_vacant(destination)
-    source = alignment.settled(_source(args), align=not args.stored_rewards, rom=args.rom)
+    source = alignment.settled(
+        _source(args),
+        align=not args.stored_rewards,
+        rom=args.rom,
+        undecided=args.undecided_rewards,
+        setting="--undecided_rewards",
+    )
     if destination.resolve().is_relative_to(Path(args.source).expanduser().resolve()):
         log.warning(
             f"{destination} lies inside {args.source}, which will then hold two datasets. "
             f"From now on, name the original as {source.path}."
         )
     copying.convert(source, selection, destination, args.workers)
-    frames = store.read(destination, verify_up_to_bytes=0).manifest["rows"]
+    frames = steps.count(store.read(destination, verify_up_to_bytes=0).columns.flags)
     log.info(f"Wrote {frames:,} frames to {destination}.")
 
 
@@ -186,8 +197,9 @@ def _source(args: argparse.Namespace) -> "Source":
         f"{args.game} is not an Atari game.{suggest(args.game or '', games.names())}",
     )
     source = formats.open_source(args.source)
-    if not args.allow_missing_shards:
-        formats.require_all_shards(source, "add --allow_missing_shards")
+    formats.require_all_shards(
+        source, "add --allow_missing_shards", is_allowed=args.allow_missing_shards
+    )
     if game:
         source = source.of_game(game)
         require(

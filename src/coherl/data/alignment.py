@@ -1,10 +1,9 @@
-"""RL Unplugged's published files hold each reward one row early. Loading checks for that, and mends it."""
+"""RL Unplugged's published files hold each reward one row early. Loading checks for that, and moves them."""
 
 import dataclasses
 import importlib.metadata
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from coherl import games
 from coherl.data import cache
 from coherl.data.formats.episodes import Episodes
 from coherl.data.formats.native import Native
@@ -15,10 +14,32 @@ from coherl.support.messages import log
 if TYPE_CHECKING:
     from coherl.envs.roms import RomPath
 
+# What to do where the check cannot decide. "skip" keeps the rewards too, and spares the check its long look.
+Answer = Literal["move", "keep", "skip"]
 
-def settled(source: Source, *, align: bool, rom: "RomPath" = None) -> Source:
-    """The source with the rewards to train on. Says what it did, and leaves all but RL Unplugged alone."""
-    if not isinstance(source, Episodes | Native):
+
+def settled(
+    source: Source,
+    *,
+    align: bool,
+    rom: "RomPath" = None,
+    undecided: Answer | None = None,
+    setting: str = "Offline.undecided_rewards",
+) -> Source:
+    """The source with the rewards to train on. Says what it did, and leaves all but RL Unplugged alone.
+
+    Args:
+        source: as it was opened.
+        align: False keeps the rewards as stored, without a check.
+        rom: for the emulator.
+        undecided: None stops if the check cannot decide.
+        setting: the user's name for `undecided`.
+    """
+    require(
+        undecided in (None, *get_args(Answer)),
+        f"{setting} must be 'move' or 'keep', not {undecided!r}.",
+    )
+    if not isinstance(source, Episodes | Native) or source.rewards in (None, "aligned"):
         return source
     if source.rewards == "moved":
         require(
@@ -28,20 +49,33 @@ def settled(source: Source, *, align: bool, rom: "RomPath" = None) -> Source:
         )
         log.info(f"The rewards in {source.path} were aligned when it was converted.")
         return source
-    is_in_doubt = source.rewards in ("unchecked", "undecided")
-    if is_in_doubt and align:
-        return _aligned(source, _checked(source, rom))
-    if is_in_doubt:
+    is_suspect = source.rewards != "unknown"
+    if not align:
+        if not is_suspect:
+            return source
         log.info(
             f"Keeping the rewards in {source.path} as stored (Offline.align_rewards = False). The published files of "
             "RL Unplugged hold each reward one row early."
         )
         return source.with_rewards("unchecked")
-    if align and _has_lost_its_origin(source):
-        found = _checked(source, rom)
-        if found["shift"] == 1:
-            return _aligned(source, found)
-    return source
+    found = _checked(source, rom, persist=is_suspect and undecided != "skip")
+    checked = f"Checked the rewards in {source.path} against the emulator: {found['words']}."
+    if found["shift"] == 1:
+        log.info(f"{checked} Moving every reward one row later, to the step that earns it.")
+        return source.with_rewards("moved")
+    if not is_suspect:
+        return source
+    if found["shift"] == 0:
+        log.info(checked)
+        return source.with_rewards("aligned")
+    require(
+        undecided,
+        f"Cannot tell whether the rewards in {source.path} are one row early: {found['words']}.\nSet {setting} to "
+        "'move' if this is RL Unplugged as published, or to 'keep'. Games that can be checked still are.",
+    )
+    doing = "Moving them one row later" if undecided == "move" else "Keeping them as stored"
+    log.info(f"{checked} {doing}, as {setting} says.")
+    return source.with_rewards("moved" if undecided == "move" else "undecided")
 
 
 def as_recorded(source: Source, rewards: str | None) -> Source:
@@ -51,40 +85,17 @@ def as_recorded(source: Source, rewards: str | None) -> Source:
     return source
 
 
-def _aligned(source: Episodes | Native, found: dict[str, Any]) -> Source:
-    checked = f"Checked the rewards in {source.path} against the emulator: {found['words']}"
-    if found["shift"] == 0:
-        log.info(f"{checked}.")
-        return source.with_rewards("aligned")
-    if found["shift"] == 1:
-        log.info(
-            f"{checked}. Moving every reward one row later, to the step that earns it. To compare with results on "
-            "the rewards as stored, set Offline.align_rewards = False."
-        )
-        return source.with_rewards("moved")
-    log.warning(
-        f"could not align the rewards in {source.path}: {found['words']}. They stay as stored, and the "
-        "published files of RL Unplugged hold each reward one row early. `coherl data check` looks further."
-    )
-    return source.with_rewards("undecided")
-
-
-def _checked(source: Source, rom: "RomPath") -> dict[str, Any]:
+def _checked(source: Source, rom: "RomPath", *, persist: bool) -> dict[str, Any]:
     # Only now, so that importing coherl.replay does not load the emulator.
     from coherl import envs
-    from coherl.data import checking
+    from coherl.data.checking import rewards
 
     def check() -> dict[str, Any]:
-        return dataclasses.asdict(checking.check_rewards(source, rom))
+        part = source
+        if persist and isinstance(source, Episodes):  # a sweep waits for this before it starts
+            part = source.sample(rewards.LONG_LOOK_SHARDS, rewards.LONG_LOOK_ROWS)
+        return dataclasses.asdict(rewards.check_rewards(part, rom, persist=persist))
 
     rom_md5 = source.game and envs.rom_md5(source.game, rom)
-    emulator = [rom_md5, importlib.metadata.version("ale-py")]
-    return cache.value(source, "check of the rewards", emulator, check)
-
-
-def _has_lost_its_origin(source: Source) -> bool:
-    """Of Atari data that the first release converted twice, nothing tells whether it was RL Unplugged."""
-    if not (isinstance(source, Native) and games.find(source.game or "")):
-        return False
-    origin = source.stored.manifest["origin"]
-    return origin.get("converted_from") == source.format and "rewards" not in origin
+    made_of = [rom_md5, importlib.metadata.version("ale-py"), persist]
+    return cache.value(source, "check of the rewards", made_of, check)

@@ -156,7 +156,7 @@ def _commit(
 ) -> None:
     require(writer.rows, f"The selected part of {source.path} holds no frames. Raise --percent.")
     rows = [dataclasses.asdict(span) for span in spans]
-    origin = {
+    origin = source.protocol | {
         "converted_from": source.format,
         "rom_md5": source.rom_md5,
         "rewards": source.rewards,

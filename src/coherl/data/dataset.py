@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from coherl import games
 from coherl.batch import Batch, Spec
-from coherl.data import alignment, cache, copying, formats, rows, steps, store
+from coherl.data import alignment, cache, copying, formats, rows, steps, store, tiles
 from coherl.data.formats.native import Native
 from coherl.data.formats.source import Rewards, Source, Span
 from coherl.data.rows import Columns, Window
 from coherl.data.selection import Rule, Selection
-from coherl.data.tiles import Frames
 from coherl.errors import require
 
 _FINGERPRINT_FRAMES = 256
@@ -33,7 +33,7 @@ class Dataset:
     percent: float
     spec: Spec = dataclasses.field(repr=False)
     spans: list[Span] = dataclasses.field(repr=False)
-    frames: Frames = dataclasses.field(repr=False)
+    frames: tiles.Frames = dataclasses.field(repr=False)
     columns: Columns = dataclasses.field(repr=False)
     # The part taken of the original data.
     selection: Selection = dataclasses.field(default_factory=Selection, repr=False)
@@ -50,10 +50,15 @@ class Dataset:
         gamma: float = 0.99,
         *,
         batch_size: int = 256,
-        clip_rewards: bool = True,
+        clip_rewards: bool | None = None,
     ) -> Iterator[Batch]:
-        """Each valid transition once, in the order played, as NumPy batches of up to `batch_size`."""
+        """Each valid transition once, in the order played, as NumPy batches of up to `batch_size`.
+
+        `clip_rewards` clips each reward to [-1, 1]. None does so on Atari alone.
+        """
         require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
+        if clip_rewards is None:
+            clip_rewards = bool(games.find(self.game)) if self.game else tiles.suits(self.spec)
         window = Window(self.spec.stack, n_step, gamma, clip_rewards)
         valid = self.transition_rows(window)
         for start in range(0, len(valid), batch_size):
@@ -133,6 +138,7 @@ def load(
     selection: Rule = "rows",
     selection_seed: int = 0,
     align_rewards: bool = True,
+    undecided_rewards: alignment.Answer | None = None,
     allow_missing_shards: bool = False,
 ) -> Dataset:
     """Opens logged play in any known format.
@@ -143,12 +149,16 @@ def load(
         selection: what `percent` counts. See docs/data.md.
         selection_seed: for the selections that draw at random.
         align_rewards: checks RL Unplugged's rewards in the emulator, and moves them if they are one row early.
-        allow_missing_shards: accepts a gap in DQN-Replay's shard numbers.
+        undecided_rewards: "move" or "keep", for when that check cannot decide. None stops there.
+        allow_missing_shards: accepts an unfinished download or log.
     """
     source = formats.open_source(path)
-    if not allow_missing_shards:
-        formats.require_all_shards(source, "pass allow_missing_shards=True")
-    source = alignment.settled(source, align=align_rewards)
+    formats.require_all_shards(
+        source, "pass allow_missing_shards=True", is_allowed=allow_missing_shards
+    )
+    source = alignment.settled(
+        source, align=align_rewards, undecided=undecided_rewards, setting="undecided_rewards"
+    )
     return from_source(source, percent, selection=selection, selection_seed=selection_seed)
 
 

@@ -44,7 +44,7 @@ def by_shard(source: Source, num_shards: int, max_rows: int) -> list[list[Episod
     return [_split(_leading_rows(source, spans[first:], max_rows)) for first in chosen]
 
 
-def in_turn(lists: Iterable[list[Episode]]) -> Iterator[Episode]:
+def in_turn(lists: Iterable[Iterable[Episode]]) -> Iterator[Episode]:
     """One of each list, then the next of each, without repeats."""
     seen = set()
     for episode in itertools.chain(*itertools.zip_longest(*lists)):

@@ -27,7 +27,7 @@ _LOG_LIKELIHOOD_95 = 1.92  # half the 95th percentile of chi-squared with one de
 class Report:
     fields: dict[str, Any]
     findings: list[str]  # sentences
-    is_sound: bool  # nothing differs, or only what loading mends
+    is_sound: bool  # nothing differs, or only what loading corrects
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,12 +92,12 @@ def _report(source: Source, console: Console, reading: _Reading, replays: list[_
     if whole and reading != _Reading():
         findings.append(f"The actions are {reading}. Training would learn from wrong actions.")
     findings += [f"Game overs are {ending}." for ending in wrong_endings]
-    is_mended = rewards.shift == 1 and source.rewards in ("unchecked", "undecided")
-    are_rewards_wrong = (rewards.shift or rewards.differ) and not is_mended
+    will_move = rewards.shift == 1 and source.rewards in ("unchecked", "undecided", "unknown")
+    are_rewards_wrong = (rewards.shift or rewards.differ) and not will_move
     is_sound = not (findings or are_rewards_wrong)
     if whole or rewards.rewards:
         findings.append(f"Rewards: {rewards.words}.")
-    if is_mended:
+    if will_move:
         findings.append("Loading moves such rewards, unless Offline.align_rewards is False.")
     elif is_sound:
         findings.append("Nothing that was replayed differs from the emulator.")

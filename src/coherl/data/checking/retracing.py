@@ -31,6 +31,7 @@ _MEMORY_STEPS = 300  # how far it can turn back; each step holds on to some 8 kB
 _RESETS = 4  # some games open their first episodes differently from later ones
 _ROUNDING = 1  # grey levels by which two libraries may shrink one screen differently
 _JPEG_ROUNDING = 4
+_HELD_STEPS, _STRETCH_STEPS = 4, 500  # of random play, which gets further if it holds each action
 
 
 class Step(NamedTuple):
@@ -169,6 +170,24 @@ class Console:
             held = point.held if step.delay == FRAMES_PER_STEP else action
             point = _Point(self._ale.cloneState(), held)
         return evidence
+
+    def random_play(self, num_steps: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Frames [T, 84, 84] and rewards [T] of stretches of play, each within an episode."""
+        rng = np.random.default_rng(0)
+        self._ale.reset_game()
+        screen, frames, rewards = self._screen(), [], []
+        for action in rng.choice(self.minimal_actions, num_steps // _HELD_STEPS).repeat(
+            _HELD_STEPS
+        ):
+            frames.append(self._camera.frame(screen))
+            step, screen = self._play(_Point(self._ale.cloneState(), 0), int(action), 0)
+            rewards.append(step.reward)
+            if step.is_over or len(frames) == _STRETCH_STEPS:
+                yield np.array(frames), np.array(rewards)
+                frames, rewards = [], []
+            if step.is_over:
+                self._ale.reset_game()
+                screen = self._screen()
 
     def is_other_rom(self, rom_md5: str | None) -> bool:
         return rom_md5 not in (None, self._rom_md5)

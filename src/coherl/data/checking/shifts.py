@@ -32,8 +32,7 @@ def compare(pairs: list[Pair]) -> RewardCheck:
     if len(shifts) > 1 or count < MIN_REWARDS:
         return RewardCheck(None, count, "the steps replayed hold too few distinct rewards to tell")
     (shift,) = shifts
-    where = in_words(shift) if shift else "stored on the steps that earn them"
-    return RewardCheck(shift, count, f"all {count:,} that the emulator paid are {where}")
+    return RewardCheck(shift, count, f"all {count:,} that the emulator paid are {in_words(shift)}")
 
 
 def count_paid(pairs: list[Pair]) -> int:
@@ -45,6 +44,8 @@ def in_words(shift: int) -> str:
     >>> in_words(1), in_words(-2)
     ('stored one row early', 'stored 2 rows late')
     """
+    if not shift:
+        return "stored on the steps that earn them"
     rows = "one row" if abs(shift) == 1 else f"{abs(shift)} rows"
     return f"stored {rows} {'early' if shift > 0 else 'late'}"
 

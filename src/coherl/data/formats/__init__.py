@@ -5,6 +5,7 @@ Each has `holds(folder)`, a glance at the files' names, and `recognize(folder)`,
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from coherl import games
@@ -21,7 +22,7 @@ from coherl.data.formats.source import Published, Source, listed
 from coherl.errors import UserError, require
 from coherl.support.messages import log
 
-__all__ = ["absolute", "exists", "open_source", "require_all_shards"]
+__all__ = ["absolute", "exists", "open_source", "preferred_run", "require_all_shards"]
 
 _READERS = (native, dqn_replay, minari_data, rl_unplugged)
 _SEARCH_DEPTH = 4  # as in DOWNLOAD/dqn/Pong/1/replay_logs
@@ -32,9 +33,9 @@ _EXPECTED = (
 )
 
 
-def open_source(path: str | os.PathLike[str]) -> Source:
+def open_source(path: str | os.PathLike[str], *, prefer_first_run: bool = False) -> Source:
     """Finds the dataset in or below a folder and recognizes its format. `tfds:NAME` or `minari:ID` names one."""
-    source = _recognize(path)
+    source = _recognize(path, prefer_first_run)
     if _is_first_run_of_asterix(source):
         log.warning(
             f"{source.path} seems to be run 1 of Asterix. Users report that agents learn next to nothing "
@@ -44,12 +45,27 @@ def open_source(path: str | os.PathLike[str]) -> Source:
     return source
 
 
-def require_all_shards(source: Source, how_to_allow: str) -> None:
-    require(
-        not source.missing_shards,
-        f"{source.path} lacks shard {listed(source.missing_shards)}. {streams.FIX}\n"
-        f"If the data is meant to have that gap, {how_to_allow}.",
-    )
+def require_all_shards(source: Source, how_to_allow: str, *, is_allowed: bool = False) -> None:
+    """Refuses a download or a log that is unfinished, which would pass for less or worse play."""
+    if shortfall := source.shortfall:
+        require(is_allowed, f"{source.path} {shortfall}\nTo use it as it is, {how_to_allow}.")
+        log.warning(f"{source.path} {shortfall} Using what is there.")
+
+
+def preferred_run(folder: Path, runs: Collection[str], prefer_first_run: bool = False) -> str:
+    """Of the names of a game's runs in `folder`, the lowest. Asterix's bad run 1 comes last.
+
+    >>> preferred_run(Path("Pong"), ["10", "2"]), preferred_run(Path(), ["Asterix_run_1", "Asterix_run_3"])
+    ('2', 'Asterix_run_3')
+    """
+
+    def rank(name: str) -> tuple[bool, int]:
+        prefix = name.rstrip("0123456789")
+        number = int(name.removeprefix(prefix) or 0)
+        game = games.named_in(folder / prefix.removesuffix("_run_"))
+        return game == "Asterix" and number == 1 and not prefer_first_run, number
+
+    return min(runs, key=rank)
 
 
 def _is_first_run_of_asterix(source: Source) -> bool:
@@ -73,8 +89,10 @@ def _folder(path: str) -> Path:
     return folder
 
 
-def _recognize(path: str | os.PathLike[str]) -> Source:
+def _recognize(path: str | os.PathLike[str], prefer_first_run: bool) -> Source:
     folder = _folder(os.fspath(path))
+    if folder.is_dir():
+        folder = _descend(folder, prefer_first_run)
     if _names_a_run(folder) and (run := rl_unplugged.recognize(folder.parent, folder.name)):
         return run
     if not folder.is_dir():
@@ -85,7 +103,6 @@ def _recognize(path: str | os.PathLike[str]) -> Source:
             hint += f"\nTo fetch a Minari dataset by its id, write {minari_ids.PREFIX}{path}."
         problem = "is a file" if folder.exists() else "does not exist"
         raise UserError(f"The data folder {folder} {problem}.\n{hint}")
-    folder = _descend(folder)
     for reader in _READERS:
         if source := reader.recognize(folder):
             return source
@@ -114,31 +131,31 @@ def _holds(folder: Path, depth: int = 0) -> bool:
     return depth > 0 and any(_holds(child, depth - 1) for child in streams.subfolders(folder))
 
 
-def _descend(folder: Path, depth: int = _SEARCH_DEPTH) -> Path:
-    """The one folder of data at or below this one. Of a game's runs the lowest counts, and of versions the newest."""
-    if depth == 0 or _holds(folder):
-        return folder
-    found = {child.name: child for child in streams.subfolders(folder) if _holds(child, depth - 1)}
+def _descend(folder: Path, prefer_first_run: bool, depth: int = _SEARCH_DEPTH) -> Path:
+    """The one dataset at or below this folder: of a game's runs the preferred one, and of versions the newest."""
+    if _holds(folder):
+        found = rl_unplugged.runs_in(folder)
+        if len(found) < 2:
+            return folder
+    else:
+        children = streams.subfolders(folder) if depth else []
+        found = [child.name for child in children if _holds(child, depth - 1)]
     if not found:
         return folder
-    runs = {name: match for name in found if (match := _RUN_FOLDER.fullmatch(name))}
+    runs = {name: match[1] for name in found if (match := _RUN_FOLDER.fullmatch(name))}
     versions = [name for name in found if re.fullmatch(r"[0-9]+\.[0-9]+\.[0-9]+", name)]
     if "experience" in found and (folder / "run.json").is_file():  # beside the run's replay
-        return found["experience"]
+        return folder / "experience"
     if "replay_logs" in found:
         chosen = "replay_logs"
-    elif len({match[1] for match in runs.values()}) == 1:
-        chosen = min(runs, key=lambda name: int(runs[name][2]))
+    elif len(set(runs.values())) == 1:
+        chosen = preferred_run(folder, runs, prefer_first_run)
     elif versions:
         chosen = max(versions, key=lambda name: [int(part) for part in name.split(".")])
     else:
-        chosen = next(iter(found))
-        require(
-            len(found) == 1,
-            f"{folder} holds several datasets: {listed(list(found))}. Name one of them.",
-        )
+        chosen, *others = found
+        require(not others, f"{folder} holds several datasets: {listed(found)}. Name one of them.")
+    below = folder / chosen
     if len(found) > 1:
-        log.info(
-            f"{folder} holds {listed(list(found))}. Using {found[chosen]}; for another, name its folder."
-        )
-    return _descend(found[chosen], depth - 1)
+        log.info(f"{folder} holds {listed(found)}. Using {below}; for another, name it so.")
+    return _descend(below, prefer_first_run, depth - 1) if below.is_dir() else below

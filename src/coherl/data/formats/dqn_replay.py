@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,15 +33,39 @@ _Paths = dict[int, dict[str, list[Path]]]  # shard -> array -> its copies
 @dataclasses.dataclass(frozen=True)
 class DqnReplay(Published):
     path: Path
-    found: dict[str, Snapshot]
+    found: dict[int, Snapshot]
     counted: bool  # whether the shards come with add_count
     game: str | None = None
     format: str = "dqn-replay"
-    missing_shards: tuple[int, ...] = ()
+    begun: frozenset[int] = (
+        frozenset()
+    )  # the shards of which there is any file, even a temporary one
 
     @property
     def files(self) -> list[Path]:
         return [array.path for shard in self.found.values() for array in shard.arrays.values()]
+
+    @property
+    def shortfall(self) -> str | None:
+        numbers = list(self.found)
+        if not self.counted and (len(numbers) == 1 or set(numbers) <= _D4RL_SHARDS):
+            return None
+        last, shard = numbers[-1], self.shards[f"shard {numbers[-1]}"]
+        # DQN-Replay's logger saves each full lap of its buffer, and closes with a partial one. Dopamine itself
+        # saves at any row, and keeps only its last few checkpoints.
+        ends_a_lap = shard.add_count % shard.capacity == shard.capacity - 1
+        is_open = ends_a_lap and shard.add_count >= (last + 1) * shard.capacity - 1
+        is_public = any(
+            each.add_count % _PUBLIC_CAPACITY == _PUBLIC_CAPACITY - 1
+            for each in self.found.values()
+        )
+        first = min(1, numbers[0]) if is_public else numbers[0]
+        expected = self.begun.union(range(first, min(last, first + _MAX_NAMED_SHARDS)))
+        if missing := sorted(expected - {*numbers}):
+            return f"lacks shard {listed(missing)}. {streams.FIX}"
+        if is_open and last < _PUBLIC_SHARDS - 1:
+            return f"ends at shard {last}, before its closing shard. Finish the download, or the logging."
+        return None
 
     def identity(self) -> object:
         ends = [shard.episode_ends for shard in self.found.values() if shard.episode_ends]
@@ -55,12 +78,13 @@ class DqnReplay(Published):
     @functools.cached_property
     def shards(self) -> dict[str, Snapshot]:
         """As found, but a closing shard without add_count has its cursor worked out."""
-        if self.counted or len(self.found) < 2:
-            return self.found
-        *_, (_, before), (name, last) = self.found.items()
+        named = {f"shard {number}": shard for number, shard in self.found.items()}
+        if self.counted or len(named) < 2:
+            return named
+        *_, (_, before), (name, last) = named.items()
         if last.oldest != before.add_count + 1 or (cursor := last.cursor_after(before)) is None:
-            return self.found
-        return self.found | {name: dataclasses.replace(last, add_count=cursor)}
+            return named
+        return named | {name: dataclasses.replace(last, add_count=cursor)}
 
     def select(self, percent: float) -> list[Span]:
         """Spans count rows from the buffer's start: row r is at r mod capacity in the shard's arrays."""
@@ -140,23 +164,17 @@ def recognize(folder: Path) -> DqnReplay | None:
     )
     if not paths:
         return None
-    numbers = sorted(paths)
     shards = {
-        f"shard {n}": open_snapshot(f"Shard {n} in {folder}", paths[n], None if counted else n)
-        for n in numbers
+        n: open_snapshot(f"Shard {n} in {folder}", paths[n], None if counted else n)
+        for n in sorted(paths)
     }
-    first = shards[f"shard {numbers[0]}"]
-    _name_absent_shards(folder, numbers, counted, first.capacity)
-    game = games.opened_by(_opening(first)) or games.named_in(folder)
-    return DqnReplay(folder, shards, counted, game, missing_shards=_gaps(numbers, counted))
-
-
-def _gaps(numbers: list[int], counted: bool) -> tuple[int, ...]:
-    """The numbers that are skipped, though no more than a message can use."""
-    if not counted and set(numbers) <= _D4RL_SHARDS:
-        return ()
-    skipped = (range(one + 1, other) for one, other in itertools.pairwise(numbers))
-    return tuple(itertools.islice(itertools.chain(*skipped), _MAX_NAMED_SHARDS))
+    if not counted and max(shards) == _PUBLIC_SHARDS and _PUBLIC_SHARDS - 1 not in shards:
+        log.warning(
+            "Shard 50 ends with older rows, which cannot be told from its own without shard 49."
+        )
+    begun = frozenset(int(match[2]) for name in names if (match := _FILE_NAME.search(name)))
+    game = games.opened_by(_opening(shards[min(shards)])) or games.named_in(folder)
+    return DqnReplay(folder, shards, counted, game, begun=begun)
 
 
 def _checkpoint_paths(folder: Path) -> _Paths:
@@ -180,22 +198,6 @@ def _d4rl_paths(folder: Path) -> _Paths:
     if paths and len(shards) > 1:  # an empty folder is a shard that lacks its files
         return {int(shard.name): {} for shard in shards if len(shard.name) < 3} | paths
     return paths
-
-
-def _name_absent_shards(folder: Path, numbers: list[int], counted: bool, capacity: int) -> None:
-    """A copy may lack shards at either end on purpose: Dopamine itself keeps only its last checkpoints."""
-    begun = {int(match[2]) for file in folder.iterdir() if (match := _FILE_NAME.match(file.name))}
-    public = range(_PUBLIC_SHARDS if capacity == _PUBLIC_CAPACITY else 0)
-    expected = begun.union(public, range(min(numbers[-1], _MAX_NAMED_SHARDS)))
-    if absent := sorted(expected - {*numbers} - (set() if counted else {0})):
-        log.warning(
-            f"{folder} has no whole shard {listed(absent)}, so it covers only part of the play. "
-            f"Using shard {listed(numbers)}."
-        )
-    if not counted and numbers[-1] == _PUBLIC_SHARDS and _PUBLIC_SHARDS - 1 not in numbers:
-        log.warning(
-            "shard 50 ends with older rows, which cannot be told from its own without shard 49."
-        )
 
 
 def _opening(shard: Snapshot) -> Iterator[np.ndarray]:

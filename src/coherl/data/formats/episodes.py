@@ -7,7 +7,8 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +30,6 @@ from coherl.data.formats.streams import FIX
 from coherl.data.rows import CUT, FIRST, TERMINAL, Columns, Rows, one_row_later
 from coherl.errors import UserError, require
 from coherl.support import progress
-from coherl.support.messages import log
 
 
 class _Keys(NamedTuple):
@@ -77,12 +77,25 @@ class Episodes(Published):
     format: str
     game: str | None
     rewards: Rewards = "unchecked"
+    missing: tuple[str, ...] = ()  # what an unfinished download lacks
+    max_file_rows: float = math.inf  # a sample lists only the start of each file
     # Filled by the one pass over the files, and shared with the copies that `dataclasses.replace` makes.
     listing: list[Episode] = dataclasses.field(default_factory=list, repr=False, compare=False)
 
     @property
     def files(self) -> list[Path]:
         return list(self.counts)
+
+    @property
+    def shortfall(self) -> str | None:
+        return f"lacks {listed(self.missing, 3)}. {FIX}" if self.missing else None
+
+    def sample(self, num_files: int, file_rows: int) -> "Episodes":
+        """The first episodes of evenly spaced files, which takes no pass over all."""
+        paths = [path for path, count in self.counts.items() if count != 0]
+        chosen = np.linspace(0, len(paths) - 1, min(num_files, len(paths))).astype(int)
+        counts = {paths[n]: self.counts[paths[n]] for n in chosen}
+        return dataclasses.replace(self, counts=counts, max_file_rows=file_rows, listing=[])
 
     def of_game(self, game: str) -> "Episodes":
         return self if self.game else dataclasses.replace(self, game=games.find(game))
@@ -153,23 +166,21 @@ class Episodes(Published):
             return [dataclasses.replace(episode, checkpoint=None) for episode in index]
         index.sort(key=lambda episode: (episode.checkpoint, episode.number))
         for one, other in itertools.pairwise(index):
-            assert one.checkpoint is not None
             require(
                 (one.checkpoint, one.number) != (other.checkpoint, other.number),
                 f"{one.path} and {other.path.name} both hold episode {one.number} of checkpoint {one.checkpoint}. "
                 "Keep one copy of one run in a folder.",
             )
-            if other.checkpoint not in (one.checkpoint, one.checkpoint + 1):
-                log.warning(
-                    f"{self.path} skips from checkpoint {one.checkpoint} to {other.checkpoint}."
-                )
         return index
 
     def _list_file(self, path: Path, advance: progress.Advance) -> list[Episode]:
-        episodes = []
+        episodes, rows = [], 0
         for position, record in records.scan(path):
             episodes.append(parse(record, path, position))
             advance(0)  # the chance to be stopped
+            if (rows := rows + len(episodes[-1].action)) >= self.max_file_rows:
+                advance(1)
+                return episodes
         promised = self.counts[path]
         is_whole = bool(episodes) if promised is None else len(episodes) == promised
         of_all = f" of {promised:,}" if promised else ""
@@ -179,12 +190,17 @@ class Episodes(Published):
 
 
 def open_episodes(
-    folder: Path, counts: dict[Path, int | None], game: str | None = None
+    folder: Path,
+    counts: dict[Path, int | None],
+    game: str | None = None,
+    missing: Iterable[str] = (),
 ) -> Episodes:
-    """Looks at the first record, which tells the format and often the game."""
+    """Looks at the first record, which tells the format and often the game. Files that are absent count as missing."""
+    missing = (*missing, *(path.name for path in counts if not path.exists()))
+    counts = {path: count for path, count in counts.items() if path.exists()}
     path = next((path for path, count in counts.items() if count != 0), None)
     if path is None:
-        raise UserError(f"{folder} holds no episodes.")
+        raise UserError(f"{folder} holds no episodes. {FIX}")
     with _parsing(path), contextlib.closing(records.scan(path)) as scanned:
         first = next(scanned, None)
         if first is None:
@@ -193,18 +209,21 @@ def open_episodes(
         keys = _keys(features, path)
         opening = example.frames(features.strings(keys.observation)[:1])
     game = games.opened_by(opening) or game or games.named_in(folder)
-    return Episodes(folder, counts, keys.format, game)
+    return Episodes(folder, counts, keys.format, game, missing=missing)
 
 
-def starts_with_play(path: Path) -> bool:
-    """Whether a file of any name is RL Unplugged's. A TensorBoard log, say, is a TFRecord file too."""
-    if not records.looks_like(path):
-        return False
-    frame_keys = _RAW.observation, _PREPARED.observation, "o_tp1"
+def first_episode(path: Path) -> Episode | None:
+    """None unless a file of any name is RL Unplugged's. A TensorBoard log, say, is a TFRecord file too."""
+    with contextlib.suppress(StopIteration), contextlib.closing(records.scan(path)) as scanned:
+        if records.looks_like(path) and _holds_frames(record := next(scanned)[1]):
+            return parse(record, path, 0)
+    return None
+
+
+def _holds_frames(record: bytes) -> bool:
     with contextlib.suppress(ValueError):
-        for _, record in records.scan(path):
-            features = example.Example(record)
-            return any(key in features for key in frame_keys)
+        features = example.Example(record)
+        return any(key in features for key in (_RAW.observation, _PREPARED.observation, "o_tp1"))
     return False
 
 

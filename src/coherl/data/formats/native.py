@@ -1,5 +1,6 @@
 """coherl's own format as a source."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from coherl import games
+from coherl import games, upgrade
 from coherl.batch import Spec
 from coherl.data import steps, store
 from coherl.data.formats.source import (
@@ -21,6 +22,7 @@ from coherl.data.formats.source import (
     leading_spans,
 )
 from coherl.data.rows import Columns, Rows, one_row_later
+from coherl.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,6 @@ class Native:
     path: Path
     stored: store.Stored
     format: str = "coherl"
-    missing_shards: tuple[int, ...] = ()
 
     @property
     def files(self) -> list[Path]:
@@ -54,11 +55,21 @@ class Native:
 
     @property
     def rewards(self) -> Rewards | None:
-        origin = self.stored.manifest["origin"]
-        if origin.get("rewards") in get_args(Rewards):
-            return origin["rewards"]
-        # The first release converted without a check, and wrote nothing of it.
-        return "unchecked" if origin.get("converted_from") in ("rl-unplugged", "tfds") else None
+        recorded = self.stored.manifest["origin"].get("rewards")
+        return recorded if recorded in get_args(Rewards) else None
+
+    @property
+    def shortfall(self) -> str | None:
+        """A log of experience lies in the folder of the run that writes it."""
+        path, run_id = self.path.resolve(), self.stored.manifest["origin"].get("run_id")
+        # The log can do without its run.
+        with contextlib.suppress(UserError, OSError, LookupError, ValueError):
+            record = upgrade.RUN.read(path.parent / "run.json")
+            done = (path.parent / "metrics.jsonl").read_bytes().count(b'{"iteration"')
+            planned = int(record["settings"]["Run.iterations"])
+            if path.name == "experience" and record["id"] == run_id and done < planned:
+                return f"is still growing: its run has done {done} of {planned} iterations. Let it finish."
+        return None
 
     @property
     def camera(self) -> tuple[str, ...]:

@@ -21,8 +21,8 @@ BLOCKS = 50  # stand in for DQN-Replay's 50 shards where data has none
 FULL_ACTION_SET = 18
 
 # Where RL Unplugged's rewards stand: as stored without a check, as stored after one that could not decide or that
-# found them right, or moved one row later.
-Rewards = Literal["unchecked", "undecided", "aligned", "moved"]
+# found them right, or moved one row later. "unknown" is of converted data that may or may not be RL Unplugged.
+Rewards = Literal["unchecked", "undecided", "aligned", "moved", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -101,8 +101,8 @@ class Source(Protocol):
         """Which fields of `envs.pictures.Camera` are true of Atari's frames here."""
 
     @property
-    def missing_shards(self) -> tuple[int, ...]:
-        """Those between the first and the last. Whoever trains on the source must allow them."""
+    def shortfall(self) -> str | None:
+        """How the data is unfinished, as words to follow its path. Whoever trains on it must allow that."""
 
     def identity(self) -> object:
         """For JSON: what changes whenever the rows may have. It needs no reading."""
@@ -128,7 +128,10 @@ class Files:
 
     rewards: Rewards | None = None
     camera: tuple[str, ...] = ("pooled",)
-    missing_shards: tuple[int, ...] = ()
+
+    @property
+    def shortfall(self) -> str | None:
+        return None
 
     @property
     def files(self) -> list[Path]:
