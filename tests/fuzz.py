@@ -1,7 +1,6 @@
 """Fuzzes the parsers of datasets: `python tests/fuzz.py TARGET -max_total_time=60`, after `pip install atheris`.
 
-A target may succeed or raise UserError; anything else is a finding. atheris saves it in fixtures/fuzz/TARGET/,
-where formats/test_fuzz_findings.py replays it.
+A target may succeed or raise UserError; anything else is a finding. atheris saves it in fixtures/fuzz/TARGET/.
 """
 
 import contextlib

@@ -1,3 +1,4 @@
+import functools
 import gzip
 import json
 import os
@@ -17,6 +18,8 @@ from writers import ARRAY_RECORD, ORDERED, RAW, RL_UNPLUGGED, SHUFFLED
 
 EPISODES = json.loads((RL_UNPLUGGED / "expected.json").read_text())["episodes"]
 SECOND = "run_1-00001-of-00002"
+# The emulator cannot check the rewards of made-up play.
+load_as_stored = functools.partial(replay.load, align_rewards=False)
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +109,7 @@ def test_the_lowest_run_is_used_and_another_can_be_named(raw, clean, capsys):
     writers.rl_unplugged(raw, [writers.play([5])], run=2)
     assert replay.load(raw).fingerprint == clean.fingerprint
     assert f"Using {raw / 'run_1'}" in capsys.readouterr().err
-    assert writers.steps_of(replay.load(raw / "run_2")) == [1, 2, 3, 4, 5]
+    assert writers.steps_of(load_as_stored(raw / "run_2")) == [1, 2, 3, 4, 5]
     with pytest.raises(UserError, match="no run_3, only run_1, run_2"):
         replay.load(raw / "run_3")
 
@@ -123,8 +126,8 @@ def test_episodes_without_checkpoints_fall_into_equal_blocks(tmp_path):
     features = writers.raw_features(writers.play([200])[0])
     del features["checkpoint_idx"]
     (tmp_path / "old").write_bytes(writers.tfrecord([writers.example(features)]))
-    assert writers.steps_of(replay.load(tmp_path, 25)) == list(range(1, 201, 4))
-    assert len(writers.transitions(replay.load(tmp_path))) == 200
+    assert writers.steps_of(load_as_stored(tmp_path, 25)) == list(range(1, 201, 4))
+    assert len(writers.transitions(load_as_stored(tmp_path))) == 200
 
 
 def test_the_older_layout_keeps_the_order_of_its_files(tmp_path):
@@ -211,7 +214,7 @@ def test_a_malformed_episode_is_named(tmp_path, change, message):
     record = writers.example(writers.raw_features(writers.play([5])[0]) | change)
     (tmp_path / "run_1-00000-of-00001").write_bytes(writers.tfrecord([record]))
     with pytest.raises(UserError, match=f"run_1-00000-of-00001 .*{message}"):
-        replay.load(tmp_path)
+        load_as_stored(tmp_path)
 
 
 def test_an_episode_that_comes_twice_is_refused(raw):

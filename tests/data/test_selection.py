@@ -1,3 +1,4 @@
+import functools
 import json
 
 import numpy as np
@@ -14,6 +15,8 @@ from support import TINY
 
 LENGTH, PER_SHARD = 6, 20  # steps in an episode; episodes in each of three shards
 RULES = ("episodes", "random_episodes", "random_shards")
+# The emulator cannot check the rewards of made-up play.
+load = functools.partial(replay.load, align_rewards=False)
 
 
 @pytest.fixture(scope="module")
@@ -34,26 +37,25 @@ def kept(dataset):
 
 
 def test_episodes_are_the_first_whole_ones_rounded_down(raw):
-    assert kept(replay.load(raw, 14, selection="episodes")).tolist() == [[6, 6] + [0] * 18] * 3
+    assert kept(load(raw, 14, selection="episodes")).tolist() == [[6, 6] + [0] * 18] * 3
     with pytest.raises(UserError, match=r"20 episodes in checkpoint 0 .* less than one"):
-        replay.load(raw, 4, selection="episodes")
+        load(raw, 4, selection="episodes")
 
 
 def test_random_episodes_fill_the_share_of_each_shard(raw):
     one, again, other = (
-        replay.load(raw, 22.5, selection="random_episodes", selection_seed=s) for s in (1, 1, 2)
+        load(raw, 22.5, selection="random_episodes", selection_seed=s) for s in (1, 1, 2)
     )
     assert [sorted(shard[shard > 0]) for shard in kept(one)] == [[3, 6, 6, 6, 6]] * 3
     assert one.fingerprint == again.fingerprint != other.fingerprint
     # Each transition is one of the whole data's: none runs across a gap, and a trimmed episode ends in a cut.
-    assert set(writers.transitions(one)) <= set(writers.transitions(replay.load(raw)))
+    assert set(writers.transitions(one)) <= set(writers.transitions(load(raw)))
     assert len(writers.transitions(one)) == 3 * 4 * LENGTH
 
 
 def test_random_shards_give_ten_leading_episodes_a_draw(raw):
     draws = [
-        kept(replay.load(raw, 25, selection="random_shards", selection_seed=seed))
-        for seed in range(4)
+        kept(load(raw, 25, selection="random_shards", selection_seed=seed)) for seed in range(4)
     ]
     for steps in draws:
         assert (steps[:, :-1] >= steps[:, 1:]).all()
@@ -67,7 +69,7 @@ def test_episodes_are_chosen_alike_in_every_format(rule, tmp_path, coherl):
     logs = writers.dqn_replay(tmp_path / "logs", episodes, 200)
     coherl("data", "convert", logs, tmp_path / "own")
     folders = (logs, tmp_path / "own", writers.rl_unplugged(tmp_path / "raw", [episodes]))
-    assert len({replay.load(folder, 60, selection=rule).fingerprint for folder in folders}) == 1
+    assert len({load(folder, 60, selection=rule).fingerprint for folder in folders}) == 1
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +98,7 @@ def time_limits(tmp_path_factory):
 )
 def test_a_final_row_goes_with_its_step_and_changes_no_selection(time_limits, percent, rule):
     root, lengths = time_limits
-    cut, final = (replay.load(root / name, percent, selection=rule) for name in ("cut", "final"))
+    cut, final = (load(root / name, percent, selection=rule) for name in ("cut", "final"))
     assert (len(final), final.fingerprint) == (len(cut), cut.fingerprint)
     assert np.array_equal(final.states(final.state_rows()), cut.states(cut.state_rows()))
     limited = np.delete(lengths.cumsum() - 1, np.s_[::3])
@@ -109,25 +111,25 @@ def test_final_rows_are_not_counted_and_survive_converting(time_limits, coherl, 
     coherl("data", "convert", root / "final", tmp_path / "copy")
     info = json.loads(coherl("data", "info", tmp_path / "copy", "--json").out)
     assert (info["frames"], info["episodes"]) == (lengths.sum(), 400)
-    assert replay.load(tmp_path / "copy").episode_returns().tolist() == lengths.tolist()
-    wanted = replay.load(root / "cut", 30)
-    assert replay.load(tmp_path / "copy", 30).fingerprint == wanted.fingerprint
+    assert load(tmp_path / "copy").episode_returns().tolist() == lengths.tolist()
+    wanted = load(root / "cut", 30)
+    assert load(tmp_path / "copy", 30).fingerprint == wanted.fingerprint
     part = excerpt.states(formats.open_source(root / "final"), 30, 9, lambda rows, n: rows[-n:])
     assert part.dataset.fingerprint == wanted.fingerprint
     assert np.array_equal(part.dataset.states(part.rows), wanted.states(wanted.state_rows()[-9:]))
 
 
 def test_percent_keeps_counting_the_original_after_converting(raw, tmp_path, coherl, capsys):
-    coherl("data", "convert", raw, tmp_path / "part", "--percent", 25)
-    coherl("data", "convert", tmp_path / "part", tmp_path / "copy")
+    coherl("data", "convert", raw, tmp_path / "part", "--percent", 25, "--stored_rewards")
+    coherl("data", "convert", tmp_path / "part", tmp_path / "copy", "--stored_rewards")
     for asked, share in ((25, 25), (100, 25), (5, 5)):
-        dataset = replay.load(tmp_path / "copy", asked)
+        dataset = load(tmp_path / "copy", asked)
         assert f"{share}% of the original" in capsys.readouterr().err
-        assert dataset.fingerprint == replay.load(raw, share).fingerprint
+        assert dataset.fingerprint == load(raw, share).fingerprint
         assert dataset.record()["selection"]["percent"] == share
     for percent, rule in ((50, "rows"), (25, "episodes")):
         with pytest.raises(UserError, match="converted at 25% by rows, so it cannot give"):
-            replay.load(tmp_path / "copy", percent, selection=rule)
+            load(tmp_path / "copy", percent, selection=rule)
 
 
 def test_a_run_records_its_selection_and_the_probe_repeats_it(tmp_path, coherl, breakout):
@@ -156,7 +158,7 @@ def test_a_run_records_its_selection_and_the_probe_repeats_it(tmp_path, coherl, 
     assert record["selection"] == {"percent": 60, "rule": "random_shards", "seed": 3}
     assert (
         record["fingerprint"]
-        == replay.load(breakout, 60, selection="random_shards", selection_seed=3).fingerprint
+        == load(breakout, 60, selection="random_shards", selection_seed=3).fingerprint
     )
     # It refuses data with another fingerprint.
     assert "only" in coherl("probe", tmp_path, "--states", 10_000).err

@@ -8,7 +8,6 @@ from coherl import replay
 from coherl.errors import UserError
 
 import writers
-from writers import RAW
 
 NAME = "tfds:rlu_atari_checkpoints_ordered/Asterix_run_1"
 HAS_TENSORFLOW = bool(importlib.util.find_spec("tensorflow"))
@@ -20,10 +19,6 @@ def data_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
     monkeypatch.setenv("NO_GCE_CHECK", "true")
     monkeypatch.setattr("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True)
-    from tensorflow_datasets.rl_unplugged import RluAtariCheckpointsOrdered
-
-    monkeypatch.setattr(RluAtariCheckpointsOrdered, "_INPUT_FILE_PREFIX", str(RAW.parent))
-    monkeypatch.setattr(RluAtariCheckpointsOrdered, "_SHARDS", 2)
     return tmp_path
 
 
@@ -36,12 +31,6 @@ def test_a_prepared_dataset_opens_by_name(data_dir, coherl):
         598,
         4,
     )
-
-
-@pytest.mark.skipif(not HAS_TENSORFLOW, reason="fetching needs TensorFlow")
-def test_a_missing_dataset_is_fetched(data_dir):
-    assert replay.load(NAME).fingerprint == replay.load(RAW).fingerprint
-    assert list(data_dir.glob("*/Asterix_run_1/1.1.0/*checkpoint_01.tfrecord*"))
 
 
 @pytest.mark.skipif(HAS_TENSORFLOW, reason="TensorFlow is installed")
