@@ -87,8 +87,8 @@ def script(coherl, tmp_path):
     relay.write_text("#!/bin/sh\nprintf '%s\\t' \"$@\"\necho\nread -r answer\n")
     relay.chmod(0o755)
 
-    def run(name, *arguments, overrides=None):
-        """`overrides` gives, by command, flags that follow the script's own."""
+    def run(name, *arguments, **overrides):
+        """`overrides` gives flags to add to the commands that hold a certain word."""
         with subprocess.Popen(
             [ROOT / "scripts" / name, *arguments],
             env=os.environ | {"PATH": f"{relay.parent}:{os.environ['PATH']}"},
@@ -97,8 +97,8 @@ def script(coherl, tmp_path):
             text=True,
         ) as shell:
             for line in shell.stdout:
-                command, *words, _ = line.split("\t")
-                coherl(command, *words, *(overrides or {}).get(command, ()))
+                words = line.split("\t")[:-1]
+                coherl(*words, *(flag for word in words for flag in overrides.get(word, ())))
                 print("done", file=shell.stdin, flush=True)
         assert shell.returncode == 0
 

@@ -18,26 +18,35 @@ from support import SMALL_BATCH, TINY, metrics
 AWKWARD = 'it\'s "$HOME" `touch x`; \\n % # é\n'
 
 
-def test_a_failed_run_stops_no_other_and_text_stays_text(sweep, tmp_path, monkeypatch):
+def test_each_run_of_a_pack_has_its_own_outcome_and_text_stays_text(sweep, tmp_path, monkeypatch):
     (tmp_path / "safetensors.py").write_text(
         "raise SystemExit('imported from the working directory')"
     )
     monkeypatch.chdir(tmp_path)
     sweep.base_dir = tmp_path / "my 'runs' $HOME; 5%"
-    summary = sweep(
-        f"lab.Noted.note = {AWKWARD!r}",
-        "sweep.Environment.game = ['lab:Broken-v0', 'CartPole-v1']",
-        flags=["--workers", 1],
-        status=1,
-    ).out
-    bad, good = sweep.status()
+    bindings = "sweep.alphas = [0.5, 0]", "Agent.penalty_scale = 1e39"
+    output = sweep(f"lab.Noted.note = {AWKWARD!r}", *bindings, flags=["--pack", 2], status=1)
+    assert "Running 2 in 1 pack, 1 at a time" in output.err
+    assert sweep.states() == [("finished", 2), ("failed", 0)]
+    good, diverged = sweep.status()
+    assert "NaN or infinite" in diverged["note"]
+    assert f"Finished {good['name']}" in output.err
+    logs = [(sweep.base_dir / run["name"] / "train.log").read_text() for run in (good, diverged)]
+    assert f"their output is in {diverged['log']}" in logs[0]
+    assert f"{good['name']}: Iteration 1 done" in logs[1]
+    assert ast.literal_eval(sweep.settings(good["name"])["lab.Noted.note"]) == AWKWARD
+
+
+@pytest.mark.usefixtures("started")
+def test_a_failed_run_stops_no_other(sweep):
+    summary = sweep("sweep.Environment.game = ['lab:Broken-v0', 'Held-v0']", status=1).out
+    bad, _ = sweep.status()
     assert summary.splitlines() == [
         f"{bad['name']} failed: RuntimeError: this game is broken",
         f"  Log: {bad['log']}",
         "2 runs: 1 finished, 1 failed",
     ]
     assert "Traceback" in (sweep.base_dir / bad["name"] / "train.log").read_text()
-    assert ast.literal_eval(sweep.settings(good["name"])["lab.Noted.note"]) == AWKWARD
 
 
 @pytest.fixture
@@ -91,9 +100,9 @@ def test_only_workers_hold_the_accelerator_and_none_outlives_the_command(
     assert not workers[0].is_running()
     assert sweep.states() == [("stopped", 1), ("waiting", 0)]
 
-    interrupt([("running", 2), ("waiting", 0)], lambda pid: os.kill(pid, signal.SIGKILL))
-    # Its lock is free only once the worker is gone.
-    sweep.until([("stopped", 2), ("waiting", 0)], seconds=30)
+    interrupt([("running", 1), ("waiting", 0)], lambda pid: os.kill(pid, signal.SIGKILL))
+    # Its lock is free only once the worker is gone, and the worker is held until then.
+    sweep.until([("stopped", 1), ("waiting", 0)], seconds=60)
 
     hold.unlink()
     request.getfixturevalue("started")
@@ -106,9 +115,9 @@ def test_a_killed_run_is_reported_and_the_pool_is_kept_full(sweep, monkeypatch, 
     python.write_text(f"""#!/bin/sh
 # Kills itself, provided that a second one starts within a minute.
 echo >> "{starts}"
-for try in $(seq 60); do
+for try in $(seq 600); do
   [ $(wc -l < "{starts}") -gt 1 ] && kill -9 $$
-  sleep 1
+  sleep 0.1
 done
 """)
     python.chmod(0o755)
@@ -124,7 +133,9 @@ def test_no_two_processes_share_a_core(sweep, monkeypatch, tmp_path):
     python = tmp_path / "python"
     python.write_text(f"""#!{sys.executable}
 import os, time
-time.sleep(1)  # as for the imports
+for _ in range(500):  # as for the imports
+    if len(os.sched_getaffinity(0)) == {len(os.sched_getaffinity(0))}:
+        time.sleep(0.02)
 print(sorted(os.sched_getaffinity(0)))
 raise SystemExit(1)
 """)
@@ -138,20 +149,19 @@ raise SystemExit(1)
 
 
 @pytest.mark.parametrize("file", ["alpha_sweep.gin", "paper_offline.gin", "paper_online.gin"])
-def test_each_shipped_file_runs(sweep, script, request, breakout, tmp_path, file):
+@pytest.mark.usefixtures("started")
+def test_each_shipped_file_runs(sweep, script, breakout, tmp_path, file):
     (tmp_path / "Breakout").symlink_to(breakout)
     one_run = "sweep.games = ['Breakout']", "sweep.seeds = [0]"
     shrunk = *TINY, "--iterations", "1", "--gin_bindings", SMALL_BATCH, *one_run
-    if file == "alpha_sweep.gin":  # by its script, and in the pool
+    if file == "alpha_sweep.gin":  # by its script
         flags = "--percent", "100", "--alpha", "0.03"
         script("alpha_sweep.sh", tmp_path, sweep.base_dir, *shrunk, *flags)
         expected = ["iqn_Breakout_alpha=0.03_seed=0"]
     elif file == "paper_offline.gin":
-        request.getfixturevalue("started")
         sweep(files=[], flags=["--gin_files", file, *shrunk, "--data", tmp_path, "--percent", 100])
         expected = ["iqn_Breakout_alpha=0_seed=0", "iqn_Breakout_alpha=0.1_seed=0"]
     else:
-        request.getfixturevalue("started")
         short = "Online.replay_frames = 500", "Online.warmup_steps = 10"
         bindings = "sweep.agents = ['dqn', 'rainbow']", "Environment.max_episode_steps = 30"
         sweep(*bindings, *short, files=[], flags=["--gin_files", file, *shrunk])

@@ -20,20 +20,3 @@ def test_only_seeds_and_alphas_share_a_pack_and_packs_are_even(sweep, monkeypatc
 @pytest.mark.parametrize("value", ["0", "[2]", "True", "'2'"])
 def test_the_size_must_be_a_whole_number(sweep, value):
     assert "sweep.pack must be a whole number" in sweep(f"sweep.pack = {value}", status=2).err
-
-
-def test_each_run_of_a_pack_has_its_own_outcome_and_log(sweep):
-    output = sweep(
-        "sweep.alphas = [0.5, 0]", "Agent.penalty_scale = 1e39", flags=["--pack", 2], status=1
-    )
-    assert "Running 2 in 1 pack, 1 at a time" in output.err
-    sound, diverged = sweep.status()
-    assert [(run["state"], run["iterations_done"]) for run in (sound, diverged)] == [
-        ("finished", 2),
-        ("failed", 0),
-    ]
-    assert "NaN or infinite" in diverged["note"]
-    assert f"Finished {sound['name']}" in output.err
-    logs = [(sweep.base_dir / run["name"] / "train.log").read_text() for run in (sound, diverged)]
-    assert f"their output is in {diverged['log']}" in logs[0]
-    assert f"{sound['name']}: Iteration 1 done" in logs[1]

@@ -7,7 +7,7 @@ import pytest
 
 from coherl.learners import online
 from coherl.sweeps import costs, local, status, worker
-from coherl.sweeps.jobs import Job, _iteration_seconds
+from coherl.sweeps.jobs import Job
 
 
 def record_play(coherl, folder, seed):
@@ -109,9 +109,9 @@ def test_the_dry_run_foretells_the_disk_and_the_replays_can_be_dropped(sweep, st
         return json.loads(sweep(*bindings, *more, flags=["--dry_run", "--json"]).out)["disk_bytes"]
 
     bindings = (
-        "MlpTorso.width = 512",
-        "Online.iteration_steps = 3000",
-        "Online.replay_frames = 3000",
+        "MlpTorso.width = 256",
+        "Online.iteration_steps = 600",
+        "Online.replay_frames = 1200",
     )
     bindings += ("Online.warmup_steps = 10_000",)
     assert "Run.keep_final_replay = False drops" in sweep(*bindings, flags=["--dry_run"]).err
@@ -123,13 +123,15 @@ def test_the_dry_run_foretells_the_disk_and_the_replays_can_be_dropped(sweep, st
 
 
 def test_the_time_left_goes_by_the_measured_rates(tmp_path):
+    def progress(lines):
+        (tmp_path / "run.json").touch()
+        texts = [json.dumps({"iteration": number} | line) for number, line in enumerate(lines)]
+        (tmp_path / "metrics.jsonl").write_text("\n".join(texts))
+        return Job(tmp_path).progress()
+
     def run(state, done, unix_times):
-        seconds = (
-            _iteration_seconds([{"unix_time": float(time)} for time in unix_times])
-            if unix_times
-            else None
-        )
-        return status.Status(Job(tmp_path), state, done, 10, iteration_seconds=seconds)
+        measured = progress([{"unix_time": float(time)} for time in unix_times])
+        return status.Status(Job(tmp_path), state, measured._replace(iterations=done), 10)
 
     requeued = run("running", 4, [0, 600, 90_000, 90_600])
     statuses = [
@@ -145,4 +147,4 @@ def test_the_time_left_goes_by_the_measured_rates(tmp_path):
     )
     assert "60 min" in list(status.table(statuses))[1]
     assert costs.time_left(statuses[2:3]) is costs.time_left(statuses[3:]) is None
-    assert _iteration_seconds([{"unix_time": 1.0, "updates": 100, "steps_per_second": 4.0}]) == 25
+    assert progress([{"updates": 100, "steps_per_second": 4.0}]).iteration_seconds == 25

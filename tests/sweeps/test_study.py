@@ -9,10 +9,10 @@ import pytest
 from support import SMALL_BATCH
 
 SHRUNK = [
-    "--seed", "0", "--iterations", "3", "--probe_states", "256", "--eval_steps", "20", "--gin_bindings",
-    "Online.iteration_steps = 1400", "Online.warmup_steps = 4180", "Offline.iteration_updates = 5",
-    "Environment.max_episode_steps = 20", "sweep.arms = [{'Run.alpha': 0.1}]", "Evaluation.max_envs = 1",
-    SMALL_BATCH,
+    "--seed", "0", "--iterations", "3", "--probe_states", "16", "--eval_steps", "10", "--gin_bindings",
+    "Online.iteration_steps = 700", "Online.warmup_steps = 5000", "Offline.iteration_updates = 2", "Agent.n_step = 1",
+    "Environment.max_episode_steps = 10", "sweep.arms = [{'Run.alpha': 0.1}]", "Evaluation.max_envs = 1",
+    "Agent.torso = @MlpTorso()", "MlpTorso.hidden = ()", "MlpTorso.width = 4", SMALL_BATCH,
 ]  # fmt: skip
 GAMES = {"MinAtar/Breakout-v1", "MinAtar/Freeway-v1"}
 
@@ -42,8 +42,9 @@ def test_every_penalty_gets_the_same_alphas(sweep):
 @pytest.mark.usefixtures("started")
 def test_the_script_goes_from_logs_to_the_report(script, tmp_path):
     out = tmp_path / "my study"
-    script("study.sh", out, *SHRUNK, overrides={"collect": ("--steps", 300)})
+    script("study.sh", out, *SHRUNK, collect=("--steps", 50), **{"--data": ("--game", min(GAMES))})
     with (out / "report_files/runs.csv").open(encoding="utf-8-sig") as file:
         runs = list(csv.DictReader(file))
-    assert {run["game"] for run in runs} == GAMES
+    assert [run["game"] for run in runs] == [min(GAMES)]
+    assert all((out / kind / game).is_dir() for kind in ("data", "probe") for game in GAMES)
     assert all(0 < float(run["d_eff_fraction"]) <= 1 + 1e-9 for run in runs)

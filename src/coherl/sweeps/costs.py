@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from tqdm import tqdm
+
 from coherl.batch import Spec
 from coherl.data import tiles
 from coherl.sweeps.status import Status, duration
@@ -25,10 +27,11 @@ class Disk(NamedTuple):
     replay_bytes: int  # the part that `Run.keep_final_replay = False` would free
 
     def __str__(self) -> str:
-        line = f"The finished sweep will take about {_size(self.total_bytes)} of disk."
+        total, replays = (tqdm.format_sizeof(size, "B") for size in self)
+        line = f"The finished sweep will take about {total} of disk."
         if self.replay_bytes > self.total_bytes / 4:
             line += (
-                f" Replays are {_size(self.replay_bytes)} of that. Run.keep_final_replay = False drops each when "
+                f" Replays are {replays} of that. Run.keep_final_replay = False drops each when "
                 "its run ends, and the run can then not be given more iterations."
             )
         return line
@@ -42,11 +45,11 @@ def disk(cells: Sequence["Cell"]) -> Disk:
 
 def seconds_left(statuses: Sequence[Status]) -> float | None:
     """For all runs, one after the other. One that has no rate yet is taken to be as fast as the median run."""
-    measured = [status.iteration_seconds for status in statuses if status.iteration_seconds]
+    measured = [seconds for each in statuses if (seconds := each.progress.iteration_seconds)]
     if not measured:
         return None
     usual = statistics.median(measured)
-    return sum(status.iterations_left * (status.iteration_seconds or usual) for status in statuses)
+    return sum(status.seconds_left or status.iterations_left * usual for status in statuses)
 
 
 def time_left(statuses: Sequence[Status]) -> str | None:
@@ -92,14 +95,3 @@ def _weights_bytes(agent: "Agent", spec: Spec) -> int:
     from coherl.agents.core import num_weights
 
     return 4 * num_weights(agent, spec)
-
-
-def _size(size_bytes: int) -> str:
-    """
-    >>> _size(2_130_000_000_000), _size(48_000_000), _size(900)
-    ('2.1 TB', '48 MB', '0.9 kB')
-    """
-    units = {"TB": 1e12, "GB": 1e9, "MB": 1e6}
-    unit = next((unit for unit, size in units.items() if size_bytes >= size), "kB")
-    count = size_bytes / units.get(unit, 1e3)
-    return f"{count:.1f} {unit}" if count < 10 else f"{count:,.0f} {unit}"

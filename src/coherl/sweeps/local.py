@@ -37,7 +37,6 @@ class _Running:
     attempts: dict[Job, Attempt]
     slot: Slot
     process: subprocess.Popen[bytes]
-    iterations_done: int
 
 
 def slots(workers: int | None, packs: int, needs: Needs) -> list[Slot]:
@@ -73,7 +72,8 @@ def run(due: Sequence[Sequence[Status]], pool: Sequence[Slot]) -> None:
     """Runs each pack to its end. If this is interrupted, no process outlives it."""
     waiting, free = collections.deque(due), list(pool)
     running: list[_Running] = []
-    iterations = sum(status.iterations - status.iterations_done for pack in due for status in pack)
+    done = {status.job: status.iterations_done for pack in due for status in pack}
+    iterations = sum(status.iterations_left for pack in due for status in pack)
     next_look = 0.0
     try:
         with progress.track("Sweep", iterations, "iterations", in_bursts=True) as advance:
@@ -86,8 +86,10 @@ def run(due: Sequence[Sequence[Status]], pool: Sequence[Slot]) -> None:
                 ended = [each for each in running if each.process.poll() is not None]
                 if ended or time.monotonic() > next_look:
                     next_look = time.monotonic() + _PROGRESS_SECONDS
-                    if gained := sum(map(_new_iterations, running)):
+                    now = {job: job.progress().iterations for p in running for job in p.attempts}
+                    if gained := sum(now[job] - done[job] for job in now):
                         advance(gained)
+                    done |= now
                 for each in ended:
                     running.remove(each)
                     free.append(each.slot)
@@ -127,13 +129,7 @@ def _start(pack: Sequence[Status], slot: Slot) -> _Running | None:
             psutil.Process(process.pid).cpu_affinity(list(slot.cores))
     for status in taken:
         log.info(f"{'Resumed' if status.iterations_done else 'Started'}  {status.job.path.name}")
-    return _Running(attempts, slot, process, sum(status.iterations_done for status in taken))
-
-
-def _new_iterations(pack: _Running) -> int:
-    before = pack.iterations_done
-    pack.iterations_done = sum(job.progress().iterations for job in pack.attempts)
-    return pack.iterations_done - before
+    return _Running(attempts, slot, process)
 
 
 def _finish(pack: _Running) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from coherl.errors import require
 from coherl.gin_text.syntax import from_text
 from coherl.sweeps import jobs, squeue
-from coherl.sweeps.jobs import Attempt, Job
+from coherl.sweeps.jobs import Attempt, Job, Progress
 
 State = Literal["finished", "running", "queued", "stopped", "waiting", "failed"]
 
@@ -20,14 +20,15 @@ State = Literal["finished", "running", "queued", "stopped", "waiting", "failed"]
 class Status:
     job: Job
     state: State
-    iterations_done: int
-    iterations: int
-    latest_return: float | None = None
-    return_kind: str | None = None
+    progress: Progress
+    iterations: int  # that are wanted
     note: str = ""
     attempt: Attempt | None = None
     entry: squeue.Entry | None = None  # of its job, while Slurm knows that
-    iteration_seconds: float | None = None
+
+    @property
+    def iterations_done(self) -> int:
+        return self.progress.iterations
 
     @property
     def iterations_left(self) -> int:
@@ -35,7 +36,8 @@ class Status:
 
     @property
     def seconds_left(self) -> float | None:
-        return self.iteration_seconds and self.iterations_left * self.iteration_seconds
+        seconds = self.progress.iteration_seconds
+        return seconds and self.iterations_left * seconds
 
     @property
     def is_active(self) -> bool:
@@ -56,18 +58,15 @@ class Status:
         return self.job.log_path
 
     def as_json(self) -> dict[str, Any]:
-        shown = (
-            "state",
-            "iterations_done",
-            "iterations",
-            "latest_return",
-            "return_kind",
-            "seconds_left",
-            "note",
-        )
         return {
             "name": self.job.path.name,
-            **{name: getattr(self, name) for name in shown},
+            "state": self.state,
+            "iterations_done": self.iterations_done,
+            "iterations": self.iterations,
+            "latest_return": self.progress.latest_return,
+            "return_kind": self.progress.return_kind,
+            "seconds_left": self.seconds_left,
+            "note": self.note,
             "log": str(self.log_path),
         }
 
@@ -126,27 +125,16 @@ def _status(
         state, note = "stopped", ""
     else:
         state, note = "waiting", ""
-    return Status(
-        job=job,
-        state=state,
-        iterations_done=done.iterations,
-        iterations=iterations,
-        latest_return=done.latest_return,
-        return_kind=done.return_kind,
-        note=note,
-        attempt=attempt,
-        entry=entry,
-        iteration_seconds=done.iteration_seconds,
-    )
+    return Status(job, state, done, iterations, note, attempt, entry)
 
 
 def table(statuses: Sequence[Status]) -> Iterator[str]:
     rows = [("run", "state", "iterations", "latest return", "time left", "")]
     for status in statuses:
-        latest = "-"
-        if status.latest_return is not None:
-            latest = f"{status.latest_return:,.2f} ({status.return_kind})"
-        done = f"{status.iterations_done}/{status.iterations}"
+        progress, latest = status.progress, "-"
+        if progress.latest_return is not None:
+            latest = f"{progress.latest_return:,.2f} ({progress.return_kind})"
+        done = f"{progress.iterations}/{status.iterations}"
         left = duration(status.seconds_left) if status.seconds_left else "-"
         # Failures are listed below the table.
         note = "" if status.state == "failed" else status.note
