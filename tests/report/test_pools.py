@@ -62,6 +62,12 @@ def test_which_datasets_pool(make_run, pooled, seeds_and_data, expected):
     assert pooled() == expected
 
 
+def test_a_group_on_other_data_is_no_baseline(make_run, pooled):
+    make_run("0", record=on("/d/expert"))
+    make_run("1", alpha=0.1, record=on("/d/random"))
+    assert list(pooled()) == ["alpha = 0, data = expert", "alpha = 0.1, data = random"]
+
+
 def test_ranks_under_different_cutoffs_are_not_averaged(make_run, report):
     for seed, (cutoff, rank) in enumerate([("1e-05", 85), ("None", 85), ("0.1", 3)]):
         make_run(str(seed), seed=seed, settings={"Probe.cutoff": cutoff}, rank=rank)

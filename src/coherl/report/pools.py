@@ -37,7 +37,7 @@ def of(runs: list[LoggedRun]) -> list[tuple[Bindings, Pool]]:
     for name in sorted(partings):
         for run, text in partings[name](pools(), name).items():
             settings[run] = settings[run] | {name: repr(text)}
-    return [(settings[pool[0]], pool) for pool in pools()]
+    return [(dict(sorted(settings[pool[0]].items())), pool) for pool in pools()]
 
 
 def without_repeats(pool: Pool) -> tuple[Pool, Pool]:
@@ -76,10 +76,8 @@ def _variants(pools: list[Pool], name: str, /) -> dict[LoggedRun, str]:
 
 
 def _dataset_names(pools: list[Pool], setting: str, /) -> dict[LoggedRun, str]:
-    """Words for the data of each run, if the datasets of some pool are an axis of the experiment."""
+    """Words for the data of each run, if the datasets are an axis of the experiment."""
     pools = [[run for run in pool if setting in run.datasets] for pool in pools]
-    if all(_are_seeds(pool, setting) for pool in pools):
-        return {}
     data = {run: run.datasets[setting] for pool in pools for run in pool}
     # Data that has moved keeps one name, and `expert/Pong` has the same as `expert/Boxing`.
     places: dict[str, str] = {}
@@ -87,6 +85,13 @@ def _dataset_names(pools: list[Pool], setting: str, /) -> dict[LoggedRun, str]:
         places.setdefault(data[run].fingerprint, _without_game(data[run].path, run.game))
     short = paths.tails(places.values())
     names = {run: short[places[data[run].fingerprint]] for run in data}
+    by_pool = [{names[run] for run in pool} for pool in pools if pool]
+    is_one_each = max(map(len, by_pool)) == 1 and len(set(names.values())) > 1
+    # Groups that each trained on their own dataset must not pass for each other's baselines.
+    if all(_are_seeds(pool, setting) for pool in pools) and not (
+        is_one_each and setting != "Probe.data"
+    ):
+        return {}
 
     def family(run: LoggedRun) -> str:  # `expert/*` for `expert/1`, `expert/2` and so on
         return re.sub(r"\d+", "*", names[run])

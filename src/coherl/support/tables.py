@@ -250,6 +250,9 @@ def _columns(
         names = ["", *names]
     names = names if len(names) > max(filled) else []
     left_out = {_position(choice, names, width, path): _SKIPPED for choice in skipped}
+    left_out |= {
+        c: "empty" for c, name in enumerate(names) if name and not any(r.cell(c) for r in body)
+    }
     is_square = shape is not None and shape.rows is None
     # The names of a square table's columns are those of its states, if it has none to spare.
     kinds = names if names and not (is_square and len(filled) == len(body)) else None
