@@ -19,6 +19,7 @@ from coherl.envs import roms
 
 TWO_PLAYER_ONLY = {"combat", "joust", "maze_craze", "warlords"}
 WITHOUT_PUBLIC_DATA = {"adventure", "defender", "kaboom"}  # though atari-py had them
+CLEARLY_DIFFERENT = 0.03  # share of pixels; no game lies between 0.01 and 0.08
 
 
 def play(rom: str, file: Path | None) -> tuple[int, set[int]]:
@@ -37,6 +38,15 @@ def play(rom: str, file: Path | None) -> tuple[int, set[int]]:
     }
 
 
+def random_play(rom: str, file: Path) -> np.ndarray:
+    """The frames of 300 fixed random actions."""
+    with roms.loading(file):
+        env = AtariVectorEnv(rom, 1, noop_max=0, use_fire_reset=False, stack_num=1)
+    env.reset(seed=0)
+    actions = np.random.default_rng(0).integers(env.single_action_space.n, size=(300, 1))
+    return np.array([env.step(action)[0] for action in actions])
+
+
 def facts(rom: str) -> dict:
     actions, openings = play(rom, None)
     old, public = Path(sys.argv[1]) / f"{rom}.bin", {}
@@ -44,6 +54,9 @@ def facts(rom: str) -> dict:
         public = {"public_md5": roms.checksum(old.read_bytes())}
         if old.read_bytes() != ale_py.roms.get_rom_path(rom).read_bytes():
             openings |= play(rom, old)[1]
+            bundled = ale_py.roms.get_rom_path(rom)
+            if (random_play(rom, old) != random_play(rom, bundled)).mean() > CLEARLY_DIFFERENT:
+                public["public_looks_different"] = True
     return {"rom": rom, "actions": actions, "openings": sorted(openings), **public}
 
 

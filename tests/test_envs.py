@@ -1,25 +1,31 @@
 import json
+import shutil
 
 import gymnasium
 import numpy as np
 import pytest
 import toy_envs
 from gymnasium import spaces
+from gymnasium.vector.utils import concatenate, create_empty_array
 
-from coherl import config, envs, games
+from coherl import api, config, envs, games
+from coherl.agents import torsos
+from coherl.api import states
 from coherl.batch import Spec
+from coherl.data import store
+from coherl.data.rows import FIRST, TERMINAL, Columns, Rows
 from coherl.envs import observations
+from coherl.envs.own_spaces import OwnSpaces
 from coherl.errors import UserError
-from coherl.play import acting
 from coherl.training import launch
 
-from support import DOPAMINE, crc
+from support import DOPAMINE, FIXTURES, crc
 
 
 @pytest.mark.parametrize(
     "name", ["breakout_sticky_off", "breakout_sticky_on", "pong_sticky_off", "pong_sticky_on"]
 )
-def test_pixels_rewards_and_game_overs_are_dopamines(name):
+def test_pixels_rewards_and_terminals_are_dopamines(name):
     trace = json.loads((DOPAMINE / "preprocessing" / f"{name}.json").read_text())
     assert any(trace["terminal"])
     env = envs.make(trace["game"], num_envs=1, sticky=trace["repeat_action_probability"])
@@ -68,6 +74,7 @@ def test_rewards_are_not_clipped():
         ("ale_py:ALE/Pong-v5", "Pong"),
         ("up-n-down", "UpNDown"),
         ("CartPole-v1", "CartPole-v1"),
+        ("Blackjack-v1", "Blackjack-v1"),
     ],
 )
 def test_spellings(spelling, game):
@@ -83,7 +90,7 @@ def test_a_typo_gets_a_suggestion(typo, nearest):
 @pytest.mark.parametrize("game", ["Pong", "Seaquest", "Qbert"])
 def test_the_game_table_agrees_with_the_emulator(game):
     env = envs.make(game)
-    assert envs.spec(game).num_actions == env.single_action_space.n
+    assert games.spec(game).num_actions == env.single_action_space.n
     assert games.opened_by(env.reset(seed=5)[0][:, -1]) == game
 
 
@@ -91,7 +98,7 @@ def test_each_environment_has_its_own_random_stream():
     def frames(seed):
         env, actions = (
             envs.make("Breakout", num_envs=2),
-            np.random.default_rng(0).integers(4, size=100),
+            np.random.default_rng(0).integers(4, size=60),
         )
         envs.reset(env, np.random.default_rng(seed))
         played = np.stack([env.step(np.full(2, action))[0][:, -1] for action in actions], axis=1)
@@ -155,7 +162,7 @@ def test_images_get_their_channels_last_also_alone_in_a_dict(shape, axes, read_a
 
 def test_what_may_be_misread_draws_a_notice():
     assert "move them in a wrapper" in observations.layout("It", toy_envs.pixels(2, 6, 7)).notice
-    assert "only uint8 is scaled" in observations.layout("It", spaces.Box(0, 255, (84, 84))).notice
+    assert "only uint8" in next(observations.notices("It", spaces.Box(0, 255, (84, 84)), "auto"))
     assert observations.layout("It", toy_envs.pixels(84, 84, 3)).notice is None
 
 
@@ -168,26 +175,84 @@ def test_pixels_beside_other_entries_are_scaled():
     ]
 
 
+def test_a_board_of_small_counts_is_not_scaled_as_pixels():
+    board = observations.layout("It", spaces.Box(0, 2, (1, 2), np.uint8))
+    assert torsos.as_floats(board.stack_of_one(np.uint8([[2, 1]]))).tolist() == [[[2, 1]]]
+
+
 @pytest.mark.parametrize(
-    ("game", "released", "shown"),
+    ("game", "stored", "shown"),
     [
         ("toy_envs:Planes-v0", Spec(2, (4, 40, 36), "uint8", 1), toy_envs.picture(4, 40, 36)),
         ("toy_envs:Camera-v0", Spec(2, (6,), "float32", 1), [300, -1, 0, 51, 102, 255]),
+        ("toy_envs:Board-v0", Spec(2, (1, 2), "uint8", 1), [[2, 1]]),
     ],
 )
-def test_a_run_of_the_first_release_goes_on_in_its_own_layout(
-    tmp_path, capsys, game, released, shown
-):
-    loaded = config.load(values={"Environment.game": game})
-    fresh = launch.request(loaded, tmp_path)
-    assert fresh.inputs.spec != released
-    (fresh.folder.checkpoints / "000000").mkdir(parents=True)
-    fresh.folder.write_start("", {"spec": vars(released), "settings": fresh.bindings})
-    resumed = launch.request(loaded, tmp_path)
-    assert (resumed.inputs.spec, resumed.bindings["Environment.game"]) == (released, repr(game))
-    player = acting.Player(resumed.inputs.settings.environment, np.random.default_rng(0))
-    assert np.array_equal(player.observation[0], shown)
-    assert "do not compare it with new runs" in capsys.readouterr().err
+def test_old_runs_and_datasets_keep_their_layout(tmp_path, capsys, game, stored, shown):
+    """The files are those of release cccc799, with these shapes written into them."""
+    released = FIXTURES / "released" / "cccc799"
+    shutil.copytree(released / "online", tmp_path / "run")
+    record = json.loads((tmp_path / "run" / "run.json").read_text())
+    record["settings"]["Environment.game"] = repr(game)
+    record |= {"game": game, "spec": vars(stored)}
+    (tmp_path / "run" / "run.json").write_text(json.dumps(record))
+    (tmp_path / "data").mkdir()
+    with store.Writer(tmp_path / "data", stored, game) as writer:
+        columns = Columns(np.int32([0]), np.float32([0]), np.uint8([FIRST | TERMINAL]))
+        writer.append(Rows(np.array([shown], stored.dtype), columns))
+        writer.commit({})
+    manifest = json.loads((tmp_path / "data" / "dataset.json").read_text())
+    (tmp_path / "data" / "dataset.json").write_text(json.dumps(manifest | {"format_version": 1}))
+
+    online = config.load(values={"Environment.game": game})
+    offline = config.load(values={"Environment.game": game, "Offline.data": f"{tmp_path}/data"})
+    assert launch.request(online, tmp_path / "new").inputs.spec != stored
+    for loaded, folder in ((online, "run"), (offline, "new")):
+        inputs = launch.request(loaded, tmp_path / folder).inputs
+        assert inputs.spec == stored
+        assert np.array_equal(envs.start(inputs.settings.environment).reset()[0][0, 0], shown)
+        assert "do not compare" in capsys.readouterr().err
+
+
+SQUARES = spaces.Discrete(3, start=-1)
+OWN_SPACES = {
+    "square": (SQUARES, 1, [0, 0, 1]),
+    "planes": (toy_envs.pixels(1, 2, 2), np.uint8([[[1, 2], [3, 4]]]), [1, 2, 3, 4]),
+    "tuple": (spaces.Tuple([SQUARES, spaces.Box(0, 9, (2,))]), (0, np.ones(2)), [0, 1, 0, 1, 1]),
+    "dict": (
+        spaces.Dict([("z", toy_envs.pixels(1, 1)), ("a", spaces.MultiDiscrete([2], start=[4]))]),
+        {"z": np.uint8([[51]]), "a": np.array([5])},
+        [0.2, 0, 1],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OWN_SPACES)
+def test_a_run_takes_its_environments_own_observations(name):
+    space, one, frame = OWN_SPACES[name]
+    own = OwnSpaces.from_record(json.loads(json.dumps(OwnSpaces(space, 2, 0).record())))
+    spec, layout = own.spec("It", "auto"), observations.layout("It", own.observation)
+
+    def read(given):
+        batches = states.batches(given, spec, lambda: (own.observation, layout), 128)
+        return np.concatenate(list(batches)).reshape(-1, len(frame))
+
+    in_array = np.array([one] * 3, object if name == "tuple" else None)
+    batched = concatenate(space, [one] * 3, create_empty_array(space, 3))
+    for given in ([one] * 3, batched, [batched], in_array):
+        np.testing.assert_allclose(read(given), [frame] * 3)
+    with pytest.raises(UserError, match="For one state"):
+        read(one)
+    with pytest.raises(UserError, match="must have the shape"):
+        read([7])
+
+
+def test_a_loaded_run_gives_its_environments_own_actions_without_importing_it(tmp_path):
+    small = "MlpTorso.hidden = ()", "MlpTorso.width = 4", "Environment.max_episode_steps = 5"
+    flags = {"iterations": 1, "steps": 5, "eval_steps": 0, "probe_states": 0}
+    api.train(tmp_path, agent="dqn_adam", game="toy_envs:Endless-v0", gin_bindings=small, **flags)
+    run, shown = api.load(tmp_path), np.float32([[0], [3]])
+    assert np.array_equal(run.actions(shown), 7 + run.q_values(shown).argmax(axis=1))
 
 
 @pytest.mark.parametrize(

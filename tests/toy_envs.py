@@ -93,6 +93,7 @@ _SHOWN = {
             "view": np.array([[0, 51], [102, 255]], np.uint8),
         },
     },
+    "Board": {"space": spaces.Box(0, 2, (1, 2), np.uint8), "shown": np.uint8([[2, 1]])},
     "Mission": {"space": spaces.Dict(image=pixels(7, 7, 3), mission=MissionSpace()), "shown": None},
     "Abyss": {"space": _VECTOR, "shown": np.zeros(2), "reward": -np.inf},
     "NanReward": {"space": _VECTOR, "shown": np.zeros(2), "reward": np.nan},

@@ -1,4 +1,7 @@
-"""The settings of a run, as frozen values. Each class is a gin name. The defaults are the paper's."""
+"""The settings of a run, as frozen values. Each class is a gin name. The defaults are the paper's.
+
+`Agent` and `Environment` are defined beside the code that they set up.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,6 +11,7 @@ from coherl.batch import Spec
 from coherl.data.rows import Window
 from coherl.data.selection import Rule
 from coherl.dimension import RANK_CUTOFF
+from coherl.envs.environment import Environment
 from coherl.errors import require
 from coherl.support import ranges
 
@@ -31,21 +35,6 @@ class Run:
         ranges.at_least(self, seed=0, iterations=1, keep_checkpoints=1, keep_weights_every=0)
         require(self.init_from != "", "Run.init_from is an empty string. Name a run's folder.")
         require(self.wandb != "", "Run.wandb is an empty string. Name a project.")
-
-
-@dataclass(frozen=True)
-class Environment:
-    game: str | None = None  # None takes it from the data
-    sticky: float = 0.25
-    max_episode_steps: int = 27_000
-    rom: str | None = None  # a file; None is the ROM that ale-py bundles
-    noop_frames: int = 0  # an Atari game starts with a random number of idle frames below this
-    full_action_set: bool = False
-
-    def __post_init__(self) -> None:
-        ranges.shares(self, "sticky")
-        ranges.at_least(self, max_episode_steps=1, noop_frames=0)
-        ranges.below(self, max_episode_steps=2**29, noop_frames=2**20)
 
 
 @dataclass(frozen=True)

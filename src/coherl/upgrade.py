@@ -5,6 +5,7 @@ so the file stays as it is until coherl next writes it. When a file's content ch
 its version, and add that release's folder to tests/fixtures/released.
 """
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +58,9 @@ ADDED_IN_2: Bindings = {
     "Run.wandb": "None",
     "Environment.noop_frames": "0",
     "Environment.full_action_set": "False",
+    "Environment.max_pool": "True",
+    "Environment.env_spec": "None",
+    "Environment.layout": "'auto'",
     "Agent.activation": "None",
     "Agent.dense_layer": "None",
     "Agent.feature_layer": "None",
@@ -79,23 +83,47 @@ def _defaults_of_1(settings: Bindings) -> Bindings:
     """The settings that today's defaults might give other values, at the values that the run has."""
     names = ["Environment.rom"]
     if not games.find(str(from_text(settings["Environment.game"]))):
-        names += ["Agent.clip_rewards", "RandomShift.pad_pixels"]
+        names += ["Agent.clip_rewards", "RandomShift.pad_pixels", "Environment.layout"]
         for head in references_in(from_text(settings["Agent.head"])):
             names += [f"{head.name}.v_min", f"{head.name}.v_max"]
     if settings["Offline.data"] != "None":
-        names += ["Environment.sticky", "Environment.noop_frames", "Offline.align_rewards"]
+        rules = [
+            "sticky",
+            "noop_frames",
+            "full_action_set",
+            "max_episode_steps",
+            "max_pool",
+            "env_spec",
+        ]
+        names += ["Offline.align_rewards", *(f"Environment.{rule}" for rule in rules)]
         if settings["Run.iterations"] == "200":  # as alpha_sweep.gin had it
             names.append("Run.iterations")
     return {name: settings[name] for name in names if name in settings}
 
 
-def _with_settings_of_2(content: Content) -> Content:
-    settings = ADDED_IN_2 | content["settings"]
+def _layout_of_1(spec: Content) -> str:
+    """The layout in which frames of these shapes were made.
+
+    cccc799 left channels first, and flattened a Dict's pixels unscaled. Both releases took a uint8 board for pixels.
+    """
+    shape = spec["frame_shape"]
+    has_channels_first = len(shape) in (3, 4) and shape[0] < min(shape[1:3])
+    return "as_given" if len(shape) == 1 or has_channels_first else "pixels"
+
+
+def _with_settings_of_2(content: Content, layout_text: str) -> Content:
+    settings = ADDED_IN_2 | {"Environment.layout": layout_text} | content["settings"]
     return content | {"settings": settings, "defaults": _defaults_of_1(settings)}
 
 
 def _run_from_1(record: Content, path: Path) -> Content:
-    record = {"id": None, "preset": None} | _with_settings_of_2(record)
+    layout = "auto" if games.find(record["game"]) else _layout_of_1(record["spec"])
+    record = {"id": None, "preset": None, "spaces": None} | _with_settings_of_2(
+        record, repr(layout)
+    )
+    for used in filter(None, (record["dataset"], record["probe_dataset"])):
+        is_public = used.get("format") in ("dqn-replay", "rl-unplugged", "tfds")
+        used["rom_md5"] = games.public_rom_md5(record["game"]) if is_public else None
     # cccc799 kept only the versions and the device of the last start.
     only_start = {"versions": record.get("versions", {}), "device": record.get("device", {})}
     record.setdefault("attempts", [only_start])
@@ -113,11 +141,20 @@ def _checkpoint_from_1(notes: Content, path: Path) -> Content:
 
 
 def _dataset_from_1(manifest: Content, path: Path) -> Content:
-    return manifest  # version 2 may hold FINAL rows
+    """Version 2 may also hold FINAL rows."""
+    origin = manifest["origin"]
+    if manifest["spec"]["stack"] == 1:
+        origin["layout"] = _layout_of_1(manifest["spec"])
+    elif origin.get("converted_from") == "minari":
+        origin |= {"sticky": None, "max_pool": "pooled" in origin["camera"]}  # it was not kept
+    return manifest
 
 
 def _job_from_1(job: Content, path: Path) -> Content:
-    upgraded = _with_settings_of_2(job)
+    of_run = ADDED_IN_2
+    with contextlib.suppress(UserError, OSError):  # the run may not have started
+        of_run = RUN.read(path.with_name("run.json"))["settings"]
+    upgraded = _with_settings_of_2(job, of_run["Environment.layout"])
     added = upgraded["settings"].items() - job["settings"].items()
     lines = [f"{name} = {text}\n" for name, text in sorted(added)]
     return upgraded | {"config": job["config"] + "".join(lines)}

@@ -1,18 +1,19 @@
 import collections
+import hashlib
 import json
 import shutil
-import tempfile
 
 import ale_py
 import numpy as np
 import pytest
 
-from coherl import envs, games, replay
+from coherl import config, envs, games, replay
 from coherl.envs import roms
 from coherl.errors import UserError
+from coherl.training import inputs
 
 import writers
-from support import ROOT, TINY
+from support import ROOT, SMALL_BATCH, TINY
 
 
 def bundled(game):
@@ -41,52 +42,68 @@ def test_the_roms_that_differ_from_the_public_ones_are_the_known_ones():
         "Seaquest",
         "Zaxxon",
     ]
-    other = [
-        "MsPacman",
-        "SpaceInvaders",
-        "YarsRevenge",
-        "DemonAttack",
-        "IceHockey",
-        "RoadRunner",
-        "WizardOfWor",
-    ]
-    assert [
-        game for game in same + other if games.public_rom_md5(game) != envs.rom_md5(game)
-    ] == other
+    alike = ["MsPacman", "SpaceInvaders", "YarsRevenge", "DemonAttack", "IceHockey"]
+    unlike = ["DoubleDunk", "RoadRunner", "WizardOfWor"]
+    papers = same + alike + unlike
+    assert [game for game in papers if games.public_rom_md5(game) == roms.md5(game)] == same
+    assert list(filter(games.public_rom_looks_different, papers)) == unlike
     assert sum(bool(games.public_rom_md5(game)) for game in games.names()) == 60
 
 
-@pytest.mark.parametrize(("game", "warns"), [("RoadRunner", True), ("Pong", False)])
-def test_public_data_of_another_rom_warns_also_once_converted(coherl, tmp_path, game, warns):
-    logs = writers.dqn_replay(tmp_path / game, writers.play([9]), 30)
-    coherl("data", "convert", logs, tmp_path / "own")
-    for folder in (logs, tmp_path / "own"):
-        assert ("another ROM" in coherl("data", "info", folder).err) == warns
+def settled(data, *bindings):
+    """The environment of a run on the data."""
+    loaded = config.load(bindings=bindings, values={"Offline.data": str(data)})
+    return inputs.check(loaded).settings.environment
 
 
-def test_a_given_rom_is_played_recorded_and_compared(coherl, tmp_path, unknown_rom):
-    coherl(
-        "collect", "--game", "Pong", "--steps", 30, "--rom", unknown_rom, "--out", tmp_path / "data"
-    )
-    ordinary = envs.make("Pong").reset(seed=0)[0][0, -1]
-    assert games.opened_by([ordinary]) == "Pong"
-    assert not np.array_equal(replay.load(tmp_path / "data").frames.get(np.array([0]))[0], ordinary)
-    train = (
-        "train",
-        "--agent",
-        "dqn",
-        "--data",
-        tmp_path / "data",
-        *TINY,
-        "--iterations",
-        1,
-        "--base_dir",
-    )
-    assert "another ROM" in coherl(*train, tmp_path / "bundled").err
-    assert "another ROM" not in coherl(*train, tmp_path / "given", "--rom", unknown_rom).err
-    assert json.loads((tmp_path / "given" / "run.json").read_text())["rom_md5"] == envs.rom_md5(
-        "Pong", unknown_rom
-    )
+def test_public_data_that_looks_unlike_ale_pys_rom_is_not_scored_on_it(coherl, tmp_path):
+    logs = {
+        game: writers.dqn_replay(tmp_path / game, writers.play([9]), 30)
+        for game in ("RoadRunner", "MsPacman", "Pong")
+    }
+    coherl("data", "convert", logs["RoadRunner"], tmp_path / "own")
+    (folder := tmp_path / "roms").mkdir()
+    shutil.copy(bundled("RoadRunner"), folder)
+    for data in (logs["RoadRunner"], tmp_path / "own"):
+        assert "another ROM" in coherl("data", "info", data).err
+        for given in (None, str(folder)):
+            with pytest.raises(UserError, match=r"pip install atari-py==0\.2\.5"):
+                settled(data, f"Environment.rom = {given!r}")
+    assert settled(logs["RoadRunner"], "Evaluation.steps = 0").rom is None
+    named = str(bundled("RoadRunner"))
+    assert settled(logs["RoadRunner"], f"Environment.rom = {named!r}").rom == named
+    # The one has other bytes that look the same, and the other has the same bytes.
+    assert settled(logs["MsPacman"]).rom is settled(logs["Pong"]).rom is None
+
+
+def test_data_is_scored_on_its_own_rom_or_not_at_all(coherl, tmp_path, unknown_rom):
+    data, run = tmp_path / "data", tmp_path / "run"
+    coherl("collect", "--game", "Pong", "--steps", 30, "--rom", unknown_rom, "--out", data)
+    assert games.opened_by(envs.make("Pong").reset(seed=0)[0][:, -1]) == "Pong"
+    assert games.opened_by(replay.load(data).frames.get(np.array([0]))) != "Pong"
+    checksum = hashlib.md5(unknown_rom.read_bytes()).hexdigest()
+    with pytest.raises(UserError, match=checksum):
+        settled(data)
+    folder = "--rom", unknown_rom.parent
+    short = "--gin_bindings", "Environment.max_episode_steps = 5", SMALL_BATCH
+    coherl("train", "--agent", "dqn", "--data", data, *TINY, *short, "--base_dir", run)
+    assert checksum in coherl("eval", run, status=2).err
+    coherl("eval", run, "--episodes", 1, *folder)
+    further = "train", "--base_dir", run, "--iterations", 3, "--eval_steps", 5
+    assert checksum in coherl(*further, status=2).err
+    coherl(*further, *folder)
+    record = json.loads((run / "run.json").read_text())
+    assert record["rom_md5"] == checksum
+    assert record["settings"]["Environment.rom"] == repr(str(unknown_rom))
+
+
+def test_a_folder_gives_each_game_its_own_file(tmp_path, unknown_rom):
+    shutil.copy(unknown_rom, tmp_path / "tennis.bin")
+    shutil.copy(bundled("Qbert"), tmp_path / "any name")
+    assert roms.file_for("Tennis", tmp_path) == tmp_path / "tennis.bin"
+    assert roms.file_for("Qbert", tmp_path) == tmp_path / "any name"
+    assert roms.file_for("Pong", tmp_path) is None
+    assert roms.file_for("Tennis", tmp_path, data_md5=roms.md5("Tennis")) is None
 
 
 def test_a_file_that_is_no_rom_of_the_game_is_refused(tmp_path):
@@ -105,22 +122,13 @@ def test_a_file_that_is_no_rom_of_the_game_is_refused(tmp_path):
         envs.make("CartPole-v1", rom=bundled("Pong"))
 
 
-def test_a_rom_copy_whose_process_was_killed_is_removed_by_the_next(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    in_use = roms._named_copy.__wrapped__("Pong", b"one")
-    # The same, without a process that holds it.
-    shutil.copytree(in_use.parent, f"{in_use.parent}-killed")
-    new = roms._named_copy.__wrapped__("Pong", b"two")
-    assert set(tmp_path.iterdir()) == {in_use.parent, new.parent}
-    assert (in_use.read_bytes(), new.read_bytes()) == (b"one", b"two")
-
-
 def test_trying_a_rom_imports_nothing_from_the_working_directory(
     tmp_path, monkeypatch, unknown_rom
 ):
     (tmp_path / "ale_py.py").write_text("raise SystemExit(1)")
     monkeypatch.chdir(tmp_path)
-    assert roms._starts.__wrapped__("Pong", unknown_rom.read_bytes())
+    shutil.copy(unknown_rom, "pong.bin")
+    assert roms.playable("Pong", "pong.bin") == tmp_path / "pong.bin"
 
 
 def test_no_opening_belongs_to_two_games_or_is_blank():

@@ -6,13 +6,17 @@ import pickle
 import re
 import shutil
 
+import flax.linen as nn
+import jax
 import numpy as np
+import optax
 import pytest
 from fixtures.make_dopamine_checkpoints import STATES
 
-from coherl import config, probe, replay
+from coherl import config, envs, games, probe, replay
 from coherl.agents import core
 from coherl.dopamine import checkpoints
+from coherl.errors import UserError
 from coherl.gin_text import syntax
 from coherl.training import saved
 
@@ -71,17 +75,90 @@ def test_layers_from_before_linen_are_named_as_flax_converts_them(tmp_path):
     ],
 )
 def test_the_later_agents_are_told_by_their_layers(tmp_path, preset, kind, sizes):
+    checkpoint(tmp_path, kind, sizes, steps=250_000, updates=57_500)
+    found = saved.open_run(tmp_path, game="Breakout", gin=syntax.read_file(NETWORK[1]))
+    wanted = config.load(preset, NETWORK[1:]).settings.agent
+    assert found.settings.agent.network(found.spec) == wanted.network(found.spec)
+
+
+def checkpoint(folder, kind, sizes, steps, updates):
     layers = [layer(64, 16), *(layer(16, size) for size in sizes)]
     if kind == "NoisyNetwork":
         layers = [
             {f"{part}_{end}": array for part, array in each.items() for end in ("mu", "sigma")}
             for each in layers
         ]
-    params = {f"{kind}_{number}": each for number, each in enumerate(layers)}
-    (tmp_path / "ckpt.0").write_bytes(pickle.dumps({"online_params": {"params": params}}))
-    found = saved.open_run(tmp_path, game="Breakout", gin=syntax.read_file(NETWORK[1]))
-    wanted = config.load(preset, NETWORK[1:]).settings.agent
-    assert found.settings.agent.network(found.spec) == wanted.network(found.spec)
+    params = {"params": {f"{kind}_{number}": each for number, each in enumerate(layers)}}
+    adam = optax.ScaleByAdamState(np.int32(updates), params, params), optax.EmptyState()
+    bundle = {"online_params": params, "training_steps": steps, "optimizer_state": adam}
+    (folder / "ckpt.0").write_bytes(pickle.dumps(bundle))
+    return folder
+
+
+DER, DRQ, DQN = ("NoisyNetwork", [204, 51]), ("Dense", [4, 1]), ("Dense", [4])
+
+
+@pytest.mark.parametrize(
+    ("network", "steps", "updates", "bindings", "sticky_and_noops"),
+    [
+        (DER, 100_000, 98_430, [], (0, 30)),
+        (DER, 250_000, 57_500, [], (0.25, 0)),  # full Rainbow
+        (DER, 500, 0, [], None),
+        (DRQ, 100_000, 98_430, [], None),
+        (DRQ, 100_000, 98_430, ["include 'atari_100k_protocol.gin'"], (0, 30)),
+        (DRQ, 100_000, 98_430, ["create_atari_environment.sticky_actions = True"], (0.25, 0)),
+        (DQN, 100_000, 8 * 98_430, [], None),  # as overtrained Rainbow updates
+        (DQN, 100_000, 20_000, [], (0.25, 0)),
+        (DQN, 62_500, 62_500, [], (0.25, 0)),  # offline
+    ],
+)
+def test_a_checkpoint_is_played_under_its_own_protocol_or_not_at_all(
+    tmp_path, network, steps, updates, bindings, sticky_and_noops
+):
+    gin = syntax.read(NETWORK[1:], bindings)
+    run = saved.open_run(checkpoint(tmp_path, *network, steps, updates), game="Breakout", gin=gin)
+    if sticky_and_noops:
+        assert (run.environment().sticky, run.environment().noop_frames) == sticky_and_noops
+    else:
+        with pytest.raises(UserError, match=r"--gin_files .* or bind Environment\.sticky"):
+            run.environment()
+
+
+@pytest.mark.parametrize("game", ["Asteroids", "Skiing"])  # a very dark and a very bright one
+def test_a_network_that_took_raw_pixels_is_told_by_adams_state_and_scaled(tmp_path, game):
+    frames = np.moveaxis(envs.make(game).reset(seed=0)[0], 1, -1).astype(np.float32)
+    convolution = nn.Conv(4, (8, 8), 4)
+    params = convolution.init(jax.random.key(0), frames)["params"]
+    weights = np.random.default_rng(0).normal(size=(21, 21, 4))
+    for pixels in (frames, frames / 255):
+
+        def output(params, pixels=pixels):
+            return convolution.apply({"params": params}, pixels)
+
+        named = {"params": {"Conv_0": params}}
+        grads = jax.grad(lambda named: (weights * output(named["params"]["Conv_0"])).sum())(named)
+        _, state = optax.adam(1).update(grads, optax.adam(1).init(named))
+        bundle = {"online_params": named, "optimizer_state": state}
+        (tmp_path / "ckpt.0").write_bytes(pickle.dumps(bundle))
+        ours = output(checkpoints.read(tmp_path).layers["Conv_0"], frames / 255)
+        np.testing.assert_allclose(ours, output(params), atol=1e-3)
+
+
+def test_the_authors_file_means_raw_pixels_unless_the_checkpoint_says_otherwise(tmp_path):
+    small = "NatureTorso.width = 2", "Agent.torso = @NatureTorso()", "Quantile.cosines = 1"
+    agent = config.load("iqn", bindings=small).settings.agent
+    shapes = core.network_shapes(agent, games.spec("Pong")).params
+    params = jax.tree.map(lambda leaf: np.ones(leaf.shape, np.float32), shapes)
+    theirs = "import generalization_representations_rl_aistats22.offline_rl.fixed_replay"
+    gin = syntax.read([], [theirs, "create_agent.agent_name = 'jax_implicit_quantile'", *small])
+
+    def first_kernel(gin, **more):
+        (tmp_path / "ckpt.0").write_bytes(pickle.dumps({"online_params": params, **more}))
+        return saved.open_run(tmp_path, game="Pong", gin=gin).params["params"]["Conv_0"]["kernel"]
+
+    assert (first_kernel(gin).min(), first_kernel(gin[1:]).max()) == (255, 1)
+    with pytest.raises(UserError, match="was trained on pixels divided by 255"):
+        first_kernel(gin, optimizer_state=((9, params, params),))
 
 
 def test_the_newest_finished_checkpoint_is_taken(tmp_path):

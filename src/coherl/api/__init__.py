@@ -1,6 +1,7 @@
 """`coherl.train` and `coherl.load`. They import JAX when called, once they have set it up."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -51,7 +52,7 @@ def train(
         data: a dataset, which makes the run offline.
         percent: how much of the data to train on.
         selection: how that part is chosen; see docs/data.md.
-        rom: the ROM to play in place of ale-py's.
+        rom: the ROM to play in place of ale-py's, or a folder that has it.
         alpha: the penalty's weight, from 0 to 1.
         seed: of every random stream.
         iterations: how many the run has when it is finished.
@@ -63,7 +64,7 @@ def train(
         wandb: the Weights & Biases project to log to.
         gin_files: one or more files of settings, which override the preset.
         gin_bindings: one or more lines of gin, which override the files.
-        allow_imports: lets a resumed run import its own copy of the user's modules.
+        allow_imports: lets it import the data's environment, or a resumed run's copy of the user's modules.
         on_iteration: is called with each new line of metrics, once that iteration is saved.
         **parts: objects for the agent's parts, by the names of its settings, such as `optimizer=`.
 
@@ -75,6 +76,7 @@ def train(
     """
     flags = {name: value for name, value in locals().items() if name in short_flags.SHORT_FLAGS}
     with _importing():
+        from coherl import envs
         from coherl.api.run import Run
         from coherl.backend import compiling
         from coherl.config import objects
@@ -95,8 +97,11 @@ def train(
         if loaded.user_parts:  # they may read a value that has changed since they were traced
             compiling.forget()
         compiling.make_room(packs.pack_key(loaded.settings))
-        launch.train(loaded, folder, on_iteration)
-        return Run(saved.open_run(folder, allow_imports=True, just_trained=loaded))
+        launch.train(loaded, folder, on_iteration, allow_imports=allow_imports)
+        opened = saved.open_run(folder, allow_imports=True, just_trained=loaded)
+        # A run that did not evaluate has not imported its data's environment.
+        may_import = allow_imports or envs.is_imported(opened.settings.environment)
+        return Run(dataclasses.replace(opened, allow_imports=may_import))
 
 
 def load(
@@ -104,6 +109,7 @@ def load(
     *,
     iteration: int | None = None,
     allow_imports: bool = False,
+    rom: AnyPath | None = None,
     game: str | None = None,
     gin_files: AnyPath | Iterable[AnyPath] = (),
     gin_bindings: str | Iterable[str] = (),
@@ -115,6 +121,7 @@ def load(
         path: the run's folder, or Dopamine's checkpoint.
         iteration: the one whose weights to take. By default, the newest.
         allow_imports: lets it import the run's copy of the user's modules, and so run their code.
+        rom: the ROM to evaluate on in place of the run's, or a folder that has it.
         game: for Dopamine's checkpoints, which hold no settings.
         gin_files: likewise, one or more files that they were trained with.
         gin_bindings: likewise, one or more lines of gin.
@@ -140,6 +147,7 @@ def load(
             objects.plain(iteration),
             allow_imports=allow_imports,
             game=game,
+            rom=os.fspath(rom) if rom else None,
             gin=syntax.read(_texts(gin_files), _texts(gin_bindings)),
             objects=objects.statements(parts, saved.recorded_text(folder)),
         )

@@ -13,6 +13,8 @@ from coherl.agents.networks import FEATURES
 from coherl.api import states as reading
 from coherl.api.states import States
 from coherl.backend import seeds
+from coherl.envs import observations
+from coherl.envs.own_spaces import OwnSpaces
 from coherl.errors import require
 from coherl.report import dopamine
 from coherl.training.saved import SavedRun
@@ -23,8 +25,11 @@ _BATCH_STATES = 128
 class Run:
     """A run's metrics, and its network after one iteration.
 
-    States are an array in the layout of a `Batch` or in that of `envs.make`, or an iterable of such
-    arrays. They go through the network 128 at a time, so there may be any number of them.
+    Its methods take `states`, which are B of these, in an array or a list:
+    - the environment's own observations. A Dict's or a Tuple's may also be batched as Gymnasium does it;
+    - a `Batch`'s states, [*frame, stack], or those of `envs.make`, [stack, *frame]. Atari's are 84 x 84 x 4 uint8.
+
+    An iterable of such batches will do too. Only 128 states go through the network at a time.
     """
 
     def __init__(self, saved: SavedRun) -> None:
@@ -35,11 +40,13 @@ class Run:
 
     @property
     def path(self) -> Path:
+        """The run's folder."""
         return self._saved.folder.path
 
     @property
-    def game(self) -> str:
-        return str(self._saved.settings.environment.game)
+    def game(self) -> str | None:
+        """Its standard name. None if the run's data names no environment."""
+        return self._saved.settings.environment.game
 
     @property
     def iteration(self) -> int | None:
@@ -59,22 +66,54 @@ class Run:
         return tuple(core.network_shapes(self._saved.settings.agent, self._saved.spec).layers)
 
     def q_values(self, states: States) -> np.ndarray:
-        """[B, A]. For IQN, the mean over fixed, evenly spaced quantiles."""
+        """The Q-values. For IQN, each is the mean over fixed, evenly spaced quantiles.
+
+        Args:
+            states: B states, as the class describes.
+
+        Returns:
+            [B, A] float32. Column 0 is the environment's first action.
+        """
         return self._each(states, (), lambda view: view.q_values, self._saved.spec.num_actions)
 
     def actions(self, states: States) -> np.ndarray:
-        """[B] those with the highest Q-values."""
-        return self.q_values(states).argmax(axis=1)
+        """The actions with the highest Q-values.
+
+        Args:
+            states: B states, as the class describes.
+
+        Returns:
+            [B] integers, as the environment's `step` takes them.
+        """
+        first = self._own_spaces.first_action if self._own_spaces else 0
+        return first + self.q_values(states).argmax(axis=1)
 
     def features(self, states: States, layer: str = FEATURES) -> np.ndarray:
-        """[B, units] of one of `layers`, as the probe sees them. A convolution's are flattened."""
+        """A layer's activations, as the probe sees them.
+
+        Args:
+            states: B states, as the class describes.
+            layer: one of `layers`. By default, the last hidden one.
+
+        Returns:
+            [B, units]. A convolution's are flattened, and IQN's are the mean over quantiles.
+        """
         units = inspecting.units(self._saved.settings.agent, self._saved.spec, layer)
         return self._each(states, (layer,), lambda view: view.layers[layer], units)
 
     def evaluate(
         self, episodes: int = 10, *, epsilon: float | None = None, seed: int = 0
     ) -> list[float]:
-        """The returns that `coherl eval` finds. Without `epsilon`, it explores as the run's evaluation does."""
+        """Plays in the run's environment, as `coherl eval` does.
+
+        Args:
+            episodes: how many to play.
+            epsilon: the chance of a random action. By default, that of the run's evaluation.
+            seed: of the environments and of the random actions.
+
+        Returns:
+            Each episode's return, unclipped.
+        """
         for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0)):
             require(
                 isinstance(value, numbers.Integral) and value >= least,
@@ -82,6 +121,17 @@ class Run:
             )
         rng = seeds.generator(int(seed), seeds.Purpose.EVALUATION)
         return self._saved.evaluate(int(episodes), epsilon, rng).returns
+
+    @functools.cached_property
+    def _own_spaces(self) -> OwnSpaces | None:
+        return self._saved.own_spaces()
+
+    @functools.cached_property
+    def _shown(self) -> reading.Shown:
+        if self._own_spaces is None:
+            return None
+        space, kind = self._own_spaces.observation, self._saved.settings.environment.layout
+        return space, observations.layout(str(self.game), space, kind)
 
     def _each(
         self,
@@ -91,7 +141,7 @@ class Run:
         width: int,
     ) -> np.ndarray:
         saved, found = self._saved, [np.empty((0, width), np.float32)]
-        for batch in reading.batches(states, saved.spec, _BATCH_STATES):
+        for batch in reading.batches(states, saved.spec, lambda: self._shown, _BATCH_STATES):
             # Padding to a power of two bounds the number of shapes to compile.
             padded = np.resize(batch, (1 << (len(batch) - 1).bit_length(), *batch.shape[1:]))
             view = inspecting.view(saved.settings.agent, saved.spec, layers, saved.params, padded)

@@ -15,7 +15,8 @@ from coherl.play import acting, evaluate
 def measure(context: Context) -> Iterator[Figure]:
     for agent, name in (("dqn_adam", "DQN"), ("iqn", "IQN")):
         values = {"Environment.game": GAME, "Evaluation.steps": 10**9}
-        settings, spec = config.load(agent, values=values).settings, envs.spec(GAME)
+        settings = config.load(agent, values=values).settings
+        spec = envs.spec(settings.environment)
         greedy = acting.policy(settings.agent, spec, learner.initial_state(settings, spec).params)
         team = np.zeros(
             (settings.evaluation.max_envs // 2, spec.stack, *spec.frame_shape), spec.dtype

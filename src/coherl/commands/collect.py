@@ -25,9 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="E",
         help=f"the policy's share of random actions; default {_EPSILON}",
     )
-    parser.add_argument(
-        "--rom", metavar="FILE", help="play this ROM instead of ale-py's or the policy's"
-    )
+    parser.add_argument("--rom", metavar="PATH", help="play this ROM, or the game's in this folder")
     parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="default 0")
     flags.add_saved_run(parser)
 
@@ -49,10 +47,9 @@ def run(args: argparse.Namespace) -> None:
     sticky = games.sticky_of_id(args.game) if args.game else None
     if args.policy:
         trained = saved.open_run(
-            args.policy, args.iteration, allow_imports=args.allow_imports, game=game
+            args.policy, args.iteration, allow_imports=args.allow_imports, game=game, rom=args.rom
         )
         environment = trained.environment()
-        environment = dataclasses.replace(environment, rom=args.rom or environment.rom)
         if sticky is not None:
             environment = dataclasses.replace(environment, sticky=sticky)
         # Datasets get shared, so the run's id stands for its path.

@@ -75,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help="accept an unfinished download or log",
         )
     for action in (check, convert):
-        action.add_argument("--rom", metavar="FILE", help="replay on this ROM instead of ale-py's")
+        action.add_argument("--rom", metavar="PATH", help="the ROM to replay on, or its folder")
     for action in (info, check, cache):
         flags.add_json(action)
 
@@ -108,13 +108,14 @@ def run(args: argparse.Namespace) -> int | None:
 
 
 def _info(args: argparse.Namespace) -> None:
-    from coherl import envs
     from coherl.data import summary
+    from coherl.envs import roms
+    from coherl.support.messages import log
 
     selection, source = _selection(args), _source(args)
     flags.show(summary.summarize(source, selection, verify=args.verify), args)
-    if source.game:
-        envs.warn_of_other_rom(source.game, source.rom_md5)
+    if source.game and (mismatch := roms.mismatch(source.game, source.rom_md5)):
+        log.warning(mismatch)
 
 
 def _check(args: argparse.Namespace) -> int:

@@ -6,6 +6,7 @@ with a dataset for each game. The same command again skips what is finished and 
 """
 
 import argparse
+import dataclasses
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,6 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--base_dir", required=True, metavar="DIR", help="gets a folder for each run"
     )
     flags.add_settings(parser)
+    parser.add_argument(
+        "--allow_imports", action="store_true", help="import the modules that the data names"
+    )
     parser.add_argument(
         "--executor", choices=("local", "slurm"), default="local", help="default local"
     )
@@ -145,4 +149,5 @@ def _grid(args: argparse.Namespace) -> "Grid":
     values = flags.values(args) | {f"Slurm.{flag}": value for flag, value in given.items()}
     if args.pack:
         values["sweep.pack"] = args.pack
-    return grid.read(args.agent, args.gin_files, args.gin_bindings, values)
+    read = grid.read(args.agent, args.gin_files, args.gin_bindings, values)
+    return dataclasses.replace(read, allow_imports=args.allow_imports)

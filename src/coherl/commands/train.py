@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow_imports",
         action="store_true",
-        help="with --base_dir alone, import the modules that the run names",
+        help="import the modules that the data names, or with --base_dir alone, the run",
     )
 
 
@@ -32,4 +32,4 @@ def run(args: argparse.Namespace) -> None:
         flags.values(args),
         allow_imports=args.allow_imports,
     )
-    launch.train(loaded, base_dir)
+    launch.train(loaded, base_dir, allow_imports=args.allow_imports)

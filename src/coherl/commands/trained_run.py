@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_saved_run(parser)
+    parser.add_argument("--rom", metavar="PATH", help="play this ROM, or the game's in this folder")
     group = parser.add_argument_group("for Dopamine's checkpoints, which hold no settings")
     group.add_argument(
         "--game", metavar="G", help="default the one that the data or the path names"
@@ -35,6 +36,7 @@ def open_run(
         args.iteration,
         allow_imports=args.allow_imports,
         game=args.game,
+        rom=args.rom,
         gin=gin,
         likely_game=likely_game,
     )

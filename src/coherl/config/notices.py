@@ -15,7 +15,7 @@ from coherl.support.messages import log
 
 _ATARI_ONLY = {
     "Environment.sticky", "Environment.noop_frames", "Environment.full_action_set",
-    "Online.terminal_on_life_loss",
+    "Environment.max_pool", "Online.terminal_on_life_loss",
 }  # fmt: skip
 _CLOCKS = {"Online.update_period_steps", "Online.updates_per_period"}
 _MODES = {"Online", "Offline"}

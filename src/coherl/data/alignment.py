@@ -87,8 +87,8 @@ def as_recorded(source: Source, rewards: str | None) -> Source:
 
 def _checked(source: Source, rom: "RomPath", *, persist: bool) -> dict[str, Any]:
     # Only now, so that importing coherl.replay does not load the emulator.
-    from coherl import envs
     from coherl.data.checking import rewards
+    from coherl.envs import roms
 
     def check() -> dict[str, Any]:
         part = source
@@ -96,6 +96,6 @@ def _checked(source: Source, rom: "RomPath", *, persist: bool) -> dict[str, Any]
             part = source.sample(rewards.LONG_LOOK_SHARDS, rewards.LONG_LOOK_ROWS)
         return dataclasses.asdict(rewards.check_rewards(part, rom, persist=persist))
 
-    rom_md5 = source.game and envs.rom_md5(source.game, rom)
+    rom_md5 = source.game and roms.md5(source.game, rom)
     made_of = [rom_md5, importlib.metadata.version("ale-py"), persist]
     return cache.value(source, "check of the rewards", made_of, check)

@@ -159,6 +159,7 @@ def _commit(
     origin = source.protocol | {
         "converted_from": source.format,
         "rom_md5": source.rom_md5,
+        "spaces": source.spaces,
         "rewards": source.rewards,
         "camera": list(source.camera),
     }

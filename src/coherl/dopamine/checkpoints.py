@@ -1,5 +1,6 @@
 """The checkpoints of Dopamine's JAX agents: `checkpoints/ckpt.N`, each a pickle of a dict."""
 
+import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,15 @@ import numpy as np
 
 from coherl.dopamine import pickles
 from coherl.errors import require
+from coherl.support.messages import log
 
 Layers = dict[str, dict[str, np.ndarray]]  # {"Conv_0": {"kernel": ..., "bias": ...}, ...}
 
 _NUMBERED = re.compile(r"(ckpt|sentinel_\w+_complete)\.(\d+)")
 _LAYER = re.compile(r"([A-Za-z]+)_(\d+)")
+_FIRST_LAYER = "Conv_0"
+# Atari's pixels in [0, 1] have a typical size of 0.03 to 0.9, so those up to 255 have at least 7.
+_MIN_SIZE_OF_RAW_PIXELS = 2.5
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,11 @@ class DopamineWeights:
     path: Path
     # None if the agent was saved without Dopamine's runner, under an unnumbered name.
     iteration: int | None
-    layers: Layers  # of the online network
+    layers: Layers  # of the online network, for pixels that are divided by 255
+    steps: int | None  # of training, in the environment or offline
+    # The last two are known only from Adam's state.
+    updates: int | None
+    took_raw_pixels: bool | None  # whether it was trained on pixels from 0 to 255
 
 
 def recognize(path: Path) -> bool:
@@ -55,7 +64,36 @@ def read(path: Path, iteration: int | None = None) -> DopamineWeights:
     numbered = path.suffix[1:].isdecimal() and int(path.suffix[1:])
     found = (bundle.get("current_iteration"), numbered)
     iteration = next((number for number in found if type(number) is int), None)
-    return DopamineWeights(path, iteration, _layers(bundle["online_params"], path))
+    layers = _layers(bundle["online_params"], path)
+    updates, took_raw_pixels = _from_adam(bundle.get("optimizer_state"))
+    if took_raw_pixels:
+        layers = for_scaled_pixels(layers, path)
+    steps = bundle.get("training_steps")
+    steps = steps if type(steps) is int else None
+    return DopamineWeights(path, iteration, layers, steps, updates, took_raw_pixels)
+
+
+def for_scaled_pixels(layers: Layers, path: Path) -> Layers:
+    """The same function as that of a network that takes pixels from 0 to 255, for ours, which divides them."""
+    require(_FIRST_LAYER in layers, f"{path} has no convolutions, unlike the IQN of Le Lan et al.")
+    log.info(f"{path} was trained on pixels from 0 to 255. Scaling its first layer to match.")
+    first = layers[_FIRST_LAYER]
+    return layers | {_FIRST_LAYER: first | {"kernel": 255 * first["kernel"]}}
+
+
+def _from_adam(state: Any) -> tuple[int | None, bool | None]:
+    """The number of updates, and whether the pixels were raw.
+
+    A kernel's gradient is its bias's times the input. So their mean squares, which Adam keeps, tell the input's size.
+    """
+    updates = took_raw_pixels = None
+    with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
+        count, _, squares = state[0]
+        updates = int(count)
+        first = squares["params"][_FIRST_LAYER]
+        if of_bias := float(first["bias"].mean()):
+            took_raw_pixels = float(first["kernel"].mean()) / of_bias > _MIN_SIZE_OF_RAW_PIXELS**2
+    return updates, took_raw_pixels
 
 
 def _finished(run: Path) -> dict[int, Path]:

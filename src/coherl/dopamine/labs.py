@@ -50,7 +50,11 @@ AUTHORS = Lab({}, {"Offline.data": macros.REQUIRED, "Agent.penalty_scale": 0.062
 
 
 def is_theirs(statement: Import) -> bool:
-    return statement.module.partition(".")[0] in ("dopamine", _AUTHORS_PACKAGE)
+    return statement.module.partition(".")[0] == "dopamine" or is_authors(statement)
+
+
+def is_authors(statement: Import) -> bool:
+    return statement.module.partition(".")[0] == _AUTHORS_PACKAGE
 
 
 def names_atari_100k(statement: Import) -> bool:

@@ -87,8 +87,7 @@ def translate(preset: list[Statement], given: list[Statement]) -> tuple[list[Sta
         new for s in preset + given for new in (_apply(s, bound) if isinstance(s, _Theirs) else [s])
     ]
     notices = [
-        f"Warning: {name} has no effect, as in Dopamine: {reason}."
-        for name, reason in unread.items()
+        f"{name} has no effect, as in Dopamine: {reason}." for name, reason in unread.items()
     ]
     final = {statement.name: statement for statement in ours if isinstance(statement, Binding)}
     notices += _surprises(final, bound, lab, is_named)
@@ -275,4 +274,4 @@ def _surprises(
     ):
         yield "With noisy layers, epsilon is epsilon_train from the first step, as in 2021. Today's Dopamine uses 0."
     if bound.get("vmin") == 0 and comes_from("Categorical.v_min", ".vmin)", ".vmax)"):
-        yield "Warning: vmin = 0 means -vmax, as in Dopamine. For a support that starts at 0, bind Categorical.v_min."
+        yield "vmin = 0 means -vmax, as in Dopamine. For a support that starts at 0, bind Categorical.v_min."

@@ -4,9 +4,11 @@ Networks read uint8 as pixels and divide it by 255, so that type is kept for ima
 """
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -15,13 +17,13 @@ from coherl.errors import UserError
 
 _MIN_PICTURE_SIDE = 36  # no image has so many channels, and the Nature torso starts here
 
+# "pixels" is as "auto", but takes any uint8 grid for pixels. "as_given" does too, and moves or scales nothing else.
+LayoutName = Literal["auto", "pixels", "as_given"]
 Keys = tuple[Any, ...]  # the way to one entry of nested Dict and Tuple spaces
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Two layouts of one space differ in shape or type, so the `Spec` of a run or a dataset tells which it has."""
-
     name: str  # of the environment
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -43,27 +45,24 @@ class Layout:
             ) from error
 
 
-def layout(name: str, space: spaces.Space) -> Layout:
+def layout(name: str, space: spaces.Space, kind: LayoutName = "auto") -> Layout:
     """Images get their channels last. Anything else is flattened, with any pixels in it scaled to [0, 1]."""
-    plain = _plain(name, space)
-    entries = dict(_entries(space))
+    plain = _plain(name, space, scales_boards=kind != "auto")
+    entries = list(dict(_entries(space)).values())
+    if kind == "as_given":
+        return plain
     if isinstance(space, spaces.Box):
-        return _with_channels_last(plain, space)
-    if not any(map(_is_pixels, entries.values())):
+        return _with_channels_last(plain)
+    if not any(map(is_pixels, entries)):
         return plain
     if len(entries) == 1:
-        (image,) = entries.values()
-        lone = dataclasses.replace(plain, shape=image.shape or (), dtype=np.dtype(np.uint8))
-        return _with_channels_last(lone, image)
-    divisors = np.concatenate(
-        [
-            np.full(spaces.flatdim(entry), 255 if _is_pixels(entry) else 1, np.float32)
-            for entry in entries.values()
-        ]
-    )
+        shape = entries[0].shape or ()
+        return _with_channels_last(dataclasses.replace(plain, shape=shape, dtype=np.dtype("uint8")))
+    sizes = [spaces.flatdim(entry) for entry in entries]
+    divisors = np.repeat([255 if is_pixels(e) else 1 for e in entries], sizes).astype(np.float32)
     return Layout(
         name,
-        (1, *plain.shape),  # a row, which sets it apart from the unscaled vector of `first_layout`
+        (1, *plain.shape),  # a row, so that a `Spec` tells it from the unscaled vector
         plain.dtype,
         lambda observation: plain.arrange(observation) / divisors,
         f"{name} shows pixels beside other entries, so all are flattened, with the pixels divided by 255. "
@@ -71,23 +70,53 @@ def layout(name: str, space: spaces.Space) -> Layout:
     )
 
 
-def first_layout(name: str, space: spaces.Space) -> Layout:
-    """As the first release read every space, for the runs and datasets that it made."""
-    notice = (
-        f"Warning: this run or its data is from an earlier coherl, which read the images of {name} wrongly: with their "
-        "channels first, or unscaled. It keeps that layout, so do not compare it with new runs. "
-        "A new run, on newly recorded data if it is offline, reads them rightly."
+def notices(name: str, space: spaces.Space, kind: LayoutName) -> Iterator[str]:
+    """What a user should check about how these observations are read."""
+    found, usual = layout(name, space, kind), layout(name, space)
+    if found.notice:
+        yield found.notice
+    if (found.shape, found.dtype) != (usual.shape, usual.dtype):
+        yield (
+            f"With Environment.layout = {kind!r}, {name} is read as {found.dtype} {found.shape}. "
+            f"By default it is {usual.dtype} {usual.shape}, so the results do not compare."
+        )
+    is_picture = (
+        isinstance(space, spaces.Box) and len(space.shape) > 1 and (space.high == 255).all()
     )
-    return dataclasses.replace(_plain(name, space), notice=notice)
+    if is_picture and found.dtype == np.float32:
+        yield f"{name} shows values up to 255 as {space.dtype}, and only uint8 is scaled to [0, 1]."
 
 
-def _plain(name: str, space: spaces.Space) -> Layout:
+def is_observation(value: Any, space: spaces.Space) -> bool:
+    """Whether `value` is one observation of the space. A Box's bounds do not count."""
+    try:
+        for keys, entry in _entries(space):
+            found = functools.reduce(operator.getitem, keys, value)
+            if isinstance(entry, spaces.Box):
+                kinds = "biuf" if entry.dtype.kind == "f" else "biu"
+                fits = np.shape(found) == entry.shape and np.asarray(found).dtype.kind in kinds
+            else:
+                fits = found in entry
+            if not fits:
+                return False
+    except (LookupError, TypeError, ValueError):
+        return False
+    return True
+
+
+def is_pixels(space: spaces.Space) -> bool:
+    """A board of small counts may be uint8 too, and is left unscaled."""
+    if not isinstance(space, spaces.Box):
+        return False
+    return space.dtype == np.uint8 and len(space.shape) > 1 and bool((space.high == 255).all())
+
+
+def _plain(name: str, space: spaces.Space, *, scales_boards: bool) -> Layout:
     """A Box as it is, and anything else flattened. A Discrete becomes one-hot."""
     if isinstance(space, spaces.Box):
-        is_image = len(space.shape) > 1 and space.dtype in (np.uint8, np.bool_)
-        return Layout(
-            name, space.shape or (1,), np.dtype(space.dtype if is_image else np.float32), np.asarray
-        )
+        kept = (np.bool_, np.uint8) if scales_boards or is_pixels(space) else (np.bool_,)
+        dtype = space.dtype if len(space.shape) > 1 and space.dtype in kept else np.float32
+        return Layout(name, space.shape or (1,), np.dtype(dtype), np.asarray)
     for keys, entry in _entries(space):
         if not _has_fixed_size(entry):
             place = "".join(f"[{key!r}]" for key in keys)
@@ -103,11 +132,11 @@ def _plain(name: str, space: spaces.Space) -> Layout:
     )
 
 
-def _with_channels_last(plain: Layout, image: spaces.Space) -> Layout:
+def _with_channels_last(plain: Layout) -> Layout:
     """Moves a first axis of channels or stacked frames to the end, as PyTorch's layout and frame stacks need."""
     shape = plain.shape
     if len(shape) not in (3, 4) or shape[0] >= min(shape[1:3]):
-        return _with_notice_of_scale(plain, image)
+        return plain
     first, height, width, *colours = shape
     is_picture = min(height, width) >= _MIN_PICTURE_SIDE
     if not is_picture and (height != width or colours):
@@ -116,22 +145,13 @@ def _with_channels_last(plain: Layout, image: spaces.Space) -> Layout:
             "If the channels come first, move them in a wrapper."
         )
         return dataclasses.replace(plain, notice=notice)
-    moved = Layout(
+    return Layout(
         plain.name,
         (height, width, first * math.prod(colours)),
         plain.dtype,
         lambda observation: np.moveaxis(np.reshape(plain.arrange(observation), shape), 0, 2),
         f"Reading {plain.name}'s observations of {shape} as images of {height} x {width}, with the channels first.",
     )
-    return _with_notice_of_scale(moved, image)
-
-
-def _with_notice_of_scale(found: Layout, image: spaces.Space) -> Layout:
-    assert isinstance(image, spaces.Box)
-    if found.dtype == np.float32 and len(found.shape) > 1 and (image.high == 255).all():
-        notice = f"Warning: {found.name} shows values up to 255 as {image.dtype}, and only uint8 is scaled to [0, 1]."
-        return dataclasses.replace(found, notice=f"{found.notice or ''} {notice}".strip())
-    return found
 
 
 def _entries(space: spaces.Space, keys: Keys = ()) -> Iterator[tuple[Keys, spaces.Space]]:
@@ -144,13 +164,6 @@ def _entries(space: spaces.Space, keys: Keys = ()) -> Iterator[tuple[Keys, space
             yield from _entries(inner, (*keys, index))
     else:
         yield keys, space
-
-
-def _is_pixels(space: spaces.Space) -> bool:
-    """A board of small counts may be uint8 too, and is left unscaled."""
-    if not isinstance(space, spaces.Box):
-        return False
-    return space.dtype == np.uint8 and len(space.shape) > 1 and bool((space.high == 255).all())
 
 
 def _has_fixed_size(space: spaces.Space) -> bool:

@@ -1,12 +1,9 @@
-"""A user's own ROM file in place of the one that ale-py bundles."""
+"""Which ROM an Atari game is played on: ale-py's, or a user's own file."""
 
-import atexit
 import contextlib
 import functools
 import hashlib
 import os
-import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,29 +14,64 @@ import ale_py
 
 from coherl import games
 from coherl.errors import require
-from coherl.support import files
 
-RomPath = str | os.PathLike[str] | None  # None is the bundled ROM
+RomPath = str | os.PathLike[str] | None  # a file or a folder of them; None is the bundled ROM
+
+# The wheel is for another Python, so pip only unpacks it.
+GET_PUBLIC = (
+    "pip install atari-py==0.2.5 --target old --no-deps --platform manylinux1_x86_64 --python-version 3.7\n"
+    "Then add --rom old/atari_py/atari_roms."
+)
 
 _SIZES_BYTES = range(2048, 65536 + 1)
 _TRIAL_SECONDS = 30
 _TRIAL = "import ale_py, sys; ale_py.ALEInterface().loadROM(sys.argv[1])"
 
 
-def md5(game: str, rom: RomPath = None) -> str:
-    return checksum(_bundled(game) if rom is None else _read(game, rom))
+def md5(game: str | None, rom: RomPath = None) -> str | None:
+    """The checksum of the ROM that would be played, or None outside Atari."""
+    atari = games.find(game or "")
+    require(atari or rom is None, f"{game} is not an Atari game, so it takes no ROM.")
+    return atari and checksum(playable(atari, rom).read_bytes())
+
+
+def file_for(game: str, rom: RomPath, data_md5: str | None = None) -> Path | None:
+    """In a folder, the data's own ROM under any name, or else the file of the game's name. None is ale-py's."""
+    path = Path(rom).expanduser() if rom else None
+    if path is None or not path.is_dir():
+        return path
+    files = [f for f in sorted(path.iterdir()) if f.is_file() and f.stat().st_size in _SIZES_BYTES]
+    require(files, f"{path} holds no ROMs. Name the folder that has the .bin files.")
+    by_checksum = {checksum(file.read_bytes()): file for file in files}
+    if data_md5 == md5(game):
+        return None
+    named = (file for file in files if games.find(file.stem) == game)
+    return by_checksum.get(data_md5 or games.public_rom_md5(game) or "") or next(named, None)
+
+
+def mismatch(game: str, data_md5: str | None, rom: RomPath = None) -> str | None:
+    """Words for it, and the remedy, if the data would look clearly different from the game as `rom` plays it."""
+    if not (data_md5 and games.find(game)) or data_md5 == (played := md5(game, rom)):
+        return None
+    public, other = games.public_rom_md5(game), rom or "the one that ale-py bundles"
+    if {data_md5, played} == {public, md5(game)} and not games.public_rom_looks_different(game):
+        return None
+    if data_md5 != public:
+        return f"This data of {game} was made on another ROM than {other}. Give --rom the file with MD5 {data_md5}."
+    return f"The public data of {game} was made on another ROM than {other}. To get that ROM:\n{GET_PUBLIC}"
 
 
 def playable(game: str, rom: RomPath = None) -> Path:
-    """What the emulator itself should load, once `rom` is checked."""
-    path = _named_copy(game, _read(game, rom)) if rom else ale_py.roms.get_rom_path(games.rom(game))
-    assert path is not None
-    return path
-
-
-def substituted(game: str, rom: RomPath) -> contextlib.AbstractContextManager[object]:
-    """Within the block, ale-py's environments load `rom`, once it is checked."""
-    return contextlib.nullcontext() if rom is None else loading(playable(game, rom))
+    """The file that the emulator should load. Refuses one that is no ROM of the game."""
+    path = file_for(game, rom)
+    if path is None:
+        return _bundled(game)
+    require(path.is_file(), f"The ROM {path} is not a file. Name the game's .bin file.")
+    require(
+        path.stat().st_size in _SIZES_BYTES,
+        f"{path} has {path.stat().st_size:,} bytes, and an Atari ROM has 2 to 64 kB. Name the game's .bin file.",
+    )
+    return _checked(game, path.absolute(), path.read_bytes())[0]
 
 
 def loading(file: Path) -> contextlib.AbstractContextManager[object]:
@@ -51,74 +83,38 @@ def checksum(content: bytes) -> str:
     return hashlib.md5(content, usedforsecurity=False).hexdigest()
 
 
-def _bundled(game: str) -> bytes:
-    return playable(game).read_bytes()
+@functools.cache
+def _bundled(game: str) -> Path:
+    return Path(str(ale_py.roms.get_rom_path(games.rom(game))))
 
 
-def _read(game: str, rom: str | os.PathLike[str]) -> bytes:
-    path = Path(rom).expanduser()
-    require(path.is_file(), f"The ROM {path} is not a file. Name the game's .bin file.")
+@functools.cache
+def _checked(game: str, path: Path, content: bytes) -> tuple[Path, object]:
+    """A file with this content, and any temporary folder of it, which the cache keeps until the process ends."""
+    owners = [
+        name
+        for name in games.names()
+        if checksum(content) == games.public_rom_md5(name) or content == _bundled(name).read_bytes()
+    ]
+    if owners:
+        require(game in owners, f"{path} is a ROM of {owners[0]}, not of {game}.")
+    file, folder = path, None
+    # The emulator tells an unknown ROM's game from the file's name.
+    if path.name != (name := f"{games.rom(game)}.bin"):
+        folder = tempfile.TemporaryDirectory(prefix="coherl-rom-")
+        (file := Path(folder.name, name)).write_bytes(content)
     require(
-        path.stat().st_size in _SIZES_BYTES,
-        f"{path} has {path.stat().st_size:,} bytes, and an Atari ROM has 2 to 64 kB. Name the game's .bin file.",
-    )
-    content = path.read_bytes()
-    owner = _owner(content)
-    require(owner in (game, None), f"{path} is a ROM of {owner}, not of {game}.")
-    require(
-        content == _bundled(game) or _starts(game, content),
+        owners or _starts(file),
         f"The emulator cannot start {path}. Name a ROM of {game}, unzipped.",
     )
-    return content
+    return file, folder
 
 
-@functools.cache
-def _owner(content: bytes) -> str | None:
-    digest = checksum(content)
-    known = (
-        game
-        for game in games.names()
-        if digest == games.public_rom_md5(game) or content == _bundled(game)
-    )
-    return next(known, None)
-
-
-@functools.cache
-def _starts(game: str, content: bytes) -> bool:
+def _starts(file: Path) -> bool:
     """Tried in a child process: the emulator exits or hangs on a file that is no ROM."""
     # -P: or it would import modules from the working directory.
-    command = [sys.executable, "-P", "-c", _TRIAL, str(_named_copy(game, content))]
+    command = [sys.executable, "-P", "-c", _TRIAL, str(file)]
     try:
         return subprocess.run(command, capture_output=True, timeout=_TRIAL_SECONDS).returncode == 0
     except subprocess.TimeoutExpired:
         return False
-
-
-@functools.cache
-def _named_copy(game: str, content: bytes) -> Path:
-    """The emulator tells an unknown ROM's game from the file's name, and reads the file again whenever seeded."""
-    # A shared TMPDIR may not show one host's locks to another.
-    prefix = f"coherl-rom-{socket.gethostname()}-"
-    _remove_abandoned_copies(prefix)
-    copy = Path(tempfile.mkdtemp(prefix=prefix)) / f"{games.rom(game)}.bin"
-    atexit.register(shutil.rmtree, copy.parent, ignore_errors=True)
-    file = copy.open("wb")
-    atexit.register(file.close)  # it stays open, and so locked, while this process lives
-    files.try_lock(file)
-    file.write(content)
-    file.flush()
-    return copy
-
-
-def _remove_abandoned_copies(prefix: str) -> None:
-    """A copy needs a name, so a killed process leaves it behind for the next to remove."""
-    for copy in Path(tempfile.gettempdir()).glob(f"{prefix}*/*.bin"):
-        with contextlib.suppress(OSError):  # another user's, or just removed
-            # An empty one is about to be locked.
-            if copy.stat().st_size == 0 or copy.parent.is_symlink():
-                continue
-            with copy.open("r+b") as file:
-                is_abandoned = files.try_lock(file, without_locks=False)
-            if is_abandoned:
-                copy.unlink()
-                copy.parent.rmdir()

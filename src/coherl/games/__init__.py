@@ -46,10 +46,12 @@ def names() -> list[str]:
 def find(name: str) -> str | None:
     """The name that DQN-Replay and the paper use for an Atari game, or None if `name` is not one.
 
-    >>> [find(name) for name in ("ms_pacman", "JamesBond", "ALE/Pong-v5", "MinAtar/Breakout-v1")]
+    >>> [find(name) for name in ("ms_pacman", "JamesBond", "ALE/Pong-v5", "Blackjack-v1")]
     ['MsPacman', 'Jamesbond', 'Pong', None]
     """
-    return _by_letters().get(_letters(_parts_of_id(name)["game"]))
+    parts = _parts_of_id(name)
+    is_ales = parts["version"] in (None, *_STICKY_BY_VERSION)
+    return _by_letters().get(_letters(parts["game"])) if is_ales else None
 
 
 def sticky_of_id(name: str) -> float | None:
@@ -81,6 +83,11 @@ def rom(game: str) -> str:
 def public_rom_md5(game: str) -> str | None:
     """The ROM that made DQN-Replay and RL Unplugged, which is atari-py 0.2.5's, if that had the game."""
     return _table("games")[game].get("public_md5")
+
+
+def public_rom_looks_different(game: str) -> bool:
+    """Whether that ROM and ale-py's differ in over 3% of the pixels of random play."""
+    return _table("games")[game].get("public_looks_different", False)
 
 
 def spec(game: str, *, full_action_set: bool = False) -> Spec:

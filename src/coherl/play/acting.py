@@ -55,18 +55,8 @@ class Player:
         self._start(np.random.default_rng(seed))
 
     def _start(self, rng: np.random.Generator) -> None:
-        environment = self._environment
-        assert environment.game is not None
         with _MAKING:
-            self._env: Any = envs.make(
-                environment.game,
-                sticky=environment.sticky,
-                max_episode_steps=environment.max_episode_steps,
-                autoreset_mode=AutoresetMode.SAME_STEP,
-                rom=environment.rom,
-                noop_frames=environment.noop_frames,
-                full_action_set=environment.full_action_set,
-            )
+            self._env: Any = envs.start(self._environment, autoreset_mode=AutoresetMode.SAME_STEP)
         self.has_thread = hasattr(self._env, "recv")
         self.num_actions = int(self._env.single_action_space.n)  # type: ignore[attr-defined]
         self.observation = envs.reset(self._env, rng)[0]  # [stack, *frame]

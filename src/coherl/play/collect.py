@@ -10,6 +10,7 @@ from coherl.backend import seeds
 from coherl.data import dataset, store
 from coherl.data.formats.native import Native
 from coherl.data.rows import CUT, FINAL, Columns, Rows
+from coherl.envs import roms
 from coherl.play import acting
 from coherl.settings import Environment
 from coherl.support import files, progress
@@ -29,7 +30,7 @@ def collect(
 ) -> None:
     """Records exactly `steps` steps, episode after episode. Without `greedy` the policy is uniform."""
     assert environment.game is not None
-    spec = envs.spec(environment.game, full_action_set=environment.full_action_set)
+    spec = envs.spec(environment)
     with (
         files.new_folder(folder) as draft,
         store.Writer(draft, spec, environment.game) as writer,
@@ -47,7 +48,7 @@ def temporary(
 ) -> dataset.Dataset:
     """The play that `collect` would record, without a folder that would have to be removed."""
     assert environment.game is not None
-    spec = envs.spec(environment.game, full_action_set=environment.full_action_set)
+    spec = envs.spec(environment)
     with store.TemporaryWriter(spec, environment.game) as writer:
         writer.commit(_record(writer, environment, steps, seed, greedy, epsilon))
         return dataset.from_source(Native(Path("play"), writer.stored()), percent=100)
@@ -86,7 +87,7 @@ def _record(
 def protocol(environment: Environment) -> dict[str, Any]:
     """How the play was set up, for a dataset's origin. A checksum stands for the ROM, whose path is private."""
     shared = {name: value for name, value in vars(environment).items() if name != "rom"}
-    return shared | {"rom_md5": envs.rom_md5(str(environment.game), environment.rom)}
+    return shared | {"rom_md5": roms.md5(environment.game, environment.rom)}
 
 
 def write_episode(writer: store.Writer, episode: list[acting.Step]) -> None:

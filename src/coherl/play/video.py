@@ -49,16 +49,7 @@ def record(
             step = player.receive()
             actions.append(step.action)
             score += step.reward
-    screens = envs.screens(
-        str(environment.game),
-        environment.sticky,
-        environment.max_episode_steps,
-        replay_rng,
-        actions,
-        rom=environment.rom,
-        noop_frames=environment.noop_frames,
-        full_action_set=environment.full_action_set,
-    )
+    screens = envs.screens(environment, replay_rng, actions)
     write = _write_gif if path.suffix.lower() == ".gif" else _write_mp4
     with files.staged_file(path) as partial:
         write(partial, map(Image.fromarray, screens))

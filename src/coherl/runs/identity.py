@@ -22,18 +22,18 @@ EVALUATION = (
     "Evaluation.max_envs",
 )
 
-# These do not change what is learned. The data and the ROM may move, since their checksums are compared.
+# These do not change what is learned. Of the data, the ROM and the layout, checksums and shapes are compared.
 FREE = frozenset({
     "Run.iterations", "Run.keep_checkpoints", "Run.keep_weights_every", "Run.keep_final_replay", "Run.require_gpu",
     "Run.wandb", "Probe.layers",
     "Offline.placement", "Offline.device_bytes", "Offline.dispatch_updates",
     "Run.allow_missing_shards",
-    "Environment.rom", *DATA_PATHS, *EVALUATION,
+    "Environment.rom", "Environment.layout", *DATA_PATHS, *EVALUATION,
 })  # fmt: skip
 
 # The runs of one group in a report may also differ in these. It compares their data, ROMs and specs by content.
 _POOLED = frozenset({
-    "Run.seed", "Environment.game", "Environment.env_spec", "Environment.layout", "Online.log_experience",
+    "Run.seed", "Environment.game", "Environment.env_spec", "Online.log_experience",
 })  # fmt: skip
 _NOT_POOLED = frozenset({"Evaluation.epsilon"})  # it is free, but changes what a return means
 

@@ -36,6 +36,7 @@ class Grid:
     # Each applies on top of every point of the axes; a single empty one if none are given.
     arms: list[Point]
     pack_runs: int = 1  # the most that train in one process
+    allow_imports: bool = False  # of the environments that the datasets name
 
     @property
     def swept(self) -> dict[str, Binding]:

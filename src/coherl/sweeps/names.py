@@ -21,7 +21,7 @@ def name(settings: Settings, agent: str, further: dict[str, Any]) -> str:
     >>> name(Settings(environment=Environment("Pong")), "iqn", {"Adam.learning_rate": 1e-4})
     'iqn_Pong_alpha=0_seed=0_Adam.learning_rate=0.0001'
     """
-    game = _UNSAFE.sub("-", str(settings.environment.game).rpartition(":")[2])
+    game = _UNSAFE.sub("-", (settings.environment.game or "data").rpartition(":")[2])
     values = {"alpha": settings.run.alpha, "seed": settings.run.seed, **further}
     labels = [f"{key}={_label(value)}" for key, value in values.items()]
     whole = "_".join([agent, game, *labels])

@@ -5,21 +5,34 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from coherl import envs, games
-from coherl.agents import core
+from coherl.agents import Agent, Categorical, FixedQuantile, core
 from coherl.batch import Spec
-from coherl.config import building
+from coherl.config import building, parts
 from coherl.data import formats
-from coherl.dopamine import table, translation
-from coherl.dopamine.checkpoints import DopamineWeights
+from coherl.dopamine import labs, table, translation
+from coherl.dopamine.checkpoints import DopamineWeights, Layers, for_scaled_pixels
 from coherl.errors import UserError, require
 from coherl.gin_text import syntax
-from coherl.settings import Settings
+from coherl.settings import Environment, Settings
 from coherl.support.messages import log
 
 _WHERE = "the checkpoint"
+# 100,000, and the ends of the episodes that overran. An iteration of the usual protocol has 250,000.
+_MAX_STEPS_OF_ATARI_100K = 200_000
+_DER_WARMUP = range(1300, 1602)  # steps; it is of 1,600 rows, which include each episode's padding
+
+
+class Fitted(NamedTuple):
+    settings: Settings
+    spec: Spec
+    layers: Layers
+    cannot_play: str | None  # why not, if the rules that it was trained under are in doubt
 
 
 def fit(
@@ -27,7 +40,7 @@ def fit(
     gin: list[syntax.Statement],
     game: str | None,
     likely_game: str | None,
-) -> tuple[Settings, Spec]:
+) -> Fitted:
     """Tries each of Dopamine's agents at its defaults, with `gin` on top.
 
     Args:
@@ -38,33 +51,95 @@ def fit(
     """
     if game:  # as a binding, so that an id such as PongNoFrameskip-v4 sets sticky actions
         gin = [*gin, syntax.Binding.of("Environment.game", game, syntax.FLAGS)]
-    gin = [
-        *gin,
-        syntax.Binding.of("Offline.data", None, _WHERE),
-    ]  # an offline file would ask for it
+    gin = [*gin, syntax.Binding.of("Offline.data", None, _WHERE)]  # an offline file asks for it
     bound_game = _built("jax_dqn", {}, gin).settings.environment.game
     game = envs.resolve(game or _unstated_game(checkpoint.path, bound_game, likely_game))
+    settings, spec = _by_shapes(checkpoint, gin, game)
+    environment, agent, doubt = settings.environment, settings.agent, None
+    if _tells_protocol(gin, bound_game) or _is_of_usual_protocol(checkpoint, agent):
+        pass
+    elif _is_of_der(checkpoint, agent):
+        environment = dataclasses.replace(environment, sticky=0.0, noop_frames=30)
+    else:
+        doubt = (
+            f"{checkpoint.path} may be of Atari-100k, which has no sticky actions, and does not tell.\n"
+            "Give the --gin_files that it was trained with, such as DrQ_eps.gin, or bind Environment.sticky."
+        )
+    sticky = "" if doubt else f", with sticky actions at {environment.sticky}"
+    log.info(f"Taking {checkpoint.path} as a {_kind(agent)} on {game}{sticky}.")
+    settings = dataclasses.replace(settings, environment=environment)
+    return Fitted(settings, spec, _layers(checkpoint, gin, agent), doubt)
+
+
+def require_dopamines_head(path: str, config: building.Config) -> None:
+    """For a run that starts from a checkpoint whose shapes fit it. Unless told, that has Dopamine's usual head."""
+    head, binding = config.settings.agent.head, config.binding("Agent.head")
+    if binding and binding.dopamine_name:
+        return  # the run has the checkpoint's own gin file
+    usual: Any = {1: head, 51: Categorical()}.get(head.outputs_per_action, FixedQuantile())
+    edges = [(getattr(each, "v_min", None), getattr(each, "v_max", None)) for each in (head, usual)]
+    require(
+        type(head).q_values is type(usual).q_values and edges[0] == edges[1],
+        f"--init_from {path} is taken to have Dopamine's head for its shapes, {usual}, and this run has {head}.\n"
+        "Give this run that head, or the --gin_files that the checkpoint was trained with.",
+    )
+
+
+def _by_shapes(
+    checkpoint: DopamineWeights, gin: list[syntax.Statement], game: str
+) -> tuple[Settings, Spec]:
     for name, changes in _networks():
         try:
             candidate = _built(name, changes, gin)
-        except UserError:  # the user's settings are sound, so they rule this one out
+        except UserError:  # the user's settings are valid, so they rule this one out
             continue
         environment = dataclasses.replace(candidate.settings.environment, game=game)
-        spec = envs.spec(game, full_action_set=environment.full_action_set)
-        settings = candidate.with_torso(spec).settings
-        params = core.network_shapes(settings.agent, spec).params
-        if _shapes(params["params"]) == _shapes(checkpoint.layers):
-            log.info(
-                f"Taking {checkpoint.path} as a {_kind(settings.agent)} on {game}, "
-                f"with sticky actions at {environment.sticky}."
-            )
-            return dataclasses.replace(settings, environment=environment), spec
+        spec = envs.spec(environment)
+        settings = dataclasses.replace(candidate.with_torso(spec).settings, environment=environment)
+        params = core.network_shapes(settings.agent, spec).params["params"]
+        if jax.tree.map(np.shape, params) == jax.tree.map(np.shape, checkpoint.layers):
+            return settings, spec
     outputs = [layer["bias"].size for layer in checkpoint.layers.values() if "bias" in layer][-1:]
     raise UserError(
         f"{checkpoint.path} has {len(checkpoint.layers)} layers and {sum(outputs)} outputs, which fits no network "
-        f"of Dopamine's for {game} and its {envs.spec(game).num_actions} actions.\n"
+        f"of Dopamine's for {game} and its {envs.spec(Environment(game)).num_actions} actions.\n"
         "Check --game, or give the --gin_files and --gin_bindings that it was trained with."
     )
+
+
+def _tells_protocol(gin: list[syntax.Statement], game: str | None) -> bool:
+    """Whether the user has given a whole file of Dopamine's, or has set sticky actions."""
+    telling = ("agent_name", "sticky_actions", "sticky")
+    return games.sticky_of_id(game or "") is not None or any(
+        labs.is_theirs(s) if isinstance(s, syntax.Import) else s.parameter in telling for s in gin
+    )
+
+
+def _is_of_usual_protocol(checkpoint: DopamineWeights, agent: Agent) -> bool:
+    """Atari-100k's runs are short, and update at every step after a warm-up. An offline run has no warm-up."""
+    steps, updates = checkpoint.steps or 0, checkpoint.updates or 0
+    if steps > _MAX_STEPS_OF_ATARI_100K:
+        return True
+    return _kind(agent) != table.FULL and (updates <= steps / 2 or updates == steps)
+
+
+def _is_of_der(checkpoint: DopamineWeights, agent: Agent) -> bool:
+    """By its noisy layers and its warm-up. DrQ.gin and DrQ_eps.gin differ in epsilon, which leaves no trace."""
+    steps_without_update = (checkpoint.steps or 0) - (checkpoint.updates or 0)
+    return bool(agent.dense_layer and checkpoint.updates) and steps_without_update in _DER_WARMUP
+
+
+def _layers(checkpoint: DopamineWeights, gin: list[syntax.Statement], agent: Agent) -> Layers:
+    """The IQN of Le Lan et al. does not divide pixels by 255. Adam's state shows that, and so does their file."""
+    is_theirs = any(isinstance(s, syntax.Import) and labs.is_authors(s) for s in gin)
+    if checkpoint.took_raw_pixels or not (is_theirs and _kind(agent) == table.IQN):
+        return checkpoint.layers
+    require(
+        checkpoint.took_raw_pixels is None,
+        f"{checkpoint.path} was trained on pixels divided by 255, unlike the IQN of Le Lan et al. "
+        "Give the --gin_files that it was trained with, or none.",
+    )
+    return for_scaled_pixels(checkpoint.layers, checkpoint.path)
 
 
 def _networks() -> Iterator[tuple[str, dict[str, Any]]]:
@@ -83,19 +158,11 @@ def _built(name: str, changes: dict[str, Any], gin: list[syntax.Statement]) -> b
     return building.build(translation.translate([], [*first, *gin])[0])
 
 
-def _kind(agent: core.Agent) -> str:
+def _kind(agent: Agent) -> str:
     if agent.dense_layer or agent.output_layer:
         return table.FULL
-    fitting = (
-        k for k, head in table.HEADS.items() if isinstance(agent.head, building.BUILT_IN[head])
-    )
+    fitting = (k for k, head in table.HEADS.items() if isinstance(agent.head, parts.BUILT_IN[head]))
     return next(fitting, type(agent.head).__name__)
-
-
-def _shapes(layers: core.Params) -> dict[str, dict[str, tuple[int, ...]]]:
-    return {
-        name: {part: array.shape for part, array in layer.items()} for name, layer in layers.items()
-    }
 
 
 def _unstated_game(path: Path, bound: str | None, likely: str | None) -> str:

@@ -2,11 +2,10 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from coherl import envs, games, probe
+from coherl import games, probe
 from coherl.agents import RandomShift, core, torsos
 from coherl.batch import Spec
 from coherl.config import notices, parts
@@ -20,12 +19,7 @@ from coherl.runs import logged, tracking
 from coherl.runs.folder import RunFolder
 from coherl.settings import Settings
 from coherl.support.messages import log
-from coherl.training import probing
-
-# A sweep checks many runs of each game.
-_warn_of_other_rom_once = functools.cache(envs.warn_of_other_rom)
-_check_bundled_rom_once = functools.cache(envs.rom_md5)
-
+from coherl.training import environments, probing
 
 _ATARI_SUPPORT = (-10, 10)
 
@@ -36,6 +30,7 @@ class Inputs:
         Config  # with the game's standard name, the data's protocol, the torso, and absolute paths
     )
     spec: Spec
+    spaces: dict[str, Any] | None  # see `OwnSpaces.record`
     data: Source | None
     probe_data: Source | None
 
@@ -48,14 +43,14 @@ def check(
     config: Config,
     open_source: Callable[[str], Source] = formats.open_source,
     *,
-    begun_with: Spec | None = None,
+    allow_imports: bool = False,
 ) -> Inputs:
     """Opens the data's headers, settles what depends on the game or the data, and refuses whatever cannot work.
 
     Args:
         config: as the user gave it, with any defaults that a stored run keeps.
         open_source: opens a dataset.
-        begun_with: the shapes that the run has trained on, if it is being resumed.
+        allow_imports: whether the data's environment may be of any module.
     """
     settings = config.settings
     offline, probed = settings.offline, settings.probe
@@ -68,42 +63,18 @@ def check(
     for source in filter(None, (data, probe_data)):
         if not settings.run.allow_missing_shards:
             formats.require_all_shards(source, "bind Run.allow_missing_shards = True")
-    name = settings.environment.game or (data and data.game)
-    require(
-        name,
-        f"The data in {offline.data} does not tell its game. Add --game."
-        if data
-        else "Name a --game, or give --data.",
-    )
-    # A name from a dataset is not the user's own word, so it must not import a module.
-    require(
-        settings.environment.game or ":" not in str(name),
-        f"The data is from {name}, which needs a module imported. Allow that with --game {name}.",
-    )
-    game = envs.resolve(str(name))
-    if data:
-        config = _with_protocol(config, data, game)
-        settings = config.settings
-    if recorded := begun_with or (data and data.spec):
-        game = envs.as_recorded(game, recorded)
-    spec, remarks = envs.examine(game, full_action_set=settings.environment.full_action_set)
-    for notice in (*remarks, *_of_growing_log(data), *_of_growing_log(probe_data)):
+    config, spec, spaces, data = environments.settle(config, data, allow_imports=allow_imports)
+    settings = config.settings
+    if probe_data:
+        probe_data = environments.for_game(probe_data, settings.environment, spec)
+    for notice in (*_of_growing_log(data), *_of_growing_log(probe_data)):
         log.info(notice)
-    rom = _absolute(settings.environment.rom)
-    if rom:
-        envs.rom_md5(game, rom)
-    else:
-        _check_bundled_rom_once(game)
-    if data:
-        data = for_game(data, game, spec)
-        _require_same_actions(data, game, spec)
-        _warn_of_other_rom_once(game, data.rom_md5, rom)
     is_small_grid = isinstance(torsos.default_torso(spec), torsos.GridTorso)
     if is_small_grid and isinstance(settings.agent.augmentation, RandomShift):
         # Its default suits Atari's 84 pixels, and would push much of the grid out of view.
         config = config.unless_chosen({"RandomShift.pad_pixels": 1}, "the frames' size")
     agent = config.with_torso(spec).settings.agent
-    _require_support(config, game)
+    _require_support(config, settings.environment.game or "this data")
     settings.require_countable()
     if _has_users_parts(agent):  # ours need no trial, which would slow the check of a large sweep
         logged.require_new(core.scalar_names(agent, spec))
@@ -115,13 +86,12 @@ def check(
     settings = dataclasses.replace(
         settings,
         run=dataclasses.replace(settings.run, init_from=_absolute(settings.run.init_from)),
-        environment=dataclasses.replace(settings.environment, game=game, rom=rom),
         agent=agent,
         offline=dataclasses.replace(offline, data=_absolute(offline.data), align_rewards=aligns),
         probe=dataclasses.replace(probed, data=_absolute(probed.data)),
     )
     config = dataclasses.replace(config, settings=settings)
-    return Inputs(config, spec, data, probe_data and for_game(probe_data, game, spec))
+    return Inputs(config, spec, spaces, data, probe_data)
 
 
 def require_named_agent(config: Config) -> None:
@@ -137,21 +107,6 @@ def require_named_agent(config: Config) -> None:
             f"The gin files make this a run of {found}, and --agent names {named}.\n"
             "Drop --agent, or give only files that suit any agent, such as offline.gin."
         )
-
-
-def _with_protocol(config: Config, data: Source, game: str) -> Config:
-    """An agent is scored as its data was played, unless the user has chosen otherwise."""
-    recorded = {f"Environment.{name}": value for name, value in data.protocol.items()}
-    fitted = config.unless_chosen({"Environment.game": game} | recorded, f"the data in {data.path}")
-    before, after = config.settings.environment, fitted.settings.environment
-    for name, value in data.protocol.items():
-        if getattr(after, name) != value:
-            log.warning(
-                f"the data has Environment.{name} = {value!r}, and this run {getattr(after, name)!r}."
-            )
-        elif getattr(before, name) != value:
-            log.info(f"Taking Environment.{name} = {value!r} from the data.")
-    return fitted
 
 
 def _require_support(config: Config, game: str) -> None:
@@ -174,33 +129,6 @@ def _require_support(config: Config, game: str) -> None:
         is_chosen or is_kept or is_the_heads_own or is_for_game,
         f"{name} can only predict values in [{head.v_min:g}, {head.v_max:g}], a range that was not chosen for {game}.\n"
         f"Bind {name}.v_min and {name}.v_max to the lowest and the highest discounted return.",
-    )
-
-
-def for_game(source: Source, game: str, spec: Spec) -> Source:
-    """The source, told its game if it did not know. Refuses data of another game, or with other frames."""
-    require(
-        source.game is None or source.game.rpartition(":")[2] == game.rpartition(":")[2],
-        f"The data in {source.path} is from {source.game}, not {game}. Change --game or the data.",
-    )
-    source = source.of_game(game)
-    # The probe reads no actions, so Atari's may be from either set.
-    actions = source.spec.num_actions if games.find(game) else spec.num_actions
-    require(
-        source.spec == dataclasses.replace(spec, num_actions=actions),
-        f"The data in {source.path} has {source.spec}, but the run sees {game} as {spec}. Record the data again.",
-    )
-    return source
-
-
-def _require_same_actions(data: Source, game: str, spec: Spec) -> None:
-    recorded, advice = data.spec.num_actions, "Record the data again."
-    for is_full in (True, False):
-        if games.find(game) and games.spec(game, full_action_set=is_full).num_actions == recorded:
-            advice = f"Bind Environment.full_action_set = {is_full}."
-    require(
-        recorded == spec.num_actions,
-        f"The data in {data.path} has {recorded} actions, but the run gives {game} {spec.num_actions}. {advice}",
     )
 
 

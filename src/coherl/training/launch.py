@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from coherl import config
-from coherl.batch import Spec
 from coherl.config import notices
 from coherl.config.building import Config
 from coherl.errors import UserError, require
@@ -39,11 +38,15 @@ def configure(
 
 
 def train(
-    loaded: Config, base_dir: Path, on_iteration: Callable[[Metrics], object] | None = None
+    loaded: Config,
+    base_dir: Path,
+    on_iteration: Callable[[Metrics], object] | None = None,
+    *,
+    allow_imports: bool = False,
 ) -> list[Metrics]:
     """Checks the inputs, then starts or resumes the run in `base_dir`."""
-    asked = dataclasses.replace(request(loaded, base_dir), on_iteration=on_iteration)
-    (outcome,) = packs.train([asked])
+    asked = request(loaded, base_dir, allow_imports=allow_imports)
+    (outcome,) = packs.train([dataclasses.replace(asked, on_iteration=on_iteration)])
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
@@ -54,26 +57,23 @@ def train_together(runs: Sequence[tuple[Config, Path]]) -> list[list[Metrics] | 
 
     What would stop all of them, such as unreadable data, may be raised instead.
     """
-    requests = [request(loaded, base_dir) for loaded, base_dir in runs]
+    # The sweep has checked what each run's data would import.
+    requests = [request(loaded, base_dir, allow_imports=True) for loaded, base_dir in runs]
     require(
         len({packs.pack_key(each.inputs.settings) for each in requests}) == 1,
         "Runs that train together may differ only in the settings of Run, such as the seed and alpha.",
     )
-    outcomes: dict[RunFolder, list[Metrics] | Exception] = {}
-    for spec in dict.fromkeys(each.inputs.spec for each in requests):
-        alike = [each for each in requests if each.inputs.spec == spec]
-        outcomes.update(zip([each.folder for each in alike], packs.train(alike), strict=True))
-    return [outcomes[each.folder] for each in requests]
+    return packs.train(requests)
 
 
-def request(loaded: Config, base_dir: Path) -> Request:
+def request(loaded: Config, base_dir: Path, *, allow_imports: bool = False) -> Request:
     folder = RunFolder(base_dir)
     stored = _stored(folder)
     if stored:
         loaded = loaded.keeping(stored["defaults"])
     else:
         inputs.require_named_agent(loaded)
-    checked = inputs.check(loaded, begun_with=stored and Spec(**stored["spec"]))
+    checked = inputs.check(loaded, allow_imports=allow_imports)
     in_force, is_offline = checked.config, checked.settings.is_offline
     notices.warn_of_idle([notices.reasons(in_force, loaded.typed, is_offline=is_offline)])
     return Request(checked, folder, in_force.bindings(), in_force.text(), in_force.preset())

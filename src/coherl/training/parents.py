@@ -17,6 +17,7 @@ from coherl.errors import UserError, require
 from coherl.gin_text.syntax import from_text, references_in
 from coherl.runs import checkpoints, identity
 from coherl.runs.folder import RunFolder
+from coherl.training import fitting
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ def read(config: Config, spec: Spec) -> Parent:
         )
     if record.get("settings"):
         _require_same_outputs(path, record["settings"], config)
+    else:
+        fitting.require_dopamines_head(path, config)
     params = jax.tree.unflatten(jax.tree.structure(like), [stored[name] for name in wanted])
     return Parent(params, record)
 

@@ -5,13 +5,16 @@ import secrets
 from typing import Any
 
 from coherl import envs
+from coherl.batch import Spec
 from coherl.data.formats.source import Source, stamp
+from coherl.envs import roms
 from coherl.errors import require
+from coherl.gin_text.syntax import from_text
 from coherl.learners import devices
 from coherl.replay import Dataset
 from coherl.runs import attempts, checkpoints, identity
 from coherl.runs.folder import RunFolder
-from coherl.settings import Settings
+from coherl.settings import Environment, Settings
 from coherl.support.messages import log
 from coherl.training.inputs import Inputs
 
@@ -60,7 +63,7 @@ def describe(
     inputs: Inputs, dataset: Dataset | None, probed: Dataset | None, bindings: identity.Bindings
 ) -> Record:
     settings = inputs.settings
-    game = str(settings.environment.game)
+    game = settings.environment.game
     probe_source = None
     if settings.probe.states:
         probe_source = "own play" if probed is None else "dataset"
@@ -68,7 +71,8 @@ def describe(
         "mode": "offline" if settings.is_offline else "online",
         "game": game,
         "spec": dataclasses.asdict(inputs.spec),
-        "rom_md5": envs.rom_md5(game, settings.environment.rom),
+        "spaces": inputs.spaces,
+        "rom_md5": roms.md5(game, settings.environment.rom),
         "dataset": _data_record(dataset, inputs.data),
         "probe_dataset": _data_record(probed, inputs.probe_data or inputs.data),
         "probe_source": probe_source,
@@ -90,8 +94,8 @@ def with_attempt(
     changes = identity.differences(earlier["settings"], bindings) if earlier else {}
     before = earlier["attempts"] if earlier else []
     modules = identity.user_modules(bindings)
-    if of_game := envs.users_module(described["game"]):
-        modules.append(of_game)
+    recorded = {name: from_text(bindings[f"Environment.{name}"]) for name in ("game", "env_spec")}
+    modules += envs.users_modules(Environment(**recorded))
     now = attempts.begin(iteration, devices.as_record(device), modules, changes)
     log.info(f"{label}Training on {devices.in_words(device)}.")
     if device.platform == "cpu" and (warning := devices.idle_gpu_warning()):
@@ -126,15 +130,20 @@ def require_same_inputs(before: Record, now: Record, folder: RunFolder) -> None:
             f"{is_now.get('path', own_play)} now holds other data.\nGive the same data, or choose a new --base_dir.",
         )
     require(
-        before["rom_md5"] == now["rom_md5"],
+        Spec(**before["spec"]) == Spec(**now["spec"]),
+        f"{folder.path} was started on {Spec(**before['spec'])}, and now has {Spec(**now['spec'])}.",
+    )
+    has_not_played = before["mode"] == "offline" and before["settings"]["Evaluation.steps"] == "0"
+    require(
+        has_not_played or before["rom_md5"] == now["rom_md5"],
         f"{folder.path} was started with another ROM of {now['game']}.",
     )
 
 
 def _data_record(dataset: Dataset | None, source: Source | None) -> Record | None:
-    return (
-        None if dataset is None or source is None else dataset.record() | {"stamp": stamp(source)}
-    )
+    if dataset is None or source is None:
+        return None
+    return dataset.record() | {"stamp": stamp(source), "rom_md5": source.rom_md5}
 
 
 def _require_nothing_to_overwrite(folder: RunFolder, settings: Settings) -> None:

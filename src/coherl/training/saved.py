@@ -18,6 +18,8 @@ from coherl.batch import Spec
 from coherl.config import building, notices, parts
 from coherl.config import objects as python_objects
 from coherl.dopamine import checkpoints as dopamine_checkpoints
+from coherl.envs import env_specs, general
+from coherl.envs.own_spaces import OwnSpaces
 from coherl.errors import UserError, require
 from coherl.gin_text import syntax
 from coherl.play import acting, evaluate
@@ -26,7 +28,7 @@ from coherl.runs import checkpoints, identity
 from coherl.runs.folder import RunFolder
 from coherl.settings import Environment, Evaluation, Settings
 from coherl.support.messages import log
-from coherl.training import fitting
+from coherl.training import environments, fitting
 
 ALLOW = "If you trust the run, add --allow_imports (in Python, allow_imports=True)."
 
@@ -42,6 +44,7 @@ class SavedRun:
     iteration: int | None
     params: core.Params
     allow_imports: bool
+    cannot_play: str | None = None  # why not
 
     def policy(self) -> acting.Greedy:
         return acting.policy(self.settings.agent, self.spec, self.params)
@@ -57,12 +60,33 @@ class SavedRun:
         return evaluate.evaluate(self.policy(), self.environment(), evaluation, rng)
 
     def environment(self) -> Environment:
-        """A module that registers the game is looked for where it was in training."""
-        game = str(self.settings.environment.game)
-        _import_game(game, self.folder, self.record, allow_imports=self.allow_imports)
-        return dataclasses.replace(
-            self.settings.environment, game=envs.as_recorded(envs.resolve(game), self.spec)
+        """The one to play in. Refuses a run that cannot be played as it was trained."""
+        environment = self.settings.environment
+        require(not self.cannot_play, str(self.cannot_play))
+        require(
+            environment.game,
+            f"{self.folder.path} was trained on data that names no environment, so there is none to play in. "
+            "To score such data, train with --game.",
         )
+        _import_game(environment, self.folder, self.record, allow_imports=self.allow_imports)
+        envs.register(environment)
+        require(
+            (spec := envs.spec(environment)) == self.spec,
+            f"{self.folder.path} was trained on {self.spec}, but {environment.game} has {spec}.",
+        )
+        data_md5 = ((self.record or {}).get("dataset") or {}).get("rom_md5")
+        # Training has settled the ROM of a run that evaluates.
+        is_settled = self.settings.evaluation.steps > 0
+        return environments.with_rom(environment, data_md5, may_differ=is_settled)
+
+    def own_spaces(self) -> OwnSpaces | None:
+        """None where observations are frames already, and actions count from 0."""
+        environment = self.settings.environment
+        if self.record and self.record["spaces"]:
+            return OwnSpaces.from_record(self.record["spaces"])
+        if environment.is_atari or environment.game is None:
+            return None
+        return general.own_spaces(self.environment())
 
 
 def open_run(
@@ -73,6 +97,7 @@ def open_run(
     game: str | None = None,
     gin: Sequence[syntax.Statement] = (),
     likely_game: str | None = None,
+    rom: str | None = None,
     objects: Sequence[syntax.Statement] = (),
     just_trained: building.Config | None = None,
 ) -> SavedRun:
@@ -80,13 +105,17 @@ def open_run(
 
     The run may be Dopamine's. Its checkpoints hold no settings, so `game`, `gin` and `likely_game` supply them.
     `objects` are parts that the run was given as Python objects. A run that was `just_trained` has its parts there.
+    `rom` is played in place of the run's own.
     """
     folder = RunFolder(Path(path).expanduser())
+    given = [syntax.Binding.of("Environment.rom", rom, syntax.FLAGS)] if rom else []
     if not folder.is_run() and dopamine_checkpoints.recognize(folder.path):
         theirs = dopamine_checkpoints.read(folder.path, iteration)
-        settings, spec = fitting.fit(theirs, [*gin, *objects], game, likely_game)
-        params = jax.device_put({"params": theirs.layers})
-        return SavedRun(folder, None, settings, spec, theirs.iteration, params, allow_imports)
+        settings, spec, layers, doubt = fitting.fit(
+            theirs, [*gin, *given, *objects], game, likely_game
+        )
+        params, iteration = jax.device_put({"params": layers}), theirs.iteration
+        return SavedRun(folder, None, settings, spec, iteration, params, allow_imports, doubt)
     require(
         not (gin and folder.is_run()),
         f"{folder.path} has its own config.gin. Gin files and bindings go with Dopamine's checkpoints.",
@@ -105,7 +134,7 @@ def open_run(
     defined = [statement for statement in objects if isinstance(statement, parts.Defined)]
     if just_trained:
         defined = python_objects.defined([made.maker for made in just_trained.user_parts])
-    statements = _for_acting([*own_statements(folder, record), *defined])
+    statements = _for_acting([*own_statements(folder, record), *given, *defined])
     settings = building.build(
         _with_needed_imports(statements, folder, allow_imports=allow_imports)
     ).settings
@@ -123,7 +152,9 @@ def own_config(
     record = folder.whole_record()
     statements = [*own_statements(folder, record), *given]
     built = building.build(_with_needed_imports(statements, folder, allow_imports=allow_imports))
-    _import_game(str(built.settings.environment.game), folder, record, allow_imports=allow_imports)
+    settings, environment = built.settings, built.settings.environment
+    if not settings.is_offline or settings.evaluation.steps or ":" in (environment.game or ""):
+        _import_game(environment, folder, record, allow_imports=allow_imports)
     return dataclasses.replace(
         built, typed=tuple(notices.typed(given)), defaults=record["defaults"]
     )
@@ -185,20 +216,27 @@ def _import(module: str, folder: RunFolder, record: dict[str, Any]) -> syntax.Im
 
 
 def _import_game(
-    game: str, folder: RunFolder, record: dict[str, Any] | None, *, allow_imports: bool
+    environment: Environment,
+    folder: RunFolder,
+    record: dict[str, Any] | None,
+    *,
+    allow_imports: bool,
 ) -> None:
     """A game that names no module may have been registered by any of the run's."""
-    if not envs.needs_an_import(game):
+    game = environment.game
+    if game is None or not envs.needs_an_import(environment):
         return
     require(allow_imports, f"The run's game, {game}, needs a module imported. {ALLOW}")
     if record is None:
         return
-    if ":" in game:
-        parts.import_module(_import(game.rpartition(":")[0], folder, record))
+    named = [game.rpartition(":")[0], *env_specs.modules(environment.env_spec)]
+    for module in filter(None, named):
+        parts.import_module(_import(module, folder, record))
+    if any(named):
         return
     written = [s.module for s in _written(folder) if isinstance(s, syntax.Import)]
     for module in [*record["attempts"][-1].get("module_folders", ()), *written]:
-        if module != python_objects.UNNAMED and envs.needs_an_import(game):
+        if module != python_objects.UNNAMED and envs.needs_an_import(environment):
             parts.import_module(_import(module, folder, record))
 
 

@@ -10,7 +10,7 @@ from coherl.errors import require
 from coherl.play import collect
 from coherl.replay import Dataset
 from coherl.support.messages import log
-from coherl.training import inputs, probing
+from coherl.training import environments, probing
 from coherl.training.saved import SavedRun
 
 
@@ -21,7 +21,7 @@ def choose(
     count = count or trained.settings.probe.states or settings.Probe.states
     units = inspecting.units(trained.settings.agent, trained.spec, layer)
     if source:
-        source = inputs.for_game(source, str(trained.settings.environment.game), trained.spec)
+        source = environments.for_game(source, trained.settings.environment, trained.spec)
         return probing.choose_in(source, 100.0 if percent is None else percent, count, units)
     if trained.record:
         return _own_states(trained, trained.record, percent, count, units)
@@ -43,7 +43,9 @@ def _own_states(
     )
     if not used:
         probing.require_own_play(trained.folder.probe_states, record.get("id"))
-    source = inputs.for_game(formats.open_source(folder), record["game"], trained.spec)
+    source = environments.for_game(
+        formats.open_source(folder), trained.settings.environment, trained.spec
+    )
     share = own_percent if percent is None else percent
     if used and used == record["dataset"]:  # training has left it in the cache
         chosen = used.get("selection", {"rule": "rows", "seed": 0})

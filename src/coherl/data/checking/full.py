@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from coherl import envs, games
+from coherl import games
 from coherl.data.checking import episodes, retracing, shifts
 from coherl.data.checking.episodes import Episode
 from coherl.data.checking.pictures import Camera
 from coherl.data.checking.retracing import Console, Trace
 from coherl.data.formats.source import FULL_ACTION_SET, Source
+from coherl.envs.environment import MAX_EPISODE_STEPS
 from coherl.envs.roms import RomPath
 from coherl.errors import require
 from coherl.support import progress
@@ -124,7 +125,7 @@ def _report(source: Source, console: Console, reading: _Reading, replays: list[_
 
 def _spread(source: Source, count: int, max_steps: int) -> list[Episode]:
     # The longest episode may be under way when a shard starts.
-    lists = episodes.by_shard(source, count, envs.MAX_EPISODE_STEPS + max_steps)
+    lists = episodes.by_shard(source, count, MAX_EPISODE_STEPS + max_steps)
     # Those without a reward come last, since they cannot show a shift.
     lists = [sorted(each, key=lambda e: not e.columns.reward[:max_steps].any()) for each in lists]
     chosen = list(itertools.islice(episodes.in_turn(lists), count))
@@ -180,7 +181,7 @@ def _ending(console: Console, episode: Episode, trace: Trace) -> str:
     last = trace.steps[-1]
     if last.is_over:
         return AGREE if len(trace.steps) == len(episode) else shifts.in_words(-1)
-    if len(episode) == envs.MAX_EPISODE_STEPS:  # DQN-Replay stores its time limit as a game over
+    if len(episode) == MAX_EPISODE_STEPS:  # DQN-Replay stores its time limit as a game over
         return UNKNOWN
     if console.is_about_to_end(trace):
         return shifts.in_words(1)

@@ -1,6 +1,6 @@
 """Minari's datasets with discrete actions, read through the minari library.
 
-Rows are numbered straight through the episodes. An episode's last observation has no action, and is left out.
+Rows are numbered straight through the episodes. The observation after a time limit is a FINAL row.
 """
 
 import contextlib
@@ -11,27 +11,33 @@ import json
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from coherl import games
 from coherl.batch import Spec
-from coherl.data.formats import minari_views
-from coherl.data.formats.source import CHUNK_ROWS, Files, Span, equal_blocks, leading_spans
+from coherl.data.formats.source import CHUNK_ROWS, Files, Span, leading_blocks
 from coherl.data.formats.streams import FIX
-from coherl.data.rows import CUT, FIRST, TERMINAL, Columns, Rows
+from coherl.data.rows import CUT, FINAL, FIRST, TERMINAL, Columns, Rows
 from coherl.errors import UserError, require
 from coherl.support import progress
 
+if TYPE_CHECKING:
+    from coherl.data.formats.minari_views import View
+    from coherl.envs.observations import LayoutName
+
 METADATA = "metadata.json"
 _INSTALL = "Install the extra: pip install '.[minari]'."
+# minari checks its files with assertions, and lets the errors of h5py, pyarrow and Pillow through.
+_LIBRARY_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError, AssertionError)
 
 
 class _Episodes:
     """minari decodes whole episodes, of up to gigabytes. So one thread reads at a time, and the last is kept."""
 
-    def __init__(self, storage: Any, to_frames: minari_views.ToFrames) -> None:
-        self._storage, self._to_frames, self._lock = storage, to_frames, threading.Lock()
+    def __init__(self, storage: Any, view: "View") -> None:
+        self.storage, self.view, self._lock = storage, view, threading.Lock()
         self._last_frames = functools.lru_cache(1)(self._read_frames)
 
     def frames(self, number: int) -> np.ndarray:
@@ -41,8 +47,8 @@ class _Episodes:
     @functools.cached_property
     def listing(self) -> tuple[np.ndarray, Columns]:
         """The row at which each episode starts, with the number of rows last; and the columns of all."""
-        path, parts = self._storage.data_path, []
-        total = self._storage.total_episodes
+        path, parts = self.storage.data_path, []
+        total = self.storage.total_episodes
         with progress.track(f"Listing {path.parent.name}", total, "episodes") as advance:
             for number in range(total):
                 with self._lock, _reading(path):
@@ -53,26 +59,40 @@ class _Episodes:
         return edges, Columns.joined(parts)
 
     def _read(self, number: int) -> dict[str, Any]:
-        (episode,) = self._storage.get_episodes([number])
+        (episode,) = self.storage.get_episodes([number])
         return episode
 
     def _read_frames(self, number: int) -> np.ndarray:
-        with _reading(self._storage.data_path):
+        with _reading(self.storage.data_path):
             episode = self._read(number)
-            frames = self._to_frames(episode["observations"], len(episode["rewards"]))
-            if len(frames) < len(episode["rewards"]):
-                raise ValueError(f"episode {number} has fewer observations than rewards")
+            rows = len(episode["rewards"]) + self._has_final_row(episode)
+            shown = episode["observations"]
+            frames = np.array([self.view.frame_at(shown, step) for step in range(rows)])
             if not np.isfinite(frames).all():
                 raise ValueError(f"an observation of episode {number} is NaN or infinite")
             return frames
 
     def _columns(self, episode: dict[str, Any]) -> Columns:
         reward = np.asarray(episode["rewards"], np.float32).ravel()
-        action = np.asarray(episode["actions"]).reshape(len(reward))
+        action = np.reshape(episode["actions"], len(reward)) - self.storage.action_space.start
+        end = TERMINAL if np.any(episode["terminations"][-1:]) else CUT
+        if self._has_final_row(episode):
+            action, reward, end = np.append(action, 0), np.pad(reward, (0, 1)), CUT | FINAL
         flags = np.zeros(len(reward), np.uint8)
         flags[:1] = FIRST
-        flags[-1:] |= TERMINAL if np.any(episode["terminations"][-1:]) else CUT
-        return Columns((action - self._storage.action_space.start).astype(np.int32), reward, flags)
+        flags[-1:] |= end
+        return Columns(action.astype(np.int32), reward, flags)
+
+    def _has_final_row(self, episode: dict[str, Any]) -> bool:
+        """Whether a time limit ended it, and the observation after that is usable. On Atari, Dopamine drops it."""
+        is_cut = np.any(episode["truncations"][-1:]) and not np.any(episode["terminations"][-1:])
+        if not is_cut or games.find(self.view.game or ""):
+            return False
+        try:
+            last = self.view.frame_at(episode["observations"], len(episode["rewards"]))
+        except IndexError:
+            return False
+        return bool(np.isfinite(last).all())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +101,8 @@ class Minari(Files):
     game: str | None
     spec: Spec
     episodes: _Episodes
+    layout: "LayoutName"
+    spaces: dict[str, Any] | None = None
     camera: tuple[str, ...] = ()
     format: str = "minari"
     rom_md5: str | None = None
@@ -90,11 +112,18 @@ class Minari(Files):
         data = self.path / "data"
         return sorted([data / METADATA, *data.glob("*.hdf5"), *data.glob("[0-9]*/[!.]*")])
 
+    @property
+    def protocol(self) -> dict[str, Any]:
+        return self.episodes.view.protocol
+
     def of_game(self, game: str) -> "Minari":
-        return dataclasses.replace(self, game=self.game or game)
+        return self if self.game else _open(self.path, self.episodes.storage, game, self.layout)
+
+    def in_layout(self, layout: "LayoutName") -> "Minari":
+        return _open(self.path, self.episodes.storage, self.game, layout)
 
     def select(self, percent: float) -> list[Span]:
-        return leading_spans(equal_blocks(int(self.episodes.listing[0][-1])), percent)
+        return leading_blocks(self.episodes.listing[1].flags, percent)
 
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
         numbers = span.numbers()
@@ -128,8 +157,6 @@ def _is_data(data: Path) -> bool:
 def recognize(folder: Path) -> Minari | None:
     if not holds(folder):
         return None
-    from gymnasium import spaces
-
     folder = folder if _is_data(folder / "data") else folder.absolute().parent
     minari, data = library(folder), folder / "data"
     with _reading(data):
@@ -140,13 +167,32 @@ def recognize(folder: Path) -> Minari | None:
             f"{data / METADATA} does not give its observation and action spaces. Write it with a newer minari.",
         )
         storage = minari.MinariDataset(data).storage
-        env = json.loads(metadata.get("env_spec") or "{}")
-        require(
-            isinstance(storage.action_space, spaces.Discrete),
-            f"{folder} has actions {storage.action_space}, and value-based agents need Discrete ones.",
-        )
-        game, spec, to_frames, camera = minari_views.view(folder, env, storage)
-    return Minari(folder, game, spec, _Episodes(storage, to_frames), camera)
+        if "jpeg_encoding" not in metadata:
+            storage = _as_raw_images(storage) or storage
+    return _open(folder, storage, None, "auto")
+
+
+def _open(folder: Path, storage: Any, told_game: str | None, layout: "LayoutName") -> Minari:
+    from coherl.data.formats import minari_views  # it loads Gymnasium, which other formats spare
+
+    with _reading(folder / "data"):
+        view = minari_views.view(folder, storage, told_game, layout)
+    episodes = _Episodes(storage, view)
+    return Minari(folder, view.game, view.spec, episodes, layout, view.spaces, view.camera)
+
+
+def _as_raw_images(storage: Any) -> Any:
+    """minari takes images for JPEG unless the metadata says otherwise. Its older versions stored them raw."""
+    from coherl.data.formats import minari_views
+    from coherl.envs import observations
+
+    space = storage.observation_space
+    raw = type(storage)(storage.data_path, space, storage.action_space, jpeg_encoding=False)
+    with contextlib.suppress(*_LIBRARY_ERRORS):
+        (first,) = raw.get_episodes([0])
+        if observations.is_observation(minari_views.at(first["observations"], 0), space):
+            return raw
+    return None
 
 
 def library(what: object) -> Any:
@@ -164,7 +210,6 @@ def _reading(data: Path) -> Iterator[None]:
         raise
     except ImportError as error:
         raise UserError(f"{data} cannot be read ({error}). {_INSTALL}") from error
-    # minari checks its files with assertions, and lets the errors of h5py, pyarrow and Pillow through.
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, AssertionError) as error:
+    except _LIBRARY_ERRORS as error:
         reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
         raise UserError(f"{data} is damaged, or minari cannot read it: {reason}. {FIX}") from error

@@ -1,6 +1,7 @@
-"""How a Minari dataset's observations become our frames, and how its play differs from ours."""
+"""What a Minari dataset is of, and how its observations become our frames."""
 
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,73 +9,69 @@ import numpy as np
 
 from coherl import games
 from coherl.batch import Spec
+from coherl.data.checking import pictures
+from coherl.envs import env_specs, observations
+from coherl.envs.env_specs import Recorded
+from coherl.envs.observations import LayoutName
+from coherl.envs.own_spaces import OwnSpaces
 from coherl.errors import require
 from coherl.support.messages import log
 
 _SCREEN_WIDTH = 160
-_HARMLESS_WRAPPERS = {"AtariPreprocessing", "FrameStackObservation", "RecordEpisodeStatistics"}
-
-EnvSpec = dict[str, Any]  # Gymnasium's, from JSON; empty if the dataset has none
-# An episode's observations, as minari gives them, and how many to keep -> [T, *frame]
-ToFrames = Callable[[Any, int], np.ndarray]
 
 
 class View(NamedTuple):
     game: str | None
     spec: Spec
-    to_frames: ToFrames
+    # An episode's observations, as minari gives them, and a step -> that step's frame
+    frame_at: Callable[[Any, int], np.ndarray]
+    protocol: dict[str, Any]
+    spaces: dict[str, Any] | None = None
     camera: tuple[str, ...] = ()
 
 
-def view(folder: Path, env: EnvSpec, storage: Any) -> View:
-    """`storage` is minari's, of a dataset with discrete actions."""
-    game = None
-    # The id alone does not tell: Blackjack-v1 is Gymnasium's own game.
-    if str(env.get("entry_point")).endswith(":AtariEnv"):
-        game = games.find(env["id"])
-    elif not env and len(storage.observation_space.shape or ()) > 1:
-        game = games.named_in(folder)
-    return _atari(folder, game, env, storage) if game else _other(folder, env, storage)
+def view(folder: Path, storage: Any, told_game: str | None, layout: LayoutName) -> View:
+    """Of minari's `storage`. `told_game` counts only if the data names no environment."""
+    metadata, own = storage.metadata, OwnSpaces.of(str(folder), storage)
+    played = json.loads(metadata.get("env_spec") or "{}")
+    scored = json.loads(metadata.get("eval_env_spec") or "{}") or played
+    if env := played or scored:
+        name = env["id"]
+        if games.find(name) and not env_specs.is_atari(env):  # a user's own may be named Tennis-v0
+            name = f"{env['entry_point'].partition(':')[0]}:{name}"
+    else:
+        shows_pictures = len(own.observation.shape or ()) > 1
+        name = told_game or (games.named_in(folder) if shows_pictures else None)
+    if game := games.find(name or ""):
+        return _atari(folder, game, played, scored, storage)
+    to_frame = observations.layout(name or folder.name, own.observation, layout).stack_of_one
+
+    def frame_at(shown: Any, step: int) -> np.ndarray:
+        return to_frame(at(shown, step))[0]
+
+    protocol = env_specs.protocol(scored) if scored else {}
+    return View(name, own.spec(name or folder.name, layout), frame_at, protocol, own.record())
 
 
-def _other(folder: Path, env: EnvSpec, storage: Any) -> View:
-    from coherl.envs import observations
-
-    name = env.get("id")
-    layout = observations.layout(name or folder.name, storage.observation_space)
-
-    def to_frames(shown: Any, count: int) -> np.ndarray:
-        return np.concatenate([layout.stack_of_one(_at(shown, step)) for step in range(count)])
-
-    options = sorted(set(env.get("kwargs") or {}) - {"render_mode"})
-    if changes := [*_wrappers(env), *options]:
-        log.warning(
-            f"{folder} was recorded in {name} with {', '.join(changes)}. Runs are evaluated in {name} as it "
-            "is registered."
-        )
-    spec = Spec(int(storage.action_space.n), layout.shape, str(layout.dtype), stack=1)
-    return View(name, spec, to_frames)
-
-
-def _at(shown: Any, step: int) -> Any:
+def at(shown: Any, step: int) -> Any:
     """One observation of an episode's, which minari nests as their space is nested."""
     if isinstance(shown, dict):
-        return {key: _at(inner, step) for key, inner in shown.items()}
+        return {key: at(inner, step) for key, inner in shown.items()}
     if isinstance(shown, tuple):
-        return tuple(_at(inner, step) for inner in shown)
+        return tuple(at(inner, step) for inner in shown)
     return shown[step]
 
 
-def _atari(folder: Path, game: str, env: EnvSpec, storage: Any) -> View:
+def _atari(folder: Path, game: str, played: Recorded, scored: Recorded, storage: Any) -> View:
     from minari.dataset.minari_storage import is_image_space
 
-    from coherl.data.checking import pictures
-
-    space, spec = storage.observation_space, games.spec(game)
+    space, num_actions = storage.observation_space, storage.action_space.n
+    is_full_set = num_actions != games.spec(game).num_actions
+    spec = games.spec(game, full_action_set=is_full_set)
+    require(num_actions == spec.num_actions, f"{folder} has {num_actions} actions, unlike {game}.")
     require(
-        storage.action_space.n == spec.num_actions,
-        f"{folder} has {storage.action_space.n} actions, and coherl plays {game} with its minimal set of "
-        f"{spec.num_actions}. Record it without full_action_space.",
+        games.find(scored.get("id", game)) == game,
+        f"{folder} holds play of {game}, but its eval_env is {scored.get('id')}. Record it without one.",
     )
     shape = tuple(space.shape or ())
     is_screen = shape[1:] in ((_SCREEN_WIDTH,), (_SCREEN_WIDTH, 3))
@@ -85,66 +82,20 @@ def _atari(folder: Path, game: str, env: EnvSpec, storage: Any) -> View:
         f"{folder} shows {game} as {space.dtype} {shape}. coherl needs uint8 screens, or 84 x 84 grey frames.",
     )
 
-    def to_frames(shown: np.ndarray, count: int) -> np.ndarray:
+    def frame_at(shown: np.ndarray, step: int) -> np.ndarray:
         if is_screen:
-            return np.array([pictures.shrunk(screen) for screen in shown[:count]])
-        if is_stack:
-            return shown[:count, -1]
-        return shown[:count].reshape(-1, *spec.frame_shape)
+            return pictures.shrunk(shown[step])
+        return shown[step, -1] if is_stack else shown[step].reshape(spec.frame_shape)
 
-    is_jpeg = storage.jpeg_encoding and is_image_space(space)
-    is_pooled = _preprocessing(env).get("frame_skip", 1) > 1
-    differences = []
-    if is_screen:
-        differences.append(
-            f"its screens of {shape[0]} x {shape[1]} are brought to 84 x 84 grey here"
-        )
-    if is_jpeg:
-        differences.append("its pictures were stored as JPEG, which changes pixels")
-    if env and not is_pooled:
-        differences.append("its frames are not max-pooled")
-    differences += _other_play(env)
-    if differences:
-        log.warning(
-            f"{folder} differs from coherl's Atari protocol, under which runs are evaluated: "
-            f"{'; '.join(differences)}."
-        )
+    if is_jpeg := storage.jpeg_encoding and is_image_space(space):
+        log.warning(f"{folder} holds JPEG pictures, which differ a little from the game's.")
     traits = {
-        "pooled": is_pooled,
+        "pooled": played and env_specs.protocol(played)["max_pool"],
         "colour": shape[1:] == (_SCREEN_WIDTH, 3),
         "jpeg_before": is_jpeg and is_screen,
         "jpeg_after": is_jpeg and not is_screen,
     }
-    return View(game, spec, to_frames, tuple(trait for trait, is_so in traits.items() if is_so))
-
-
-def _other_play(env: EnvSpec) -> Iterator[str]:
-    if not env:
-        yield "it does not record its frame skip, max-pooling or sticky actions"
-        return
-    options, preprocessing = env.get("kwargs") or {}, _preprocessing(env)
-    if (sticky := options.get("repeat_action_probability", games.STICKY)) != games.STICKY:
-        yield f"its sticky actions are {sticky:g}, not {games.STICKY} (Environment.sticky sets ours)"
-    skip = options.get("frameskip", 4)
-    if not isinstance(skip, int):
-        yield "its frame skip is random, not 4"
-    elif (frames := skip * preprocessing.get("frame_skip", 1)) != 4:
-        yield f"its frame skip is {frames}, not 4"
-    if preprocessing.get("noop_max"):
-        yield "its episodes start with no-ops"
-    if preprocessing.get("terminal_on_life_loss"):
-        yield "its episodes end with each life"
-    for option in ("mode", "difficulty"):
-        if options.get(option):
-            yield f"its {option} is {options[option]}"
-    if others := sorted(_wrappers(env).keys() - _HARMLESS_WRAPPERS):
-        yield f"it was played through {', '.join(others)}"
-
-
-def _preprocessing(env: EnvSpec) -> dict[str, Any]:
-    return _wrappers(env).get("AtariPreprocessing", {})
-
-
-def _wrappers(env: EnvSpec) -> dict[str, dict[str, Any]]:
-    """The arguments of each wrapper, by its name."""
-    return {each["name"]: each["kwargs"] or {} for each in env.get("additional_wrappers") or ()}
+    rules = env_specs.protocol(scored) if scored else {"sticky": None}  # unknown
+    protocol = {**rules, "full_action_set": bool(is_full_set)}
+    camera = tuple(trait for trait, is_so in traits.items() if is_so)
+    return View(game, spec, frame_at, protocol, camera=camera)

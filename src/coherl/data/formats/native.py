@@ -50,8 +50,17 @@ class Native:
     @property
     def protocol(self) -> dict[str, Any]:
         origin = self.stored.manifest["origin"]
-        names = ("sticky", "noop_frames", "full_action_set") if games.find(self.game or "") else ()
+        is_atari = games.find(self.game or "")
+        names = ["sticky", "noop_frames", "full_action_set", "max_pool"] if is_atari else ["layout"]
+        if origin.get("env_spec"):
+            names.append("env_spec")
+        if "converted_from" in origin:  # the cap of a recording is no rule of its environment
+            names.append("max_episode_steps")
         return {name: origin[name] for name in names if name in origin}
+
+    @property
+    def spaces(self) -> dict[str, Any] | None:
+        return self.stored.manifest["origin"].get("spaces")
 
     @property
     def rewards(self) -> Rewards | None:

@@ -90,7 +90,14 @@ class Source(Protocol):
 
     @property
     def protocol(self) -> dict[str, Any]:
-        """How the data was played, by the fields of `Environment`, as far as it tells."""
+        """How the data was played, by the fields of `Environment`, as far as it tells.
+
+        A `sticky` of None says that it is unknown, and may not be the usual.
+        """
+
+    @property
+    def spaces(self) -> dict[str, Any] | None:
+        """Its environment's own observations and actions, as `envs.own_spaces` records them, if it tells."""
 
     @property
     def rewards(self) -> Rewards | None:
@@ -126,6 +133,7 @@ class Source(Protocol):
 class Files:
     """What is true of most formats but coherl's own."""
 
+    spaces: dict[str, Any] | None = None
     rewards: Rewards | None = None
     camera: tuple[str, ...] = ("pooled",)
 

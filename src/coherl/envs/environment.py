@@ -1,0 +1,32 @@
+"""The settings that say which environment is played, and by which rules."""
+
+from dataclasses import dataclass
+
+from coherl import games
+from coherl.envs.observations import LayoutName
+from coherl.support import ranges
+
+FRAMES_PER_STEP = 4
+MAX_EPISODE_STEPS = 27_000
+
+
+@dataclass(frozen=True)
+class Environment:
+    game: str | None = None  # None takes it from the data
+    sticky: float = games.STICKY  # Atari's chance, at each frame, of repeating the last action
+    max_episode_steps: int = MAX_EPISODE_STEPS  # reaching it truncates the episode
+    rom: str | None = None  # a file, or a folder of them; None is the ROM that ale-py bundles
+    noop_frames: int = 0  # an Atari episode starts with a random number of idle frames below this
+    full_action_set: bool = False  # all of the joystick's actions, and not only the game's
+    max_pool: bool = True  # an Atari frame is the brighter of a step's last two screens
+    env_spec: str | None = None  # Gymnasium's EnvSpec as JSON; None plays the game as registered
+    layout: LayoutName = "auto"  # how observations become frames, outside Atari
+
+    def __post_init__(self) -> None:
+        ranges.shares(self, "sticky")
+        ranges.at_least(self, max_episode_steps=1, noop_frames=0)
+        ranges.below(self, max_episode_steps=2**29, noop_frames=2**20)
+
+    @property
+    def is_atari(self) -> bool:
+        return games.find(self.game or "") is not None

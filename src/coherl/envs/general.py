@@ -1,0 +1,79 @@
+"""Any Gymnasium environment but Atari, wrapped to show frames and to take actions that count from 0."""
+
+import contextlib
+from typing import Any, NoReturn
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces, wrappers
+from gymnasium.envs.registration import EnvSpec
+
+from coherl.envs import env_specs, observations
+from coherl.envs.environment import Environment
+from coherl.envs.own_spaces import OwnSpaces
+from coherl.errors import UserError
+
+
+def make(environment: Environment, **options: Any) -> gymnasium.Env:
+    env, name = _unwrapped(environment, **options), str(environment.game)
+    own = OwnSpaces.of(name, env)
+    layout = observations.layout(name, own.observation, environment.layout)
+    env = wrappers.TransformAction(
+        env, lambda action: int(action + own.first_action), spaces.Discrete(own.num_actions)
+    )
+    env = wrappers.TransformObservation(env, layout.stack_of_one, layout.space)
+    return _Finite(wrappers.TimeLimit(env, environment.max_episode_steps), name)
+
+
+def own_spaces(environment: Environment) -> OwnSpaces:
+    with contextlib.closing(_unwrapped(environment)) as env:
+        return OwnSpaces.of(str(environment.game), env)
+
+
+def _unwrapped(environment: Environment, **options: Any) -> gymnasium.Env:
+    """As Gymnasium makes it, without any wrapper of ours."""
+    name, recorded = str(environment.game), environment.env_spec
+    try:
+        wanted = EnvSpec.from_json(recorded) if recorded else name
+        return gymnasium.make(wanted, disable_env_checker=True, **options)
+    except (gymnasium.error.Error, ImportError) as error:
+        raise UserError(f"Gymnasium cannot make {name}: {error}") from error
+    except (TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
+        if not recorded:  # a bug in the user's environment
+            raise
+        raise UserError(
+            f"Gymnasium cannot make {name} as its data recorded it: {error}\n{env_specs.WAYS_OUT}"
+        ) from error
+
+
+class _Finite(gymnasium.Wrapper):
+    """Stops at a NaN or an infinity, which would otherwise show much later as a loss that diverged."""
+
+    def __init__(self, env: gymnasium.Env, name: str) -> None:
+        super().__init__(env)
+        self._name, self._steps = name, 0
+
+    def reset(self, **options: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        observation, info = self.env.reset(**options)
+        self._steps = 0
+        self._check(observation)
+        return observation, info
+
+    def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._steps += 1
+        if not np.isfinite(np.asarray(reward, float)).all():
+            self._refuse(f"a reward of {reward}")
+        if not terminated:  # no agent sees the observation after a terminal step
+            self._check(observation)
+        return observation, reward, terminated, truncated, info
+
+    def _check(self, observation: np.ndarray) -> None:
+        if observation.dtype == np.float32 and not np.isfinite(observation).all():
+            self._refuse(f"an observation that holds {observation[~np.isfinite(observation)][0]}")
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise UserError(
+            f"{self._name} gave {what} at step {self._steps:,} of an episode. Rewards and observations must be "
+            "finite: fix the environment, or clip them in a wrapper."
+        )
