@@ -18,7 +18,9 @@ SHORT_FLAGS = {
     "selection": ShortFlag(
         str, "RULE", ("Offline.selection",), "what --percent counts; default rows"
     ),
-    "rom": ShortFlag(str, "FILE", ("Environment.rom",), "play this ROM instead of ale-py's"),
+    "rom": ShortFlag(
+        str, "PATH", ("Environment.rom",), "play this ROM, or the game's in this folder"
+    ),
     "alpha": ShortFlag(float, "A", ("Run.alpha",), "the penalty's share of the loss, in [0, 1]"),
     "seed": ShortFlag(int, "S", ("Run.seed",), "the random seed"),
     "iterations": ShortFlag(int, "N", ("Run.iterations",), "iterations in the run"),
