@@ -30,11 +30,11 @@ def watched_run(mode, data):
     flags = "--alpha", "0.1", "--eval_steps", "10", "--probe_states", "32"
     bindings = SMALL_BATCH, "Environment.max_episode_steps = 40", "Agent.target_period_updates = 7"
     if mode == "offline":
-        flags += "--data", str(data)
+        flags += "--agent", "dqn_adam", "--data", str(data)
     else:
-        flags += "--agent", "rainbow", "--game", "Breakout", "--steps", "80"
-        bindings += "Online.warmup_steps = 50", "Online.epsilon_decay_steps = 100"
-        bindings += "Online.replay_frames = 200", "Online.log_experience = True"
+        flags += "--agent", "rainbow", "--game", "Breakout", "--steps", "40"
+        bindings += "Online.warmup_steps = 30", "Online.epsilon_decay_steps = 50"
+        bindings += "Online.replay_frames = 100", "Online.log_experience = True"
     return ["train", *TINY, *flags, "--gin_bindings", *bindings]
 
 

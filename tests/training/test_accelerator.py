@@ -20,7 +20,7 @@ from coherl.training.run import Data
 from support import assert_alike
 
 VALUES = {
-    "Environment.game": "Breakout", "Environment.max_episode_steps": 30, "Online.iteration_steps": 60,
+    "Environment.game": "Breakout", "Environment.max_episode_steps": 30, "Online.iteration_steps": 30,
     "Online.warmup_steps": 20, "Online.epsilon_decay_steps": 1, "Online.replay_frames": 3000,
     "Offline.iteration_updates": 10, "Offline.dispatch_updates": 4, "Evaluation.steps": 0, "Probe.states": 0,
     "Agent.batch_size": 4,
@@ -48,10 +48,14 @@ def warmed_up(breakout, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("mode", "seeds"), CASES)
-def test_an_iteration_compiles_nothing_and_transfers_only_what_is_planned(
+def test_an_iteration_compiles_nothing_reuses_its_buffers_and_transfers_only_what_is_planned(
     warmed_up, monkeypatch, mode, seeds
 ):
     pack, sent, compiles = warmed_up(mode, seeds), set(), []
+    (learner,) = pack.learners
+    before = jax.tree.leaves(vars(learner).get("_rings", learner.state))
+    largest = max(before, key=lambda leaf: leaf.nbytes).unsafe_buffer_pointer()
+    before += jax.tree.leaves(learner.state)
 
     def call_noting_transfers(self, *arguments):
         on_host = [argument.shape for argument in arguments if isinstance(argument, np.ndarray)]
@@ -80,20 +84,9 @@ def test_an_iteration_compiles_nothing_and_transfers_only_what_is_planned(
     assert all(outcome["td_loss"] > 0 for outcome in outcomes)
     planned = {("look", (seeds, 84, 84), (seeds, 2)), ("store", (seeds, 6)), ("update", (seeds, 2))}
     assert sent == (planned if mode == "online" else {("dispatch",)})
-
-
-@pytest.mark.parametrize(("mode", "seeds"), CASES)
-def test_buffers_are_donated(warmed_up, mode, seeds):
-    pack = warmed_up(mode, seeds)
-    (trainer,) = pack.learners
-    before = jax.tree.leaves([trainer.state, getattr(trainer, "_rings", None)])
-    largest = max(before, key=lambda leaf: leaf.nbytes).unsafe_buffer_pointer()
-    pack.iterate(1, lambda _: None)
     assert all(leaf.is_deleted() for leaf in before)
-    assert largest in {
-        leaf.unsafe_buffer_pointer()
-        for leaf in jax.tree.leaves([trainer.state, getattr(trainer, "_rings", None)])
-    }
+    after = jax.tree.leaves(vars(learner).get("_rings", learner.state))
+    assert largest in {leaf.unsafe_buffer_pointer() for leaf in after}
 
 
 def every_step(agent, spec, num_lanes, files=(), values=None):
@@ -183,7 +176,7 @@ def test_an_accelerators_choices_give_the_cpus_result(coherl, tmp_path, monkeypa
     values = {"Offline.data": str(tmp_path / "data"), "Offline.iteration_updates": 5}
     values |= {"Run.iterations": 1, "Evaluation.steps": 0, "Probe.states": 0}
     loaded = [
-        config.load("iqn", ["minatar.gin"], values=values | {"Run.seed": seed}) for seed in range(2)
+        config.load("dqn_adam", ["minatar.gin"], values=values | {"Run.seed": seed}) for seed in range(2)
     ]
     monkeypatch.setattr(tuning, "_SMALL_CONVOLUTION_WEIGHTS", 0)  # as for Atari's
     launch.train_together([(each, tmp_path / f"cpu{n}") for n, each in enumerate(loaded)])

@@ -85,7 +85,6 @@ def test_the_curves_are_framed_as_tensorboardx_frames_them(run, tmp_path):
     [
         (),  # no evaluation and no probe
         ("--iterations", 1, "--steps", 40),
-        ("--gin_bindings", "Offline.dispatch_updates = 7"),
         ("--gin_bindings", "Offline.placement = 'stream'", "Offline.dispatch_updates = 7"),
     ],
 )

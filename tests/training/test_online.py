@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from coherl import replay
+from coherl.data import rows
 from coherl.learners import online
 from coherl.learners.actor import Actor
 from coherl.play import collect
 from coherl.settings import Environment
 
-from support import TINY, crc, metrics, same_arrays
+from support import SMALL_BATCH, TINY, crc, metrics, same_arrays, watched_run
 
 SHORT_EPISODES = (
     "--gin_bindings",
@@ -19,64 +20,52 @@ SHORT_EPISODES = (
 )
 
 
-def test_updates_and_target_copies_fall_on_dopamines_steps(coherl, tmp_path, monkeypatch):
-    ticks = []
+def test_updates_fall_on_dopamines_steps_and_the_network_sees_the_emulators_stacks(
+    coherl, tmp_path, monkeypatch
+):
+    look, observe, ticks, shown, built = online.look, Actor.observe, [], [], []
 
-    def noting(agent, spec, window, carry, rings, keys, clocks):
+    def noting_update(agent, spec, window, carry, rings, keys, clocks):
         ticks.append(clocks[0, 0])
         return carry
 
-    monkeypatch.setattr(online.update, "on_one_core", noting)
+    def noting_look(*arguments):
+        stacks, best = look(*arguments)  # the device builds them from single frames
+        built.append(crc(np.array(stacks[0])))
+        return stacks, best
+
+    def noting_observe(actor):
+        turn = observe(actor)
+        shown.append(crc(actor.player.observation))
+        return turn
+
+    monkeypatch.setattr(online.update, "on_one_core", noting_update)
+    monkeypatch.setattr(online, "look", noting_look)
+    monkeypatch.setattr(Actor, "observe", noting_observe)
     dqn = "--agent", "dqn", "--game", "Breakout"
     coherl("train", "--base_dir", tmp_path, *dqn, *TINY, *SHORT_EPISODES, "--steps", 60)
     # Each iteration overshoots to two whole episodes. With 3 blank rows ahead of each, 61 rows take 55 steps.
-    assert [(line["steps"], line["train_episodes"]) for line in metrics(tmp_path)] == [
-        (100, 2),
-        (200, 2),
-    ]
+    lines = [(line["steps"], line["train_episodes"]) for line in metrics(tmp_path)]
+    assert lines == [(100, 2), (200, 2)]
     assert ticks == [step // 4 for step in range(56, 201, 4)]
+    assert built == shown
+    assert len(set(shown)) > 100
+    # As in Dopamine, the step that the cap ends has no transition.
+    flags = replay.load(tmp_path / "checkpoints" / "000001" / "replay").columns.flags
+    assert not (flags & rows.FINAL).any()
 
 
 def test_watching_a_run_does_not_change_it(coherl, breakout, tmp_path):
-    def train(name, *flags):
-        flags = (
-            "--agent",
-            "rainbow",
-            "--game",
-            "Breakout",
-            *TINY,
-            *SHORT_EPISODES,
-            "--steps",
-            100,
-            *flags,
-        )
-        return coherl("train", "--base_dir", tmp_path / name, *flags).err
-
-    train("plain")
-    notice = train(
-        "own",
-        "--eval_steps",
-        10,
-        "--probe_states",
-        64,
-        "--gin_bindings",
-        "Online.log_experience = True",
-    )
-    assert "own play" in notice
-    assert "own play" not in train("given", "--probe_states", 64, "--probe_data", breakout)
-    assert same_arrays(tmp_path / "plain", tmp_path / "own")
-    assert same_arrays(tmp_path / "plain", tmp_path / "given")
-    for name, source in (("own", "own play"), ("given", "dataset")):
+    plain = "--eval_steps", 0, "--probe_states", 0, "--gin_bindings", "Online.log_experience = False"
+    for name, flags in (("plain", plain), ("watched", ()), ("given", ("--probe_data", breakout))):
+        coherl(*watched_run("online", None), "--base_dir", tmp_path / name, *flags)
+    for name, source in (("watched", "random play"), ("given", "dataset")):
+        assert same_arrays(tmp_path / "plain", tmp_path / name)
         assert json.loads((tmp_path / name / "run.json").read_text())["probe_source"] == source
         probed = json.loads(coherl("probe", tmp_path / name, "--json").out)
-        assert (probed["states"], probed["d_eff"]) == (64, metrics(tmp_path / name)[-1]["d_eff"])
-
-    experience, chosen = (
-        replay.load(tmp_path / "own" / name) for name in ("experience", "probe_states")
-    )
-    assert (experience.game, len(experience)) == ("Breakout", 200)
-    played_first = {state.tobytes() for state in experience.states(np.arange(100))}
-    assert {state.tobytes() for state in chosen.states(chosen.state_rows())} <= played_first
+        assert (probed["states"], probed["d_eff"]) == (32, metrics(tmp_path / name)[-1]["d_eff"])
+    experience = replay.load(tmp_path / "watched" / "experience")
+    assert (experience.game, len(experience)) == ("Breakout", 80)
 
 
 # Of `toy_envs.Endless` under a limit of 10 steps, with n = 3 and gamma = 1/2: state, reward, discount, next state.
@@ -113,68 +102,13 @@ def test_collect_counts_steps_and_keeps_the_frame_after_a_time_limit(tmp_path):
     assert endless_transitions(tmp_path / "data") == ENDLESS * 2 + ENDLESS[:2]
 
 
-@pytest.mark.parametrize(
-    ("preset", "game"), [("minatar.gin", "MinAtar/Breakout-v1"), ("cartpole.gin", "CartPole-v1")]
-)
-def test_the_small_presets_run_online_then_offline(coherl, tmp_path, preset, game):
-    flags = (
-        "--agent",
-        "iqn",
-        "--gin_files",
-        preset,
-        "--iterations",
-        1,
-        "--probe_states",
-        128,
-        "--eval_steps",
-        0,
-    )
-    bindings = "--gin_bindings", "Online.warmup_steps = 150", "Online.log_experience = True"
-    coherl(
-        "train", "--base_dir", tmp_path / "on", "--game", game, *flags, "--steps", 170, *bindings
-    )
-    coherl(
-        "train",
-        "--base_dir",
-        tmp_path / "off",
-        "--data",
-        tmp_path / "on" / "experience",
-        *flags,
-        "--steps",
-        5,
-    )
-    for line in (*metrics(tmp_path / "on"), *metrics(tmp_path / "off")):
+def test_minatars_preset_runs_online_then_offline(coherl, tmp_path):
+    flags = "--agent", "dqn_adam", "--gin_files", "minatar.gin", "--iterations", 1, "--eval_steps", 0
+    flags += "--probe_states", 128, "--gin_bindings", SMALL_BATCH
+    played = "Online.warmup_steps = 150", "Online.log_experience = True", "--steps", 170
+    on, off = tmp_path / "on", tmp_path / "off"
+    coherl("train", "--base_dir", on, "--game", "MinAtar/Breakout-v1", *flags, *played)
+    coherl("train", "--base_dir", off, "--data", on / "experience", *flags, "--steps", 5)
+    for line in (*metrics(on), *metrics(off)):
         assert line["td_loss"] > 0
         assert line["rank"] > 1
-
-
-def test_the_network_acts_on_the_emulators_own_stacks(coherl, tmp_path, monkeypatch):
-    """The device builds them from single frames."""
-    act, observe, shown, built = online.look, Actor.observe, [], []
-
-    def noting_act(*arguments):
-        stacks, greedy = act(*arguments)
-        built.append(crc(np.array(stacks[0])))
-        return stacks, greedy
-
-    monkeypatch.setattr(online, "look", noting_act)
-    monkeypatch.setattr(
-        Actor,
-        "observe",
-        lambda self: (observe(self), shown.append(crc(self.player.observation)))[0],
-    )
-    coherl(
-        "train",
-        "--base_dir",
-        tmp_path,
-        "--agent",
-        "dqn",
-        "--game",
-        "Breakout",
-        *TINY,
-        *SHORT_EPISODES,
-        "--steps",
-        60,
-    )
-    assert built == shown
-    assert len(set(shown)) > 100

@@ -55,7 +55,8 @@ def test_sigkill_at_the_worst_moments(commands, finishes_unchanged, tmp_path, mo
         (r"checkpoints/000001[^/]*\.partial$", 1),
     ]
     command = [*commands[mode], "--base_dir", str(tmp_path)]
-    for pattern, nth in moments:
+    # After the save, nothing depends on the learner.
+    for pattern, nth in moments if mode == "online" else moments[:1]:
         assert dying.run(command, pattern, nth) == -signal.SIGKILL
     finishes_unchanged(mode, tmp_path)
 
@@ -100,7 +101,7 @@ def test_a_changed_number_in_a_checkpoints_notes_counts_as_damage(
 ):
     run = shutil.copytree(unbroken / "online", tmp_path / "run")
     for path in (run / "checkpoints" / "000003").glob("*.json"):
-        path.write_text(path.read_text().replace('"steps": 320', '"steps": 321'))
+        path.write_text(path.read_text().replace('"steps": 160', '"steps": 161'))
     assert "Falling back" in finishes_unchanged("online", run)
 
 
