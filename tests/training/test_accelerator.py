@@ -176,7 +176,8 @@ def test_an_accelerators_choices_give_the_cpus_result(coherl, tmp_path, monkeypa
     values = {"Offline.data": str(tmp_path / "data"), "Offline.iteration_updates": 5}
     values |= {"Run.iterations": 1, "Evaluation.steps": 0, "Probe.states": 0}
     loaded = [
-        config.load("dqn_adam", ["minatar.gin"], values=values | {"Run.seed": seed}) for seed in range(2)
+        config.load("dqn_adam", ["minatar.gin"], values=values | {"Run.seed": seed})
+        for seed in range(2)
     ]
     monkeypatch.setattr(tuning, "_SMALL_CONVOLUTION_WEIGHTS", 0)  # as for Atari's
     launch.train_together([(each, tmp_path / f"cpu{n}") for n, each in enumerate(loaded)])

@@ -56,7 +56,14 @@ def test_updates_fall_on_dopamines_steps_and_the_network_sees_the_emulators_stac
 
 
 def test_watching_a_run_does_not_change_it(coherl, breakout, tmp_path):
-    plain = "--eval_steps", 0, "--probe_states", 0, "--gin_bindings", "Online.log_experience = False"
+    plain = (
+        "--eval_steps",
+        0,
+        "--probe_states",
+        0,
+        "--gin_bindings",
+        "Online.log_experience = False",
+    )
     for name, flags in (("plain", plain), ("watched", ()), ("given", ("--probe_data", breakout))):
         coherl(*watched_run("online", None), "--base_dir", tmp_path / name, *flags)
     for name, source in (("watched", "random play"), ("given", "dataset")):
@@ -103,7 +110,16 @@ def test_collect_counts_steps_and_keeps_the_frame_after_a_time_limit(tmp_path):
 
 
 def test_minatars_preset_runs_online_then_offline(coherl, tmp_path):
-    flags = "--agent", "dqn_adam", "--gin_files", "minatar.gin", "--iterations", 1, "--eval_steps", 0
+    flags = (
+        "--agent",
+        "dqn_adam",
+        "--gin_files",
+        "minatar.gin",
+        "--iterations",
+        1,
+        "--eval_steps",
+        0,
+    )
     flags += "--probe_states", 128, "--gin_bindings", SMALL_BATCH
     played = "Online.warmup_steps = 150", "Online.log_experience = True", "--steps", 170
     on, off = tmp_path / "on", tmp_path / "off"

@@ -147,7 +147,9 @@ def test_data_keeps_its_action_set_and_the_probe_takes_either(coherl, breakout, 
     train(coherl, tmp_path / "on", "dqn", full, LOGGED, *flags, *probed)
     assert 4 <= replay.load(played).columns.action.max() < 18
     coherl("eval", tmp_path / "on", "--episodes", 1, "--video", tmp_path / "game.gif")
-    assert full in train(coherl, tmp_path / "off", "dqn", "--data", played, status=2).err
+    assert (
+        full in train(coherl, tmp_path / "follows", "dqn", "--data", played, "--iterations", 1).err
+    )
     refusal = train(coherl, tmp_path / "off", "dqn", full, "--data", breakout, status=2).err
     assert "Environment.full_action_set = False" in refusal
 

@@ -15,6 +15,7 @@ from coherl.bench import arithmetic, window
 from coherl.bench.harness import GAME, Context
 from coherl.data.rows import Columns
 from coherl.data.tiles import Frames
+from coherl.learners.learner import Lane
 from coherl.replay import Dataset
 from coherl.runs.claim import claim
 from coherl.training import launch, packs
@@ -27,10 +28,17 @@ SMALL_REPLAY = {"Online.replay_frames": 100_000}
 _FILL_STEPS = 2000  # online, before the first update
 
 
+class _UnwrittenRun(ActiveRun):
+    def as_lane(self) -> Lane:
+        return super().as_lane()._replace(listener=lambda step, values: None)
+
+
 def pack(requests: Sequence[Request], data: Data) -> packs.Pack:
     """Learners for new runs that will write nothing."""
     with claim(requests[0].folder) as claimed:
-        runs = [ActiveRun(request, claimed, lambda: data) for request in requests]
+        runs: list[ActiveRun] = [
+            _UnwrittenRun(request, claimed, lambda: data) for request in requests
+        ]
         return packs.Pack({run: run.state() for run in runs}, data)
 
 
