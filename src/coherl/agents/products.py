@@ -12,8 +12,6 @@ from coherl.agents import cpu_products
 from coherl.agents.cpu_products import Precision
 from coherl.backend import compiling
 
-__all__ = ["Precision", "convolve", "dense", "norm", "pairwise"]
-
 
 def dense(x: Array, kernel: Array, precision: Precision) -> Array:
     """[R, U] from `x` [R, F] and `kernel` [F, U], which are first rounded to `precision`. Sums are float32."""

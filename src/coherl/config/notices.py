@@ -152,7 +152,7 @@ def _has_rivals(selectors: set[str]) -> bool:
 
 def _role(maker: Maker | None) -> str | None:
     """The setting that chooses among this part and its rivals, of which a run has one."""
-    if maker in (agents.Adam, agents.RMSProp):
+    if hasattr(maker, "learning_rate"):
         return "Agent.optimizer"
     if hasattr(maker, "td_loss"):
         return "Agent.head"
