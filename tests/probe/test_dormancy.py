@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from coherl import agents, replay
-from coherl.agents import core as core
+from coherl.agents import core
 from coherl.training import probing
 
 

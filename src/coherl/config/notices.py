@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from coherl import agents, games, losses
+from coherl import games, losses
 from coherl.config import parts
 from coherl.config.building import Config
 from coherl.config.parts import Maker, gin_name

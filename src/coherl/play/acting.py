@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from coherl import envs
-from coherl.agents import core
+from coherl.agents import Agent, Params, core
 from coherl.batch import Spec
 from coherl.data import rows
 from coherl.settings import Environment
@@ -126,5 +126,5 @@ def act(
             player.send(action)
 
 
-def policy(agent: core.Agent, spec: Spec, params: core.Params) -> Greedy:
+def policy(agent: Agent, spec: Spec, params: Params) -> Greedy:
     return functools.partial(core.greedy, agent, spec, params)

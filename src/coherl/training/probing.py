@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from coherl import probe
-from coherl.agents import core, inspecting
+from coherl.agents import Agent, Params, inspecting
 from coherl.agents.networks import FEATURES
 from coherl.backend import seeds
 from coherl.batch import Spec
@@ -47,9 +47,7 @@ class ProbeStates:
     rows_in_whole: np.ndarray  # the same, unless the dataset is an excerpt
     _warned: list[str] = dataclasses.field(default_factory=list, compare=False)
 
-    def measure(
-        self, agent: core.Agent, spec: Spec, params: core.Params, settings: Probe
-    ) -> Metrics:
+    def measure(self, agent: Agent, spec: Spec, params: Params, settings: Probe) -> Metrics:
         """For training, which warns once: after that, `rare_unit_sets_max` in the metrics tells."""
         found = self.examine(agent, spec, params, settings.cutoff)
         if found.result.warnings and not self._warned:
@@ -68,9 +66,9 @@ class ProbeStates:
 
     def examine(
         self,
-        agent: core.Agent,
+        agent: Agent,
         spec: Spec,
-        params: core.Params,
+        params: Params,
         cutoff: float | None,
         layer: str = FEATURES,
     ) -> Findings:
@@ -113,7 +111,7 @@ class ProbeStates:
         return transitions(data.frames.get, data.columns, rows, Window(data.spec.stack)).next_state
 
 
-def most_units(agent: core.Agent, spec: Spec, settings: Probe) -> int:
+def most_units(agent: Agent, spec: Spec, settings: Probe) -> int:
     """Of any layer that is probed. The probe needs at least as many states."""
     further = [inspecting.units(agent, spec, layer) for layer in settings.layers]
     return max([agent.network(spec).torso.width, *further])
