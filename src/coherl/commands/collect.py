@@ -58,10 +58,6 @@ def run(args: argparse.Namespace) -> None:
         collect(out, environment, args.steps, args.seed, trained.policy(), epsilon, origin)
     else:
         flags.warn_of_idle(args, ("epsilon", "iteration"), "without --policy, all play is random")
-        collect(
-            out,
-            Environment(game, games.STICKY if sticky is None else sticky, rom=args.rom),
-            args.steps,
-            args.seed,
-        )
+        environment = Environment(game, games.STICKY if sticky is None else sticky, rom=args.rom)
+        collect(out, environment, args.steps, args.seed)
     log.info(f"Recorded {args.steps:,} steps in {out}.")

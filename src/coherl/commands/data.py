@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING
 
 from coherl.commands import flags
 from coherl.errors import require, suggest
+from coherl.support.messages import log
 
 if TYPE_CHECKING:
     from coherl.data.formats.source import Source
     from coherl.data.selection import Selection
-
-_SOURCE = "a folder, tfds:NAME or minari:ID"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     info = actions.add_parser(
         "info", help="show a dataset's format, game, size, returns and memory"
     )
-    info.add_argument("source", metavar="DIR", help=_SOURCE)
     info.add_argument(
         "--verify",
         action="store_true",
@@ -29,7 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     check = actions.add_parser(
         "check", help="replay Atari episodes in the emulator, and say what does not agree"
     )
-    check.add_argument("source", metavar="DIR", help=_SOURCE)
     check.add_argument(
         "--episodes", type=flags.positive, default=3, metavar="N", help="how many; default 3"
     )
@@ -43,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     convert = actions.add_parser(
         "convert", help="write a dataset in coherl's format; run it again to resume"
     )
-    convert.add_argument("source", metavar="SRC", help=_SOURCE)
+    for action in (info, check, convert):
+        action.add_argument("source", metavar="DATA", help="a folder, tfds:NAME or minari:ID")
     convert.add_argument("destination", metavar="DST", help="a new folder")
     convert.add_argument(
         "--workers",
@@ -110,7 +108,6 @@ def run(args: argparse.Namespace) -> int | None:
 def _info(args: argparse.Namespace) -> None:
     from coherl.data import summary
     from coherl.envs import roms
-    from coherl.support.messages import log
 
     selection, source = _selection(args), _source(args)
     flags.show(summary.summarize(source, selection, verify=args.verify), args)
@@ -133,7 +130,6 @@ def _check(args: argparse.Namespace) -> int:
 def _convert(args: argparse.Namespace) -> None:
     from coherl.data import alignment, copying, steps, store
     from coherl.support import files
-    from coherl.support.messages import log
 
     selection, destination = _selection(args), Path(args.destination).expanduser()
     files.require_vacant(destination)
@@ -156,7 +152,6 @@ def _convert(args: argparse.Namespace) -> None:
 
 def _cache(args: argparse.Namespace) -> None:
     from coherl.data import cache
-    from coherl.support.messages import log
 
     root, limit = cache.folder(), cache.limit_bytes()
     entries = cache.clear(root) if args.clear else cache.entries(root)
@@ -180,9 +175,6 @@ def _cache(args: argparse.Namespace) -> None:
 def _selection(args: argparse.Namespace) -> "Selection":
     from coherl.data.selection import Selection
 
-    require(
-        0 < args.percent <= 100, f"--percent must be above 0 and at most 100, not {args.percent}."
-    )
     if args.selection_seed and not args.selection.startswith("random"):
         flags.warn_of_idle(args, ("selection_seed",), f"--selection is {args.selection}")
     return Selection(args.percent, args.selection, args.selection_seed)

@@ -5,8 +5,6 @@ import importlib.metadata
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from coherl.data import cache
-from coherl.data.formats.episodes import Episodes
-from coherl.data.formats.native import Native
 from coherl.data.formats.source import Source
 from coherl.errors import require
 from coherl.support.messages import log
@@ -39,7 +37,7 @@ def settled(
         undecided in (None, *get_args(Answer)),
         f"{setting} must be 'move' or 'keep', not {undecided!r}.",
     )
-    if not isinstance(source, Episodes | Native) or source.rewards in (None, "aligned"):
+    if source.rewards in (None, "aligned"):
         return source
     if source.rewards == "moved":
         require(
@@ -80,9 +78,7 @@ def settled(
 
 def as_recorded(source: Source, rewards: str | None) -> Source:
     """The source with the `rewards` of a run's `Dataset.record`, to compare their fingerprints."""
-    if rewards == "moved" and isinstance(source, Episodes | Native):
-        return source.with_rewards("moved")
-    return source
+    return source.with_rewards("moved") if rewards == "moved" else source
 
 
 def _checked(source: Source, rom: "RomPath", *, persist: bool) -> dict[str, Any]:
@@ -91,9 +87,8 @@ def _checked(source: Source, rom: "RomPath", *, persist: bool) -> dict[str, Any]
     from coherl.envs import roms
 
     def check() -> dict[str, Any]:
-        part = source
-        if persist and isinstance(source, Episodes):  # a sweep waits for this before it starts
-            part = source.sample(rewards.LONG_LOOK_SHARDS, rewards.LONG_LOOK_ROWS)
+        # A sweep waits for this before it starts.
+        part = source.sample(rewards.LONG.shards, rewards.LONG.rows) if persist else source
         return dataclasses.asdict(rewards.check_rewards(part, rom, persist=persist))
 
     rom_md5 = source.game and roms.md5(source.game, rom)

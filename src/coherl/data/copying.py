@@ -31,7 +31,7 @@ _PART_NAME = re.compile(
 def copy(source: Source, spans: list[Span], writer: store.Writer) -> None:
     """Copies spans into coherl's format, a chunk at a time, and commits them."""
     with progress.track(f"Reading {source.path.name}", _total_rows(spans), "frames") as advance:
-        shard_rows = [_copy(source, span, cut, writer, advance) for span, cut in with_cuts(spans)]
+        shard_rows = [_copy(source, span, cut, writer, advance) for span, cut in _with_cuts(spans)]
     _commit(writer, source, spans, shard_rows)
 
 
@@ -39,10 +39,10 @@ def outlines(source: Source, spans: list[Span]) -> list[Columns]:
     """The columns that a copy of each span would have. Decodes no frames."""
     found = []
     with progress.track("Counting", len(spans), "shards") as advance:
-        for span, cut in with_cuts(spans):
+        for span, cut in _with_cuts(spans):
             found.append(source.outline(span)[1])
-            require_sound(source, span, found[-1])
-            mark_edges(found[-1].flags, cut)
+            _require_valid(source, span, found[-1])
+            _mark_edges(found[-1].flags, cut)
             advance(1)
     require(
         any(len(columns.flags) for columns in found),
@@ -64,7 +64,7 @@ def convert(
     # A shard's name tells what it was made of, so that one of other data is never taken for it.
     made_of = repr((source.identity(), spans, source.spec, source.rewards == "moved"))
     stamp = hashlib.sha256(made_of.encode()).hexdigest()[:16]
-    parts = {kept / f"{stamp}-{number}": job for number, job in enumerate(with_cuts(spans))}
+    parts = {kept / f"{stamp}-{number}": job for number, job in enumerate(_with_cuts(spans))}
     with files.new_folder(destination) as draft:
         finished = set(filter(_is_finished, parts))
         _remove_parts(kept, source, spared=finished)
@@ -108,13 +108,13 @@ def _total_rows(spans: list[Span]) -> int:
     return rows
 
 
-def with_cuts(spans: list[Span]) -> list[tuple[Span, bool]]:
+def _with_cuts(spans: list[Span]) -> list[tuple[Span, bool]]:
     """Each span, and whether its last row is an edge."""
     neighbours = itertools.zip_longest(spans, spans[1:])
     return [(span, following is None or not following.joined) for span, following in neighbours]
 
 
-def require_sound(source: Source, span: Span, columns: Columns) -> None:
+def _require_valid(source: Source, span: Span, columns: Columns) -> None:
     action, where = columns.action, f"{span.shard} of {source.path}"
     require(
         np.isfinite(columns.reward).all(),
@@ -127,7 +127,7 @@ def require_sound(source: Source, span: Span, columns: Columns) -> None:
         )
 
 
-def mark_edges(flags: np.ndarray, cut: bool) -> None:
+def _mark_edges(flags: np.ndarray, cut: bool) -> None:
     """Cuts, in place, each unfinished episode that a new one follows; with `cut`, the last row too."""
     is_edge = np.append(flags[1:] & FIRST > 0, cut)[: len(flags)]
     flags[is_edge & (flags & LAST == 0)] |= CUT
@@ -142,9 +142,9 @@ def _copy(
     chunks = (chunk for chunk in source.read(span) if len(chunk.frames))
     for chunk in itertools.chain(chunks, [None]):
         if held is not None:
-            require_sound(source, span, held.columns)
+            _require_valid(source, span, held.columns)
             is_edge = cut if chunk is None else bool(chunk.columns.flags[0] & FIRST)
-            mark_edges(held.columns.flags, is_edge)
+            _mark_edges(held.columns.flags, is_edge)
             writer.append(held)
             advance(len(held.frames))
         held = chunk

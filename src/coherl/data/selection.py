@@ -96,7 +96,6 @@ class Selection:
 
     def _spans_within(self, held: "Selection", source: Source) -> list[Span]:
         """Percent keeps counting the original, so that 5% of data converted at 5% is all of it."""
-        assert isinstance(source, Native)
         converted = f"{source.path} was converted at {held}"
         if self.percent == 100 or self == held:
             log.info(f"{converted}. Using all of it, which is {held.percent:g}% of the original.")

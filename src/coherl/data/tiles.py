@@ -31,7 +31,7 @@ class Frames(NamedTuple):
         return _regroup(tiles).reshape(-1, GRID * SIDE, GRID * SIDE)
 
     def get_tiled(self, rows: AnyArray) -> AnyArray:
-        """[B, 49, 144] frames with their pixels in the order of the tiles, which `untiled` mends. For JAX only."""
+        """[B, 49, 144] frames with their pixels in the order of the tiles, which `untiled` restores. For JAX only."""
         numbers = self.index[rows].ravel()
         table = self.table.reshape(-1, TILE_BYTES)
         tiles = table.at[numbers].get(mode="promise_in_bounds", wrap_negative_indices=False)

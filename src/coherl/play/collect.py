@@ -8,7 +8,7 @@ import numpy as np
 from coherl import envs
 from coherl.backend import seeds
 from coherl.data import dataset, store
-from coherl.data.formats.native import Native
+from coherl.data.formats import native
 from coherl.data.rows import CUT, FINAL, Columns, Rows
 from coherl.envs import roms
 from coherl.play import acting
@@ -51,7 +51,7 @@ def temporary(
     spec = envs.spec(environment)
     with store.TemporaryWriter(spec, environment.game) as writer:
         writer.commit(_record(writer, environment, steps, seed, greedy, epsilon))
-        return dataset.from_source(Native(Path("play"), writer.stored()), percent=100)
+        return dataset.from_source(native.of_stored(Path("play"), writer.stored()), percent=100)
 
 
 def _record(

@@ -4,7 +4,6 @@ So a crash leaves the old content or the new. A draft's name says whose it is, s
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -14,7 +13,7 @@ import socket
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import psutil
 
@@ -135,16 +134,6 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def try_lock(file: IO[Any], *, shared: bool = False, without_locks: bool = True) -> bool:
-    try:
-        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:
-        return without_locks
-    return True
 
 
 def crc32(path: Path, size_bytes: int | None = None) -> int:

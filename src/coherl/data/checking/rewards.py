@@ -17,11 +17,9 @@ from coherl.data.checking.shifts import RewardCheck
 from coherl.data.formats.source import Source
 from coherl.envs.roms import RomPath
 
-LONG_LOOK_SHARDS, LONG_LOOK_ROWS = 10, 30_000  # no look reads more of the data
-
 
 @dataclasses.dataclass(frozen=True)
-class _Effort:
+class Effort:
     shards: int  # in which we look for episodes that are soon rewarded
     rows: int  # of each
     episodes: int
@@ -29,8 +27,8 @@ class _Effort:
     patience: int  # emulated steps that get no further, before we give an episode up
 
 
-_SHORT = _Effort(shards=5, rows=10_000, episodes=12, tries=3500, patience=500)
-_LONG = _Effort(LONG_LOOK_SHARDS, LONG_LOOK_ROWS, episodes=40, tries=30_000, patience=2000)
+SHORT = Effort(shards=5, rows=10_000, episodes=12, tries=3500, patience=500)
+LONG = Effort(shards=10, rows=30_000, episodes=40, tries=30_000, patience=2000)
 _REWARDS_EACH, _ENOUGH_REWARDS = 3, 9
 _RANDOM_STEPS = 20_000
 
@@ -43,14 +41,14 @@ def check_rewards(source: Source, rom: RomPath = None, *, persist: bool = False)
     if not source.game:
         return RewardCheck(None, 0, "the data does not tell its game (add --game)")
     console = Console(source.game, rom, Camera.having(source.camera))
-    lists = episodes.by_shard(source, _SHORT.shards, _SHORT.rows)
-    found = _replayed(source, console, _soon_rewarded(lists), _SHORT)
+    lists = episodes.by_shard(source, SHORT.shards, SHORT.rows)
+    found = _replayed(source, console, _soon_rewarded(lists), SHORT)
     if found.shift is not None or found.differ or not persist:
         return found
-    lists = episodes.by_shard(source, _LONG.shards, _LONG.rows)
+    lists = episodes.by_shard(source, LONG.shards, LONG.rows)
     # Where a game carries its random numbers over from the episode before, only a log's first one replays.
     first = _soon_rewarded([lists[0][:1]])
-    found = _replayed(source, console, episodes.in_turn([first, _soon_rewarded(lists)]), _LONG)
+    found = _replayed(source, console, episodes.in_turn([first, _soon_rewarded(lists)]), LONG)
     if found.shift is not None or found.differ:
         return found
     rewarded = (each for each in episodes.in_turn(lists) if each.columns.reward.any())
@@ -59,7 +57,7 @@ def check_rewards(source: Source, rom: RomPath = None, *, persist: bool = False)
 
 
 def _replayed(
-    source: Source, console: Console, openings: Iterable[Episode], effort: _Effort
+    source: Source, console: Console, openings: Iterable[Episode], effort: Effort
 ) -> RewardCheck:
     pairs: list[shifts.Pair] = []
     tries_left, is_lost = effort.tries, False

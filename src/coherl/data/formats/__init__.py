@@ -18,7 +18,7 @@ from coherl.data.formats import (
     streams,
     tfds,
 )
-from coherl.data.formats.source import Published, Source, listed
+from coherl.data.formats.source import Source, listed
 from coherl.errors import UserError, require
 from coherl.support.messages import log
 
@@ -69,7 +69,7 @@ def preferred_run(folder: Path, runs: Collection[str], prefer_first_run: bool = 
 
 
 def _is_first_run_of_asterix(source: Source) -> bool:
-    if source.game != "Asterix" or not isinstance(source, Published):
+    if source.game != "Asterix" or source.format in ("coherl", "minari"):
         return False
     file = source.files[0].absolute()
     return file.name.startswith("run_1-") or any(

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Iterator
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from coherl import games
 from coherl.data.formats import npy, streams, threads
 from coherl.data.formats.snapshot import ARRAYS, EPISODE_ENDS, PADDING_ROWS, Snapshot, open_snapshot
-from coherl.data.formats.source import Published, Span, leading, listed, states_of
+from coherl.data.formats.source import Source, Span, leading, listed, published, states_of
 from coherl.data.rows import FIRST, Columns, Rows
 from coherl.errors import require
 from coherl.support import progress
@@ -30,63 +31,22 @@ _NAME_THAT_A_SHELL_ATE = re.compile(r"(\$store)?\.[0-9]+\.gz")
 _Paths = dict[int, dict[str, list[Path]]]  # shard -> array -> its copies
 
 
-@dataclasses.dataclass(frozen=True)
-class DqnReplay(Published):
-    path: Path
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DqnReplay(Source):
     found: dict[int, Snapshot]
     counted: bool  # whether the shards come with add_count
-    game: str | None = None
-    format: str = "dqn-replay"
-    begun: frozenset[int] = (
-        frozenset()
-    )  # the shards of which there is any file, even a temporary one
-
-    @property
-    def files(self) -> list[Path]:
-        return [array.path for shard in self.found.values() for array in shard.arrays.values()]
-
-    @property
-    def shortfall(self) -> str | None:
-        numbers = list(self.found)
-        if not self.counted and (len(numbers) == 1 or set(numbers) <= _D4RL_SHARDS):
-            return None
-        last, shard = numbers[-1], self.shards[f"shard {numbers[-1]}"]
-        # DQN-Replay's logger saves each full lap of its buffer, and closes with a partial one. Dopamine itself
-        # saves at any row, and keeps only its last few checkpoints.
-        ends_a_lap = shard.add_count % shard.capacity == shard.capacity - 1
-        is_open = ends_a_lap and shard.add_count >= (last + 1) * shard.capacity - 1
-        is_public = any(
-            each.add_count % _PUBLIC_CAPACITY == _PUBLIC_CAPACITY - 1
-            for each in self.found.values()
-        )
-        first = min(1, numbers[0]) if is_public else numbers[0]
-        expected = self.begun.union(range(first, min(last, first + _MAX_NAMED_SHARDS)))
-        if missing := sorted(expected - {*numbers}):
-            return f"lacks shard {listed(missing)}. {streams.FIX}"
-        if is_open and last < _PUBLIC_SHARDS - 1:
-            return f"ends at shard {last}, before its closing shard. Finish the download, or the logging."
-        return None
 
     def identity(self) -> object:
         ends = [shard.episode_ends for shard in self.found.values() if shard.episode_ends]
-        counts = {name: shard.add_count for name, shard in self.found.items()}
+        counts = {number: shard.add_count for number, shard in self.found.items()}
         return [states_of([*self.files, *ends]), counts, self.counted]
-
-    def of_game(self, game: str) -> "DqnReplay":
-        return dataclasses.replace(self, game=self.game or games.find(game))
 
     @functools.cached_property
     def shards(self) -> dict[str, Snapshot]:
-        """As found, but a closing shard without add_count has its cursor worked out."""
-        named = {f"shard {number}": shard for number, shard in self.found.items()}
-        if self.counted or len(named) < 2:
-            return named
-        *_, (_, before), (name, last) = named.items()
-        if last.oldest != before.add_count + 1 or (cursor := last.cursor_after(before)) is None:
-            return named
-        return named | {name: dataclasses.replace(last, add_count=cursor)}
+        found = self.found if self.counted else _with_closing_cursor(self.found)
+        return {f"shard {number}": shard for number, shard in found.items()}
 
-    def select(self, percent: float) -> list[Span]:
+    def select(self, percent: float | Fraction) -> list[Span]:
         """Spans count rows from the buffer's start: row r is at r mod capacity in the shard's arrays."""
         spans, before = [], None
         for name, shard in self.shards.items():
@@ -127,6 +87,16 @@ class DqnReplay(Published):
             threads.mapped(inflate, arrays, advance) as done,
         ):
             list(done)
+
+
+def _with_closing_cursor(shards: dict[int, Snapshot]) -> dict[int, Snapshot]:
+    """Shards without add_count are taken for whole laps, but the last may be the closing one."""
+    if len(shards) < 2:
+        return shards
+    *_, (_, before), (number, last) = shards.items()
+    if last.oldest != before.add_count + 1 or (cursor := last.cursor_after(before)) is None:
+        return shards
+    return shards | {number: dataclasses.replace(last, add_count=cursor)}
 
 
 def _first_new_row(shard: Snapshot, before: Snapshot) -> int:
@@ -172,9 +142,41 @@ def recognize(folder: Path) -> DqnReplay | None:
         log.warning(
             "Shard 50 ends with older rows, which cannot be told from its own without shard 49."
         )
-    begun = frozenset(int(match[2]) for name in names if (match := _FILE_NAME.search(name)))
-    game = games.opened_by(_opening(shards[min(shards)])) or games.named_in(folder)
-    return DqnReplay(folder, shards, counted, game, begun=begun)
+    # Any file counts, even a temporary one.
+    begun = {int(match[2]) for name in names if (match := _FILE_NAME.search(name))}
+    return DqnReplay(
+        format="dqn-replay",
+        path=folder,
+        files=[array.path for shard in shards.values() for array in shard.arrays.values()],
+        shortfall=_shortfall(shards, begun, counted),
+        found=shards,
+        counted=counted,
+        **published(games.opened_by(_opening(shards[min(shards)])) or games.named_in(folder)),
+    )
+
+
+def _shortfall(shards: dict[int, Snapshot], begun: set[int], counted: bool) -> str | None:
+    """DQN-Replay's logger saves each full lap of its buffer, and closes with a partial one.
+
+    Dopamine itself saves at any row, and keeps only its last few checkpoints.
+    """
+    if not counted and (len(shards) == 1 or shards.keys() <= _D4RL_SHARDS):
+        return None
+    first, last = min(shards), max(shards)
+    if any((shard.add_count + 1) % _PUBLIC_CAPACITY == 0 for shard in shards.values()):
+        first = min(first, 1)  # d4rl-atari has no shard 0
+    expected = begun.union(range(first, min(last, first + _MAX_NAMED_SHARDS)))
+    if missing := sorted(expected - shards.keys()):
+        return f"lacks shard {listed(missing)}. {streams.FIX}"
+    if last >= _PUBLIC_SHARDS - 1:
+        return None
+    shard = (shards if counted else _with_closing_cursor(shards))[last]
+    laps, rest = divmod(shard.add_count + 1, shard.capacity)
+    if laps > last and not rest:
+        return (
+            f"ends at shard {last}, before its closing shard. Finish the download, or the logging."
+        )
+    return None
 
 
 def _checkpoint_paths(folder: Path) -> _Paths:

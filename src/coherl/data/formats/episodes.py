@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,14 +18,16 @@ import numpy as np
 from coherl import games
 from coherl.data.formats import example, records, threads
 from coherl.data.formats.source import (
-    CHUNK_ROWS,
     FULL_ACTION_SET,
-    Published,
     Rewards,
+    Source,
     Span,
+    by_episode,
     equal_blocks,
+    in_chunks,
     leading_spans,
     listed,
+    published,
 )
 from coherl.data.formats.streams import FIX
 from coherl.data.rows import CUT, FIRST, TERMINAL, Columns, Rows, one_row_later
@@ -70,40 +73,21 @@ class Episode:
         return Columns(self.action[steps].astype(np.int32), reward[steps], flags[steps])
 
 
-@dataclasses.dataclass(frozen=True)
-class Episodes(Published):
-    path: Path
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Episodes(Source):
     counts: dict[Path, int | None]  # how many episodes each file should hold, where that is known
-    format: str
-    game: str | None
-    rewards: Rewards = "unchecked"
-    missing: tuple[str, ...] = ()  # what an unfinished download lacks
     max_file_rows: float = math.inf  # a sample lists only the start of each file
     # Filled by the one pass over the files, and shared with the copies that `dataclasses.replace` makes.
     listing: list[Episode] = dataclasses.field(default_factory=list, repr=False, compare=False)
 
-    @property
-    def files(self) -> list[Path]:
-        return list(self.counts)
-
-    @property
-    def shortfall(self) -> str | None:
-        return f"lacks {listed(self.missing, 3)}. {FIX}" if self.missing else None
-
-    def sample(self, num_files: int, file_rows: int) -> "Episodes":
+    def sample(self, num_shards: int, shard_rows: int) -> "Episodes":
         """The first episodes of evenly spaced files, which takes no pass over all."""
         paths = [path for path, count in self.counts.items() if count != 0]
-        chosen = np.linspace(0, len(paths) - 1, min(num_files, len(paths))).astype(int)
+        chosen = np.linspace(0, len(paths) - 1, min(num_shards, len(paths))).astype(int)
         counts = {paths[n]: self.counts[paths[n]] for n in chosen}
-        return dataclasses.replace(self, counts=counts, max_file_rows=file_rows, listing=[])
+        return dataclasses.replace(self, counts=counts, max_file_rows=shard_rows, listing=[])
 
-    def of_game(self, game: str) -> "Episodes":
-        return self if self.game else dataclasses.replace(self, game=games.find(game))
-
-    def with_rewards(self, rewards: Rewards) -> "Episodes":
-        return dataclasses.replace(self, rewards=rewards)
-
-    def select(self, percent: float) -> list[Span]:
+    def select(self, percent: float | Fraction) -> list[Span]:
         if self._index[0].checkpoint is None:
             return leading_spans(equal_blocks(int(self._edges[-1])), percent)
         checkpoints = itertools.groupby(self._index, lambda episode: episode.checkpoint)
@@ -129,21 +113,12 @@ class Episodes(Published):
                         raise ValueError(
                             f"an episode has {len(episode.action):,} actions but {len(pngs):,} frames"
                         )
-                    for chunk in np.split(steps, range(CHUNK_ROWS, len(steps), CHUNK_ROWS)):
+                    for chunk in in_chunks(steps):
                         frames = example.frames([pngs[step] for step in chunk])
                         yield Rows(frames, episode.columns(chunk, self.rewards))
 
-    def verify(self) -> None:
-        """Listing the episodes reads every file to its end."""
-        self.select(100)
-
-    def _steps(self, span: Span) -> Iterator[tuple[Episode, np.ndarray]]:
-        """The episodes that a span touches, and which steps of each."""
-        numbers = span.numbers()
-        owner_of_each = np.searchsorted(self._edges, numbers, "right") - 1
-        owners, firsts = np.unique(owner_of_each, return_index=True)
-        for owner, rows in zip(owners, np.split(numbers, firsts[1:]), strict=True):
-            yield self._index[owner], rows - self._edges[owner]
+    def _steps(self, span: Span) -> list[tuple[Episode, np.ndarray]]:
+        return [(self._index[number], steps) for number, steps in by_episode(span, self._edges)]
 
     @functools.cached_property
     def _edges(self) -> np.ndarray:
@@ -208,8 +183,15 @@ def open_episodes(
         features = example.Example(first[1])
         keys = _keys(features, path)
         opening = example.frames(features.strings(keys.observation)[:1])
-    game = games.opened_by(opening) or game or games.named_in(folder)
-    return Episodes(folder, counts, keys.format, game, missing=missing)
+    return Episodes(
+        format=keys.format,
+        path=folder,
+        files=list(counts),
+        rewards="unchecked",
+        shortfall=f"lacks {listed(missing, 3)}. {FIX}" if missing else None,
+        counts=counts,
+        **published(games.opened_by(opening) or game or games.named_in(folder)),
+    )
 
 
 def first_episode(path: Path) -> Episode | None:

@@ -10,14 +10,14 @@ import importlib
 import json
 import threading
 from collections.abc import Iterator
+from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from coherl import games
-from coherl.batch import Spec
-from coherl.data.formats.source import CHUNK_ROWS, Files, Span, leading_blocks
+from coherl.data.formats.source import Source, Span, by_episode, in_chunks, leading_blocks
 from coherl.data.formats.streams import FIX
 from coherl.data.rows import CUT, FINAL, FIRST, TERMINAL, Columns, Rows
 from coherl.errors import UserError, require
@@ -95,26 +95,10 @@ class _Episodes:
         return bool(np.isfinite(last).all())
 
 
-@dataclasses.dataclass(frozen=True)
-class Minari(Files):
-    path: Path
-    game: str | None
-    spec: Spec
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Minari(Source):
     episodes: _Episodes
     layout: "LayoutName"
-    spaces: dict[str, Any] | None = None
-    camera: tuple[str, ...] = ()
-    format: str = "minari"
-    rom_md5: str | None = None
-
-    @property
-    def files(self) -> list[Path]:
-        data = self.path / "data"
-        return sorted([data / METADATA, *data.glob("*.hdf5"), *data.glob("[0-9]*/[!.]*")])
-
-    @property
-    def protocol(self) -> dict[str, Any]:
-        return self.episodes.view.protocol
 
     def of_game(self, game: str) -> "Minari":
         return self if self.game else _open(self.path, self.episodes.storage, game, self.layout)
@@ -122,7 +106,7 @@ class Minari(Files):
     def in_layout(self, layout: "LayoutName") -> "Minari":
         return _open(self.path, self.episodes.storage, self.game, layout)
 
-    def select(self, percent: float) -> list[Span]:
+    def select(self, percent: float | Fraction) -> list[Span]:
         return leading_blocks(self.episodes.listing[1].flags, percent)
 
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
@@ -130,16 +114,11 @@ class Minari(Files):
         return numbers, self.episodes.listing[1].at(numbers)
 
     def read(self, span: Span) -> Iterator[Rows]:
-        (edges, columns), numbers = self.episodes.listing, span.numbers()
-        owners = np.searchsorted(edges, numbers, "right") - 1
-        for owner in np.unique(owners).tolist():
-            frames, rows = self.episodes.frames(owner), numbers[owners == owner]
-            for chunk in np.split(rows, range(CHUNK_ROWS, len(rows), CHUNK_ROWS)):
-                yield Rows(frames[chunk - edges[owner]], columns.at(chunk))
-
-    def verify(self) -> None:
-        """Minari keeps no checksums. Listing the episodes decodes them all."""
-        self.select(100)
+        starts, columns = self.episodes.listing
+        for number, rows in by_episode(span, starts):
+            frames = self.episodes.frames(number)
+            for chunk in in_chunks(rows):
+                yield Rows(frames[chunk], columns.at(starts[number] + chunk))
 
 
 def holds(folder: Path) -> bool:
@@ -177,8 +156,19 @@ def _open(folder: Path, storage: Any, told_game: str | None, layout: "LayoutName
 
     with _reading(folder / "data"):
         view = minari_views.view(folder, storage, told_game, layout)
-    episodes = _Episodes(storage, view)
-    return Minari(folder, view.game, view.spec, episodes, layout, view.spaces, view.camera)
+    data = folder / "data"
+    return Minari(
+        format="minari",
+        path=folder,
+        files=sorted([data / METADATA, *data.glob("*.hdf5"), *data.glob("[0-9]*/[!.]*")]),
+        game=view.game,
+        spec=view.spec,
+        protocol=view.protocol,
+        spaces=view.spaces,
+        camera=view.camera,
+        episodes=_Episodes(storage, view),
+        layout=layout,
+    )
 
 
 def _as_raw_images(storage: Any) -> Any:

@@ -11,13 +11,12 @@ from typing import Any, get_args
 import numpy as np
 
 from coherl import games, upgrade
-from coherl.batch import Spec
 from coherl.data import steps, store
 from coherl.data.formats.source import (
-    CHUNK_ROWS,
-    Files,
     Rewards,
+    Source,
     Span,
+    in_chunks,
     leading_blocks,
     leading_spans,
 )
@@ -25,65 +24,9 @@ from coherl.data.rows import Columns, Rows, one_row_later
 from coherl.errors import UserError
 
 
-@dataclass(frozen=True)
-class Native:
-    path: Path
+@dataclass(frozen=True, kw_only=True)
+class Native(Source):
     stored: store.Stored
-    format: str = "coherl"
-
-    @property
-    def files(self) -> list[Path]:
-        return [self.path / store.MANIFEST]  # it holds the checksums of the others
-
-    @property
-    def game(self) -> str | None:
-        return self.stored.manifest["game"]
-
-    @property
-    def spec(self) -> Spec:
-        return self.stored.spec
-
-    @property
-    def rom_md5(self) -> str | None:
-        return self.stored.manifest["origin"].get("rom_md5")
-
-    @property
-    def protocol(self) -> dict[str, Any]:
-        origin = self.stored.manifest["origin"]
-        is_atari = games.find(self.game or "")
-        names = ["sticky", "noop_frames", "full_action_set", "max_pool"] if is_atari else ["layout"]
-        if origin.get("env_spec"):
-            names.append("env_spec")
-        if "converted_from" in origin:  # the cap of a recording is no rule of its environment
-            names.append("max_episode_steps")
-        return {name: origin[name] for name in names if name in origin}
-
-    @property
-    def spaces(self) -> dict[str, Any] | None:
-        return self.stored.manifest["origin"].get("spaces")
-
-    @property
-    def rewards(self) -> Rewards | None:
-        recorded = self.stored.manifest["origin"].get("rewards")
-        return recorded if recorded in get_args(Rewards) else None
-
-    @property
-    def shortfall(self) -> str | None:
-        """A log of experience lies in the folder of the run that writes it."""
-        path, run_id = self.path.resolve(), self.stored.manifest["origin"].get("run_id")
-        # The log can do without its run.
-        with contextlib.suppress(UserError, OSError, LookupError, ValueError):
-            record = upgrade.RUN.read(path.parent / "run.json")
-            done = (path.parent / "metrics.jsonl").read_bytes().count(b'{"iteration"')
-            planned = int(record["settings"]["Run.iterations"])
-            if path.name == "experience" and record["id"] == run_id and done < planned:
-                return f"is still growing: its run has done {done} of {planned} iterations. Let it finish."
-        return None
-
-    @property
-    def camera(self) -> tuple[str, ...]:
-        traits = self.stored.manifest["origin"].get("camera")
-        return tuple(map(str, traits)) if isinstance(traits, list) else Files.camera
 
     def identity(self) -> object:
         return self.stored.manifest
@@ -92,18 +35,18 @@ class Native:
         """The files stay as they are: moved rewards are held in memory."""
         if self.rewards == "moved":
             return self
-        manifest, columns = self.stored.manifest, self.stored.columns
+        columns = self.stored.columns
         if rewards == "moved":
             columns = columns._replace(reward=one_row_later(columns.reward, columns.flags))
-        manifest = manifest | {"origin": manifest["origin"] | {"rewards": rewards}}
-        return replace(self, stored=replace(self.stored, manifest=manifest, columns=columns))
+        return replace(self, rewards=rewards, stored=replace(self.stored, columns=columns))
 
     def of_game(self, game: str) -> "Native":
         if self.game or not games.find(game):
             return self
         spec = replace(self.spec, num_actions=games.spec(game).num_actions)
-        manifest = self.stored.manifest | {"game": game}
-        return replace(self, stored=replace(self.stored, manifest=manifest, spec=spec))
+        return replace(
+            self, game=game, spec=spec, protocol=_protocol(game, self.stored.manifest["origin"])
+        )
 
     def select(self, percent: float | Fraction) -> list[Span]:
         flags, shard_rows = self.stored.columns.flags, self.stored.manifest["shard_rows"]
@@ -119,9 +62,8 @@ class Native:
         return numbers, self.stored.columns.at(numbers)
 
     def read(self, span: Span) -> Iterator[Rows]:
-        for first, stop in span.pieces:
-            for start in range(first, stop, CHUNK_ROWS):
-                yield self.stored.rows(start, min(start + CHUNK_ROWS, stop))
+        for rows in in_chunks(span.numbers()):
+            yield Rows(self.stored.frames.get(rows), self.stored.columns.at(rows))
 
     def verify(self) -> None:
         store.read(self.path, verify_up_to_bytes=math.inf)
@@ -132,4 +74,48 @@ def holds(folder: Path) -> bool:
 
 
 def recognize(folder: Path) -> Native | None:
-    return Native(folder, store.read(folder)) if holds(folder) else None
+    return of_stored(folder, store.read(folder)) if holds(folder) else None
+
+
+def of_stored(path: Path, stored: store.Stored) -> Native:
+    game, origin = stored.manifest["game"], stored.manifest["origin"]
+    camera = origin.get("camera")
+    return Native(
+        format="coherl",
+        path=path,
+        files=[path / store.MANIFEST],  # it holds the checksums of the others
+        game=game,
+        spec=stored.spec,
+        rom_md5=origin.get("rom_md5"),
+        protocol=_protocol(game, origin),
+        spaces=origin.get("spaces"),
+        rewards=origin["rewards"] if origin.get("rewards") in get_args(Rewards) else None,
+        camera=tuple(map(str, camera)) if isinstance(camera, list) else Source.camera,
+        shortfall=_of_growing_log(path.resolve(), origin.get("run_id")),
+        stored=stored,
+    )
+
+
+def _protocol(game: str | None, origin: dict[str, Any]) -> dict[str, Any]:
+    is_atari = games.find(game or "")
+    names = ["sticky", "noop_frames", "full_action_set", "max_pool"] if is_atari else ["layout"]
+    if origin.get("env_spec"):
+        names.append("env_spec")
+    if "converted_from" in origin:  # the cap of a recording is no rule of its environment
+        names.append("max_episode_steps")
+    return {name: origin[name] for name in names if name in origin}
+
+
+def _of_growing_log(path: Path, run_id: str | None) -> str | None:
+    """A log of experience lies in the folder of the run that writes it, though it can do without."""
+    if path.name != "experience":
+        return None
+    with contextlib.suppress(UserError, OSError, LookupError, ValueError):
+        record = upgrade.RUN.read(path.parent / "run.json")
+        planned = int(record["settings"]["Run.iterations"])
+        done = (path.parent / "metrics.jsonl").read_bytes().count(b'{"iteration"')
+        if record["id"] == run_id and done < planned:
+            return (
+                f"is still growing: its run has done {done} of {planned} iterations. Let it finish."
+            )
+    return None

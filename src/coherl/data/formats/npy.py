@@ -3,8 +3,8 @@
 import io
 import math
 import os
+import re
 import tokenize
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from coherl.data.formats.streams import FIX
 from coherl.errors import UserError, require
 
 MAX_ROWS = 100_000_000
-_MAX_HEADER_BYTES = 4096
+_MAX_HEADER_BYTES = 4096  # NumPy would read as long a header as the file claims to have
 # A header is a Python literal, and NumPy lets the errors of Python's parser through.
 _PARSER_ERRORS = (SyntaxError, RecursionError, MemoryError, tokenize.TokenError)
 _MAX_GZIP_RATIO = 1032  # deflate cannot shrink anything further
@@ -68,12 +68,11 @@ def open_array(path: Path) -> ArrayFile:
 
 
 def _from_header(path: Path, content: bytes) -> ArrayFile:
-    header = io.BytesIO(content)  # NumPy would read as long a header as the file claims to have
+    # Python 2 wrote 84L for 84, as DQN-Replay's headers may have it, and NumPy would warn of that.
+    header = io.BytesIO(re.sub(rb"(?<=[0-9])L", b" ", content))
     try:
-        # NumPy warns about headers that Python 2 wrote, as DQN-Replay's may be.
-        with warnings.catch_warnings(action="ignore"):
-            version, _ = np.lib.format.read_magic(header)
-            shape, fortran_order, dtype = _HEADER_READERS[version](header)
+        version, _ = np.lib.format.read_magic(header)
+        shape, fortran_order, dtype = _HEADER_READERS[version](header)
     except (ValueError, LookupError, TypeError, *_PARSER_ERRORS) as error:
         raise UserError(f"{path} is cut off or is not a NumPy array. {FIX}") from error
     is_in_row_order = not fortran_order or len(shape) <= 1

@@ -5,7 +5,6 @@ Its `add_count` gives each row an absolute number. Row r lies at r mod capacity 
 
 import dataclasses
 import pickletools
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -148,10 +147,9 @@ def read_episode_ends(path: Path, capacity: int) -> list[int]:
         content = file.read(_MAX_PICKLE_BYTES)
     problem = f"{path} is damaged, or is not a set of row numbers in at most {_MAX_PICKLE_BYTES:,} bytes. {FIX}"
     try:
-        with warnings.catch_warnings(action="ignore"):  # about escapes in text that is not ours
-            values: list[tuple[str, Any]] = [
-                (code.name, value) for code, value, _ in pickletools.genops(content)
-            ]
+        values: list[tuple[str, Any]] = [
+            (code.name, value) for code, value, _ in pickletools.genops(content)
+        ]
     except ValueError as error:
         raise UserError(problem) from error
     # A NumPy integer is pickled as its bytes, and brings plain integers along that only describe its type.

@@ -1,13 +1,14 @@
 """The one interface that every format of logged play stands behind."""
 
+import abc
 import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -66,109 +67,72 @@ class Span:
         return np.concatenate([np.arange(start, stop) for start, stop in self.pieces])
 
 
-class Source(Protocol):
-    """Logged play, opened and checked as far as its headers allow, but not yet read."""
+@dataclass(frozen=True, kw_only=True)
+class Source(abc.ABC):
+    """Logged play, opened and checked as far as its headers allow, but not yet read.
 
-    @property
-    def format(self) -> str: ...
+    Attributes:
+        rom_md5: the ROM that made the data.
+        protocol: how the data was played, by the fields of `Environment`, as far as it tells. A `sticky` of None
+            says that it is unknown, and may not be the usual.
+        spaces: its environment's own observations and actions, as `envs.own_spaces` records them.
+        rewards: None unless the play came from RL Unplugged.
+        camera: which fields of `checking.pictures.Camera` are true of Atari's frames here.
+        shortfall: how the data is unfinished, as words to follow its path. Whoever trains on it must allow that.
+    """
 
-    @property
-    def path(self) -> Path: ...
+    format: str
+    path: Path
+    files: list[Path]
+    game: str | None
+    spec: Spec
+    rom_md5: str | None = None
+    protocol: dict[str, Any] = field(default_factory=dict)
+    spaces: dict[str, Any] | None = None
+    rewards: Rewards | None = None
+    camera: tuple[str, ...] = ("pooled",)
+    shortfall: str | None = None
 
-    @property
-    def files(self) -> list[Path]: ...
-
-    @property
-    def game(self) -> str | None: ...
-
-    @property
-    def spec(self) -> Spec: ...
-
-    @property
-    def rom_md5(self) -> str | None:
-        """The ROM that made the data. A format that does not say is taken to hold the public data."""
-
-    @property
-    def protocol(self) -> dict[str, Any]:
-        """How the data was played, by the fields of `Environment`, as far as it tells.
-
-        A `sticky` of None says that it is unknown, and may not be the usual.
-        """
-
-    @property
-    def spaces(self) -> dict[str, Any] | None:
-        """Its environment's own observations and actions, as `envs.own_spaces` records them, if it tells."""
-
-    @property
-    def rewards(self) -> Rewards | None:
-        """None unless the play came from RL Unplugged."""
-
-    @property
-    def camera(self) -> tuple[str, ...]:
-        """Which fields of `envs.pictures.Camera` are true of Atari's frames here."""
-
-    @property
-    def shortfall(self) -> str | None:
-        """How the data is unfinished, as words to follow its path. Whoever trains on it must allow that."""
-
-    def identity(self) -> object:
-        """For JSON: what changes whenever the rows may have. It needs no reading."""
-
-    def of_game(self, game: str) -> "Source":
-        """The same source, taken to be of `game` if the data does not say."""
-
-    def select(self, percent: float) -> list[Span]:
+    @abc.abstractmethod
+    def select(self, percent: float | Fraction) -> list[Span]:
         """The leading `percent` of each shard's steps, in the order played. No row is in two spans."""
 
+    @abc.abstractmethod
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
         """The numbers and columns of the rows that `read` yields. Decodes no frames."""
 
+    @abc.abstractmethod
     def read(self, span: Span) -> Iterator[Rows]:
         """The span's rows in chunks, without padding. The caller cuts the last row."""
 
     def verify(self) -> None:
-        """Checks every checksum of every file."""
-
-
-class Files:
-    """What is true of most formats but coherl's own."""
-
-    spaces: dict[str, Any] | None = None
-    rewards: Rewards | None = None
-    camera: tuple[str, ...] = ("pooled",)
-
-    @property
-    def shortfall(self) -> str | None:
-        return None
-
-    @property
-    def files(self) -> list[Path]:
-        raise NotImplementedError
-
-    @property
-    def protocol(self) -> dict[str, Any]:
-        return {}
+        """Checks every file whole. In a format of episodes, listing them does that."""
+        self.select(100)
 
     def identity(self) -> object:
+        """For JSON: what changes whenever the rows may have. It needs no reading."""
         return states_of(self.files)
 
+    def of_game(self, game: str) -> "Source":
+        """The same source, taken to be of `game` if the data does not say."""
+        return self if self.game else replace(self, **published(games.find(game)))
 
-class Published(Files):
-    """What follows from the game, for the formats of the public Atari data."""
+    def with_rewards(self, rewards: Rewards) -> Self:
+        return replace(self, rewards=rewards)
 
-    game: str | None
+    def sample(self, num_shards: int, shard_rows: int) -> Self:
+        """A part with at least so many shards and rows, if that is quicker to read than the whole."""
+        return self
 
-    @property
-    def spec(self) -> Spec:
-        return games.spec(self.game) if self.game else Spec(FULL_ACTION_SET)
 
-    @property
-    def rom_md5(self) -> str | None:
-        return self.game and games.public_rom_md5(self.game)
-
-    @property
-    def protocol(self) -> dict[str, Any]:
-        return {"sticky": games.STICKY, "noop_frames": 0}
+def published(game: str | None) -> dict[str, Any]:
+    """The fields of a `Source` that follow from its game. A format that does not say holds the public Atari data."""
+    return {
+        "game": game,
+        "spec": games.spec(game) if game else Spec(FULL_ACTION_SET),
+        "rom_md5": game and games.public_rom_md5(game),
+        "protocol": {"sticky": games.STICKY, "noop_frames": 0},
+    }
 
 
 def stamp(source: Source) -> str:
@@ -225,6 +189,18 @@ def leading_spans(
 def leading_blocks(flags: np.ndarray, percent: float | Fraction) -> list[Span]:
     """`Source.select` for data that has no shards of its own, from the flags of all its rows."""
     return leading_spans(equal_blocks(steps.count(flags)), percent, flags)
+
+
+def by_episode(span: Span, starts: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """The number of each episode that a span touches, and which of its rows. `starts` has each one's first row."""
+    numbers = span.numbers()
+    episodes, firsts = np.unique(np.searchsorted(starts, numbers, "right") - 1, return_index=True)
+    for episode, rows in zip(episodes.tolist(), np.split(numbers, firsts[1:]), strict=True):
+        yield episode, rows - starts[episode]
+
+
+def in_chunks(rows: np.ndarray) -> list[np.ndarray]:
+    return np.split(rows, range(CHUNK_ROWS, len(rows), CHUNK_ROWS))
 
 
 def listed(items: Sequence[object], most: int = 6) -> str:
