@@ -14,7 +14,6 @@ from typing import Any
 from unittest import mock
 
 from coherl import replay
-from coherl.bench import layouts
 from coherl.bench.harness import Context, Figure, seconds_of
 from coherl.bench.layouts import write_dqn_replay, write_rl_unplugged
 from coherl.data import cache, checking, copying, formats
@@ -49,7 +48,7 @@ def _second_starts(context: Context) -> Iterator[Figure]:
         with mock.patch.dict(os.environ, kept):
             if is_first:
                 cache.clear(cache.folder())
-            return _cpu_seconds(lambda: layouts.load(folder).record())
+            return _cpu_seconds(lambda: replay.load(folder).record())
 
     for name, folder in folders.items():
         first, second = context.medians(
@@ -78,10 +77,10 @@ def _imports(context: Context) -> Iterator[Figure]:
         )
         jobs: list[tuple[Any, ...]] = [
             (_inflate, small),
-            (layouts.load, small),
+            (replay.load, small),
             (_convert, small, context.scratch / "converted"),
-            (layouts.load, large),
-            (layouts.load, large, 5),
+            (replay.load, large),
+            (replay.load, large, 5),
         ]
         inflate, load, convert, load_large, load_part = context.medians(
             *(functools.partial(_cpu_seconds, *job) for job in jobs)

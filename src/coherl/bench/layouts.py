@@ -14,11 +14,6 @@ from coherl.data.formats import example
 from coherl.data.rows import LAST, TERMINAL
 
 
-def load(folder: Path, percent: float = 100) -> replay.Dataset:
-    """Our logs have no closing shard, so they look unfinished."""
-    return replay.load(folder, percent, allow_missing_shards=True)
-
-
 def write_dqn_replay(dataset: replay.Dataset, folder: Path, shards: int) -> Path:
     """Shards in DQN-Replay's layout that each repeat the dataset. They lack padding, so they only suit timing."""
     folder.mkdir()
@@ -36,7 +31,8 @@ def write_dqn_replay(dataset: replay.Dataset, folder: Path, shards: int) -> Path
             (folder / f"$store$_{name}_ckpt.{shard}.gz").hardlink_to(first)
     for shard in range(shards):
         with gzip.open(folder / f"add_count_ckpt.{shard}.gz", "wb") as file:
-            np.save(file, (shard + 1) * len(dataset) - 1)
+            # A finished log closes with a partial lap of its buffer.
+            np.save(file, (shard + 1) * len(dataset) - (2 if shard == shards - 1 else 1))
     return folder
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from coherl import replay
 from coherl.bench.harness import Context, Figure, peak_megabytes
-from coherl.bench.layouts import load, write_dqn_replay
+from coherl.bench.layouts import write_dqn_replay
 
 _GAMES = ("Breakout", "Asterix", "Seaquest", "Enduro")
 _SHARDS = 10
@@ -17,6 +17,6 @@ def measure(context: Context) -> Iterator[Figure]:
         yield Figure(f"memory per frame, {game}", size, "bytes", dataset.spec.frame_bytes, "raw")
     dataset = replay.load(context.play())
     folder = write_dqn_replay(dataset, context.scratch / "replay_logs", _SHARDS)
-    frames, peak = _SHARDS * len(dataset), peak_megabytes(load, folder)
+    frames, peak = _SHARDS * len(dataset), peak_megabytes(replay.load, folder)
     raw = frames * dataset.spec.frame_bytes / 1e6
     yield Figure(f"peak memory loading {frames:,} DQN-Replay frames", peak, "MB", raw, "raw")
