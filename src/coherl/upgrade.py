@@ -6,15 +6,21 @@ its version, and add that release's folder to tests/fixtures/released.
 """
 
 import contextlib
-from collections.abc import Callable
+import functools
+import hashlib
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from coherl import games
 from coherl.errors import UserError
 from coherl.gin_text.syntax import from_text, references_in
-from coherl.support import files
+from coherl.support import contracts, files, user_code
 
 Content = dict[str, Any]  # of a JSON file
 Bindings = dict[str, str]  # gin names, and their values as gin text
@@ -126,11 +132,81 @@ def _run_from_1(record: Content, path: Path) -> Content:
         used["rom_md5"] = games.public_rom_md5(record["game"]) if is_public else None
     # cccc799 kept only the versions and the device of the last start.
     only_start = {"versions": record.get("versions", {}), "device": record.get("device", {})}
-    record.setdefault("attempts", [only_start])
+    unknown: Content = {"module_sha256": {}, "module_folders": {}, "changed_settings": {}}
+    record["attempts"] = [unknown | start for start in record.get("attempts", [only_start])]
+    record["code"] = _code_of_1(record)
     ancestor = record
     while (ancestor := ancestor.get("parent") or {}).get("settings"):
         ancestor["settings"] = ADDED_IN_2 | ancestor["settings"]
     return record
+
+
+def _code_of_1(record: Content) -> Content:
+    """It has no copy, and one list of checksums for all of the user's modules that its last start had loaded."""
+    last = record["attempts"][-1]
+    folders = last["module_folders"]
+    own = {name for name in folders if not user_code.is_installed(folders[name])} - {"__main__"}
+    others = {name.partition(".")[0] for name in folders.keys() - own}
+    checksums = {n: c for n, c in last["module_sha256"].items() if n.split(".")[0] not in others}
+    named = [r.name for text in record["settings"].values() for r in references_in(from_text(text))]
+    parts = {name: checksums for name in named if name.rpartition(".")[0] in own}
+    of_game = own - {name.rpartition(".")[0] for name in parts}
+    return {"parts": parts, "environment": dict.fromkeys(of_game, checksums), "is_copied": False}
+
+
+def digest_in(settings_text: str, part: Any) -> str | None:
+    """The digest under which version 1 recorded an object, if a run's settings name one so."""
+    if not re.search(r"@python_object\.\w+_[0-9a-f]{8}\(", settings_text):
+        return None
+    digest = hashlib.sha256("\n".join(_contents_in_1(part, {})).encode()).hexdigest()[:8]
+    return digest if f"_{digest}(" in settings_text else None
+
+
+def _contents_in_1(value: Any, seen: dict[int, Any]) -> Iterator[str]:
+    if _is_literal(value) or isinstance(value, float | bytes):
+        yield repr(value)
+    elif isinstance(value, frozenset | set):
+        yield from sorted(map(repr, value))
+    elif isinstance(value, type) or inspect.ismodule(value):
+        yield value.__name__
+    elif hasattr(value, "__array__"):
+        yield np.asarray(value).tobytes().hex()
+    elif id(value) not in seen:
+        seen[id(value)] = value
+        yield contracts.name_of(value)
+        for held in _held_in_1(value):
+            yield from _contents_in_1(held, seen)
+
+
+def _is_literal(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_literal, value))
+    return isinstance(value, int | str | None) or (isinstance(value, float) and np.isfinite(value))
+
+
+def _held_in_1(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple | Mapping):
+        return list(value.items() if isinstance(value, Mapping) else value)
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return [value.__self__, value.__func__]
+    if inspect.iscode(value):
+        return [value.co_code, value.co_consts, value.co_names]
+    if hasattr(value, "__wrapped__"):
+        return [value.__wrapped__]
+    if not inspect.isfunction(value):
+        return [getattr(value, "__dict__", None)]
+    closed_over = [cell.cell_contents for cell in value.__closure__ or ()]
+    held = [value.__defaults__, value.__kwdefaults__, closed_over]
+    if value.__module__.partition(".")[0] in ("optax", "jax", "flax"):
+        return held
+    return [*held, value.__code__, [value.__globals__.get(n) for n in _names_in(value.__code__)]]
+
+
+def _names_in(code: Any) -> list[str]:
+    inner = [name for each in code.co_consts if inspect.iscode(each) for name in _names_in(each)]
+    return [*code.co_names, *inner]
 
 
 def _checkpoint_from_1(notes: Content, path: Path) -> Content:

@@ -1,10 +1,7 @@
 """Whole runs in which every part is the user's: online, offline, packed and swept."""
 
-import json
 import shutil
-import sys
 
-import gymnasium
 import numpy as np
 import pytest
 
@@ -80,35 +77,12 @@ def test_a_sweep_varies_a_parts_setting_and_the_report_shows_its_values(
     assert header.endswith("loss/Prediction,perturbed_at,scheduled_alpha,torso_value")
 
 
-def forget(monkeypatch, *modules):
-    """As in a new process, started in another folder."""
-    monkeypatch.setattr(sys, "path", [path for path in sys.path if "fixtures" not in path])
-    for module in modules:
-        monkeypatch.delitem(sys.modules, module, raising=False)
-
-
-def test_evaluation_finds_the_networks_module_and_needs_no_other(coherl, unbroken, monkeypatch):
-    forget(monkeypatch, "own_network", "own_training")
-    error = coherl("eval", unbroken / "online", status=2).err
+def test_evaluation_needs_the_networks_module_and_no_other(coherl, unbroken, tmp_path):
+    run = shutil.copytree(unbroken / "online", tmp_path / "moved")
+    (run / "saved_code" / "own_training.py").write_text("raise RuntimeError")
+    error = coherl("eval", run, status=2).err
     assert "needs own_network.Features, which is not part of coherl" in error
-    assert "own_network" not in sys.modules
-    coherl("eval", unbroken / "online", "--allow_imports", "--episodes", 1)
-    assert ("own_network" in sys.modules, "own_training" in sys.modules) == (True, False)
-
-
-def test_a_game_that_the_gin_file_registered_is_found_again(coherl, train, tmp_path, monkeypatch):
-    (tmp_path / "own_game.py").write_text(
-        "import gymnasium\n"
-        "class Game(gymnasium.envs.classic_control.CartPoleEnv): pass\n"
-        "gymnasium.register('OwnGame-v0', Game)\n"
-    )
-    (tmp_path / "game.gin").write_text("import own_game\ninclude 'cartpole.gin'\n")
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    train(tmp_path / "run", gin_files=tmp_path / "game.gin", game="OwnGame-v0")
-    sys.path.remove(str(tmp_path))
-    del sys.modules["own_game"], gymnasium.registry["OwnGame-v0"]
-
-    run = shutil.move(tmp_path / "run", tmp_path / "moved")
-    assert "--allow_imports" in coherl("eval", run, status=2).err
-    scored = coherl("eval", run, "--allow_imports", "--episodes", 1, "--json")
-    assert json.loads(scored.out)["game"] == "OwnGame-v0"
+    coherl("eval", run, "--allow_imports", "--episodes", 1)
+    with (run / "saved_code" / "own_network.py").open("a") as copy:
+        copy.write("EDITED = True")
+    assert "other code in own_network" in coherl("eval", run, "--allow_imports", status=2).err

@@ -4,7 +4,6 @@ import fcntl
 import importlib.metadata
 import json
 import shutil
-import sys
 
 import pytest
 
@@ -137,44 +136,24 @@ def test_an_offline_run_without_its_data_says_so(coherl, train, tmp_path):
 
 
 def test_each_start_is_on_record_and_what_changed_is_said(coherl, train, tmp_path, monkeypatch):
-    run, gin = tmp_path / "run", tmp_path / "code" / "own.gin"
-    gin.parent.mkdir()
-    gin.write_text("import own_penalty\nAgent.regularizer = @own_penalty.Shrink()")
-    gin.with_name("own_helper.py").write_text("POWER = 2\n")
-    gin.with_name("own_penalty.py").write_text(
-        "import dataclasses, own_helper\n@dataclasses.dataclass(frozen=True)\nclass Shrink:\n"
-        "    def __call__(self, inputs): return (inputs.features ** own_helper.POWER).mean()\n"
-    )
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    train("--gin_files", gin, "--iterations", 1)
-    assert "from iteration" not in train("--gin_files", gin)
+    run = tmp_path / "run"
+    train("--iterations", 1)
+    assert "from iteration" not in train()
 
-    gin.with_name("own_helper.py").write_text("POWER = 4  # edited\n")
-    sys.path.remove(str(gin.parent))
-    for name in ("own_helper", "own_penalty"):
-        del sys.modules[name]
     first_jax, version = importlib.metadata.version("jax"), importlib.metadata.version
     monkeypatch.setattr(
         importlib.metadata, "version", lambda name: "99" if name == "jax" else version(name)
     )
     further = "train", "--base_dir", run, "--iterations", 3, "--eval_steps", 50
-    assert "--allow_imports" in coherl(*further, status=2).err
-    said = coherl(*further, "--allow_imports").err
-    for change in (
-        f"jax was {first_jax}, is now 99",
-        "changed (in own_helper)",
-        "Evaluation.steps was 10, is now 50",
-    ):
-        assert change in said
+    said = coherl(*further).err
+    assert f"jax was {first_jax}, is now 99" in said
+    assert "Evaluation.steps was 10, is now 50" in said
     starts = record(run)["attempts"]
     assert [(start["first_iteration"], start["versions"]["jax"]) for start in starts] == [
         (0, first_jax), (1, first_jax), (2, "99"),
     ]  # fmt: skip
     assert record(run)["versions"]["jax"] == first_jax
-    assert finding.find([run]).runs[0].changes == (
-        "own_helper edited before iteration 2",
-        "Evaluation.steps changed at iteration 2",
-    )
+    assert finding.find([run]).runs[0].changes == ("Evaluation.steps changed at iteration 2",)
 
 
 def test_evaluation_settings_that_no_iteration_used_stay_off_the_record(train, tmp_path):

@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from coherl.agents import core, inspecting
+from coherl.agents import inspecting
 from coherl.agents.networks import FEATURES
 from coherl.api import states as reading
+from coherl.api.network import Network
 from coherl.api.states import States
 from coherl.backend import seeds
 from coherl.envs import observations
 from coherl.envs.own_spaces import OwnSpaces
 from coherl.errors import require
+from coherl.play import evaluate
 from coherl.report import dopamine
+from coherl.support import user_code
 from coherl.training.saved import SavedRun
 
 _BATCH_STATES = 128
@@ -33,7 +36,7 @@ class Run:
     """
 
     def __init__(self, saved: SavedRun) -> None:
-        self._saved = saved
+        self._saved, self._network = saved, Network(saved)
 
     def __repr__(self) -> str:
         return f"<coherl.Run {self.path} on {self.game}, iteration {self.iteration}>"
@@ -63,7 +66,7 @@ class Run:
     @property
     def layers(self) -> tuple[str, ...]:
         """The names that `features` takes, from the input on."""
-        return tuple(core.network_shapes(self._saved.settings.agent, self._saved.spec).layers)
+        return tuple(self._network.layers)
 
     def q_values(self, states: States) -> np.ndarray:
         """The Q-values. For IQN, each is the mean over fixed, evenly spaced quantiles.
@@ -98,7 +101,7 @@ class Run:
         Returns:
             [B, units]. A convolution's are flattened, and IQN's are the mean over quantiles.
         """
-        units = inspecting.units(self._saved.settings.agent, self._saved.spec, layer)
+        units = inspecting.units_among(self._network.layers, layer)
         return self._each(states, (layer,), lambda view: view.layers[layer], units)
 
     def evaluate(
@@ -120,11 +123,15 @@ class Run:
                 f"{name} must be a whole number of at least {least}, not {value!r}.",
             )
         rng = seeds.generator(int(seed), seeds.Purpose.EVALUATION)
-        return self._saved.evaluate(int(episodes), epsilon, rng).returns
+        evaluation = self._saved.evaluation(int(episodes), epsilon)
+        policy = functools.partial(self._network.greedy, self._saved.params)
+        with user_code.scope():
+            return evaluate.evaluate(policy, self._saved.environment(), evaluation, rng).returns
 
     @functools.cached_property
     def _own_spaces(self) -> OwnSpaces | None:
-        return self._saved.own_spaces()
+        with user_code.scope():
+            return self._saved.own_spaces()
 
     @functools.cached_property
     def _shown(self) -> reading.Shown:
@@ -144,6 +151,6 @@ class Run:
         for batch in reading.batches(states, saved.spec, lambda: self._shown, _BATCH_STATES):
             # Padding to a power of two bounds the number of shapes to compile.
             padded = np.resize(batch, (1 << (len(batch) - 1).bit_length(), *batch.shape[1:]))
-            view = inspecting.view(saved.settings.agent, saved.spec, layers, saved.params, padded)
+            view = self._network.view(layers, saved.params, padded)
             found.append(np.asarray(pick(view))[: len(batch)])
         return np.concatenate(found)

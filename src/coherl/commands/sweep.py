@@ -35,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_settings(parser)
     parser.add_argument(
-        "--allow_imports", action="store_true", help="import the modules that the data names"
+        "--allow_imports",
+        action="store_true",
+        help="import the modules that the data names, and the stored runs' copy of yours",
     )
     parser.add_argument(
         "--executor", choices=("local", "slurm"), default="local", help="default local"

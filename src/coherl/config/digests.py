@@ -1,12 +1,12 @@
 """A digest of a Python object, of its code and of every value that the code reads. It is the same in any process."""
 
+import contextlib
 import dataclasses
 import dis
 import hashlib
 import inspect
 import sys
 import types
-from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -84,22 +84,22 @@ def _of_function(function: Any) -> list[Any]:
         return name if is_named else [*name, code if code.co_name == "<lambda>" else None, *held]
     steps = _instructions(code)
     held += [scope.get(s.argval) for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":  # within the function
+            with contextlib.suppress(ImportError):
+                held.append(__import__(step.argval, scope, None, names.argval, level.argval))
     modules = [each for each in held if inspect.ismodule(each) and is_users(each)]
     for module in modules:  # the list grows, for `lab.nets.WIDTH`
-        read = [vars(module).get(s.argval) for s in steps if s.opname.startswith("LOAD_")
-                and s.opcode in dis.hasname]  # fmt: skip
+        read = [vars(module).get(step.argval) for step in steps if step.opcode in dis.hasname]
         modules += [m for m in read if inspect.ismodule(m) and is_users(m) and m not in modules]
         held += read
-    folder = Path(scope.get("__file__") or "./notebook").parent
-    for step in steps:
-        if step.opname == "IMPORT_NAME" and step.argval:
-            held += [source.text for source in user_code.find(step.argval, folder).values()]
     return [code, vars(function), *held]
 
 
 def _instructions(code: types.CodeType) -> list[dis.Instruction]:
     inner = [_instructions(each) for each in code.co_consts if inspect.iscode(each)]
-    return [*dis.get_instructions(code), *(step for steps in inner for step in steps)]
+    own = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    return [*own, *(step for steps in inner for step in steps)]
 
 
 def _of_class(kind: type) -> list[Any]:

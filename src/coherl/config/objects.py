@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import optax
 
+from coherl import upgrade
 from coherl.agents.definition import ACTING_PARTS, TRAINING_PARTS
 from coherl.config import digests, parts, values
 from coherl.errors import require, suggest
@@ -102,6 +103,6 @@ def _giving(value: Any, recorded: str) -> parts.Maker:
         return value
 
     name = "optax" if isinstance(value, optax.GradientTransformation) else contracts.name_of(value)
-    digest = digests.of(value)
+    digest = upgrade.digest_in(recorded, value) or digests.of(value)
     maker.__module__, maker.__name__ = UNNAMED, re.sub(r"\W", "_", f"{name}_{digest}")
     return maker

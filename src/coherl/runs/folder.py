@@ -12,7 +12,7 @@ from coherl.runs import curves, identity
 from coherl.support import files
 
 _RECORD_TYPES: dict[str, Any] = {
-    "mode": str, "game": str | None, "spec": dict, "rom_md5": str | None, "dataset": dict | None,
+    "mode": str, "game": str | None, "spec": dict, "code": dict, "rom_md5": str | None, "dataset": dict | None,
     "probe_dataset": dict | None, "spaces": dict | None, "defaults": dict, "attempts": list,
 }  # fmt: skip
 

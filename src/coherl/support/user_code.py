@@ -159,13 +159,12 @@ def write_copy(sources: Sources, folder: Path) -> None:
 
 
 def read_copy(folder: Path, homes: Mapping[str, str]) -> Sources:
-    """`homes` has the folder that each module was copied from."""
-    sources = {}
-    for file in sorted(folder.rglob("*.py")):
-        path = file.relative_to(folder)
-        name = ".".join(path.with_suffix("").parts).removesuffix(".__init__")
-        sources[name] = Source(file.read_bytes(), path, Path(homes.get(name, folder)), True, file)
-    return sources
+    """Only the modules in `homes`, which has the folder that each was copied from."""
+    return {
+        name: dataclasses.replace(source, home=Path(home), is_copy=True)
+        for name, home in homes.items()
+        if (source := _read(name, folder))
+    }
 
 
 def is_installed(file: str | Path) -> bool:

@@ -22,6 +22,7 @@ from coherl.sweeps import names
 from coherl.sweeps.datasets import Datasets
 from coherl.sweeps.grid import AGENT, GAME, Grid, Point
 from coherl.training import inputs
+from coherl.training.code import Code
 
 DATA = "Offline.data"
 
@@ -33,6 +34,7 @@ class Cell:
     config: Config
     bindings: Bindings
     spec: Spec
+    code: Code
     is_offline: bool
     reached_axes: frozenset[str]  # the further axes whose part this run has
     idle: notices.Reasons  # of what was typed or swept
@@ -105,7 +107,9 @@ class Cells:
             inputs.require_named_agent(built)
         notices.warn_of_game_id(built)
         notices.warn_of_subclasses(built)
-        checked = inputs.check(self._with_data(built), self.datasets.open)
+        checked = inputs.check(
+            self._with_data(built), self.datasets.open, allow_imports=self.grid.allow_imports
+        )
         settings, agent = checked.settings, _agent(point)
         if self.lacks_data:
             given = built.settings.offline
@@ -135,6 +139,7 @@ class Cells:
             config=in_force,
             bindings=bindings,
             spec=checked.spec,
+            code=checked.code,
             is_offline=is_offline,
             reached_axes=frozenset(reached_axes),
             idle=notices.reasons(

@@ -28,6 +28,9 @@ class Order:
     data_stamps: dict[str, str] = dataclasses.field(default_factory=dict)
     preset: str | None = None  # that the settings are of, which `config` alone may not tell
     defaults: identity.Bindings = dataclasses.field(default_factory=dict)  # see `Config.defaults`
+    code: dict[str, Any] | None = None  # as in run.json
+    # For each module of the run's copy, the folder that it is from.
+    module_folders: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

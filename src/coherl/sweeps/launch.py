@@ -109,6 +109,8 @@ def _check(grid: Grid, base_dir: Path, *, allow_no_data: bool = False) -> Cells:
         f"{base_dir} holds a single run. Give the sweep a folder of its own.",
     )
     resources.Slurm.of(grid.slurm)
+    if grid.allow_imports:
+        plan.use_copies(base_dir)
     return Cells(grid, plan.defaults(base_dir), allow_no_data=allow_no_data)
 
 

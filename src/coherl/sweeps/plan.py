@@ -13,13 +13,13 @@ from coherl.gin_text.syntax import from_text
 from coherl.runs import checkpoints, identity
 from coherl.runs.folder import RunFolder
 from coherl.runs.identity import Bindings
-from coherl.support import files, locks
+from coherl.support import files, locks, user_code
 from coherl.support.messages import log
 from coherl.sweeps import jobs, status
 from coherl.sweeps.cells import DATA, Cell, Cells
 from coherl.sweeps.jobs import Job, Order
 from coherl.sweeps.status import Status
-from coherl.training import parents
+from coherl.training import code, parents
 
 _LOCK_SECONDS = 600
 # Where run.json describes each.
@@ -36,6 +36,7 @@ class _Earlier:
     has_work: bool  # at least one saved iteration
     record: dict[str, Any]  # run.json, if it has started
     order: Order | None
+    code: Any  # as in run.json, or None
 
 
 def locked(base_dir: Path) -> locks.Lock:
@@ -53,6 +54,13 @@ def defaults(base_dir: Path) -> Bindings:
     if shown := [f"{name} = {text}" for name, text in agreed.items() if text != "None"]:
         log.info(f"Unless you bind them, all runs keep the sweep's {', '.join(shown)}.")
     return agreed
+
+
+def use_copies(base_dir: Path) -> None:
+    """From here on, the user's modules are those that the sweep's stored runs trained with."""
+    for job in jobs.under(base_dir):
+        if (before := _earlier(job)) and before.has_work and before.record:
+            code.use_copy(RunFolder(job.path), before.record)
 
 
 def place(cells: Cells, base_dir: Path) -> list[Status]:
@@ -96,6 +104,11 @@ def place(cells: Cells, base_dir: Path) -> list[Status]:
             f"{path} holds a run with other settings: {identity.in_words(changes)}.{others}\n"
             "Choose a new --base_dir, or make the setting an axis with both values to keep both."
         )
+    under_way = {found.job.path.name for found in statuses if found.is_active}
+    versions = {repr(cell.code.record()): cell.code for cell in cells.cells}.values()
+    for name, before in earlier.items():
+        for now in versions if before.code and (before.has_work or name in under_way) else ():
+            code.require_as_recorded(now, before.code, RunFolder(base_dir / name))
     unstarted = zip(cells.cells, statuses, strict=True)
     _require_parents([cell for cell, found in unstarted if not found.iterations_done])
     if elsewhere := [name for name in outside if same_data.is_from_elsewhere(earlier[name])]:
@@ -117,8 +130,17 @@ def write_orders(cells: Cells, statuses: list[Status]) -> None:
         stamps = {path: cells.datasets.stamp(path) for path in _data_paths(cell).values() if path}
         config = cell.config
         order = Order(
-            config.text(), imports, cell.bindings, stamps, config.preset(), config.defaults
+            config.text(),
+            imports,
+            cell.bindings,
+            stamps,
+            config.preset(),
+            config.defaults,
+            cell.code.record(),
+            cell.code.folders(),
         )
+        if found.is_due:
+            user_code.write_copy(cell.code.sources, RunFolder(found.job.path).saved_code)
         if order != found.job.order():
             found.job.write_order(order)
 
@@ -144,7 +166,7 @@ def _earlier(job: Job) -> _Earlier | None:
     stored = record if record and has_work else order and vars(order)
     if not stored:
         return None
-    return _Earlier(stored["settings"], stored["defaults"], has_work, record, order)
+    return _Earlier(stored["settings"], stored["defaults"], has_work, record, order, stored["code"])
 
 
 def _names(cells: Cells, earlier: dict[str, _Earlier]) -> list[str]:

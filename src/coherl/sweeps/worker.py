@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 
 from coherl.backend import jax_defaults
 from coherl.errors import UserError, require
-from coherl.support import signals
+from coherl.runs.folder import RunFolder
+from coherl.support import signals, user_code
 from coherl.sweeps.jobs import Job
 
 if TYPE_CHECKING:
@@ -35,7 +36,8 @@ def train(jobs: Sequence[Job]) -> int:
     attempts = {job: job.attempt() for job in jobs}
     jax_defaults.apply()
     os.environ.update(jax_defaults.card_share())
-    failures = _train(jobs)
+    with user_code.scope():
+        failures = _train(jobs)
     for job in jobs:
         if job.is_still(attempts[job]):
             _note_outcome(job, failures.get(job))
@@ -60,7 +62,7 @@ def _train(jobs: Sequence[Job]) -> dict[Job, Exception]:
     configs, failures = {}, {}
     for job in jobs:
         try:
-            configs[job] = _config(job)
+            configs[job] = _config(job, jobs[0])
         except Exception as error:
             failures[job] = error
     if not configs:
@@ -79,7 +81,7 @@ def _train(jobs: Sequence[Job]) -> dict[Job, Exception]:
     }
 
 
-def _config(job: Job) -> "Config":
+def _config(job: Job, first: Job) -> "Config":
     # Only now: importing takes seconds, in which a signal must already find its handler.
     from coherl import config
     from coherl.data import formats
@@ -94,6 +96,11 @@ def _config(job: Job) -> "Config":
             stamp(formats.open_source(path)) == checked,
             f"The files in {path} have changed since the sweep checked them. Run the sweep again.",
         )
+    require(
+        order.code == (first.order() or order).code,
+        f"{job.path} has other code than the rest of its pack. Run the sweep again.",
+    )
+    user_code.use_copy(user_code.read_copy(RunFolder(job.path).saved_code, order.module_folders))
     imports = [
         syntax.Import(module, module, Path(folder), "the sweep") for module, folder in order.imports
     ]

@@ -19,7 +19,8 @@ from coherl.runs import logged, tracking
 from coherl.runs.folder import RunFolder
 from coherl.settings import Settings
 from coherl.support.messages import log
-from coherl.training import environments, probing
+from coherl.training import code, environments, probing
+from coherl.training.code import Code
 
 _ATARI_SUPPORT = (-10, 10)
 
@@ -33,6 +34,7 @@ class Inputs:
     spaces: dict[str, Any] | None  # see `OwnSpaces.record`
     data: Source | None
     probe_data: Source | None
+    code: Code
 
     @property
     def settings(self) -> Settings:
@@ -63,8 +65,9 @@ def check(
     for source in filter(None, (data, probe_data)):
         if not settings.run.allow_missing_shards:
             formats.require_all_shards(source, "bind Run.allow_missing_shards = True")
+    code.import_environment(settings.environment, data)
     config, spec, spaces, data = environments.settle(config, data, allow_imports=allow_imports)
-    settings = config.settings
+    settings, own_code = config.settings, code.of(config)
     if probe_data:
         probe_data = environments.for_game(probe_data, settings.environment, spec)
     for notice in (*_of_growing_log(data), *_of_growing_log(probe_data)):
@@ -91,7 +94,7 @@ def check(
         probe=dataclasses.replace(probed, data=_absolute(probed.data)),
     )
     config = dataclasses.replace(config, settings=settings)
-    return Inputs(config, spec, spaces, data, probe_data)
+    return Inputs(config, spec, spaces, data, probe_data, own_code)
 
 
 def require_named_agent(config: Config) -> None:

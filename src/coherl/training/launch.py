@@ -13,7 +13,7 @@ from coherl.errors import UserError, require
 from coherl.gin_text.syntax import Binding, Statement
 from coherl.runs import checkpoints
 from coherl.runs.folder import Metrics, RunFolder
-from coherl.training import inputs, packs, saved
+from coherl.training import code, inputs, packs, saved
 from coherl.training.run import Request
 
 
@@ -29,6 +29,8 @@ def configure(
 ) -> Config:
     """As `config.load`. But where nothing says what to train, the run in `base_dir` supplies its own settings."""
     folder = RunFolder(base_dir)
+    if allow_imports and (stored := _stored(folder)):
+        code.use_copy(folder, stored)
     if folder.is_run() and not agent and not files:
         given = config.read(None, (), bindings, values)
         named = {statement.name for statement in given if isinstance(statement, Binding)}

@@ -47,7 +47,7 @@ def read(config: Config, spec: Spec) -> Parent:
             for name, array in newest.stored().items()
             if name.startswith("params/") and not name.startswith(f"params/{LOSS_PARAMS}/")
         }
-        kept = ("id", "mode", "game", "preset", "settings", "parent")
+        kept = ("id", "mode", "game", "preset", "settings", "code", "parent")
         record = {"path": path, "iteration": newest.iteration} | {key: own.get(key) for key in kept}
     like = core.network_shapes(agent, spec).params
     wanted = checkpoints.by_name(like)

@@ -4,18 +4,17 @@ import dataclasses
 import secrets
 from typing import Any
 
-from coherl import envs
 from coherl.batch import Spec
 from coherl.data.formats.source import Source, stamp
 from coherl.envs import roms
 from coherl.errors import require
-from coherl.gin_text.syntax import from_text
 from coherl.learners import devices
 from coherl.replay import Dataset
 from coherl.runs import attempts, checkpoints, identity
 from coherl.runs.folder import RunFolder
-from coherl.settings import Environment, Settings
+from coherl.settings import Settings
 from coherl.support.messages import log
+from coherl.training import code
 from coherl.training.inputs import Inputs
 
 Record = dict[str, Any]
@@ -84,6 +83,7 @@ def describe(
 def with_attempt(
     earlier: Record | None,
     described: Record,
+    own_code: code.Code,
     run_id: str | None,
     iteration: int,
     device: devices.Device,
@@ -93,10 +93,10 @@ def with_attempt(
     bindings = described["settings"]
     changes = identity.differences(earlier["settings"], bindings) if earlier else {}
     before = earlier["attempts"] if earlier else []
-    modules = identity.user_modules(bindings)
-    recorded = {name: from_text(bindings[f"Environment.{name}"]) for name in ("game", "env_spec")}
-    modules += envs.users_modules(Environment(**recorded))
-    now = attempts.begin(iteration, devices.as_record(device), modules, changes)
+    checksums = code.checksums(own_code.sources)
+    now = attempts.begin(
+        iteration, devices.as_record(device), checksums, own_code.folders(), changes
+    )
     log.info(f"{label}Training on {devices.in_words(device)}.")
     if device.platform == "cpu" and (warning := devices.idle_gpu_warning()):
         log.info(warning)
@@ -106,7 +106,7 @@ def with_attempt(
         )
     first = [*before, now][0]
     origin = {"id": run_id, "versions": first["versions"], "device": first["device"]}
-    return origin | described | {"attempts": [*before, now]}
+    return origin | described | {"code": own_code.record(), "attempts": [*before, now]}
 
 
 def may_have_other_data(earlier: Record, inputs: Inputs, bindings: identity.Bindings) -> bool:

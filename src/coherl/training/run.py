@@ -23,8 +23,9 @@ from coherl.play import acting, evaluate
 from coherl.runs import checkpoints, curves, identity, logged, tracking
 from coherl.runs.claim import Claim
 from coherl.runs.folder import Metrics, RunFolder
+from coherl.support import user_code
 from coherl.support.messages import log
-from coherl.training import parents, probing, resuming
+from coherl.training import code, parents, probing, resuming
 from coherl.training.inputs import Inputs
 
 
@@ -103,6 +104,8 @@ class ActiveRun:
         self._connections = contextlib.ExitStack()
         self._send: tracking.Send | None = None
         self._earlier = resuming.earlier_record(self.folder, self.settings, request.bindings)
+        if self._earlier:
+            code.require_as_recorded(request.inputs.code, self._earlier["code"], self.folder)
         self._id = resuming.run_id(self._earlier)
         self._checkpoint = checkpoints.newest(self.folder.checkpoints, self._id)
         self.history: list[Metrics] = self._checkpoint.notes["metrics"] if self._checkpoint else []
@@ -148,8 +151,9 @@ class ActiveRun:
         if self._has_started:
             return
         (device,) = learner.state.alpha.devices()
+        own_code = self._request.inputs.code
         record = resuming.with_attempt(
-            self._earlier, self._inputs, self._id, len(self.history), device, self._label
+            self._earlier, self._inputs, own_code, self._id, len(self.history), device, self._label
         )
         # A resumed run keeps its label, whatever presets there are by now.
         record["preset"] = self._earlier["preset"] if self._earlier else self._request.preset
@@ -157,6 +161,8 @@ class ActiveRun:
             record["parent"] = parent
             if not self.history:
                 log.info(f"{self._label}Starting from the weights of {parent['path']}.")
+        self._claim.require_held()
+        user_code.write_copy(own_code.sources, self.folder.saved_code)
         self._claim.write_start(self._request.config_text, record)
         self.folder.write_metrics(self.history)
         self._has_started = True

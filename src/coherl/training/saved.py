@@ -28,7 +28,7 @@ from coherl.runs import checkpoints, identity
 from coherl.runs.folder import RunFolder
 from coherl.settings import Environment, Evaluation, Settings
 from coherl.support.messages import log
-from coherl.training import environments, fitting
+from coherl.training import code, environments, fitting
 
 ALLOW = "If you trust the run, add --allow_imports (in Python, allow_imports=True)."
 
@@ -45,6 +45,7 @@ class SavedRun:
     params: core.Params
     allow_imports: bool
     cannot_play: str | None = None  # why not
+    has_users_parts: bool = False
 
     def policy(self) -> acting.Greedy:
         return acting.policy(self.settings.agent, self.spec, self.params)
@@ -134,15 +135,19 @@ def open_run(
     defined = [statement for statement in objects if isinstance(statement, parts.Defined)]
     if just_trained:
         defined = python_objects.defined([made.maker for made in just_trained.user_parts])
+    elif allow_imports:
+        code.use_copy(folder, record)
     statements = _for_acting([*own_statements(folder, record), *given, *defined])
-    settings = building.build(
-        _with_needed_imports(statements, folder, allow_imports=allow_imports)
-    ).settings
-    spec = Spec(**record["spec"])
+    built = building.build(_with_needed_imports(statements, folder, allow_imports=allow_imports))
+    if not just_trained:
+        of_parts = record["code"] | {"environment": {}}
+        code.require_as_recorded(code.of(built), of_parts, folder)
+    settings, spec = built.settings, Spec(**record["spec"])
     params = checkpoint.arrays({"params": core.network_shapes(settings.agent, spec).params})[
         "params"
     ]
-    return SavedRun(folder, record, settings, spec, checkpoint.iteration, params, allow_imports)
+    opened = SavedRun(folder, record, settings, spec, checkpoint.iteration, params, allow_imports)
+    return dataclasses.replace(opened, has_users_parts=bool(built.user_parts))
 
 
 def own_config(
@@ -210,8 +215,8 @@ def _written(folder: RunFolder) -> list[syntax.Statement]:
 
 
 def _import(module: str, folder: RunFolder, record: dict[str, Any]) -> syntax.Import:
-    """From where the run last found it, unless Python's path has it."""
-    home = record["attempts"][-1].get("module_folders", {}).get(module, folder.path)
+    """From the run's copy if that is in use, and else from where the run last found it."""
+    home = record["attempts"][-1]["module_folders"].get(module, folder.path)
     return syntax.Import(module, module, Path(home), str(folder.record_path))
 
 
@@ -223,21 +228,27 @@ def _import_game(
     allow_imports: bool,
 ) -> None:
     """A game that names no module may have been registered by any of the run's."""
-    game = environment.game
-    if game is None or not envs.needs_an_import(environment):
+    game, own = environment.game, record["code"]["environment"] if record else {}
+    is_loaded = code.is_loaded(own)
+    if game is None or (is_loaded and not envs.needs_an_import(environment)):
         return
     require(allow_imports, f"The run's game, {game}, needs a module imported. {ALLOW}")
     if record is None:
         return
-    named = [game.rpartition(":")[0], *env_specs.modules(environment.env_spec)]
+    named = [game.rpartition(":")[0], *env_specs.modules(environment.env_spec), *own]
+    if not is_loaded:
+        code.use_copy(folder, record)
     for module in filter(None, named):
-        parts.import_module(_import(module, folder, record))
-    if any(named):
-        return
+        if not (is_loaded and module in own):
+            parts.import_module(_import(module, folder, record))
     written = [s.module for s in _written(folder) if isinstance(s, syntax.Import)]
-    for module in [*record["attempts"][-1].get("module_folders", ()), *written]:
+    others = [*record["attempts"][-1]["module_folders"], *written]
+    for module in () if ":" in game or environment.env_spec else others:
         if module != python_objects.UNNAMED and envs.needs_an_import(environment):
             parts.import_module(_import(module, folder, record))
+    if not is_loaded:
+        now = code.of(building.Config(Settings(environment=environment)))
+        code.require_as_recorded(now, record["code"], folder)
 
 
 def _checkpoint(
