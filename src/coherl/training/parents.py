@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from coherl.agents import core
+from coherl.agents import Params, core
 from coherl.agents.definition import ACTING_PARTS, LOSS_PARAMS
 from coherl.batch import Spec
 from coherl.config import parts
@@ -22,7 +22,7 @@ from coherl.training import fitting
 
 @dataclass(frozen=True)
 class Parent:
-    params: core.Params  # the network's variables
+    params: Params  # the network's variables
     record: dict[str, Any]  # for the child's run.json
 
 
