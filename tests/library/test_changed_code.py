@@ -4,8 +4,10 @@ import dataclasses
 import importlib
 import itertools
 import json
+import os
 import shutil
 import sys
+import warnings
 
 import gymnasium
 import jax
@@ -281,3 +283,17 @@ def test_a_released_run_with_an_object_resumes_by_the_same_call(released):
     with pytest.raises(library.UserError, match="other settings"):
         library.train("object", **call, optimizer=optax.adam(2e-3))
     assert library.train("object", **call, optimizer=optax.adam(1e-3)).iteration == 1
+
+
+def test_an_environment_that_was_edited_since_its_import_is_imported_again(
+    brief, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    sys.path.append(str(write(tmp_path / "a", 1).parent))
+    own = importlib.import_module("lab.values"), importlib.import_module("mine")
+    os.utime(own[0].__cached__, (0, 0))  # the import was a while ago
+    write(tmp_path / "a", 2)
+    with warnings.catch_warnings(action="error"):
+        run = brief("run", game="Paid-v0")
+        assert (run.metrics[0]["train_return"], run.evaluate(1)) == (2, [2])
+    assert gymnasium.registry["Paid-v0"].entry_point is own[1].Paid

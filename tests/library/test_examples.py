@@ -46,30 +46,27 @@ def test_each_is_short_and_in_the_manual():
     assert linked == {path.name for path in EXAMPLES.glob("*.*")}
 
 
-def test_adamw_cosine(example):
-    (run,) = example("adamw_cosine")
-    updates = np.arange(*(line["updates"] for line in run.metrics))
-    rates = 1e-3 * (1 + np.cos(np.pi * updates / 25_000)) / 2
-    assert 1e-3 - run.metrics[1]["learning_rate"] == pytest.approx(1e-3 - rates.mean(), rel=0.05)
+def test_the_scripts_parts_train_together(train, tmp_path, monkeypatch):
+    """One run, since each would be compiled on its own."""
+    keywords = {}
+    with monkeypatch.context() as patch:
+        patch.setattr(library, "train", lambda _, **given: keywords.update(given), raising=False)
+        for name in ("adamw_cosine", "batch_norm", "rem", "reward_prediction"):
+            runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    run = train(tmp_path, **keywords | SHORT)
+    (first, second), saved = run.metrics, arrays(run.path)
 
+    rates = 1e-3 * (1 + np.cos(np.pi * np.arange(first["updates"], second["updates"]) / 25_000)) / 2
+    assert 1e-3 - second["learning_rate"] == pytest.approx(1e-3 - rates.mean(), rel=0.05)
 
-def test_batch_norm(example):
-    (run,) = example("batch_norm")
     assert run.layers == ("hidden", "features")
-    assert arrays(run.path)["params/batch_stats/BatchNorm_0/mean"].any()
+    assert saved["params/batch_stats/BatchNorm_0/mean"].any()
 
+    assert saved["params/params/Dense_2/bias"].shape == (2 * 200,)
+    assert second["ensemble_spread"] > 0
 
-def test_rem(example):
-    (run,) = example("rem")
-    assert arrays(run.path)["params/params/Dense_2/bias"].shape == (2 * 200,)
-    assert run.metrics[1]["ensemble_spread"] > 0
-
-
-def test_reward_prediction(example):
-    (run,) = example("reward_prediction")
-    first, second = (line["reward_error"] for line in run.metrics)
-    assert second < first
-    assert arrays(run.path)["params/loss_params/RewardPrediction/Dense_0/bias"].min() > 0
+    assert second["reward_error"] < first["reward_error"]
+    assert saved["params/loss_params/RewardPrediction/Dense_0/bias"].min() > 0
 
 
 def test_periodic_reset(train, trained, tmp_path):

@@ -32,8 +32,11 @@ def flags(folder, mode):
 
 @both_modes
 def test_a_resumed_run_equals_an_unbroken_one(coherl, unbroken, tmp_path, mode):
-    coherl("train", "--base_dir", tmp_path, *flags(unbroken, mode), "--iterations", 1)
-    error = coherl("train", "--base_dir", tmp_path, "--iterations", 2, "--allow_imports").err
+    command = "train", "--base_dir", tmp_path, *flags(unbroken, mode)
+    coherl(*command, "--iterations", 1)
+    # From the folder alone, the parts are its copy's, which are traced anew. Once is enough.
+    alone = *command[:3], "--iterations", 2, "--allow_imports"
+    error = coherl(*alone if mode == "offline" else command).err
     assert "Warning: " not in error
     assert metrics(tmp_path) == metrics(unbroken / mode)
     assert same_arrays(tmp_path, unbroken / mode)

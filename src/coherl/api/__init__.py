@@ -139,7 +139,7 @@ def load(
         from coherl.config import objects
         from coherl.training import saved
 
-        if parts or allow_imports:
+        if parts or allow_imports or gin_files or gin_bindings:  # any may bring a user's part
             compiling.forget()
         folder = Path(path).expanduser()
         opened = saved.open_run(

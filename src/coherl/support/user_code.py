@@ -13,7 +13,6 @@ import importlib.util
 import re
 import sys
 import sysconfig
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -100,26 +99,42 @@ def load(module: str, folder: Path | None = None) -> ModuleType:
     if folder and str(folder) not in sys.path:
         sys.path.append(str(folder))
         importlib.invalidate_caches()
-    games = dict(_registry())
     sys.meta_path.insert(0, importer)  # also outside any scope
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*Overriding environment")  # its earlier self
+        with _registering(module) if module not in sys.modules else contextlib.nullcontext():
             imported = importlib.import_module(module)
     finally:
         sys.meta_path.remove(importer)
-    for game, entry in list(_registry().items()):
-        maker = entry.entry_point
-        if entry is not games.get(game, ...):
-            registered_by[game] = module
-        elif _top(module) in importer.replaced and getattr(maker, "__module__", "") == module:
-            # Another file, such as the main script, registered the class that has been replaced.
-            maker = getattr(imported, maker.__name__, maker)
-            _registry()[game] = dataclasses.replace(entry, entry_point=maker)
     for name in sources.keys() & sys.modules.keys():
         if spec := sys.modules[name].__spec__:
             spec.loader_state = spec.loader_state or sources
     return imported
+
+
+@contextlib.contextmanager
+def _registering(module: str) -> Iterator[None]:
+    """Around a module's import, hands it the Gymnasium ids of its earlier self. Gymnasium would warn of each."""
+    importer, before = _importers[-1], dict(_registry())
+    earlier = {
+        game: _registry().pop(game)
+        for game, entry in before.items()
+        if importer.sources.keys() & {registered_by.get(game), _module_of(entry.entry_point)}
+    }
+    try:
+        yield
+    finally:
+        new = [game for game, entry in _registry().items() if entry is not before.get(game)]
+        registered_by.update(dict.fromkeys(new, module))
+        for game, entry in earlier.items():  # another file, such as the main script, registered it
+            maker = entry.entry_point
+            if callable(maker) and _module_of(maker) == module:
+                maker = getattr(sys.modules.get(module), maker.__name__, maker)
+            _registry().setdefault(game, dataclasses.replace(entry, entry_point=maker))
+
+
+def _module_of(entry_point: Any) -> str:
+    is_text = isinstance(entry_point, str)
+    return entry_point.partition(":")[0] if is_text else getattr(entry_point, "__module__", "")
 
 
 def use_copy(sources: Sources) -> None:
@@ -148,6 +163,14 @@ def as_imported(module: str) -> Sources:
     """As `find`, but without any edit made since `load` imported the module."""
     seen = getattr(getattr(sys.modules.get(module), "__spec__", None), "loader_state", None)
     return _with_imports(module, seen.get) if isinstance(seen, dict) else find(module)
+
+
+def is_imported(module: str) -> bool:
+    """Whether Python has the module, from the source that `as_imported` gives."""
+    if module not in sys.modules:
+        return False
+    sources = as_imported(module)
+    return not any(_is_stale(name, sources) for name in sources)
 
 
 def write_copy(sources: Sources, folder: Path) -> None:
@@ -233,8 +256,14 @@ def _is_stale(name: str, sources: Sources) -> bool:
     spec = getattr(sys.modules.get(name), "__spec__", None)
     if spec and isinstance(seen := spec.loader_state, dict):
         return any(seen[each] != sources[each] for each in seen.keys() & sources.keys())
-    wanted = sources[name].home / sources[name].path
-    return bool(spec and spec.origin and Path(spec.origin).resolve() != wanted.resolve())
+    if not (spec and spec.origin):
+        return False
+    file, bytecode = sources[name].home / sources[name].path, Path(spec.cached or "")
+    # The caller imported it, and Python wrote its bytecode then.
+    is_dated = bytecode.is_file() and not sys.dont_write_bytecode
+    return Path(spec.origin).resolve() != file.resolve() or (
+        is_dated and bytecode.stat().st_mtime < file.stat().st_mtime
+    )
 
 
 def _forget(packages: set[str]) -> None:

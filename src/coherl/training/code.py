@@ -102,14 +102,13 @@ def require_as_recorded(now: Code, before: dict[str, Any], folder: RunFolder) ->
 
 def is_loaded(environment: dict[str, Checksums]) -> bool:
     """Whether this process has the modules of a recorded environment, as they were then."""
-    return all(
-        module in sys.modules
-        and all(
-            recorded.get(name, checksum) == checksum
-            for name, checksum in checksums(user_code.as_imported(module)).items()
-        )
-        for module, recorded in environment.items()
-    )
+    for module, recorded in environment.items():
+        if not user_code.is_imported(module):
+            return False
+        now = checksums(user_code.as_imported(module))
+        if any(now[name] != recorded[name] for name in now.keys() & recorded.keys()):
+            return False
+    return True
 
 
 def _modules_of(environment: Environment) -> list[str]:

@@ -116,7 +116,9 @@ def open_run(
             theirs, [*gin, *given, *objects], game, likely_game
         )
         params, iteration = jax.device_put({"params": layers}), theirs.iteration
-        return SavedRun(folder, None, settings, spec, iteration, params, allow_imports, doubt)
+        opened = SavedRun(folder, None, settings, spec, iteration, params, allow_imports, doubt)
+        has_imports = any(isinstance(s, syntax.Import) for s in (*gin, *objects))
+        return dataclasses.replace(opened, has_users_parts=has_imports)
     require(
         not (gin and folder.is_run()),
         f"{folder.path} has its own config.gin. Gin files and bindings go with Dopamine's checkpoints.",
