@@ -110,5 +110,5 @@ def test_folders_that_are_no_sweep_or_of_a_later_release_are_refused(sweep, star
     assert (
         "holds a single run" in coherl("sweep", "--base_dir", run, "--game", "Pong", status=2).err
     )
-    (run / "job.json").write_text(json.dumps({"format_version": 2}))
+    (run / "job.json").write_text(json.dumps({"format_version": 99}))
     assert "Upgrade coherl" in sweep(status=2).err
