@@ -258,6 +258,14 @@ def settled(data, *bindings):
     return inputs.check(loaded).settings.environment
 
 
+def test_a_board_is_read_in_the_layout_of_the_run():
+    board = spaces.Box(0, 2, (1, 2), np.uint8)
+    name = from_buffers("board-v0", np.ones((3, 1, 2), np.uint8), board, spaces.Discrete(2))
+    for layout, dtype in (("auto", "float32"), ("pixels", "uint8")):
+        values = {"Offline.data": name, "Environment.layout": layout}
+        assert inputs.check(config.load(values=values)).data.spec.dtype == dtype
+
+
 def test_atari_under_other_rules(root):
     rules = {"full_action_space": True, "max_episode_steps": 9}
     record("full-v0", gymnasium.make("ALE/Pong-v5", **rules), [[17]])

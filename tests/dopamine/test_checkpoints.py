@@ -18,7 +18,7 @@ from coherl.agents import core
 from coherl.dopamine import checkpoints
 from coherl.errors import UserError
 from coherl.gin_text import syntax
-from coherl.training import saved
+from coherl.training import parents, saved
 
 from support import DOPAMINE, FIXTURES
 
@@ -159,6 +159,21 @@ def test_the_authors_file_means_raw_pixels_unless_the_checkpoint_says_otherwise(
     assert (first_kernel(gin).min(), first_kernel(gin[1:]).max()) == (255, 1)
     with pytest.raises(UserError, match="was trained on pixels divided by 255"):
         first_kernel(gin, optimizer_state=((9, params, params),))
+
+
+def test_a_run_starts_from_a_checkpoint_only_with_its_head(tmp_path):
+    parent = f"Run.init_from = '{dopamine_run(tmp_path, 'rainbow')}'"
+
+    def start(*bindings):
+        loaded = config.load("rainbow", NETWORK[1:], [parent, *bindings])
+        return parents.read(loaded, games.spec("Breakout"))
+
+    start()
+    start("create_agent.agent_name = 'jax_rainbow'", "JaxRainbowAgent.vmax = 20")
+    others = "Agent.head = @HLGauss()", "Agent.head = @FixedQuantile()\nFixedQuantile.atoms = 51"
+    for other in ("Categorical.v_max = 20", *others):
+        with pytest.raises(UserError, match="Dopamine's head"):
+            start(other)
 
 
 def test_the_newest_finished_checkpoint_is_taken(tmp_path):

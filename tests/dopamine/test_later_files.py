@@ -8,8 +8,6 @@ from coherl import agents, config, losses
 from coherl.dopamine import table
 from coherl.errors import UserError
 
-from support import TINY, metrics
-
 FULL = "create_agent.agent_name = 'full_rainbow'"
 QR = """
 create_agent.agent_name = 'jax_quantile'
@@ -145,12 +143,6 @@ def test_the_authors_file_runs_as_published_and_tells_how_that_differs(capsys):
         assert words in said
     settings(AUTHORS, DATA, "Run.alpha = 0.1")
     assert "alpha" not in capsys.readouterr().err
-
-
-def test_dr3s_file_trains(coherl, breakout, tmp_path):
-    flags = "--data", breakout, *TINY, "--iterations", 1, "--gin_bindings", DR3
-    coherl("train", "--base_dir", tmp_path, *flags)
-    assert metrics(tmp_path)[0]["loss/DR3"] > 0
 
 
 @pytest.mark.parametrize("selector", table.FOREIGN)

@@ -1,6 +1,6 @@
 import codecs
 import re
-import subprocess
+import runpy
 import sys
 
 import pytest
@@ -10,7 +10,7 @@ from coherl.config.building import BUILT_IN
 from coherl.dopamine import table
 from coherl.errors import UserError
 
-from support import ROOT, metrics
+from support import ROOT, SMALL_BATCH, metrics
 
 OLD_BUFFER = "OutOfGraphReplayBuffer.replay_capacity = 1000000"
 NEW_BUFFER = "ReplayBuffer.max_capacity = 1_000_000"
@@ -318,7 +318,7 @@ def test_the_docs_list_every_name():
     assert not table.SELECTORS & BUILT_IN.keys()
 
 
-def test_dopamines_command_line_trains_and_imports_no_dopamine(tmp_path):
+def test_dopamines_command_line_trains_and_imports_no_dopamine(tmp_path, monkeypatch):
     (tmp_path / "dopamine.py").write_text("raise SystemExit('imported')")
     (tmp_path / "rainbow.gin").write_text(RAINBOW_FILE)
     bindings = [
@@ -326,14 +326,17 @@ def test_dopamines_command_line_trains_and_imports_no_dopamine(tmp_path):
         "Runner.training_steps=40",
         "Runner.max_steps_per_episode=40",
     ]
-    bindings += ["JaxRainbowAgent.min_replay_history=20", "Probe.states=0"]
-    command = [sys.executable, ROOT / "train.py", "--base_dir=run", "--gin_files=rainbow.gin"]
+    bindings += ["JaxRainbowAgent.min_replay_history=20", "Probe.states=0", SMALL_BATCH]
+    command = ["train.py", "--base_dir=run", "--gin_files=rainbow.gin"]
     command += [
         "--gin_files=tiny_network.gin",
         *(f"--gin_bindings={binding}" for binding in bindings),
     ]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "argv", command)
+    with pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_path(str(ROOT / "train.py"), run_name="__main__")
     [line] = metrics(tmp_path / "run")
     assert (line["steps"], line["eval_return"]) == (40, None)
     assert line["td_loss"] > 0

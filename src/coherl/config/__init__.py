@@ -48,5 +48,5 @@ def read(
     ]
     statements, surprises = translation.translate(preset, given)
     for notice in surprises:
-        log.warning(notice.removeprefix("Warning: "))
+        log.warning(notice)
     return statements
