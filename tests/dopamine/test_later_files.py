@@ -80,7 +80,8 @@ def settings(*bindings, agent=None):
     ids=lambda value: value[:12].strip(),
 )
 def test_published_settings_give_our_presets(preset, text):
-    loaded, wanted = config.load(bindings=[text]), settings(agent=preset)
+    game = "Environment.game = 'Pong'"
+    loaded, wanted = config.load(bindings=[text, game]), settings(game, agent=preset)
     assert dataclasses.replace(loaded.settings, offline=wanted.offline) == wanted
     assert loaded.preset() == preset
 

@@ -108,7 +108,8 @@ def test_a_whole_file_equals_its_translation_by_hand():
     ],
 )  # fmt: skip
 def test_published_settings_give_our_presets(preset, bindings):
-    assert settings(*bindings) == settings(agent=preset)
+    game = "Environment.game = 'Pong'"
+    assert settings(*bindings, game) == settings(game, agent=preset)
 
 
 def test_what_is_unbound_takes_dopamines_default_even_over_a_preset():
