@@ -8,6 +8,7 @@ from typing import Literal
 
 from coherl.agents import Agent
 from coherl.batch import Spec
+from coherl.data.alignment import Answer
 from coherl.data.rows import Window
 from coherl.data.selection import Rule
 from coherl.dimension import RANK_CUTOFF
@@ -28,7 +29,8 @@ class Run:
     require_gpu: bool | None = None  # None requires one if Slurm or a sweep gave the run one
     init_from: str | None = None  # a run whose newest weights this one starts from
     wandb: str | None = None  # a project of Weights & Biases, to send the metrics to
-    allow_missing_shards: bool = False  # a gap in DQN-Replay's shard numbers, in either dataset
+    allow_missing_shards: bool = False  # an unfinished download or log, in either dataset
+    prefer_first_run: bool = False  # of a game's logged runs, even Asterix's bad one
 
     def __post_init__(self) -> None:
         ranges.shares(self, "alpha")
@@ -45,6 +47,7 @@ class Offline:
     selection_seed: int = 0  # apart from Run.seed, so that a sweep's seeds share their data
     # Moves RL Unplugged's rewards if they are one row early. None does, unless the run began without.
     align_rewards: bool | None = None
+    undecided_rewards: Answer | None = None  # where the check cannot tell; None stops
     iteration_updates: int = 62_500
     placement: Literal["auto", "device", "stream"] = "auto"
     device_bytes: int | None = None  # the data's budget; None is 60% of what is free

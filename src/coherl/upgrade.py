@@ -58,6 +58,7 @@ class Format:
 # Each setting that a run of version 1 may lack, with the value that behaves as that run did.
 ADDED_IN_2: Bindings = {
     "Run.allow_missing_shards": "False",
+    "Run.prefer_first_run": "False",
     "Run.keep_final_replay": "True",
     "Run.require_gpu": "None",
     "Run.init_from": "None",
@@ -77,6 +78,7 @@ ADDED_IN_2: Bindings = {
     "Agent.augmentation": "None",
     "Agent.hooks": "()",
     "Offline.align_rewards": "False",
+    "Offline.undecided_rewards": "None",
     "Online.exact_steps": "False",
     "Online.terminal_on_life_loss": "False",
     "Online.updates_per_period": "1",
@@ -119,7 +121,24 @@ def _layout_of_1(spec: Content) -> str:
 
 def _with_settings_of_2(content: Content, layout_text: str) -> Content:
     settings = ADDED_IN_2 | {"Environment.layout": layout_text} | content["settings"]
-    return content | {"settings": settings, "defaults": _defaults_of_1(settings)}
+    kept = _for_data_of_1(content)
+    return content | {"settings": settings | kept, "defaults": _defaults_of_1(settings) | kept}
+
+
+def _for_data_of_1(content: Content) -> Bindings:
+    """What lets a run or job go on with data that would now be refused, passed over or moved."""
+    settings, kept = content["settings"], {}
+    has_data = {settings["Offline.data"], settings["Probe.data"]} != {"None"}
+    if has_data and settings["Environment.game"] == "'Asterix'":
+        kept["Run.prefer_first_run"] = "True"
+    if (content.get("dataset") or {}).get("rewards") == "undecided":
+        kept["Offline.undecided_rewards"] = "'skip'"
+    for used in filter(None, (content.get("dataset"), content.get("probe_dataset"))):
+        num_shards = len({span["shard"] for span in used.get("rows", ())})
+        whole = {"dqn-replay": 51, "rl-unplugged": 49}.get(used.get("format"), 0)
+        if num_shards < whole or Path(used.get("path", "")).resolve().name == "experience":
+            kept["Run.allow_missing_shards"] = "True"
+    return kept
 
 
 def _run_from_1(record: Content, path: Path) -> Content:
@@ -223,6 +242,14 @@ def _dataset_from_1(manifest: Content, path: Path) -> Content:
         origin["layout"] = _layout_of_1(manifest["spec"])
     elif origin.get("converted_from") == "minari":
         origin |= {"sticky": None, "max_pool": "pooled" in origin["camera"]}  # it was not kept
+    came_from = origin.get("converted_from")
+    if came_from in ("dqn-replay", "rl-unplugged", "tfds"):
+        origin |= {"sticky": games.STICKY, "noop_frames": 0}
+    # cccc799 did not check the rewards. Of data that it converted twice, nothing tells what it came from.
+    if came_from in ("rl-unplugged", "tfds"):
+        origin.setdefault("rewards", "unchecked")
+    elif came_from == "coherl" and games.find(manifest["game"] or ""):
+        origin.setdefault("rewards", "unknown")
     return manifest
 
 

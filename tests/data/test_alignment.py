@@ -1,18 +1,24 @@
 """RL Unplugged's early rewards: on loading, in converted data, in runs, sweeps and reports."""
 
+import itertools
 import json
 import os
-import re
 
 import numpy as np
 import pytest
 
 from coherl import replay
+from coherl.data.checking import flashes
+from coherl.data.checking.pictures import Camera
+from coherl.data.checking.retracing import Console
+from coherl.errors import UserError
 from coherl.report import finding, groups
 from coherl.sweeps import local, worker
 
 import writers
-from support import TINY, metrics
+from support import SMALL_BATCH, TINY, metrics
+
+SMALL = "--agent", "dqn_adam", *TINY, "--iterations", 1, "--steps", 2, "--gin_bindings", SMALL_BATCH
 
 
 def edit(path, change):
@@ -21,12 +27,29 @@ def edit(path, change):
     path.write_text(json.dumps(content))
 
 
-def as_released(folder):
-    """Strips a run of all that the first release did not write."""
-    added = r'Offline\.align_rewards = \w+|"Offline\.align_rewards": "\w+",|"rewards": "?\w+"?,'
-    for path in folder.glob("*.*"):
-        if path.suffix in (".json", ".gin"):
-            path.write_text(re.sub(added, "", path.read_text()))
+def as_released(run, *, lacking=()):
+    """Turns a run into one of format version 1."""
+
+    def strip(content):
+        for name in (*lacking, "Offline.undecided_rewards", "Run.prefer_first_run"):
+            content["settings"].pop(name, None)
+        content.update(format_version=1, defaults={})
+
+    for path in (run / "run.json", *run.glob("job.json")):
+        edit(path, strip)
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    monkeypatch.setattr(local, "run", lambda due, _: [worker.train([s.job]) for (s,) in due])
+
+
+@pytest.fixture(scope="module")
+def hidden(asterix, tmp_path_factory):
+    """Early rewards, behind so many episodes that do not replay that only the long look finds them."""
+    decoys = [episode._replace(rewards=np.ones(3)) for episode in writers.play([3] * 12)]
+    episodes = [*decoys, writers.with_rewards_early(asterix)]
+    return writers.rl_unplugged(tmp_path_factory.mktemp("hidden") / "Asterix", [episodes], run=2)
 
 
 def test_early_rewards_are_moved_to_the_steps_that_earn_them(early, asterix, capsys):
@@ -45,14 +68,34 @@ def test_aligned_files_stay_as_they_are():
     assert (checked.rewards, checked.fingerprint) == ("aligned", stored.fingerprint)
 
 
-def test_where_the_check_cannot_decide_nothing_changes(tmp_path, asterix, capsys):
+def test_where_the_check_cannot_decide_it_asks_and_the_answer_spares_other_data(
+    tmp_path, asterix, early
+):
     mixed = [asterix, writers.with_rewards_early(asterix)]
-    unreplayable = [mixed[1]._replace(frames=255 - asterix.frames)]
-    for name, episodes in {"mixed": mixed, "other": unreplayable}.items():
-        dataset = replay.load(writers.rl_unplugged(tmp_path / name / "Asterix", [episodes], run=2))
-        assert dataset.rewards == "undecided"
-        assert dataset.columns.reward.tolist() == [r for e in episodes for r in e.rewards]
-        assert "Warning: could not align" in capsys.readouterr().err
+    folder = writers.rl_unplugged(tmp_path / "Asterix", [mixed], run=2)
+    with pytest.raises(UserError, match=r"Cannot tell(.|\n)*undecided_rewards"):
+        replay.load(folder)
+    kept, moved = (replay.load(folder, undecided_rewards=answer) for answer in ("keep", "move"))
+    assert (kept.rewards, moved.rewards) == ("undecided", "moved")
+    assert kept.columns.reward.tolist() == [r for e in mixed for r in e.rewards]
+    assert moved.columns.reward.tolist() == [r for e in mixed for r in (0, *e.rewards[:-1])]
+    assert replay.load(early, undecided_rewards="keep").rewards == "moved"
+
+
+def test_the_long_look_reaches_episodes_that_the_short_one_passes_over(hidden):
+    assert replay.load(hidden, undecided_rewards="skip").rewards == "undecided"
+    assert replay.load(hidden).rewards == "moved"
+
+
+def test_the_screen_places_the_rewards_of_episodes_that_do_not_replay():
+    episodes = [writers.emulated("asterix", 1000, seed=seed) for seed in range(3)]
+    emulated = list(itertools.islice(Console("Asterix", None, Camera()).random_play(2000), 4))
+
+    def shift_found(rows_early):
+        logged = [(each.frames, np.roll(each.rewards, -rows_early)) for each in episodes]
+        return (found := flashes.compare(logged, emulated)) and found.shift
+
+    assert [shift_found(rows) for rows in (0, 1, -1, 40)] == [0, 1, -1, None]
 
 
 def test_converted_data_is_moved_once(coherl, early, asterix, tmp_path):
@@ -74,50 +117,42 @@ def test_what_the_release_converted_gets_the_check(
     coherl("data", "convert", early, old, "--stored_rewards")
     edit(
         old / "dataset.json",
-        lambda manifest: manifest.update(origin={"converted_from": converted_from}),
+        lambda manifest: manifest.update(
+            format_version=1, origin={"converted_from": converted_from}
+        ),
     )
     assert np.array_equal(replay.load(old).columns.reward, asterix.rewards)
     stored = replay.load(old, align_rewards=False)
     assert stored.fingerprint == replay.load(early, align_rewards=False).fingerprint
 
 
-@pytest.mark.parametrize("is_released", [True, False])
 def test_a_run_on_stored_rewards_of_converted_data_is_not_pooled_with_a_new_seed(
-    coherl, early, tmp_path, is_released
+    coherl, early, tmp_path
 ):
     data, runs = tmp_path / "data", tmp_path / "runs"
     coherl("data", "convert", early, data, "--stored_rewards")
-    # As if the release had converted it twice, so that nothing tells of RL Unplugged.
+    # As if cccc799 had converted it twice, so that nothing tells of RL Unplugged.
     origin = {"converted_from": "coherl"}
-    edit(data / "dataset.json", lambda manifest: manifest.update(origin=origin))
-    train = "train", "--agent", "dqn_adam", *TINY, "--data", data, "--iterations", 1
+    edit(data / "dataset.json", lambda manifest: manifest.update(format_version=1, origin=origin))
+    train = "train", *SMALL, "--data", data
     coherl(*train, "--base_dir", runs / "old", "--gin_bindings", "Offline.align_rewards = False")
-    if is_released:
-        as_released(runs / "old")
     coherl(*train, "--base_dir", runs / "new", "--seed", 1)
     formed = groups.form(finding.find([runs]).runs)
     assert sorted([run.name for run in group.runs] for group in formed) == [["new"], ["old"]]
 
 
 def test_a_released_sweep_keeps_its_rewards_and_is_not_pooled_with_aligned_runs(
-    coherl, early, tmp_path, monkeypatch
+    coherl, early, tmp_path, in_process
 ):
-    monkeypatch.setattr(local, "run", lambda due, _: [worker.train([s.job]) for (s,) in due])
     data = writers.copy(early, tmp_path / "data")
-    common = "--agent", "dqn_adam", *TINY, "--data", data, "--iterations", 1
-    sweep = "sweep", "--base_dir", tmp_path / "runs/old", *common
+    sweep = "sweep", "--base_dir", tmp_path / "runs/old", *SMALL, "--data", data
     coherl(*sweep, "--gin_bindings", "Offline.align_rewards = False")
-    (old,) = (tmp_path / "runs/old").glob("dqn*")
-    as_released(old)
-
-    assert "as stored" in coherl("train", "--base_dir", old, *common, "--iterations", 2).err
-    assert len(metrics(old)) == 2
-    as_released(old)
+    as_released(next((tmp_path / "runs/old").glob("dqn*")), lacking=["Offline.align_rewards"])
     coherl(*sweep, "--gin_bindings", "sweep.seeds = [0, 1]")
     refused = coherl(*sweep, "--gin_bindings", "Offline.align_rewards = True", status=2)
     assert "Offline.align_rewards was False, is now True" in refused.err
 
-    new = "sweep", "--base_dir", tmp_path / "runs/new", *common
+    new = "sweep", "--base_dir", tmp_path / "runs/new", *SMALL, "--data", data
     coherl(*new)
     os.utime(next(data.iterdir()))  # so that the sweep compares fingerprints
     coherl(*new)
@@ -126,3 +161,38 @@ def test_a_released_sweep_keeps_its_rewards_and_is_not_pooled_with_aligned_runs(
         "align rewards = False": ["unchecked", "unchecked"],
         "align rewards = True": ["moved"],
     }
+
+
+def test_a_sweep_asks_before_it_starts_and_the_answer_is_for_undecided_games_alone(
+    coherl, early, tmp_path
+):
+    writers.copy(early, tmp_path / "data/Asterix")
+    writers.rl_unplugged(tmp_path / "data/Pong", [writers.play([9])])
+    sweep = "sweep", "--base_dir", tmp_path / "runs", *SMALL, "--data", tmp_path / "data"
+    sweep += "--gin_bindings", "sweep.games = ['Asterix', 'Pong']"
+    assert "data/Pong are one row early" in coherl(*sweep, status=2).err
+    assert not list(tmp_path.glob("runs/*/job.json"))
+    coherl(*sweep, "Offline.undecided_rewards = 'keep'", "--dry_run")
+
+
+@pytest.mark.parametrize("data", ["undecided rewards", "run 1 of Asterix", "unfinished"])
+def test_a_released_sweep_goes_on_with_the_data_that_it_began_on(
+    coherl, hidden, tmp_path, in_process, data
+):
+    root, as_it_was = hidden, "Offline.undecided_rewards = 'skip'"
+    if data == "run 1 of Asterix":
+        root, as_it_was = tmp_path / "data", "Run.prefer_first_run = True"
+        for run in (1, 2):
+            writers.dqn_replay(root / f"Asterix_run_{run}", writers.play([20], seed=run), 30)
+    if data == "unfinished":
+        root, as_it_was = tmp_path / "Asterix", "Run.allow_missing_shards = True"
+        writers.dqn_replay(root, writers.play([40]), 30, closing=False)
+    sweep = "sweep", "--base_dir", tmp_path / "runs", *SMALL, "--data", root, "--game", "Asterix"
+    coherl(*sweep, "--gin_bindings", as_it_was)
+    (old,) = tmp_path.glob("runs/dqn*")
+    as_released(old)
+    coherl(*sweep, "--iterations", 2, "--gin_bindings", "sweep.seeds = [0, 1]")
+    runs = list(tmp_path.glob("runs/dqn*"))
+    used = [json.loads((run / "run.json").read_text())["dataset"]["fingerprint"] for run in runs]
+    assert ([len(metrics(run)) for run in runs], used[0]) == ([2, 2], used[1])
+    assert len(groups.form(finding.find([tmp_path / "runs"]).runs)) == 1

@@ -4,17 +4,21 @@ import os
 import signal
 import tempfile
 
+import ale_py
 import numpy as np
 import pytest
 
 from coherl import replay
-from coherl.data import store, summary
+from coherl.batch import Spec
+from coherl.data import formats, store, summary
 from coherl.data.formats.dqn_replay import DqnReplay
+from coherl.data.rows import FIRST, TERMINAL, Columns, Rows
 from coherl.play import collect
 from coherl.settings import Environment
 from coherl.support import files, signals
 
 import writers
+from support import TINY
 from writers import RAW, REPLAY_LOGS
 
 
@@ -213,6 +217,36 @@ def test_a_full_tmpdir_is_named(monkeypatch):
     with pytest.raises(OSError, match="TMPDIR") as caught:
         replay.load(RAW)
     assert caught.value.errno == errno.ENOSPC
+
+
+def test_a_dataset_holds_no_path_and_converting_keeps_its_protocol(coherl, tmp_path):
+    run, played, rom = tmp_path / "run", tmp_path / "played", tmp_path / "breakout.bin"
+    rom.write_bytes(ale_py.roms.get_rom_path("breakout").read_bytes())
+    logging = "Online.log_experience = True", "Environment.max_episode_steps = 9"
+    train = "train", "--base_dir", run, "--agent", "dqn", "--game", "Breakout-v4", "--rom", rom
+    coherl(
+        *train,
+        *TINY,
+        "--iterations",
+        1,
+        "--gin_bindings",
+        "Online.replay_frames = 50",
+        "Online.warmup_steps = 40",
+        *logging,
+    )
+    coherl("collect", "--policy", run, "--rom", rom, "--steps", 5, "--out", played)
+    coherl("data", "convert", played, tmp_path / "copy")
+    for folder in (run / "experience", played, tmp_path / "copy"):
+        assert tmp_path.name not in (folder / "dataset.json").read_text()
+        assert formats.open_source(folder).protocol["sticky"] == 0
+
+
+@pytest.mark.parametrize(("game", "reward"), [("Pong", 1), ("CartPole-v1", 6)])
+def test_transitions_clip_rewards_on_atari_alone(tmp_path, game, reward):
+    with store.Writer(tmp_path, Spec(2, (1,), "float32", stack=1), game) as writer:
+        writer.append(Rows(np.zeros((1, 1)), Columns([0], [6], [FIRST | TERMINAL])))
+        writer.commit({})
+    assert next(replay.load(tmp_path).transitions()).reward == reward
 
 
 def test_game_names_data_that_does_not_tell(coherl, tmp_path):

@@ -44,5 +44,7 @@ def test_a_sweep_of_logs_serves_as_data_and_as_probe_data(coherl, tmp_path, monk
         assert metrics(run)[0]["d_eff"] > 0
 
     (pong / "metrics.jsonl").write_text("")
-    planned = coherl("sweep", "--dry_run", "--base_dir", runs, *paper, *data, *games)
-    assert "has done 0 of its 2 iterations" in planned.err
+    again = "sweep", "--dry_run", "--base_dir", runs, *paper, *data, *games
+    assert "has done 0 of 2 iterations" in coherl(*again, status=2).err
+    assert "still growing" in coherl("data", "info", pong, status=2).err
+    coherl(*again, "Run.allow_missing_shards = True")

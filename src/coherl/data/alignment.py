@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # What to do where the check cannot decide. "skip" keeps the rewards too, and spares the check its long look.
 Answer = Literal["move", "keep", "skip"]
+_SETTING = "Offline.undecided_rewards"
 
 
 def settled(
@@ -22,7 +23,7 @@ def settled(
     align: bool,
     rom: "RomPath" = None,
     undecided: Answer | None = None,
-    setting: str = "Offline.undecided_rewards",
+    setting: str = _SETTING,
 ) -> Source:
     """The source with the rewards to train on. Says what it did, and leaves all but RL Unplugged alone.
 
@@ -66,19 +67,29 @@ def settled(
     if found["shift"] == 0:
         log.info(checked)
         return source.with_rewards("aligned")
-    require(
-        undecided,
-        f"Cannot tell whether the rewards in {source.path} are one row early: {found['words']}.\nSet {setting} to "
-        "'move' if this is RL Unplugged as published, or to 'keep'. Games that can be checked still are.",
-    )
+    require(undecided, _question(source, found, setting))
     doing = "Moving them one row later" if undecided == "move" else "Keeping them as stored"
     log.info(f"{checked} {doing}, as {setting} says.")
     return source.with_rewards("moved" if undecided == "move" else "undecided")
 
 
+def require_decidable(source: Source, rom: "RomPath") -> None:
+    """Stops now if `settled` would, so that a sweep asks before it starts any run."""
+    if source.rewards in ("unchecked", "undecided"):
+        found = _checked(source, rom, persist=True)
+        require(found["shift"] in (0, 1), _question(source, found, _SETTING))
+
+
 def as_recorded(source: Source, rewards: str | None) -> Source:
     """The source with the `rewards` of a run's `Dataset.record`, to compare their fingerprints."""
     return source.with_rewards("moved") if rewards == "moved" else source
+
+
+def _question(source: Source, found: dict[str, Any], setting: str) -> str:
+    return (
+        f"Cannot tell whether the rewards in {source.path} are one row early: {found['words']}.\nSet {setting} to "
+        "'move' if this is RL Unplugged as published, or to 'keep'. It applies only where the check fails."
+    )
 
 
 def _checked(source: Source, rom: "RomPath", *, persist: bool) -> dict[str, Any]:

@@ -27,7 +27,7 @@ FREE = frozenset({
     "Run.iterations", "Run.keep_checkpoints", "Run.keep_weights_every", "Run.keep_final_replay", "Run.require_gpu",
     "Run.wandb", "Probe.layers",
     "Offline.placement", "Offline.device_bytes", "Offline.dispatch_updates",
-    "Run.allow_missing_shards",
+    "Run.allow_missing_shards", "Run.prefer_first_run", "Offline.undecided_rewards",
     "Environment.rom", "Environment.layout", *DATA_PATHS, *EVALUATION,
 })  # fmt: skip
 

@@ -60,11 +60,14 @@ class Cells:
         self._unswept = functools.cache(self._without_further_axes)
         self._typed = notices.typed(grid.shared)
         points = list(grid.points())
-        self._build(points[0])  # imports the user's modules, which may register games
+        first = self._build(points[0])  # imports the user's modules, which may register games
         swept_games = [
             axis.value for axis in grid.axes.get(GAME, ()) if isinstance(axis.value, str)
         ]
-        self.datasets = Datasets([envs.resolve(game) for game in swept_games])
+        self.datasets = Datasets(
+            [envs.resolve(game) for game in swept_games],
+            prefer_first_run=first.settings.run.prefer_first_run,
+        )
         self._sweeps_sticky = len(set(map(games.sticky_of_id, swept_games))) > 1
 
         with messages.each_once():

@@ -23,9 +23,12 @@ class _Log(NamedTuple):
 class Datasets:
     """Looks for each dataset once and opens it once, however many runs use it."""
 
-    def __init__(self, swept_games: list[str]) -> None:
+    def __init__(self, swept_games: list[str], *, prefer_first_run: bool) -> None:
         self._games = list(dict.fromkeys(swept_games))
-        self.open = functools.cache(formats.open_source)
+        self._prefer_first_run = prefer_first_run
+        self.open = functools.cache(
+            functools.partial(formats.open_source, prefer_first_run=prefer_first_run)
+        )
         self.stamp = functools.cache(lambda path: stamp(self.open(path)))
         self._logs = functools.cache(_logs_in)
         self.find = functools.cache(self._find)
@@ -40,6 +43,10 @@ class Datasets:
             )
             return root  # for the readers to take or refuse
         if game and (found := _named_after(game, folder)):
+            # tensorflow-datasets keeps RL Unplugged in <Game>_run_<1 to 5>.
+            if runs := [path.name for path in found if re.search(r"_run_[1-5]$", path.name)]:
+                preferred = formats.preferred_run(folder, runs, self._prefer_first_run)
+                found = [path for path in found if path.name == preferred or path.name not in runs]
             require(
                 len(found) == 1,
                 f"{' and '.join(map(str, found))} are both named after {game}. Keep one there.",
@@ -76,12 +83,9 @@ def _named_after(game: str, root: Path) -> list[Path]:
     nested = root / game  # as for MinAtar/Breakout-v1
     if "/" in game and nested.is_dir():
         return [nested]
-    named = sorted(
+    return sorted(
         path for path in root.iterdir() if _spelling(path.name) == _spelling(game) and path.is_dir()
     )
-    # tensorflow-datasets keeps RL Unplugged in <Game>_run_<1 to 5>. The lowest run counts.
-    later_runs = [path for path in named if re.search(r"_run_[2-5]$", path.name)]
-    return [path for path in named if path not in later_runs] or later_runs[:1]
 
 
 def _logs_in(root: Path) -> dict[str, list[_Log]]:

@@ -90,10 +90,11 @@ def _config(job: Job, first: Job) -> "Config":
 
     if not (order := job.order()):
         raise UserError(f"{job.path} has lost its job.json. Run the sweep again.")
-    # A run that has begun holds its data to a fingerprint. A new one would take whatever lies at the path.
+    prefers_first = order.settings["Run.prefer_first_run"] == "True"
+    # A run that has begun compares its data's fingerprint. A new one would take whatever lies at the path.
     for path, checked in order.data_stamps.items() if not job.progress().iterations else ():
         require(
-            stamp(formats.open_source(path)) == checked,
+            stamp(formats.open_source(path, prefer_first_run=prefers_first)) == checked,
             f"The files in {path} have changed since the sweep checked them. Run the sweep again.",
         )
     require(

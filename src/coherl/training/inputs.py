@@ -1,8 +1,8 @@
 """Checking a run's game and data against each other, before any long work."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from coherl import games, probe
@@ -10,15 +10,13 @@ from coherl.agents import RandomShift, core, torsos
 from coherl.batch import Spec
 from coherl.config import notices, parts
 from coherl.config.building import Config
-from coherl.data import formats
+from coherl.data import alignment, formats
 from coherl.data.formats.source import Source
 from coherl.errors import UserError, require
 from coherl.gin_text import presets
 from coherl.gin_text.syntax import FLAGS
 from coherl.runs import logged, tracking
-from coherl.runs.folder import RunFolder
 from coherl.settings import Settings
-from coherl.support.messages import log
 from coherl.training import code, environments, probing
 from coherl.training.code import Code
 
@@ -43,7 +41,7 @@ class Inputs:
 
 def check(
     config: Config,
-    open_source: Callable[[str], Source] = formats.open_source,
+    open_source: Callable[[str], Source] | None = None,
     *,
     allow_imports: bool = False,
 ) -> Inputs:
@@ -60,18 +58,21 @@ def check(
         offline.data or offline.percent == 100,
         "--percent selects part of --data, and this run has none. For the probe's data, bind Probe.percent.",
     )
+    open_source = open_source or functools.partial(
+        formats.open_source, prefer_first_run=settings.run.prefer_first_run
+    )
     data = open_source(offline.data) if offline.data else None
     probe_data = open_source(probed.data) if probed.data and probed.states else None
+    is_allowed = settings.run.allow_missing_shards or "Run.allow_missing_shards" in config.defaults
     for source in filter(None, (data, probe_data)):
-        if not settings.run.allow_missing_shards:
-            formats.require_all_shards(source, "bind Run.allow_missing_shards = True")
+        formats.require_all_shards(
+            source, "bind Run.allow_missing_shards = True", is_allowed=is_allowed
+        )
     code.import_environment(settings.environment, data)
     config, spec, spaces, data = environments.settle(config, data, allow_imports=allow_imports)
     settings, own_code = config.settings, code.of(config)
     if probe_data:
         probe_data = environments.for_game(probe_data, settings.environment, spec)
-    for notice in (*_of_growing_log(data), *_of_growing_log(probe_data)):
-        log.info(notice)
     is_small_grid = isinstance(torsos.default_torso(spec), torsos.GridTorso)
     if is_small_grid and isinstance(settings.agent.augmentation, RandomShift):
         # Its default suits Atari's 84 pixels, and would push much of the grid out of view.
@@ -86,6 +87,8 @@ def check(
     if settings.run.wandb:
         tracking.require_client()
     aligns = data is not None and offline.align_rewards is not False
+    if data and aligns and not offline.undecided_rewards:
+        alignment.require_decidable(data, settings.environment.rom)
     settings = dataclasses.replace(
         settings,
         run=dataclasses.replace(settings.run, init_from=_absolute(settings.run.init_from)),
@@ -141,18 +144,6 @@ def _has_users_parts(value: object) -> bool:
     if type(value).__module__.startswith("coherl."):
         return _has_users_parts(tuple(vars(value).values()))
     return not isinstance(value, int | float | str | None)
-
-
-def _of_growing_log(source: Source | None) -> Iterator[str]:
-    if source is None or source.path != (logger := RunFolder(source.path.parent)).experience:
-        return
-    with contextlib.suppress(UserError, KeyError, ValueError):  # the log can do without its run
-        done, planned = len(logger.metrics()), int(logger.record()["settings"]["Run.iterations"])
-        if done < planned:
-            yield (
-                f"Warning: the run that logs {source.path} has done {done} of its {planned} iterations. Once the log "
-                "grows, runs that read it now cannot resume."
-            )
 
 
 def _absolute(path: str | None) -> str | None:

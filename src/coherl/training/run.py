@@ -55,7 +55,9 @@ class Data:
         if inputs.data:
             aligns, rom = bool(offline.align_rewards), settings.environment.rom
             dataset = from_source(
-                alignment.settled(inputs.data, align=aligns, rom=rom),
+                alignment.settled(
+                    inputs.data, align=aligns, rom=rom, undecided=offline.undecided_rewards
+                ),
                 offline.percent,
                 selection=offline.selection,
                 selection_seed=offline.selection_seed,
