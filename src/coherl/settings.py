@@ -11,7 +11,6 @@ from coherl.batch import Spec
 from coherl.data.alignment import Answer
 from coherl.data.rows import Window
 from coherl.data.selection import Rule
-from coherl.dimension import RANK_CUTOFF
 from coherl.envs.environment import Environment
 from coherl.errors import require
 from coherl.support import ranges
@@ -115,7 +114,7 @@ class Evaluation:
 @dataclass(frozen=True)
 class Probe:
     states: int = 2**15  # 0 turns the probe off
-    cutoff: float = RANK_CUTOFF
+    cutoff: float | None = None  # None is 1e-5, or above the noise of a layer that rounds
     data: str | None = None  # None takes the run's data, or else its own play
     percent: float = 100.0  # of Probe.data
     layers: tuple[str, ...] = ()  # to probe beside the features

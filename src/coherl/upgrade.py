@@ -19,6 +19,7 @@ import numpy as np
 
 from coherl import games
 from coherl.errors import UserError
+from coherl.gin_text import presets
 from coherl.gin_text.syntax import from_text, references_in
 from coherl.support import contracts, files, user_code
 
@@ -89,7 +90,7 @@ ADDED_IN_2: Bindings = {
 
 def _defaults_of_1(settings: Bindings) -> Bindings:
     """The settings that today's defaults might give other values, at the values that the run has."""
-    names = ["Environment.rom"]
+    names = ["Environment.rom", "Probe.cutoff"]
     if not games.find(str(from_text(settings["Environment.game"]))):
         names += ["Agent.clip_rewards", "RandomShift.pad_pixels", "Environment.layout"]
         for head in references_in(from_text(settings["Agent.head"])):
@@ -149,6 +150,12 @@ def _run_from_1(record: Content, path: Path) -> Content:
     for used in filter(None, (record["dataset"], record["probe_dataset"])):
         is_public = used.get("format") in ("dqn-replay", "rl-unplugged", "tfds")
         used["rom_md5"] = games.public_rom_md5(record["game"]) if is_public else None
+        # cccc799 took all rewards as stored, and did not record what converted data came from.
+        by_format = {"rl-unplugged": "unchecked", "tfds": "unchecked", "coherl": "unknown"}
+        used.setdefault("rewards", by_format.get(used.get("format")))
+    # It recorded no preset either, and had only the first five.
+    nearest = presets.nearest(record["settings"], among=presets.NAMES[:5])
+    record["preset"] = record["preset"] or (nearest and nearest.name)
     # cccc799 kept only the versions and the device of the last start.
     only_start = {"versions": record.get("versions", {}), "device": record.get("device", {})}
     unknown: Content = {"module_sha256": {}, "module_folders": {}, "changed_settings": {}}

@@ -1,10 +1,11 @@
-"""The dormant share of each layer and of the network, against a count unit by unit."""
+"""A network's layers: their dormant shares, against a count unit by unit, and their rank."""
 
 import jax
 import numpy as np
 
 from coherl import agents, replay
 from coherl.agents import core
+from coherl.settings import Probe
 from coherl.training import probing
 
 
@@ -37,3 +38,27 @@ def test_dormancy_counts_channels_on_every_state_once_and_pools_the_units(breako
         "network_dormant_fraction": (counts["conv"] + counts["features"]) / 32,
     }
     assert found.result.dormant_fraction == counts["features"] / 8
+
+
+def test_a_network_in_bfloat16_has_its_true_rank(breakout):
+    rng = np.random.default_rng(0)
+    mixing = np.float32(rng.random((16 * 84, 3)) ** 8 @ rng.random((3, 12)) ** 4)
+
+    class Torso:
+        width = 8
+
+        def __call__(self, states, layers):
+            x = states[:, 64:80, :, 0].reshape(len(states), -1) / 255 @ mixing
+            layers.activate("own", x.astype("bfloat16"))  # whatever Agent.precision says
+            return x
+
+    data = replay.load(breakout)
+    agent = agents.Agent(head=agents.Scalar(), torso=Torso(), precision="bfloat16")
+    like = core.network_shapes(agent, data.spec).params
+    # Positive weights keep every ReLU open, and a bias of 0 adds no direction.
+    params = jax.tree.map(lambda x: np.float32(rng.random(x.shape) * (x.ndim > 1)), like)
+    states, cutoff = probing.choose(data, 128, 12), Probe().cutoff
+    features = states.examine(agent, data.spec, params, cutoff).result
+    assert (features.rank, features.cutoff) == (3, 1e-5)
+    own = states.examine(agent, data.spec, params, cutoff, "own").result
+    assert (own.rank, own.precision) == (3, "bfloat16")

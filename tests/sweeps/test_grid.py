@@ -294,7 +294,7 @@ def test_the_offline_files_are_iqn_offline_on_a_grid(sweep, file, runs, alphas, 
 def test_the_online_file_has_every_agent_on_the_sixty_games():
     found = cells(files=["paper_online.gin"])
     assert len({cell.name for cell in found}) == 1500
-    assert {cell.name.rsplit("_", 3)[0] for cell in found} == set(config.presets.FIRST_RELEASED)
+    assert {cell.name.rsplit("_", 3)[0] for cell in found} == set(config.presets.NAMES[:5])
     played = {cell.config.settings.environment.game for cell in found}
     assert len(played) == 60
     assert sum(games.human_normalized(game, 0) is not None for game in played) == 55

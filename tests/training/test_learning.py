@@ -73,7 +73,7 @@ def learning_cases():
     for name, mode, precision in itertools.product(
         LEARNERS, ("online", "offline"), ("float32", "bfloat16")
     ):
-        if name in config.presets.FIRST_RELEASED:
+        if name in config.presets.NAMES[:5]:
             is_quick = (mode, precision) != ("online", "bfloat16")
         else:
             is_quick = (mode, precision) == ("online" if name == "der" else "offline", "float32")

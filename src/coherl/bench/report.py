@@ -45,7 +45,7 @@ def _report(runs: Path, out: Path) -> None:
 def _write_runs(root: Path) -> int:
     from coherl import config
 
-    settings = {agent: config.load(agent).bindings() for agent in presets.FIRST_RELEASED}
+    settings = {agent: config.load(agent).bindings() for agent in presets.NAMES[:5]}
     names = sorted(games.names(), key=lambda game: games.human_normalized(game, 0) is None)
     cells = list(itertools.product(enumerate(settings), names[:_GAMES], range(_SEEDS)))
     rng = np.random.default_rng(0)

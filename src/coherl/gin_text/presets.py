@@ -15,8 +15,6 @@ from coherl.gin_text.syntax import Binding, Statement, from_text
 
 # In the order in which reports show them.
 NAMES = ("dqn", "dqn_adam", "rainbow", "iqn", "miqn", "qr_dqn", "full_rainbow", "der", "drq_eps")
-# All that a run which records no preset can be of, so a later preset never takes its label.
-FIRST_RELEASED = NAMES[:5]
 # A run that departs from a preset in one of these is another agent, and not a modified one.
 DEFINING = ("Agent.head", "Quantile.munchausen")
 _OPTIMIZER = "Agent.optimizer"
