@@ -115,7 +115,9 @@ class Evaluation:
 class Probe:
     states: int = 2**15  # 0 turns the probe off
     cutoff: float | None = None  # None is 1e-5, or above the noise of a layer that rounds
-    data: str | None = None  # None takes the run's data, or else its own play
+    data: str | None = None  # None takes the run's data, or else `play`
+    # 'random' is the same for every run of a game. 'own' is the run's replay after its first iteration.
+    play: Literal["random", "own"] = "random"
     percent: float = 100.0  # of Probe.data
     layers: tuple[str, ...] = ()  # to probe beside the features
 
@@ -163,6 +165,11 @@ class Settings:
     @property
     def is_offline(self) -> bool:
         return self.offline.data is not None
+
+    @property
+    def probes_play(self) -> bool:
+        """Whether the probe is on, and has no data to take its states from."""
+        return bool(self.probe.states) and not (self.probe.data or self.offline.data)
 
     def window(self, spec: Spec) -> Window:
         agent, is_weighted = self.agent, self.online.importance_weights

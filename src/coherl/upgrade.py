@@ -85,6 +85,7 @@ ADDED_IN_2: Bindings = {
     "Online.updates_per_period": "1",
     "Online.importance_weights": "True",
     "Probe.layers": "()",
+    "Probe.play": "'random'",  # but 'own' for a run that used it
 }
 
 
@@ -123,6 +124,9 @@ def _layout_of_1(spec: Content) -> str:
 def _with_settings_of_2(content: Content, layout_text: str) -> Content:
     settings = ADDED_IN_2 | {"Environment.layout": layout_text} | content["settings"]
     kept = _for_data_of_1(content)
+    has_no_data = settings["Offline.data"] == settings["Probe.data"] == "None"
+    if has_no_data and settings["Probe.states"] != "0":
+        kept["Probe.play"] = "'own'"
     return content | {"settings": settings | kept, "defaults": _defaults_of_1(settings) | kept}
 
 
@@ -239,7 +243,7 @@ def _checkpoint_from_1(notes: Content, path: Path) -> Content:
     if "steps" in notes:  # of an online run
         notes["emulator_seed"] = notes.pop("tape_seed", None)
         notes["actions_since_seed"] = notes.pop("tape", [])
-    return {"run_id": None} | notes
+    return {"run_id": None, "has_after_hooks": False} | notes  # its hooks have run
 
 
 def _dataset_from_1(manifest: Content, path: Path) -> Content:

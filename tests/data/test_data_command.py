@@ -13,8 +13,6 @@ from coherl.batch import Spec
 from coherl.data import formats, store, summary
 from coherl.data.formats.dqn_replay import DqnReplay
 from coherl.data.rows import FIRST, TERMINAL, Columns, Rows
-from coherl.play import collect
-from coherl.settings import Environment
 from coherl.support import files, signals
 
 import writers
@@ -190,9 +188,8 @@ def test_a_second_recording_is_refused_and_spoils_nothing(coherl, tmp_path, monk
     assert len(replay.load(tmp_path / "out")) == 20
 
 
-def test_temporary_copies_never_have_a_name(coherl, tmp_path, monkeypatch):
+def test_temporary_copies_never_have_a_name(tmp_path, monkeypatch):
     """So no kill can leave them behind, and NFS is never asked to remove a mapped file."""
-    coherl("collect", "--game", "CartPole-v1", "--steps", 50, "--out", tmp_path / "play")
     tmpdir, seen = tmp_path / "tmp", []
     tmpdir.mkdir()
 
@@ -204,8 +201,6 @@ def test_temporary_copies_never_have_a_name(coherl, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmpdir))
     monkeypatch.setattr(store.Writer, "append", append)
     assert len(replay.load(RAW)) == 598
-    played = collect.temporary(Environment("CartPole-v1"), steps=50, seed=0)
-    assert played.fingerprint == replay.load(tmp_path / "play").fingerprint
     assert seen
     assert not any(seen)
 

@@ -212,7 +212,7 @@ def test_the_probe_measures_the_hidden_layer(coherl, tmp_path, breakout):
 def test_without_data_the_probe_plays(coherl, tmp_path):
     output = coherl("probe", dopamine_run(tmp_path), "--game", "Breakout", "--states", 60, *SHORT)
     assert json.loads(output.out)["states"] == 60
-    assert "own play" in output.err
+    assert "the same for every run of Breakout" in output.err
 
 
 def test_the_game_is_read_from_a_replay_of_2021(coherl, tmp_path):

@@ -18,8 +18,10 @@ import pytest
 from fixtures.make_dopamine_checkpoints import STATES
 
 import coherl as library
-from coherl import envs, probe, replay
+from coherl import envs, probe
 from coherl.commands import train as command
+from coherl.training import saved_states
+from coherl.training.saved import open_run
 
 from support import DOPAMINE, arrays, metrics, same_arrays
 
@@ -102,8 +104,11 @@ def test_evaluation_is_the_commands(coherl, trained):
 def test_the_probe_saves_the_features_that_it_measured(coherl, trained, tmp_path):
     flags = "--layer", "hidden1", "--save_features", tmp_path / "features.npy", "--json"
     printed = json.loads(coherl("probe", trained.path, *flags).out)
-    saved, probed = np.load(tmp_path / "features.npy"), replay.load(trained.path / "probe_states")
-    assert saved == pytest.approx(trained.features(probed.states(probed.state_rows()), "hidden1"))
+    saved, probed = (
+        np.load(tmp_path / "features.npy"),
+        saved_states.choose(open_run(trained.path), None, None, None, "hidden1"),
+    )
+    assert saved == pytest.approx(trained.features(probed.dataset.states(probed.rows), "hidden1"))
     assert printed["d_eff"] == pytest.approx(probe.effective_dimension(saved).d_eff)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from coherl import config
-from coherl.agents import core as core
+from coherl.agents import core
 from coherl.cli import main
 from coherl.training import saved
 
@@ -69,15 +69,15 @@ def random_play(tmp_path_factory):
 
 
 def learning_cases():
-    """The later agents share their parts, so one quick case for each covers them."""
-    for name, mode, precision in itertools.product(
-        LEARNERS, ("online", "offline"), ("float32", "bfloat16")
-    ):
-        if name in config.presets.NAMES[:5]:
-            is_quick = (mode, precision) != ("online", "bfloat16")
-        else:
-            is_quick = (mode, precision) == ("online" if name == "der" else "offline", "float32")
-        yield pytest.param(name, mode, precision, marks=() if is_quick else pytest.mark.slow)
+    """All agents, modes and precisions share one update, so each has to be right only once in the quick tests."""
+    special = {
+        "rainbow": ("online", "float32"),
+        "der": ("online", "float32"),
+        "miqn": ("offline", "bfloat16"),
+    }
+    for name, *how in itertools.product(LEARNERS, ("online", "offline"), ("float32", "bfloat16")):
+        is_quick = tuple(how) == special.get(name, ("offline", "float32"))
+        yield pytest.param(name, *how, marks=() if is_quick else pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("name", "mode", "precision"), list(learning_cases()))

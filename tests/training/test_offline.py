@@ -16,6 +16,7 @@ from coherl.cli import main
 from coherl.data import rows
 from coherl.learners.sums import LossSums
 from coherl.runs.folder import RunFolder
+from coherl.settings import Environment
 
 from support import DOPAMINE, SMALL_BATCH, TINY, arrays, metrics, same_arrays
 
@@ -159,7 +160,7 @@ def test_a_video_shows_the_episode_that_was_played():
     frames = [envs.reset(env, np.random.default_rng(1))[0, -1]] + [
         env.step(np.array([a]))[0][0, -1] for a in actions
     ]
-    screens = envs.screens("Breakout", 0.25, 27_000, np.random.default_rng(1), actions)
+    screens = envs.screens(Environment("Breakout"), np.random.default_rng(1), actions)
     shrunk = np.array(
         [Image.fromarray(screen).convert("L").resize((84, 84), Image.BOX) for screen in screens],
         int,

@@ -115,7 +115,7 @@ def test_the_target_is_copied_after_the_last_of_a_periods_updates(coherl, tmp_pa
 
 @pytest.mark.parametrize(("agent", "is_weighted"), [("rainbow", True), ("qr_dqn", False)])
 def test_qr_dqn_draws_by_priority_without_weights(agent, is_weighted):
-    spec = envs.spec("CartPole-v1")
+    spec = envs.spec(Environment("CartPole-v1"))
     full = ring.empty(8, spec, prioritized=True)
     ranking = ring.prioritize(full.priorities, np.arange(8), np.arange(8.0) ** 2)
     columns = full.columns._replace(flags=np.zeros(8, np.uint8))

@@ -43,6 +43,8 @@ class TrainState(NamedTuple):
         alpha: a scalar. It is here and not in `Agent`, so that every alpha shares one compiled update.
         regularizer_state: None, unless the regularizer remembers earlier minibatches.
         loss_states: the same for each of `Agent.losses`.
+        before_hooks: None to a hook. A run keeps here the state that a rare hook, such as a reset, last found. That
+            is what it measures if the hook followed an iteration's last update.
     """
 
     params: Params
@@ -51,6 +53,7 @@ class TrainState(NamedTuple):
     alpha: Array
     regularizer_state: penalties.State = None
     loss_states: tuple[penalties.State, ...] = ()
+    before_hooks: Any = None
 
 
 @runtime_checkable
@@ -131,8 +134,13 @@ class Agent:
             self.output_layer or getattr(self.head, "output_layer", networks.plain_outputs),
         )
 
+    @property
+    def rare_hook_periods(self) -> list[int]:
+        """Of the hooks that do not follow every update, such as resets. The others are part of the update."""
+        return [hook.period_updates for hook in self.hooks if hook.period_updates > 1]
+
     def for_updates(self, *spans: range) -> "Agent":
-        """Without the hooks that follow none of these updates, so that most calls do not pay for them."""
+        """Without the rare hooks that follow none of these updates, so that most calls do not pay for them."""
         if not self.hooks:
             return self
         return replace(
@@ -155,7 +163,7 @@ IDLE = _Idle()
 
 def _is_due(hook: Hook, spans: tuple[range, ...]) -> bool:
     period = hook.period_updates
-    return any(span.stop // period > span.start // period for span in spans)
+    return period == 1 or any(span.stop // period > span.start // period for span in spans)
 
 
 def trainable(params: Params) -> Params:

@@ -73,6 +73,20 @@ def after_update(
     key: Array,
 ) -> tuple[TrainState, Scalars, Scalars]:
     """Applies the hooks that are due after so many `updates`. Also gives their scalars, and which count."""
+    before, state = state.before_hooks, state._replace(before_hooks=None)
+    if before is not None and agent.rare_hook_periods:
+        before, _, _ = _applied(agent.for_updates(), state, inputs_for, updates, key)
+    state, scalars, measured = _applied(agent, state, inputs_for, updates, key)
+    return state._replace(before_hooks=before), scalars, measured
+
+
+def _applied(
+    agent: Agent,
+    state: TrainState,
+    inputs_for: Callable[[TrainState, Array], HookInputs],
+    updates: Array,
+    key: Array,
+) -> tuple[TrainState, Scalars, Scalars]:
     logged: list[Scalars] = []
     measured: Scalars = {}
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from coherl.agents import TrainState, core
+from coherl.agents import TrainState
 from coherl.backend import compiling, lanes
 from coherl.batch import Spec
 from coherl.bench import hlo
 from coherl.data import tiles
 from coherl.data.rows import Columns
-from coherl.learners import offline, online, tuning
+from coherl.learners import learner, offline, online, tuning
 from coherl.learners.sums import LossSums
 from coherl.replay import feeds, ring
 from coherl.settings import Settings
@@ -93,5 +93,5 @@ def _for_any_learner(
     settings: Settings, spec: Spec, num_lanes: int
 ) -> tuple[TrainState, LossSums, jax.Array]:
     keys = jax.random.split(jax.random.key(0), num_lanes)
-    state = lanes.stack([core.init(settings.agent, spec, keys[0], settings.run.alpha)] * num_lanes)
+    state = lanes.stack([learner.initial_state(settings, spec)] * num_lanes)
     return state, LossSums.zero(settings.agent, spec, num_lanes, None), keys

@@ -211,6 +211,8 @@ def _why_unread(settings: Settings, section: str, parameter: str, is_offline: bo
         return "Evaluation.steps is 0, so only a later `coherl eval` would read it"
     if section == "Probe" and parameter != "states" and not settings.probe.states:
         return "Probe.states is 0, which turns the probe off"
+    if name == "Probe.play" and not settings.probes_play:
+        return "the probe takes its states from data"
     if name == "Probe.percent" and not settings.probe.data:
         return "it selects part of --probe_data, which is not given"
     if name == "Online.importance_weights" and not settings.online.prioritized:

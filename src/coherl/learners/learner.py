@@ -63,7 +63,8 @@ class Learner(Protocol):
 
 def initial_state(settings: Settings, spec: Spec, start: Params | None = None) -> TrainState:
     key = seeds.key(settings.run.seed, seeds.Purpose.INIT)
-    return core.init(settings.agent, spec, key, settings.run.alpha, start)
+    state = core.init(settings.agent, spec, key, settings.run.alpha, start)
+    return state._replace(before_hooks=state) if settings.agent.rare_hook_periods else state
 
 
 def keys(runs: Sequence[Lane], purpose: seeds.Purpose, device: Device) -> Array:

@@ -32,8 +32,8 @@ def dispatch_updates(settings: Settings, spec: Spec, platform: str) -> int:
         )
     # An accelerator takes calls in order, so each of evaluation's waits behind the two that training keeps queued.
     # It also computes a hook at every update of a call in which that hook is due once.
-    has_rare_hook = any(hook.period_updates > 1 for hook in settings.agent.hooks)
-    return _SHORT_CALL_UPDATES if settings.evaluation.steps or has_rare_hook else _LONG_CALL_UPDATES
+    is_short = settings.evaluation.steps or settings.agent.rare_hook_periods
+    return _SHORT_CALL_UPDATES if is_short else _LONG_CALL_UPDATES
 
 
 def max_unrolled_updates() -> int:

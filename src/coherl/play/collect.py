@@ -7,8 +7,7 @@ import numpy as np
 
 from coherl import envs
 from coherl.backend import seeds
-from coherl.data import dataset, store
-from coherl.data.formats import native
+from coherl.data import store
 from coherl.data.rows import CUT, FINAL, Columns, Rows
 from coherl.envs import roms
 from coherl.play import acting
@@ -35,38 +34,24 @@ def collect(
         files.new_folder(folder) as draft,
         store.Writer(draft, spec, environment.game) as writer,
     ):
-        how = _record(writer, environment, steps, seed, greedy, epsilon)
-        writer.commit(how | (origin or {}))
+        record(
+            writer, environment, steps, seeds.generator(seed, seeds.Purpose.PLAY), greedy, epsilon
+        )
+        how = {"policy": "random", "epsilon": epsilon, "seed": seed}
+        writer.commit(how | protocol(environment) | (origin or {}))
 
 
-def temporary(
-    environment: Environment,
-    steps: int,
-    seed: int,
-    greedy: acting.Greedy | None = None,
-    epsilon: float = 1.0,
-) -> dataset.Dataset:
-    """The play that `collect` would record, without a folder that would have to be removed."""
-    assert environment.game is not None
-    spec = envs.spec(environment)
-    with store.TemporaryWriter(spec, environment.game) as writer:
-        writer.commit(_record(writer, environment, steps, seed, greedy, epsilon))
-        return dataset.from_source(native.of_stored(Path("play"), writer.stored()), percent=100)
-
-
-def _record(
+def record(
     writer: store.Writer,
     environment: Environment,
     steps: int,
-    seed: int,
-    greedy: acting.Greedy | None,
-    epsilon: float,
-) -> dict[str, Any]:
-    """Appends the rows, and returns how they were played."""
-    assert environment.game is not None
+    rng: np.random.Generator,
+    greedy: acting.Greedy | None = None,
+    epsilon: float = 1.0,
+) -> None:
+    """Appends the rows of so many steps, and does not commit them."""
     num_envs = min(max(steps // _STEPS_PER_ENV, 1), _MAX_ENVS)
     episodes: list[list[acting.Step]] = [[] for _ in range(num_envs)]
-    rng = seeds.generator(seed, seeds.Purpose.PLAY)
     with (
         acting.players(environment, [rng] * num_envs) as players,
         progress.track(f"Recording {environment.game}", steps, "steps") as advance,
@@ -81,7 +66,6 @@ def _record(
             advance(len(team))
         for unfinished in filter(None, episodes):
             write_episode(writer, unfinished)
-    return {"policy": "random", "epsilon": epsilon, "seed": seed} | protocol(environment)
 
 
 def protocol(environment: Environment) -> dict[str, Any]:

@@ -82,8 +82,8 @@ def _disk_of(cell: "Cell") -> Disk:
     steps = run.iterations * online.iteration_steps
     if online.log_experience:
         total += steps * row_bytes
-    if not settings.probe.data:
-        total += min(settings.probe.states, online.iteration_steps) * spec.stack * row_bytes
+    if settings.probes_play:
+        total += 2 * settings.probe.states * row_bytes  # the play that the states are drawn from
     replay_bytes = kept * min(online.replay_frames, steps) * row_bytes
     if online.prioritized:
         replay_bytes += kept * online.replay_frames * _PRIORITY_BYTES

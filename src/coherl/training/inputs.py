@@ -89,12 +89,13 @@ def check(
     aligns = data is not None and offline.align_rewards is not False
     if data and aligns and not offline.undecided_rewards:
         alignment.require_decidable(data, settings.environment.rom)
+    play = probed.play if settings.probes_play else "random"  # unused, it must not tell runs apart
     settings = dataclasses.replace(
         settings,
         run=dataclasses.replace(settings.run, init_from=_absolute(settings.run.init_from)),
         agent=agent,
         offline=dataclasses.replace(offline, data=_absolute(offline.data), align_rewards=aligns),
-        probe=dataclasses.replace(probed, data=_absolute(probed.data)),
+        probe=dataclasses.replace(probed, data=_absolute(probed.data), play=play),
     )
     config = dataclasses.replace(config, settings=settings)
     return Inputs(config, spec, spaces, data, probe_data, own_code)

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -14,15 +13,14 @@ from coherl.agents import Agent, Params, inspecting
 from coherl.agents.networks import FEATURES
 from coherl.backend import seeds
 from coherl.batch import Spec
-from coherl.data import excerpt, store
+from coherl.data import excerpt
 from coherl.data.formats.source import Source
-from coherl.data.rows import CUT, LAST, Columns, Rows, Window, transitions
-from coherl.errors import require
+from coherl.data.rows import LAST, Window, transitions
 from coherl.probe import diagnostics, matrix, measuring
 from coherl.replay import Dataset
 from coherl.runs.folder import Metrics
 from coherl.settings import Probe
-from coherl.support import files, progress
+from coherl.support import progress
 from coherl.support.messages import log
 
 _BATCH_STATES = 128
@@ -119,13 +117,13 @@ def most_units(agent: Agent, spec: Spec, settings: Probe) -> int:
 
 def choose(dataset: Dataset, count: int, units: int) -> ProbeStates:
     """`count` states that depend on the data alone, so that all runs and agents on it are compared alike."""
-    rows = _draw(dataset.state_rows(), count)
+    rows = draw(dataset.state_rows(), count)
     return _enough(ProbeStates(dataset, rows, rows), count, units)
 
 
 def choose_in(source: Source, percent: float, count: int, units: int) -> ProbeStates:
     """The same states as `choose` takes, from data that is only probed. Keeps no other frames."""
-    return _enough(ProbeStates(*excerpt.states(source, percent, count, _draw)), count, units)
+    return _enough(ProbeStates(*excerpt.states(source, percent, count, draw)), count, units)
 
 
 def _enough(states: ProbeStates, count: int, units: int) -> ProbeStates:
@@ -138,32 +136,7 @@ def _enough(states: ProbeStates, count: int, units: int) -> ProbeStates:
     return states
 
 
-def save_from_play(
-    played: Dataset, count: int, game: str | None, folder: Path, run_id: str | None
-) -> None:
-    """Keeps `count` of a replay's states as a dataset in which each is a fragment of its own."""
-    rows, spec = _draw(played.state_rows(), count), played.spec
-    with files.staged_folder(folder) as scratch, store.Writer(scratch, spec, game) as writer:
-        for start in range(0, len(rows), _BATCH_STATES):
-            stacks = np.moveaxis(played.states(rows[start : start + _BATCH_STATES]), -1, 1)
-            flags = np.zeros(stacks.shape[:2], np.uint8)
-            flags[:, -1] = CUT  # so only a fragment's last row has a whole stack
-            blank = np.zeros(flags.size)
-            writer.append(
-                Rows(stacks.reshape(-1, *spec.frame_shape), Columns(blank, blank, flags.ravel()))
-            )
-        writer.commit({"probe_states_from": "the run's own play", "run_id": run_id})
-
-
-def require_own_play(folder: Path, run_id: str | None) -> None:
-    """Refuses states that `save_from_play` kept for another run."""
-    require(
-        store.read(folder).manifest["origin"].get("run_id") == run_id,
-        f"{folder} holds the states of another run. Put this run's own back, or start a new run.",
-    )
-
-
-def _draw(rows: np.ndarray, count: int) -> np.ndarray:
+def draw(rows: np.ndarray, count: int) -> np.ndarray:
     """Uniform and without replacement: a repeated state would halve its own leverage."""
     return np.sort(
         seeds.generator(0, seeds.Purpose.PROBE).choice(rows, min(count, len(rows)), replace=False)

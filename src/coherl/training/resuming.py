@@ -63,9 +63,7 @@ def describe(
 ) -> Record:
     settings = inputs.settings
     game = settings.environment.game
-    probe_source = None
-    if settings.probe.states:
-        probe_source = "own play" if probed is None else "dataset"
+    probe_source = f"{settings.probe.play} play" if settings.probes_play else "dataset"
     return {
         "mode": "offline" if settings.is_offline else "online",
         "game": game,
@@ -74,7 +72,7 @@ def describe(
         "rom_md5": roms.md5(game, settings.environment.rom),
         "dataset": _data_record(dataset, inputs.data),
         "probe_dataset": _data_record(probed, inputs.probe_data or inputs.data),
-        "probe_source": probe_source,
+        "probe_source": probe_source if settings.probe.states else None,
         "settings": bindings,
         "defaults": inputs.config.defaults,
     }
@@ -141,8 +139,10 @@ def require_same_inputs(before: Record, now: Record, folder: RunFolder) -> None:
 
 
 def _data_record(dataset: Dataset | None, source: Source | None) -> Record | None:
-    if dataset is None or source is None:
+    if dataset is None:
         return None
+    if source is None:
+        return dataset.record() | {"path": "random play", "rom_md5": None}
     return dataset.record() | {"stamp": stamp(source), "rom_md5": source.rom_md5}
 
 
@@ -154,7 +154,7 @@ def _require_nothing_to_overwrite(folder: RunFolder, settings: Settings) -> None
     written = {
         folder.weights: settings.run.keep_weights_every,
         folder.experience: is_online and settings.online.log_experience,
-        folder.probe_states: is_online and settings.probe.states and not settings.probe.data,
+        folder.probe_states: settings.probes_play,
     }
     for path, is_written in written.items():
         require(

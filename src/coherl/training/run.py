@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import shutil
+import functools
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from coherl import replay
-from coherl.agents import core
+from coherl.agents import Params, TrainState, core
 from coherl.backend import lanes, seeds
 from coherl.data import alignment
 from coherl.data.dataset import from_source
@@ -25,7 +25,7 @@ from coherl.runs.claim import Claim
 from coherl.runs.folder import Metrics, RunFolder
 from coherl.support import user_code
 from coherl.support.messages import log
-from coherl.training import code, parents, probing, resuming
+from coherl.training import code, parents, played_states, probing, resuming
 from coherl.training.inputs import Inputs
 
 
@@ -45,8 +45,14 @@ class Request:
 class Data:
     """What runs that train together load once."""
 
+    inputs: Inputs
     dataset: replay.Dataset | None
-    probe_states: probing.ProbeStates | None
+    probe_states: probing.ProbeStates | None  # if they come from data
+
+    @functools.cached_property
+    def random_play(self) -> probing.ProbeStates:
+        settings, units = self.inputs.settings, _units(self.inputs)
+        return played_states.of_random_play(settings.environment, settings.probe.states, units)
 
     @staticmethod
     def load(inputs: Inputs) -> "Data":
@@ -62,18 +68,14 @@ class Data:
                 selection=offline.selection,
                 selection_seed=offline.selection_seed,
             )
+        states, probe = None, settings.probe
         if inputs.probe_data:
-            percent, count = settings.probe.percent, settings.probe.states
-            states = probing.choose_in(inputs.probe_data, percent, count, _units(inputs))
-            return Data(dataset, states)
-        if settings.probe.states and dataset is not None:
-            return Data(dataset, probing.choose(dataset, settings.probe.states, _units(inputs)))
-        if settings.probe.states:
-            log.info(
-                "The probe will use a fixed set of states from this run's own play. To compare runs on the same "
-                "states, give them all the same --probe_data."
+            states = probing.choose_in(
+                inputs.probe_data, probe.percent, probe.states, _units(inputs)
             )
-        return Data(dataset, None)
+        elif probe.states and dataset is not None:
+            states = probing.choose(dataset, probe.states, _units(inputs))
+        return Data(inputs, dataset, states)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +83,9 @@ class Snapshot:
     """All that is needed of an iteration once its training is over, so that the learner can go on."""
 
     line: Metrics  # training's part of it
-    state: core.TrainState  # on the host
-    params: core.Params  # on the device
+    state: TrainState  # on the host: as it is measured, before any reset that is due
+    after_hooks: TrainState | None  # if one is due: the state that training goes on from
+    params: Params  # of `state`, on the device
     draft: Path  # of the checkpoint, with the learner's files
     notes: dict[str, object]  # the learner's
 
@@ -119,8 +122,8 @@ class ActiveRun:
         self._parent = None
         if self.settings.run.init_from and not self.history:
             self._parent = parents.read(request.inputs.config, self.spec)
-        self._probe_states = load().probe_states
-        self._inputs = self._describe(load())
+        self._probe_states = self._choose_probe_states(load())
+        self._inputs = self._describe(load(), self._probe_states)
 
     @property
     def is_finished(self) -> bool:
@@ -129,7 +132,7 @@ class ActiveRun:
     def as_lane(self) -> Lane:
         return Lane(self.settings, self._claim, self._id, self._log_live)
 
-    def state(self) -> core.TrainState:
+    def state(self) -> TrainState:
         """Where training stands."""
         if not self.history:
             return initial_state(self.settings, self.spec, self._parent and self._parent.params)
@@ -138,16 +141,17 @@ class ActiveRun:
             self._checkpoint = checkpoints.read(
                 checkpoints.kept(self.folder.checkpoints)[-1], self._id
             )
-        return core.TrainState(
-            **self._checkpoint.arrays(core.shapes(self.settings.agent, self.spec)._asdict())
-        )
+        like = core.shapes(self.settings.agent, self.spec)
+        measured = state = TrainState(**self._checkpoint.arrays(like._asdict()))
+        if self._checkpoint.notes["has_after_hooks"]:
+            state = self._checkpoint.arrays({"after_hooks": like})["after_hooks"]
+        has_room = self.settings.agent.rare_hook_periods
+        return state._replace(before_hooks=measured) if has_room else state
 
     def start(self, learner: Learner, lane: int) -> None:
         """Takes a lane that holds `state()`. A run does so again when its pack is dealt anew."""
         if self._checkpoint:
             learner.restore(lane, self._checkpoint)
-            if self._probe_states is None and self.history[-1]["d_eff"] is not None:
-                self._use_own_play()
             log.info(f"Resuming {self.folder.path} after iteration {self._checkpoint.iteration}.")
         self._trained, self._live_iteration = len(self.history), None
         if self._has_started:
@@ -185,7 +189,12 @@ class ActiveRun:
         if isinstance(trained, Exception):
             raise trained
         iteration, state = len(self.history), lanes.take(learner.state, lane)
-        on_host = jax.device_get(state)
+        measured, after_hooks = state._replace(before_hooks=None), None
+        if any(
+            trained["updates"] % period == 0 for period in self.settings.agent.rare_hook_periods
+        ):
+            measured, after_hooks = state.before_hooks, jax.device_get(measured)
+        on_host = jax.device_get(measured)
         require(
             all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(on_host.params)),
             diverged(iteration),
@@ -197,14 +206,14 @@ class ActiveRun:
         line = dict.fromkeys(logged.ALWAYS) | {"iteration": iteration} | trained
         line["weight_norm"] = _weight_norm(on_host.params)
         self._trained = iteration + 1
-        return Snapshot(line, on_host, state.params, draft, notes)
+        return Snapshot(line, on_host, after_hooks, measured.params, draft, notes)
 
     def finish(self, snapshot: Snapshot) -> None:
         """Evaluates, probes, saves and logs. It may run in a thread of its own."""
         with self._cleaning_up():
             line = snapshot.line | self._evaluate(snapshot.params, snapshot.line["iteration"])
-            if self._probe_states is None and self.settings.probe.states:
-                self._keep_own_play(snapshot.draft)
+            if self.settings.probes_play and not self._has_probed:
+                self._keep_played_states(snapshot.draft)
             line |= self._probe(snapshot.params)
             history = [*self.history, line | {"unix_time": time.time()}]
             # First: the checkpoint is the truth that the logs are rebuilt from.
@@ -239,7 +248,9 @@ class ActiveRun:
         if resuming.may_have_other_data(self._earlier, self._request.inputs, bindings):
             # Only the new paths go on record: no iteration has run under any other change.
             moved = earlier | {name: bindings[name] for name in identity.DATA_PATHS}
-            record = self._earlier | self._describe(load()) | {"settings": moved}
+            record = (
+                self._earlier | self._describe(load(), load().probe_states) | {"settings": moved}
+            )
             self._claim.write_start(identity.rewritten(self._request.config_text, moved), record)
         self._tidy()
         self._connect()
@@ -251,8 +262,9 @@ class ActiveRun:
                 "Other evaluation settings apply only to further iterations. `coherl eval` scores the last."
             )
 
-    def _describe(self, data: Data) -> dict[str, object]:
-        probed = data.probe_states.dataset if data.probe_states else None
+    def _describe(self, data: Data, states: probing.ProbeStates | None) -> dict[str, object]:
+        is_own = self.settings.probe.play == "own"  # then they are no input
+        probed = None if states is None or is_own else states.dataset
         described = resuming.describe(
             self._request.inputs, data.dataset, probed, self._request.bindings
         )
@@ -260,7 +272,7 @@ class ActiveRun:
             resuming.require_same_inputs(self._earlier, described, self.folder)
         return described
 
-    def _evaluate(self, params: core.Params, iteration: int) -> Metrics:
+    def _evaluate(self, params: Params, iteration: int) -> Metrics:
         settings = self.settings
         if not settings.evaluation.steps:
             return {}
@@ -274,31 +286,40 @@ class ActiveRun:
             "eval_steps": sum(played.lengths),
         }
 
-    def _probe(self, params: core.Params) -> Metrics:
+    def _probe(self, params: Params) -> Metrics:
         if self._probe_states is None:
             return {}
         agent, probe = self.settings.agent, self.settings.probe
         return self._probe_states.measure(agent, self.spec, params, probe)
 
-    def _keep_own_play(self, draft: Path) -> None:
+    @property
+    def _has_probed(self) -> bool:
+        return bool(self.history) and self.history[-1]["rank"] is not None
+
+    def _choose_probe_states(self, data: Data) -> probing.ProbeStates | None:
+        """None if the probe is off, or waits for the run's own play."""
+        if not self.settings.probes_play:
+            return data.probe_states
+        is_own = self.settings.probe.play == "own"
+        if self._has_probed and (is_own or self.folder.probe_states.exists()):
+            return self._kept_states()
+        return None if is_own else data.random_play
+
+    def _keep_played_states(self, draft: Path) -> None:
         self._claim.require_held()
-        ring = replay.load(draft / checkpoints.REPLAY)
-        units, folder = _units(self._request.inputs), self.folder.probe_states
-        if len(ring.state_rows()) < units:
+        if self._probe_states:
+            played_states.keep_random_play(self._probe_states, self.folder, self._id)
+            return
+        own_play, units = replay.load(draft / checkpoints.REPLAY), _units(self._request.inputs)
+        if len(own_play.state_rows()) < units:
             log.info(f"The probe waits until the replay holds {units:,} states, one per feature.")
             return
-        shutil.rmtree(folder, ignore_errors=True)  # from an iteration that was not saved
-        probing.save_from_play(
-            ring, self.settings.probe.states, self.settings.environment.game, folder, self._id
-        )
-        self._use_own_play()
+        played_states.keep_own_play(own_play, self.settings, self.folder, self._id)
+        self._probe_states = self._kept_states()
 
-    def _use_own_play(self) -> None:
-        probing.require_own_play(self.folder.probe_states, self._id)
-        own_play = replay.load(self.folder.probe_states)
-        self._probe_states = probing.choose(
-            own_play, self.settings.probe.states, _units(self._request.inputs)
-        )
+    def _kept_states(self) -> probing.ProbeStates:
+        probe, units = self.settings.probe, _units(self._request.inputs)
+        return played_states.kept(self.folder, self._id, probe.play, probe.states, units)
 
     def _save(self, history: list[Metrics], snapshot: Snapshot) -> None:
         period, notes = (
@@ -310,9 +331,9 @@ class ActiveRun:
             draft = checkpoints.begin(self.folder.weights, len(history) - 1)
             checkpoints.finish(draft, {"params": snapshot.state.params}, notes)
         self._claim.require_held()
-        checkpoints.finish(
-            snapshot.draft, snapshot.state._asdict(), notes | snapshot.notes | {"metrics": history}
-        )
+        arrays = snapshot.state._asdict() | {"after_hooks": snapshot.after_hooks}
+        notes |= {"has_after_hooks": snapshot.after_hooks is not None, "metrics": history}
+        checkpoints.finish(snapshot.draft, arrays, notes | snapshot.notes)
 
     def _tidy(self) -> None:
         """Brings the rest of the folder into line with the newest checkpoint."""
@@ -341,7 +362,7 @@ def _units(inputs: Inputs) -> int:
     return probing.most_units(inputs.settings.agent, inputs.spec, inputs.settings.probe)
 
 
-def _weight_norm(params: core.Params) -> float:
+def _weight_norm(params: Params) -> float:
     squares = [
         np.square(leaf, dtype=np.float64).sum() for leaf in jax.tree.leaves(params["params"])
     ]
