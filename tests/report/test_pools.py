@@ -8,6 +8,8 @@ import pytest
 from coherl import games
 from coherl.report import finding, groups
 
+from support import FIXTURES
+
 
 @pytest.fixture
 def pooled(runs):
@@ -139,3 +141,8 @@ def test_nothing_tells_of_the_users_home(make_run, runs, report, tmp_path, monke
     shown = [label.get_text() for label in made.figures["final"].axes[0].get_yticklabels()]
     for text in (made.page, *shown, *(file.read_text() for file in made.folder.glob("*.csv"))):
         assert not [word for word in ("alice", "secret", tmp_path.name) if word in text]
+
+
+def test_a_stored_run_without_a_preset_is_given_one():
+    (run,) = finding.find([FIXTURES / "released" / "cccc799" / "online"]).runs
+    assert (run.preset, run.cutoff) == ("rainbow", "1e-05")
