@@ -34,7 +34,7 @@ def of(runs: list[LoggedRun]) -> list[tuple[Bindings, Pool]]:
             settings.update(dict.fromkeys(alike, probed[0]))
     partings = {name: _variants for run in runs for name in run.facts}
     partings |= {name: _dataset_names for run in runs for name in run.datasets}
-    for name in sorted(partings):
+    for name in partings:  # facts first, since another ROM also gives other probe states
         for run, text in partings[name](pools(), name).items():
             settings[run] = settings[run] | {name: repr(text)}
     return [(dict(sorted(settings[pool[0]].items())), pool) for pool in pools()]
