@@ -33,7 +33,7 @@ def _make_up_finished_runs(base_dir: Path) -> None:
     base_dir.mkdir()
     cells = Cells(grid.read(files=[_FILE]))
     statuses = plan.place(cells, base_dir)
-    plan.write_orders(cells, statuses)
+    plan.write_jobs(cells, statuses)
     names = ["train_return", "eval_return", *(f"other_number_{n}" for n in range(18))]
     line = dict.fromkeys(names, 1 / 3)
     metrics = "".join(json.dumps({"iteration": index} | line) + "\n" for index in range(200))

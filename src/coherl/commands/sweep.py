@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from coherl.commands import flags
 from coherl.errors import require
+from coherl.support.messages import log
 
 if TYPE_CHECKING:
     from coherl.sweeps.grid import Grid
@@ -75,7 +76,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from coherl.support.messages import log
     from coherl.sweeps import costs, status, waiting
 
     base_dir = Path(args.base_dir).expanduser().absolute()
@@ -103,20 +103,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _dry_run(args: argparse.Namespace, base_dir: Path) -> int:
-    from coherl.support.messages import log
     from coherl.sweeps import launch, status
 
     statuses, disk = launch.dry_run(_grid(args), base_dir)
     if args.json:
-        print(
-            json.dumps(
-                {"runs": [each.as_json() for each in statuses], "disk_bytes": disk.total_bytes}
-            )
-        )
+        runs = [each.as_json() for each in statuses]
+        print(json.dumps({"runs": runs, "disk_bytes": disk.total_bytes}))
     else:
-        lines = [
-            f"{each.job.path.name}  {each.state}".removesuffix("  waiting") for each in statuses
-        ]
+        lines = [f"{run.job.path.name}  {run.state}".removesuffix("  waiting") for run in statuses]
         print(*lines, status.count(statuses), sep="\n", flush=True)
         log.info(str(disk))
     return 0

@@ -8,7 +8,6 @@ from coherl import config, envs, games
 from coherl.batch import Spec
 from coherl.config import notices, parts
 from coherl.config.building import Config
-from coherl.config.parts import is_users
 from coherl.errors import UserError, require
 from coherl.gin_text import presets
 from coherl.gin_text.macros import REQUIRED
@@ -92,14 +91,10 @@ class Cells:
 
     @property
     def imports(self) -> list[Import]:
-        return [
-            statement
-            for statement in self._shared
-            if isinstance(statement, Import) and is_users(statement)
-        ]
+        return [each for each in self._shared if isinstance(each, Import) and parts.is_users(each)]
 
     def identity(self, bindings: Bindings) -> frozenset[tuple[str, str]]:
-        """What makes a run this run: the settings that resuming holds it to, those swept, and being offline."""
+        """What makes a run this run: the settings that may not change, those swept, and being offline."""
         has_data = from_text(bindings.get(DATA, "None")) is not None
         mode = "offline" if self.lacks_data or has_data else "online"
         return frozenset([("the mode", mode), *identity.fixed(bindings, self._swept).items()])

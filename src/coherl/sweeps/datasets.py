@@ -57,10 +57,8 @@ class Datasets:
         try:
             self.open(root)
         except UserError as error:
-            if (
-                not any(path.is_dir() and games.find(path.name) for path in folder.iterdir())
-                and len(self._games) < 2
-            ):
+            has_games = any(games.find(path.name) for path in streams.subfolders(folder))
+            if len(self._games) < 2 and not has_games:
                 raise UserError(
                     f"{folder} has no folder named after {game or 'a game'}. {error}"
                 ) from error

@@ -18,8 +18,8 @@ _RECENT_LINES = 6  # of the metrics, which give a run's rate
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
-    """What to run. It travels as a file, so no value meets a shell."""
+class Description:
+    """What to run, as job.json holds it. It travels as a file, so no value meets a shell."""
 
     config: str  # gin text
     imports: list[list[str]]  # each of the user's modules, and a folder to look for it in
@@ -62,20 +62,18 @@ class Job:
         with self.log_path.open("a", errors="backslashreplace") as log:
             print(text, file=log)
 
-    def order(self) -> Order | None:
-        order = self._read(RunFolder(self.path).job_path.name, upgrade.JOB, Order)
-        if order is None or not identity.is_sound(order.settings):
+    def description(self) -> Description | None:
+        found = _read(RunFolder(self.path).job_path, upgrade.JOB, Description)
+        if not (found and identity.is_sound(found.settings)):
             return None
-        if type(from_text(order.settings.get("Run.iterations", ""))) is not int:
-            return None
-        return order
+        return found if type(from_text(found.settings.get("Run.iterations", ""))) is int else None
 
-    def write_order(self, order: Order) -> None:
+    def write_description(self, description: Description) -> None:
         self.path.mkdir(exist_ok=True)
-        upgrade.JOB.write(RunFolder(self.path).job_path, vars(order))
+        upgrade.JOB.write(RunFolder(self.path).job_path, vars(description))
 
     def attempt(self) -> Attempt | None:
-        return self._read("attempt.json", upgrade.ATTEMPT, Attempt)
+        return _read(self.path / "attempt.json", upgrade.ATTEMPT, Attempt)
 
     def write_attempt(self, attempt: Attempt | None) -> None:
         if attempt:
@@ -101,9 +99,11 @@ class Job:
             return Progress(is_damaged=True)
         if not done:
             return Progress()
-        kinds = [kind for kind in ("eval", "train") if recent[-1].get(f"{kind}_return") is not None]
-        kind = kinds[0] if kinds else None
-        return Progress(done, recent[-1].get(f"{kind}_return"), kind, _iteration_seconds(recent))
+        seconds = _iteration_seconds(recent)
+        for kind in ("eval", "train"):
+            if (latest := recent[-1].get(f"{kind}_return")) is not None:
+                return Progress(done, latest, kind, seconds)
+        return Progress(done, iteration_seconds=seconds)
 
     def claim(self) -> locks.Lock | None:
         """Opens the log and locks it for as long as any process has it open. None if the run is taken."""
@@ -112,17 +112,16 @@ class Job:
     def is_claimed(self) -> bool:
         return locks.is_taken(self.log_path)
 
-    def _read(self, name: str, form: upgrade.Format, kind: type) -> Any:
-        """None for a file that is missing or damaged: the next launch writes it again."""
-        try:
-            content = form.read(self.path / name)
-            return kind(
-                **{f.name: content[f.name] for f in dataclasses.fields(kind) if f.name in content}
-            )
-        except files.NewerFormatError:
-            raise
-        except (UserError, TypeError):
-            return None
+
+def _read(path: Path, form: upgrade.Format, kind: type) -> Any:
+    """None for a file that is missing or damaged: the next launch writes it again."""
+    try:
+        content = form.read(path)
+        return kind(**{key: content[key] for key in content.keys() & kind.__annotations__})
+    except files.NewerFormatError:
+        raise
+    except (UserError, TypeError):
+        return None
 
 
 def _iteration_seconds(recent: list[Metrics]) -> float | None:

@@ -68,7 +68,9 @@ class Backlog:
 
     def _forget_taken(self, current: Sequence[Status]) -> None:
         """Another command may have started a run meanwhile, or the user may have deleted it."""
-        attempts = {each.job: each.attempt for each in current if each.is_due and each.job.order()}
+        attempts = {
+            each.job: each.attempt for each in current if each.is_due and each.job.description()
+        }
 
         def is_untouched(run: Status) -> bool:
             return run.job in attempts and attempts[run.job] == run.attempt
@@ -117,7 +119,7 @@ def _check(grid: Grid, base_dir: Path, *, allow_no_data: bool = False) -> Cells:
 def _prepare(cells: Cells, base_dir: Path) -> tuple[list[Status], list[list[Status]]]:
     """All runs, and the packs of those that are due."""
     statuses = plan.place(cells, base_dir)
-    plan.write_orders(cells, statuses)
+    plan.write_jobs(cells, statuses)
     for cell, found in zip(cells.cells, statuses, strict=True):
         if found.state == "finished" and not cell.config.settings.run.keep_final_replay:
             _drop_replays(RunFolder(found.job.path))

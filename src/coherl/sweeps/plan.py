@@ -17,14 +17,13 @@ from coherl.support import files, locks, user_code
 from coherl.support.messages import log
 from coherl.sweeps import jobs, status
 from coherl.sweeps.cells import DATA, Cell, Cells
-from coherl.sweeps.jobs import Job, Order
+from coherl.sweeps.jobs import Description, Job
 from coherl.sweeps.status import Status
 from coherl.training import code, parents
 
 _LOCK_SECONDS = 600
 # Where run.json describes each.
 _RECORDED = {"Offline.data": "dataset", "Probe.data": "probe_dataset"}
-_REPLACED = "is {}, which now holds other data than the run read"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +34,7 @@ class _Earlier:
     defaults: Bindings
     has_work: bool  # at least one saved iteration
     record: dict[str, Any]  # run.json, if it has started
-    order: Order | None
+    description: Description | None
     code: Any  # as in run.json, or None
 
 
@@ -48,7 +47,7 @@ def locked(base_dir: Path) -> locks.Lock:
 
 def defaults(base_dir: Path) -> Bindings:
     """The defaults that a sweep's stored runs keep, where they agree. Runs that are added take them too."""
-    stored = [held.defaults for job in jobs.under(base_dir) if (held := _earlier(job))]
+    stored = [before.defaults for before in _stored(base_dir).values()]
     last = {name: text for each in stored for name, text in each.items()}
     agreed = {n: text for n, text in last.items() if all(s.get(n, text) == text for s in stored)}
     if shown := [f"{name} = {text}" for name, text in agreed.items() if text != "None"]:
@@ -58,9 +57,9 @@ def defaults(base_dir: Path) -> Bindings:
 
 def use_copies(base_dir: Path) -> None:
     """From here on, the user's modules are those that the sweep's stored runs trained with."""
-    for job in jobs.under(base_dir):
-        if (before := _earlier(job)) and before.has_work and before.record:
-            code.use_copy(RunFolder(job.path), before.record)
+    for name, before in _stored(base_dir).items():
+        if before.has_work and before.record:
+            code.use_copy(RunFolder(base_dir / name), before.record)
 
 
 def place(cells: Cells, base_dir: Path) -> list[Status]:
@@ -69,49 +68,50 @@ def place(cells: Cells, base_dir: Path) -> list[Status]:
     A run is recognized by its settings, so it keeps its name however the grid grows. A cell whose name belongs
     to a run with other settings is refused if that run has saved work or is under way.
     """
-    earlier = {job.path.name: held for job in jobs.under(base_dir) if (held := _earlier(job))}
-    names = _names(cells, earlier)
-    statuses = status.look(
-        {
-            Job(base_dir / name): cell.config.settings.run.iterations
-            for name, cell in zip(names, cells.cells, strict=True)
-        }
-    )
-    same_data = _SameData(cells)
-    conflicts, rescored = {}, 0
-    for cell, found in zip(cells.cells, statuses, strict=True):
-        path = found.job.path
+    earlier = _stored(base_dir)
+    grid = dict(zip(_names(cells, earlier), cells.cells, strict=True))
+    for path in (base_dir / name for name in grid):
         require(not path.is_file(), f"{path} is a file, and a run needs that name. Move it away.")
-        if (before := earlier.get(path.name)) and (before.has_work or found.is_active):
-            if changes := _changes(cells, before.settings, cell.bindings) or same_data.changes(
-                before, cell
-            ):
-                conflicts[path] = changes
-            rescored += any(
-                before.settings.get(name) != cell.bindings[name] for name in identity.EVALUATION
-            )
-    # A narrowed grid's runs would still be pooled with these.
-    outside = [name for name in sorted(earlier.keys() - set(names)) if earlier[name].has_work]
-    for name in outside:
-        if changes := same_data.changes_in_place(earlier[name]):
-            conflicts[base_dir / name] = changes
+    statuses = status.look(
+        {Job(base_dir / name): cell.config.settings.run.iterations for name, cell in grid.items()}
+    )
+    under_way = {found.job.path.name for found in statuses if found.is_active}
+    begun = {name: each for name, each in earlier.items() if each.has_work or name in under_way}
+    _require_same_runs(cells, grid, begun, base_dir)
+    pairs = zip(cells.cells, statuses, strict=True)
+    _require_parents([cell for cell, found in pairs if not found.iterations_done])
+    return statuses
+
+
+def _require_same_runs(
+    cells: Cells, grid: dict[str, Cell], begun: dict[str, _Earlier], base_dir: Path
+) -> None:
+    """Data and code count for runs outside the grid too, since a report pools those with the rest."""
+    same_data = _SameData(cells)
+    conflicts, rescored, elsewhere = {}, 0, []
+    for name, before in begun.items():
+        cell, changes = grid.get(name), {}
+        if cell:
+            changes = _changes(cells, before.settings, cell.bindings)
+            rescored += any(before.settings.get(n) != cell.bindings[n] for n in identity.EVALUATION)
+        elif same_data.is_from_elsewhere(before):
+            elsewhere.append(name)
+        if changes := changes or same_data.changes(before, cell):
+            conflicts[name] = changes
     if conflicts:
-        path, changes = next(iter(conflicts.items()))
-        others = ""
-        if len(conflicts) > 1:
-            others = f" The same goes for {status.counted(len(conflicts) - 1, 'other folder')}."
+        (name, changes), *others = conflicts.items()
+        more = (
+            f" The same goes for {status.counted(len(others), 'other folder')}." if others else ""
+        )
         raise UserError(
-            f"{path} holds a run with other settings: {identity.in_words(changes)}.{others}\n"
+            f"{base_dir / name} holds a run with other settings: {identity.in_words(changes)}.{more}\n"
             "Choose a new --base_dir, or make the setting an axis with both values to keep both."
         )
-    under_way = {found.job.path.name for found in statuses if found.is_active}
     versions = {repr(cell.code.record()): cell.code for cell in cells.cells}.values()
-    for name, before in earlier.items():
-        for now in versions if before.code and (before.has_work or name in under_way) else ():
+    for name, before in begun.items():
+        for now in versions if before.code else ():
             code.require_as_recorded(now, before.code, RunFolder(base_dir / name))
-    unstarted = zip(cells.cells, statuses, strict=True)
-    _require_parents([cell for cell, found in unstarted if not found.iterations_done])
-    if elsewhere := [name for name in outside if same_data.is_from_elsewhere(earlier[name])]:
+    if elsewhere:
         log.warning(
             f"{base_dir} also holds {status.counted(len(elsewhere), 'run')} on data at another path, "
             f"such as {elsewhere[0]}. A report will pool them with these. A new --base_dir keeps them apart."
@@ -121,15 +121,14 @@ def place(cells: Cells, base_dir: Path) -> list[Status]:
             f"{status.counted(rescored, 'run')} began with other evaluation settings. "
             "The new ones apply only to further iterations."
         )
-    return statuses
 
 
-def write_orders(cells: Cells, statuses: list[Status]) -> None:
+def write_jobs(cells: Cells, statuses: list[Status]) -> None:
     imports = [[statement.module, str(statement.folder)] for statement in cells.imports]
     for cell, found in zip(cells.cells, statuses, strict=True):
         stamps = {path: cells.datasets.stamp(path) for path in _data_paths(cell).values() if path}
         config = cell.config
-        order = Order(
+        description = Description(
             config.text(),
             imports,
             cell.bindings,
@@ -141,8 +140,8 @@ def write_orders(cells: Cells, statuses: list[Status]) -> None:
         )
         if found.is_due:
             user_code.write_copy(cell.code.sources, RunFolder(found.job.path).saved_code)
-        if order != found.job.order():
-            found.job.write_order(order)
+        if description != found.job.description():
+            found.job.write_description(description)
 
 
 def _require_parents(cells: list[Cell]) -> None:
@@ -153,8 +152,12 @@ def _require_parents(cells: list[Cell]) -> None:
             parents.read(cell.config, spec)
 
 
+def _stored(base_dir: Path) -> dict[str, _Earlier]:
+    return {job.path.name: found for job in jobs.under(base_dir) if (found := _earlier(job))}
+
+
 def _earlier(job: Job) -> _Earlier | None:
-    folder, order = RunFolder(job.path), job.order()
+    folder, description = RunFolder(job.path), job.description()
     # Checkpoints are large, so a finished run may have been stripped of them.
     has_work = bool(checkpoints.kept(folder.checkpoints) or job.progress().iterations)
     try:
@@ -163,10 +166,12 @@ def _earlier(job: Job) -> _Earlier | None:
         raise
     except UserError:  # damaged, which the run will report without stopping the others
         record = {}
-    stored = record if record and has_work else order and vars(order)
+    stored = record if record and has_work else description and vars(description)
     if not stored:
         return None
-    return _Earlier(stored["settings"], stored["defaults"], has_work, record, order, stored["code"])
+    return _Earlier(
+        stored["settings"], stored["defaults"], has_work, record, description, stored["code"]
+    )
 
 
 def _names(cells: Cells, earlier: dict[str, _Earlier]) -> list[str]:
@@ -218,7 +223,7 @@ def _data_paths(cell: Cell) -> dict[str, str | None]:
 class _SameData:
     """Compares the data at a path with what a run was trained on.
 
-    Files that have moved or been touched are read for that, but only once: the next order has their stamp.
+    Files that have moved or been touched are read for that, but only once: job.json then has their stamp.
     """
 
     def __init__(self, cells: Cells) -> None:
@@ -231,32 +236,22 @@ class _SameData:
         }
         self._fingerprint = functools.cache(self._read_fingerprint)
 
-    def changes(self, before: _Earlier, cell: Cell) -> dict[str, str]:
-        if self._cells.lacks_data:
-            return {}
+    def changes(self, before: _Earlier, cell: Cell | None) -> dict[str, str]:
+        """Without a cell, the run is outside the grid, and only data that the grid reads too is compared."""
         changes = {}
-        for name, path in _data_paths(cell).items():
-            was, is_now = before.settings[name], cell.bindings[name]
-            if name == "Probe.data" and not cell.config.settings.probe.states:
+        for name in () if self._cells.lacks_data else _RECORDED:
+            was, in_use = from_text(before.settings[name]), self._path_in_use(before, name)
+            path = _data_paths(cell)[name] if cell else was and in_use
+            is_read = cell and (name == DATA or cell.config.settings.probe.states)
+            if not (path or is_read):
                 continue
             # A run that has not started has nothing but its path to compare.
-            is_same = self._holds(path, before, name) if before.record and path else is_now == was
-            if not is_same:
-                changes[name] = f"was {was}, and is now {is_now}, which is other data"
-                if was == is_now:
-                    changes[name] = _REPLACED.format(was)
+            if self._holds(path, before, name) if before.record and path else path == was:
+                continue
+            changes[name] = f"was {was!r}, and is now {path!r}, which is other data"
+            if path and path == in_use:
+                changes[name] = f"is {path!r}, which now holds other data than the run read"
         return changes
-
-    def changes_in_place(self, before: _Earlier) -> dict[str, str]:
-        """For a run outside the grid, whose data the grid reads too."""
-        paths = {name: self._path_in_use(before, name) for name in _RECORDED}
-        return {
-            name: _REPLACED.format(repr(path))
-            for name, path in paths.items()
-            if path
-            and from_text(before.settings[name]) is not None
-            and not self._holds(path, before, name)
-        }
 
     def is_from_elsewhere(self, before: _Earlier) -> bool:
         """Whether a run outside the grid trained on one of its games, but at a path that it does not read.
@@ -279,7 +274,10 @@ class _SameData:
         saved = before.record.get(_RECORDED[name])
         if not saved:
             return False
-        accepted = (saved.get("stamp"), before.order and before.order.data_stamps.get(path))
+        accepted = (
+            saved.get("stamp"),
+            before.description and before.description.data_stamps.get(path),
+        )
         if self._cells.datasets.stamp(path) in accepted:
             return True
         rule = from_text(before.settings["Offline.selection"])

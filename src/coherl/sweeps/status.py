@@ -73,11 +73,8 @@ class Status:
 
 def of_folder(base_dir: Path) -> list[Status]:
     """Every run that any sweep has planned in `base_dir`."""
-    wanted = {
-        job: from_text(order.settings["Run.iterations"])
-        for job in jobs.under(base_dir)
-        if (order := job.order())
-    }
+    found = {job: described for job in jobs.under(base_dir) if (described := job.description())}
+    wanted = {job: from_text(each.settings["Run.iterations"]) for job, each in found.items()}
     require(wanted, f"{base_dir} holds no sweep. Name the --base_dir of one that has been started.")
     return sorted(look(wanted), key=lambda status: _natural_order(status.job.path.name))
 

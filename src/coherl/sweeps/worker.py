@@ -43,8 +43,7 @@ def train(jobs: Sequence[Job]) -> int:
             _note_outcome(job, failures.get(job))
     if not failures:
         return 0
-    is_users_to_mend = any(isinstance(each, UserError | OSError) for each in failures.values())
-    return 2 if is_users_to_mend else 1
+    return 2 if any(isinstance(each, UserError | OSError) for each in failures.values()) else 1
 
 
 def _note_outcome(job: Job, failure: Exception | None) -> None:
@@ -74,11 +73,8 @@ def _train(jobs: Sequence[Job]) -> dict[Job, Exception]:
         outcomes = launch.train_together([(config, job.path) for job, config in configs.items()])
     except Exception as error:
         outcomes = [error] * len(configs)
-    return failures | {
-        job: each
-        for job, each in zip(configs, outcomes, strict=True)
-        if isinstance(each, Exception)
-    }
+    ended = zip(configs, outcomes, strict=True)
+    return failures | {job: each for job, each in ended if isinstance(each, Exception)}
 
 
 def _config(job: Job, first: Job) -> "Config":
@@ -88,25 +84,30 @@ def _config(job: Job, first: Job) -> "Config":
     from coherl.data.formats.source import stamp
     from coherl.gin_text import syntax
 
-    if not (order := job.order()):
+    if not (description := job.description()):
         raise UserError(f"{job.path} has lost its job.json. Run the sweep again.")
-    prefers_first = order.settings["Run.prefer_first_run"] == "True"
+    prefers_first = description.settings["Run.prefer_first_run"] == "True"
     # A run that has begun compares its data's fingerprint. A new one would take whatever lies at the path.
-    for path, checked in order.data_stamps.items() if not job.progress().iterations else ():
+    for path, checked in description.data_stamps.items() if not job.progress().iterations else ():
         require(
             stamp(formats.open_source(path, prefer_first_run=prefers_first)) == checked,
             f"The files in {path} have changed since the sweep checked them. Run the sweep again.",
         )
     require(
-        order.code == (first.order() or order).code,
+        description.code == (first.description() or description).code,
         f"{job.path} has other code than the rest of its pack. Run the sweep again.",
     )
-    user_code.use_copy(user_code.read_copy(RunFolder(job.path).saved_code, order.module_folders))
+    user_code.use_copy(
+        user_code.read_copy(RunFolder(job.path).saved_code, description.module_folders)
+    )
     imports = [
-        syntax.Import(module, module, Path(folder), "the sweep") for module, folder in order.imports
+        syntax.Import(module, module, Path(folder), "the sweep")
+        for module, folder in description.imports
     ]
-    built = config.build([*imports, *syntax.read_binding(order.config)])
-    return dataclasses.replace(built, started_from=order.preset, defaults=order.defaults)
+    built = config.build([*imports, *syntax.read_binding(description.config)])
+    return dataclasses.replace(
+        built, started_from=description.preset, defaults=description.defaults
+    )
 
 
 def _end_with_the_pool() -> None:
