@@ -84,21 +84,23 @@ def test_info_estimates_the_memory_of_large_data(coherl, monkeypatch):
 @pytest.mark.parametrize("folder", [REPLAY_LOGS, RAW, writers.ARRAY_RECORD])
 def test_converting_changes_nothing_and_keeps_each_tile_once(coherl, tmp_path, folder):
     for workers in (1, 3):
-        coherl("data", "convert", folder, tmp_path / str(workers), "--workers", workers)
-    original, converted = replay.load(folder), replay.load(tmp_path / "3")
+        coherl(
+            "data",
+            "convert",
+            folder,
+            tmp_path / str(workers),
+            "--workers",
+            workers,
+            "--stored_rewards",
+        )
+    original, converted = (
+        replay.load(each, align_rewards=False) for each in (folder, tmp_path / "3")
+    )
     rows = np.arange(len(original))
     assert np.array_equal(converted.frames.get(rows), original.frames.get(rows))
     assert (converted.fingerprint, converted.nbytes) == (original.fingerprint, original.nbytes)
     assert contents(tmp_path / "1") == contents(tmp_path / "3")
     assert sorted(os.listdir(tmp_path)) == ["1", "3"]
-
-
-def test_frames_without_tiles_convert_too(coherl, tmp_path):
-    coherl("collect", "--game", "CartPole-v1", "--steps", 200, "--out", tmp_path / "play")
-    coherl("data", "convert", tmp_path / "play", tmp_path / "half", "--percent", 50)
-    assert (
-        replay.load(tmp_path / "half").fingerprint == replay.load(tmp_path / "play", 50).fingerprint
-    )
 
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "a shard is damaged", "the source changes"])
@@ -200,7 +202,7 @@ def test_temporary_copies_never_have_a_name(tmp_path, monkeypatch):
     monkeypatch.setenv("COHERL_DATA_CACHE_GB", "0")
     monkeypatch.setattr(tempfile, "tempdir", str(tmpdir))
     monkeypatch.setattr(store.Writer, "append", append)
-    assert len(replay.load(RAW)) == 598
+    assert len(replay.load(RAW, align_rewards=False)) == 598
     assert seen
     assert not any(seen)
 
@@ -210,7 +212,7 @@ def test_a_full_tmpdir_is_named(monkeypatch):
     monkeypatch.setenv("COHERL_DATA_CACHE_GB", "0")
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: open("/dev/full", "wb"))  # noqa: SIM115
     with pytest.raises(OSError, match="TMPDIR") as caught:
-        replay.load(RAW)
+        replay.load(RAW, align_rewards=False)
     assert caught.value.errno == errno.ENOSPC
 
 

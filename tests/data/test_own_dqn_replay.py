@@ -5,7 +5,7 @@ import json
 from coherl import config, replay
 from coherl.sweeps import grid, local, worker
 
-from support import TINY, metrics
+from support import SMALL_BATCH, TINY, metrics
 
 
 def test_the_recipe_logs_50_million_steps_of_every_game_of_the_paper():
@@ -23,10 +23,10 @@ def test_a_sweep_of_logs_serves_as_data_and_as_probe_data(coherl, tmp_path, monk
     monkeypatch.setattr(local, "run", lambda due, _: [worker.train([s.job]) for (s,) in due])
     logs, runs = tmp_path / "logs", tmp_path / "runs"
     # Both have six actions, so they share what is compiled.
-    games = "--gin_bindings", "sweep.games = ['Pong', 'Qbert']"
+    games = "--gin_bindings", "sweep.games = ['Pong', 'Qbert']", SMALL_BATCH
     small = (
         "Online.replay_frames = 200",
-        "Online.warmup_steps = 180",
+        "Online.warmup_steps = 196",
         "Environment.max_episode_steps = 50",  # an iteration plays its last episode out
     )
     recipe = "--gin_files", "dqn_replay_sweep.gin", *TINY, "--steps", 100
@@ -34,7 +34,17 @@ def test_a_sweep_of_logs_serves_as_data_and_as_probe_data(coherl, tmp_path, monk
     (pong,) = logs.glob("*Pong*")
     assert len(replay.load(pong)) == 200
 
-    paper = "--agent", "dqn_adam", "--gin_files", "paper_offline.gin", *TINY, "--iterations", 1
+    paper = (
+        "--agent",
+        "dqn_adam",
+        "--gin_files",
+        "paper_offline.gin",
+        *TINY,
+        "--iterations",
+        1,
+        "--steps",
+        2,
+    )
     data = "--data", logs, "--probe_data", logs, "--percent", 100, "--probe_states", 128
     coherl("sweep", "--base_dir", runs, *paper, *data, "--alpha", 0, "--seed", 0, *games)
     for game in ("Pong", "Qbert"):
@@ -48,3 +58,4 @@ def test_a_sweep_of_logs_serves_as_data_and_as_probe_data(coherl, tmp_path, monk
     assert "has done 0 of 2 iterations" in coherl(*again, status=2).err
     assert "still growing" in coherl("data", "info", pong, status=2).err
     coherl(*again, "Run.allow_missing_shards = True")
+    assert "still growing" in coherl("probe", *runs.glob("*Pong*"), "--data", pong).err

@@ -18,13 +18,13 @@ from writers import ARRAY_RECORD, ORDERED, RAW, RL_UNPLUGGED, SHUFFLED
 
 EPISODES = json.loads((RL_UNPLUGGED / "expected.json").read_text())["episodes"]
 SECOND = "run_1-00001-of-00002"
-# The emulator cannot check the rewards of made-up play.
-load_as_stored = functools.partial(replay.load, align_rewards=False)
+# The check of the rewards has its own tests, and cannot place those of made-up play.
+load = functools.partial(replay.load, align_rewards=False)
 
 
 @pytest.fixture(scope="module")
 def clean():
-    return replay.load(RAW)
+    return load(RAW)
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def raw(tmp_path):
 )
 def test_every_form_holds_what_the_emulator_played(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)  # importing it would fail
-    dataset = replay.load(folder)
+    dataset = load(folder)
     action, reward, flags = dataset.columns
     episodes = np.split(np.arange(len(dataset)), np.flatnonzero(flags & LAST)[:-1] + 1)
     assert dataset.game == "Asterix"
@@ -57,7 +57,7 @@ def test_every_form_holds_what_the_emulator_played(folder, monkeypatch):
 
 @pytest.mark.parametrize("folder", [RAW, ORDERED, SHUFFLED, ARRAY_RECORD])
 def test_a_percentage_keeps_the_start_of_each_checkpoint(folder):
-    actions = replay.load(folder, 10).columns.action.tolist()
+    actions = load(folder, 10).columns.action.tolist()
     # Of 347 and 251 steps.
     assert actions == EPISODES[0]["actions"][:35] + EPISODES[2]["actions"][:26]
 
@@ -68,7 +68,7 @@ def test_dqn_replay_gives_the_same_transitions_but_stores_a_cut_as_a_game_over(c
     episodes = [
         writers.Episode(*parts) for parts in zip(*(np.split(a, edges) for a in arrays), strict=True)
     ]
-    logged = writers.transitions(replay.load(writers.dqn_replay(tmp_path / "logs", episodes, 700)))
+    logged = writers.transitions(load(writers.dqn_replay(tmp_path / "logs", episodes, 700)))
     assert logged[:-3] == writers.transitions(clean)
     assert [discount for *_, discount, _ in logged[-3:]] == [0, 0, 0]
 
@@ -78,14 +78,14 @@ def test_a_messy_copy_gives_the_same_data(raw, clean):
     (raw / "run_1-00000-of-00002").rename(raw / "run_1-00000-of-00002.gz")
     for stray in (f"{SECOND}_.gstmp", f"._{SECOND}", "run_2-00000-of-00002.part", "README"):
         (raw / stray).write_bytes((RAW / SECOND).read_bytes()[:5000])
-    assert replay.load(f"{raw}/").fingerprint == clean.fingerprint
+    assert load(f"{raw}/").fingerprint == clean.fingerprint
 
 
 def test_renamed_files_are_known_by_their_content(raw, clean):
     for path, name in zip(sorted(raw.iterdir()), ("b.data", "a.data"), strict=True):
         path.rename(raw / name)
     (raw / "events.out.tfevents.1").write_bytes(writers.tfrecord([b"\x1a\x0dbrain.Event:2"]))
-    assert replay.load(raw).fingerprint == clean.fingerprint
+    assert load(raw).fingerprint == clean.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -101,17 +101,17 @@ def test_an_unfinished_download_stops_unless_it_is_allowed(tmp_path, names, mess
     for path, name in zip(sorted(tmp_path.iterdir()), names, strict=True):
         path.rename(tmp_path / (name or ".gone"))
     with pytest.raises(UserError, match=f"{message}(.|\n)*allow_missing_shards"):
-        replay.load(tmp_path, align_rewards=False)
-    assert len(replay.load(tmp_path, align_rewards=False, allow_missing_shards=True)) == 10
+        load(tmp_path)
+    assert len(load(tmp_path, allow_missing_shards=True)) == 10
 
 
 def test_the_lowest_run_is_used_and_another_can_be_named(raw, clean, capsys):
     writers.rl_unplugged(raw, [writers.play([5])], run=2)
-    assert replay.load(raw).fingerprint == clean.fingerprint
+    assert load(raw).fingerprint == clean.fingerprint
     assert f"Using {raw / 'run_1'}" in capsys.readouterr().err
-    assert writers.steps_of(load_as_stored(raw / "run_2")) == [1, 2, 3, 4, 5]
+    assert writers.steps_of(load(raw / "run_2")) == [1, 2, 3, 4, 5]
     with pytest.raises(UserError, match="no run_3, only run_1, run_2"):
-        replay.load(raw / "run_3")
+        load(raw / "run_3")
 
 
 def test_prepared_data_ignores_unfinished_and_older_versions(tmp_path, clean):
@@ -119,15 +119,15 @@ def test_prepared_data_ignores_unfinished_and_older_versions(tmp_path, clean):
     info.write_text(info.read_text(), "utf-8-sig", newline="\r\n")
     for name in ("1.9.0", "incomplete.X1_1.11.0"):
         (writers.copy(ORDERED, tmp_path / name) / "dataset_info.json").write_text("{")
-    assert replay.load(tmp_path).fingerprint == clean.fingerprint
+    assert load(tmp_path).fingerprint == clean.fingerprint
 
 
 def test_episodes_without_checkpoints_fall_into_equal_blocks(tmp_path):
     features = writers.raw_features(writers.play([200])[0])
     del features["checkpoint_idx"]
     (tmp_path / "old").write_bytes(writers.tfrecord([writers.example(features)]))
-    assert writers.steps_of(load_as_stored(tmp_path, 25)) == list(range(1, 201, 4))
-    assert len(writers.transitions(load_as_stored(tmp_path))) == 200
+    assert writers.steps_of(load(tmp_path, 25)) == list(range(1, 201, 4))
+    assert len(writers.transitions(load(tmp_path))) == 200
 
 
 def test_the_older_layout_keeps_the_order_of_its_files(tmp_path):
@@ -138,7 +138,7 @@ def test_the_older_layout_keeps_the_order_of_its_files(tmp_path):
         records.append(writers.example(features))
     (folder := tmp_path / "atari_episodes/Pong").mkdir(parents=True)
     (folder / "run_3-00000-of-00001").write_bytes(gzip.compress(writers.tfrecord(records)))
-    dataset = replay.load(tmp_path, align_rewards=False)
+    dataset = load(tmp_path)
     assert (dataset.format, dataset.game) == ("rl-unplugged", "Pong")
     assert writers.steps_of(dataset) == list(range(1, 101))
     assert np.flatnonzero(dataset.columns.flags & TERMINAL).tolist() == [59, 99]
@@ -157,7 +157,7 @@ def test_single_steps_are_recognized_and_refused(tmp_path):
     )
     (tmp_path / "run_1-00000-of-00100").write_bytes(gzip.compress(writers.tfrecord([step])))
     with pytest.raises(UserError, match=r"unordered single steps.* n-step"):
-        replay.load(tmp_path)
+        load(tmp_path)
 
 
 def _flip(path):
@@ -193,7 +193,7 @@ def test_damage_is_named(tmp_path, folder, damage, message):
     path = max(writers.copy(folder, tmp_path / "data").glob("*-of-*"))
     damage(path)
     with pytest.raises(UserError, match=message) as error:
-        replay.load(path.parent, 5)
+        load(path.parent, 5)
     assert path.name.partition(".")[0] in str(error.value)
 
 
@@ -214,13 +214,13 @@ def test_a_malformed_episode_is_named(tmp_path, change, message):
     record = writers.example(writers.raw_features(writers.play([5])[0]) | change)
     (tmp_path / "run_1-00000-of-00001").write_bytes(writers.tfrecord([record]))
     with pytest.raises(UserError, match=f"run_1-00000-of-00001 .*{message}"):
-        load_as_stored(tmp_path)
+        load(tmp_path)
 
 
 def test_an_episode_that_comes_twice_is_refused(raw):
     (raw / SECOND).write_bytes((raw / "run_1-00000-of-00002").read_bytes())
     with pytest.raises(UserError, match="both hold episode 0 of checkpoint 0"):
-        replay.load(raw)
+        load(raw)
 
 
 def test_numbers_may_be_unpacked():

@@ -11,7 +11,7 @@ from coherl.data.rows import CUT, FINAL, FIRST, TERMINAL, Columns, Rows
 from coherl.errors import UserError
 
 import writers
-from support import TINY
+from support import SMALL_BATCH, TINY
 
 LENGTH, PER_SHARD = 6, 20  # steps in an episode; episodes in each of three shards
 RULES = ("episodes", "random_episodes", "random_shards")
@@ -140,6 +140,7 @@ def test_a_run_records_its_selection_and_the_probe_repeats_it(tmp_path, coherl, 
         "random_shards",
         "--gin_bindings",
         "Offline.selection_seed = 3",
+        SMALL_BATCH,
     )
     coherl(
         "train",

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from coherl.commands import flags, trained_run
 from coherl.errors import require
+from coherl.support.messages import log
 
 if TYPE_CHECKING:
     from coherl.probe import Result
@@ -138,6 +139,8 @@ def _probe_run(path: Path, args: argparse.Namespace) -> None:
         require(copy.suffix == ".npy", f"--save_features writes a .npy file, and {copy} is none.")
         require(copy.parent.is_dir(), f"--save_features: there is no folder {copy.parent}.")
     source = formats.open_source(args.data) if args.data else None
+    if source and source.shortfall:  # any states can be probed, and nothing resumes on them
+        log.warning(f"{source.path} {source.shortfall} Probing what is there.")
     trained = trained_run.open_run(path, args, likely_game=source.game if source else None)
     states = saved_states.choose(trained, source, args.percent, args.states, layer)
     cutoff = trained.settings.probe.cutoff if args.cutoff is None else args.cutoff
@@ -162,7 +165,6 @@ def _show(
     args: argparse.Namespace,
 ) -> None:
     from coherl.probe import diagnostics
-    from coherl.support.messages import log
 
     summary = result.summary() if args.json else diagnostics.explained(result.summary())
     flags.show({**summary, **dormancy}, args)

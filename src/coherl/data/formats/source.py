@@ -137,8 +137,7 @@ def published(game: str | None) -> dict[str, Any]:
 
 def stamp(source: Source) -> str:
     """Changes when a file of the source is replaced or touched. Unlike a fingerprint, it needs no reading."""
-    stats = {str(path.resolve()): path.stat() for path in source.files}
-    described = [(path, stat.st_size, stat.st_mtime_ns) for path, stat in sorted(stats.items())]
+    described = [state[:3] for state in states_of(source.files)]
     return hashlib.sha256(ascii(described).encode()).hexdigest()[:16]
 
 
