@@ -176,6 +176,18 @@ def test_a_run_starts_from_a_checkpoint_only_with_its_head(tmp_path):
             start(other)
 
 
+def test_a_run_does_not_start_from_der_with_sticky_actions_unasked(tmp_path):
+    parent = f"Run.init_from = '{checkpoint(tmp_path, *DER, 100_000, 98_430)}'"
+
+    def start(preset, *bindings):
+        parents.read(config.load(preset, NETWORK[1:], [parent, *bindings]), games.spec("Breakout"))
+
+    start("der")
+    start("full_rainbow", "Environment.sticky = 0.25")
+    with pytest.raises(UserError, match=r"atari_100k_protocol\.gin"):
+        start("full_rainbow")
+
+
 def test_the_newest_finished_checkpoint_is_taken(tmp_path):
     dopamine_run(tmp_path, numbers=(9, 11), sentinels=False)
     assert checkpoints.read(tmp_path).path.name == "ckpt.11"

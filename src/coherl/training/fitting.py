@@ -71,8 +71,8 @@ def fit(
     return Fitted(settings, spec, _layers(checkpoint, gin, agent), doubt)
 
 
-def require_dopamines_head(path: str, config: building.Config) -> None:
-    """For a run that starts from a checkpoint whose shapes fit it. Unless told, that has Dopamine's usual head."""
+def require_fit_as_parent(checkpoint: DopamineWeights, config: building.Config) -> None:
+    """For a checkpoint whose shapes fit the run that starts from it. Unless told, it has Dopamine's usual head."""
     head, binding = config.settings.agent.head, config.binding("Agent.head")
     if binding and binding.dopamine_name:
         return  # the run has the checkpoint's own gin file
@@ -80,9 +80,20 @@ def require_dopamines_head(path: str, config: building.Config) -> None:
     edges = [(getattr(each, "v_min", None), getattr(each, "v_max", None)) for each in (head, usual)]
     require(
         type(head).q_values is type(usual).q_values and edges[0] == edges[1],
-        f"--init_from {path} is taken to have Dopamine's head for its shapes, {usual}, and this run has {head}.\n"
+        f"--init_from {checkpoint.path} is taken to have Dopamine's head, {usual}, and this run has {head}.\n"
         "Give this run that head, or the --gin_files that the checkpoint was trained with.",
     )
+    settings = config.settings
+    is_sticky_by_default = settings.environment.sticky and not config.is_chosen(
+        "Environment.sticky"
+    )
+    # An offline run has its data's protocol.
+    if is_sticky_by_default and not settings.is_offline:
+        require(
+            _is_of_usual_protocol(checkpoint, settings.agent),
+            f"--init_from {checkpoint.path} may be of Atari-100k, which has no sticky actions. "
+            "Add --gin_files atari_100k_protocol.gin, or bind Environment.sticky.",
+        )
 
 
 def _by_shapes(

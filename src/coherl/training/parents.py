@@ -61,7 +61,7 @@ def read(config: Config, spec: Spec) -> Parent:
     if record.get("settings"):
         _require_same_outputs(path, record["settings"], config)
     else:
-        fitting.require_dopamines_head(path, config)
+        fitting.require_fit_as_parent(theirs, config)
     params = jax.tree.unflatten(jax.tree.structure(like), [stored[name] for name in wanted])
     return Parent(params, record)
 
