@@ -10,7 +10,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 
 from coherl import envs, replay
-from coherl.agents.core import Losses
+from coherl.agents.objective import Losses
 from coherl.backend import seeds
 from coherl.cli import main
 from coherl.data import rows

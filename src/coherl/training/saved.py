@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from coherl import envs
-from coherl.agents import core
+from coherl.agents import Params, core
 from coherl.agents.definition import TRAINING_PARTS
 from coherl.batch import Spec
 from coherl.config import building, notices, parts
@@ -42,7 +42,7 @@ class SavedRun:
     settings: Settings
     spec: Spec
     iteration: int | None
-    params: core.Params
+    params: Params
     allow_imports: bool
     cannot_play: str | None = None  # why not
     has_users_parts: bool = False
