@@ -11,10 +11,11 @@ import pytest
 import coherl as library
 from coherl import config, replay
 from coherl.play import collect
+from coherl.report import finding, groups
 from coherl.settings import Environment
 from coherl.training import launch, played_states, saved, saved_states
 
-from support import arrays, assert_alike, metrics, same_arrays
+from support import FIXTURES, arrays, assert_alike, metrics, same_arrays
 
 SMALL = {
     "Run.iterations": 2, "Run.keep_weights_every": 1, "Run.keep_checkpoints": 1, "Evaluation.episodes": 2,
@@ -169,3 +170,19 @@ def test_a_run_may_be_probed_on_its_own_play(coherl, plain, tmp_path):
     assert json.loads(coherl("probe", run, "--json").out)["d_eff"] == metrics(run)[-1]["d_eff"]
     assert (record(run)["probe_source"], record(run)["probe_dataset"]) == ("own play", None)
     assert same_arrays(run, plain)
+
+
+@pytest.mark.parametrize("release", ["cccc799", "d1cebcb"])
+def test_a_stored_run_keeps_its_own_play(coherl, tmp_path, release):
+    run = shutil.copytree(FIXTURES / "released" / release / "online", tmp_path / "stored")
+    probed = json.loads(coherl("probe", run, "--json").out)
+    assert probed["d_eff"] == pytest.approx(metrics(run)[-1]["d_eff"], rel=1e-4)
+    if release == "d1cebcb":
+        flags = "--agent", "rainbow", "--gin_files", FIXTURES / "released" / "small.gin"
+        flags += "--game", "Breakout", "--seed", 1
+        coherl("train", "--base_dir", tmp_path / "fresh", *flags)
+        formed = groups.form(finding.find([tmp_path]).runs)
+        assert sorted(group.runs[0].settings["Probe.play"] for group in formed) == [
+            "'own'",
+            "'random'",
+        ]

@@ -21,6 +21,7 @@ SHORT = {"Run.iterations": 3, "Evaluation.steps": 0, "Probe.states": 0}
 ONLINE = SHORT | {
     "Online.iteration_steps": 50, "Online.warmup_steps": 30, "Online.update_period_steps": 4,
     "Online.replay_frames": 120, "Online.epsilon_decay_steps": 20, "Online.epsilon": 0.3,
+    "Environment.max_episode_steps": 18,  # which ends some episodes, in one lane at a time
     "Online.log_experience": True, "Agent.target_period_updates": 7,
     # Few ReLUs for a rounding error to flip.
     "MlpTorso.hidden": (), "MlpTorso.width": 16, "Agent.batch_size": 8,

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 
 from coherl import envs, probe, replay
@@ -27,12 +28,6 @@ from coherl.support.messages import log
 from coherl.training import probing
 from coherl.training.probing import ProbeStates
 
-_PROTOCOL = {
-    "sticky": 0.25,
-    "max_episode_steps": 27_000,
-    "noop_frames": 0,
-    "full_action_set": False,
-}
 # Play is longer than the states asked for, since many repeat, and long enough for more than an episode's start.
 _STEPS_PER_STATE, _MIN_STEPS = 2, 1000
 _CHUNK_ROWS = 1024
@@ -41,7 +36,9 @@ _CHUNK_ROWS = 1024
 def of_random_play(environment: Environment, count: int, units: int) -> ProbeStates:
     """`count` states that depend on the game alone, so that all its runs and agents are compared alike."""
     probe.require_enough_states(count, units)
-    standard = dataclasses.replace(environment, **_PROTOCOL)  # type: ignore[arg-type]
+    standard = dataclasses.replace(
+        environment, sticky=0.25, max_episode_steps=27_000, noop_frames=0, full_action_set=False
+    )
     game, spec = str(standard.game), envs.spec(standard)
     steps = max(_STEPS_PER_STATE * count, _MIN_STEPS)
 
@@ -55,8 +52,9 @@ def of_random_play(environment: Environment, count: int, units: int) -> ProbeSta
     ):  # its code may have changed since it was last played
         stored = store.temporary(spec, game, write)
     else:
-        packages = ["ale-py", "gymnasium", "numpy", *["minatar"] * game.startswith("MinAtar/")]
-        made_of = [collect.protocol(standard), steps, [metadata.version(name) for name in packages]]
+        packages = ["ale-py", "gymnasium", "numpy"] + (["minatar"] if "MinAtar/" in game else [])
+        maker = [repr(gymnasium.registry.get(game)), *map(metadata.version, packages)]
+        made_of = [collect.protocol(standard), steps, maker]
         stored = cache.rows(f"{game}: {steps:,} random steps to probe", made_of, spec, game, write)
     log.info(
         f"The probe's {count:,} states come from {steps:,} steps of seeded random play, the same for every run of "

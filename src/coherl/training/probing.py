@@ -55,20 +55,11 @@ class ProbeStates:
         for layer in settings.layers:
             summary = self.examine(agent, spec, params, settings.cutoff, layer).result.summary()
             # A layer's dormancy counts channels, where its summary would count positions too.
-            line = (
-                line
-                | {f"{layer}/{name}": value for name, value in summary.items()}
-                | found.dormancy
-            )
+            line |= {f"{layer}/{name}": value for name, value in summary.items()} | found.dormancy
         return line
 
     def examine(
-        self,
-        agent: Agent,
-        spec: Spec,
-        params: Params,
-        cutoff: float | None,
-        layer: str = FEATURES,
+        self, agent: Agent, spec: Spec, params: Params, cutoff: float | None, layer: str = FEATURES
     ) -> Findings:
         paired, units = self._paired(), inspecting.units(agent, spec, layer)
         with progress.track("Probing", len(self.rows) + len(paired), "states") as advance:
@@ -90,9 +81,8 @@ class ProbeStates:
             features, activity = look_at(self.dataset.states, self.rows)
             successors, _ = look_at(self._next_states, self.rows[paired])
         dot = diagnostics.feature_dot([features[paired]], [successors]) if len(paired) else None
-        result = dataclasses.replace(
-            measuring.measure(matrix.of(features), cutoff), feature_dot=dot
-        )
+        result = measuring.measure(matrix.of(features), cutoff)
+        result = dataclasses.replace(result, feature_dot=dot)
         return Findings(features, result, diagnostics.dormancy(activity))
 
     def decode(self, rows_in_whole: np.ndarray) -> np.ndarray:
@@ -138,6 +128,5 @@ def _enough(states: ProbeStates, count: int, units: int) -> ProbeStates:
 
 def draw(rows: np.ndarray, count: int) -> np.ndarray:
     """Uniform and without replacement: a repeated state would halve its own leverage."""
-    return np.sort(
-        seeds.generator(0, seeds.Purpose.PROBE).choice(rows, min(count, len(rows)), replace=False)
-    )
+    rng = seeds.generator(0, seeds.Purpose.PROBE)
+    return np.sort(rng.choice(rows, min(count, len(rows)), replace=False))

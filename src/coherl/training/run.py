@@ -98,11 +98,8 @@ class ActiveRun:
     ) -> None:
         """Reads the folder, and refuses it if it holds another run. Writes nothing of a new run yet."""
         self._request, self._claim, self._label = request, claim, label
-        self.settings, self.spec, self.folder = (
-            request.inputs.settings,
-            request.inputs.spec,
-            request.folder,
-        )
+        self.settings, self.spec = request.inputs.settings, request.inputs.spec
+        self.folder = request.folder
         self._has_started = False
         self._live_iteration: int | None = None  # whose file of live values has been begun
         self._trained = 0  # iterations, of which the last may not be in the history yet
@@ -138,15 +135,14 @@ class ActiveRun:
             return initial_state(self.settings, self.spec, self._parent and self._parent.params)
         self._claim.require_held()
         if self._checkpoint is None:
-            self._checkpoint = checkpoints.read(
-                checkpoints.kept(self.folder.checkpoints)[-1], self._id
-            )
+            newest = checkpoints.kept(self.folder.checkpoints)[-1]
+            self._checkpoint = checkpoints.read(newest, self._id)
         like = core.shapes(self.settings.agent, self.spec)
         measured = state = TrainState(**self._checkpoint.arrays(like._asdict()))
         if self._checkpoint.notes["has_after_hooks"]:
             state = self._checkpoint.arrays({"after_hooks": like})["after_hooks"]
-        has_room = self.settings.agent.rare_hook_periods
-        return state._replace(before_hooks=measured) if has_room else state
+        has_rare_hooks = bool(self.settings.agent.rare_hook_periods)
+        return state._replace(before_hooks=measured if has_rare_hooks else None)
 
     def start(self, learner: Learner, lane: int) -> None:
         """Takes a lane that holds `state()`. A run does so again when its pack is dealt anew."""
@@ -190,9 +186,8 @@ class ActiveRun:
             raise trained
         iteration, state = len(self.history), lanes.take(learner.state, lane)
         measured, after_hooks = state._replace(before_hooks=None), None
-        if any(
-            trained["updates"] % period == 0 for period in self.settings.agent.rare_hook_periods
-        ):
+        periods = self.settings.agent.rare_hook_periods
+        if any(trained["updates"] % period == 0 for period in periods):
             measured, after_hooks = state.before_hooks, jax.device_get(measured)
         on_host = jax.device_get(measured)
         require(
@@ -248,9 +243,8 @@ class ActiveRun:
         if resuming.may_have_other_data(self._earlier, self._request.inputs, bindings):
             # Only the new paths go on record: no iteration has run under any other change.
             moved = earlier | {name: bindings[name] for name in identity.DATA_PATHS}
-            record = (
-                self._earlier | self._describe(load(), load().probe_states) | {"settings": moved}
-            )
+            described = self._describe(load(), load().probe_states)
+            record = self._earlier | described | {"settings": moved}
             self._claim.write_start(identity.rewritten(self._request.config_text, moved), record)
         self._tidy()
         self._connect()
@@ -322,10 +316,8 @@ class ActiveRun:
         return played_states.kept(self.folder, self._id, probe.play, probe.states, units)
 
     def _save(self, history: list[Metrics], snapshot: Snapshot) -> None:
-        period, notes = (
-            self.settings.run.keep_weights_every,
-            {"run_id": self._id, "updates": history[-1]["updates"]},
-        )
+        period = self.settings.run.keep_weights_every
+        notes = {"run_id": self._id, "updates": history[-1]["updates"]}
         if period and len(history) % period == 0:
             self._claim.require_held()
             draft = checkpoints.begin(self.folder.weights, len(history) - 1)
