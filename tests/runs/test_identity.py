@@ -119,7 +119,7 @@ def test_the_folder_alone_resumes_a_run(coherl, train, tmp_path):
     assert "already has its 1" in coherl(*alone).err
     assert "Run.alpha was 0.1, is now 0.2" in coherl(*alone, "--alpha", 0.2, status=2).err
     assert "Warning" not in coherl(*alone, "--iterations", 2).err.replace(
-        "Warning from the probe", ""
+        "Warning: From the probe", ""
     )
     assert metrics(tmp_path / "run") == metrics(tmp_path / "unbroken")
 

@@ -50,7 +50,7 @@ class ProbeStates:
         found = self.examine(agent, spec, params, settings.cutoff)
         if found.result.warnings and not self._warned:
             self._warned.extend(found.result.warnings)
-            log.info(f"Warning from the probe, shown once: {' '.join(self._warned)}")
+            log.warning(f"From the probe, shown once: {' '.join(self._warned)}")
         line = found.result.summary() | found.dormancy
         for layer in settings.layers:
             summary = self.examine(agent, spec, params, settings.cutoff, layer).result.summary()

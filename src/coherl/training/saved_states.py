@@ -45,10 +45,9 @@ def _of_its_data(
     )
     share = used["percent"] if percent is None else percent
     if used == record["dataset"]:  # training has left it in the cache
-        chosen = used.get("selection", {"rule": "rows", "seed": 0})
-        source = alignment.as_recorded(source, used.get("rewards"))
+        offline, source = trained.settings.offline, alignment.as_recorded(source, used["rewards"])
         data = dataset.from_source(
-            source, share, selection=chosen["rule"], selection_seed=chosen["seed"]
+            source, share, selection=offline.selection, selection_seed=offline.selection_seed
         )
         states = probing.choose(data, count, units)
     else:
