@@ -35,6 +35,13 @@ def cases() -> Iterator[tuple[str, steps.CompiledStep]]:
         yield name, steps.offline_step(settings, SPEC, num_lanes, OFFLINE_FRAMES, "gpu")
     for step in steps.online_steps(config.load("rainbow").settings, SPEC, num_lanes=1):
         yield f"online Rainbow: {step.name}", step
+    many = config.load("dqn_adam", values={"Online.num_envs": 16}).settings
+    for step in steps.online_steps(many, SPEC, num_lanes=1):
+        yield f"DQN, 16 emulators: {step.name}", step
+    for step in steps.rollout_steps(
+        config.load("pqn").with_torso(SPEC).settings, SPEC, num_lanes=1
+    ):
+        yield f"PQN: {step.name}", step
     # Acting and storing are as without ReDo, and so are the updates between two recyclings.
     for name, bindings in (("DER", []), ("DER with ReDo due", ["Agent.hooks = [@ReDo()]"])):
         settings = config.load("der", bindings=bindings).settings

@@ -57,7 +57,7 @@ def test_presets(agent, head, n_step, prioritized):
         n_step,
         prioritized,
     )
-    assert dataclasses.astuple(preset.online)[:2] == (250_000, 1_000_000)
+    assert (preset.online.iteration_steps, preset.online.replay_frames) == (250_000, 1_000_000)
     assert (preset.online.warmup_steps, preset.online.update_period_steps) == (20_000, 4)
     assert (preset.offline.percent, offline.offline.percent) == (100, 5)
     assert offline.agent == dataclasses.replace(preset.agent, penalty_scale=1 / 16)
@@ -77,7 +77,7 @@ def test_later_sources_win(tmp_path):
 
 @pytest.mark.parametrize("agent", config.AGENTS)
 def test_the_written_text_gives_the_same_settings(agent, tmp_path):
-    loaded = config.load(agent, ["cartpole.gin"], values={"Offline.data": 'it\'s "é" $(here) #\n'})
+    loaded = config.load(agent, ["cartpole.gin"], values={"Probe.data": 'it\'s "é" $(here) #\n'})
     (tmp_path / "config.gin").write_text(loaded.text(), encoding="utf-8")
     assert config.load(files=[tmp_path / "config.gin"]).settings == loaded.settings
 

@@ -91,6 +91,7 @@ def test_what_has_no_effect_says_why(said, words, notice):
         *(
             [*OFFLINE, "--agent", agent, "--gin_files", "minatar.gin", "offline.gin"]
             for agent in config.AGENTS
+            if agent != "pqn"
         ),
     ],
 )

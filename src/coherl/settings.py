@@ -15,6 +15,8 @@ from coherl.envs.environment import Environment
 from coherl.errors import require
 from coherl.support import ranges
 
+_MAX_ENVS = 2**12  # at once
+
 
 @dataclass(frozen=True)
 class Run:
@@ -63,9 +65,26 @@ class Offline:
 
 
 @dataclass(frozen=True)
+class Rollouts:
+    """Learning from the latest steps alone, with no replay and no target network (Gallici et al. 2025, PQN)."""
+
+    steps: int = 32  # in each environment
+    epochs: int = 2
+    q_lambda: float = 0.65  # 0 gives one-step targets
+
+    def __post_init__(self) -> None:
+        ranges.shares(self, "q_lambda")
+        ranges.at_least(self, steps=1, epochs=1)
+        ranges.at_most(self, steps=1024)  # each is an argument of one compiled call
+
+
+@dataclass(frozen=True)
 class Online:
     iteration_steps: int = 250_000
+    num_envs: int = 1  # steps are counted over all of them
+    rollouts: Rollouts | None = None  # None learns from a replay
     replay_frames: int = 1_000_000
+    compress_replay: bool = True  # on Atari
     prioritized: bool = False
     warmup_steps: int = 20_000
     update_period_steps: int = 4
@@ -74,8 +93,8 @@ class Online:
     log_experience: bool = False
     updates_per_period: int = 1
     importance_weights: bool = True  # whether the loss corrects for sampling by priority
-    terminal_on_life_loss: bool = False  # for the replay only: scores are of whole games
-    exact_steps: bool = False  # False plays an iteration's last game to its end
+    terminal_on_life_loss: bool = False  # for the replay only: scores are of whole episodes
+    exact_steps: bool = False  # False plays an iteration's last episode to its end
 
     def __post_init__(self) -> None:
         ranges.shares(self, "epsilon")
@@ -84,6 +103,8 @@ class Online:
         )
         ranges.at_least(self, epsilon_decay_steps=1, updates_per_period=1)
         ranges.at_most(self, replay_frames=ranges.MAX_COUNTER)
+        ranges.at_least(self, num_envs=1)
+        ranges.at_most(self, num_envs=_MAX_ENVS)
 
     def epsilon_at(self, step: int) -> float:
         """1 through the warm-up, then linear down to `epsilon`.
@@ -143,16 +164,41 @@ class Settings:
             self.run.alpha == 0 or self.agent.regularizer is not None,
             f"Run.alpha is {self.run.alpha}, but Agent.regularizer is None. Set alpha to 0, or bind a regularizer.",
         )
-        evaluation, most_envs = self.evaluation, 2**12  # each Atari emulator has a thread
+        evaluation, online = self.evaluation, self.online
         episodes = evaluation.episodes or evaluation.steps // self.environment.max_episode_steps
         # No more environments are made than there are episodes.
-        if evaluation.steps and episodes > most_envs:
-            ranges.at_most(evaluation, max_envs=most_envs)
+        if evaluation.steps and episodes > _MAX_ENVS:
+            ranges.at_most(evaluation, max_envs=_MAX_ENVS)
+        require(
+            self.probe.play != "own" or not (online.num_envs > 1 or online.rollouts),
+            "Probe.play = 'own' needs the replay of one environment. Bind it to 'random'.",
+        )
+        if online.rollouts:
+            self._require_nothing_of_a_replay()
+
+    def _require_nothing_of_a_replay(self) -> None:
+        require(
+            not self.is_offline,
+            "Learning from rollouts, as PQN does, is online only. Choose another --agent.",
+        )
+        needing = {
+            "Agent.n_step": self.agent.n_step > 1,
+            "Agent.bootstrap": self.agent.bootstrap,
+            "Quantile.munchausen": getattr(self.agent.head, "munchausen", None),
+            "Online.prioritized": self.online.prioritized,
+        }
+        for name, is_set in needing.items():
+            require(
+                not is_set,
+                f"{name} needs a replay or a target network, and Online.rollouts has neither.",
+            )
 
     def require_countable(self) -> None:
         """Only training needs this, so settings of any length can still be evaluated."""
         online = self.online
         updates = online.iteration_steps * online.updates_per_period // online.update_period_steps
+        if online.rollouts:
+            updates = online.iteration_steps * online.rollouts.epochs
         if self.is_offline:
             per_iteration = self.offline.iteration_updates
         else:

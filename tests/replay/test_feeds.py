@@ -10,6 +10,7 @@ from coherl.backend import compiling
 from coherl.data import rows
 from coherl.data.rows import Window
 from coherl.data.tiles import Frames
+from coherl.replay import decoding
 from coherl.replay.feeds import Feed
 
 from support import OPTIMIZED, crc
@@ -69,6 +70,11 @@ def test_tiles_decode_alike_for_any_backend_and_stack(breakout, platform, stack)
     dataset, window = replay.load(breakout), Window(stack, 3)
     resident = Feed(dataset, window, 32, jax.devices()[0], 1).resident
     numbers = dataset.transition_rows(window)[::47]
-    decode = compiling.jit(static=0)(lambda data, numbers: data._transitions(numbers, window))
+
+    @compiling.jit(static=0)
+    def decode(data, numbers):
+        get, settle = decoding.reader(data.frames)
+        return rows.transitions(get, data.columns, numbers, window, settle)
+
     expected = rows.transitions(dataset.frames.get, dataset.columns, numbers, window)
     assert all(map(np.array_equal, decode.for_platform(platform)(resident, numbers), expected))

@@ -131,7 +131,7 @@ def test_a_dataset_gives_each_transition_once(episodes, stack, n_step, cuts, per
     ]
     with tempfile.TemporaryDirectory() as folder:
         data = as_dataset(Path(folder), play, stack, cuts, percent)
-        batches = data.transitions(n_step, GAMMA, batch_size=7)
+        batches = data.transitions(n_step, GAMMA, batch_size=7, clip_rewards=True)
         actual = [transition for batch in batches for transition in as_tuples(batch)]
     assert actual == naive(
         play, stack, n_step, lambda steps: any(set(steps) <= set(shard) for shard in shards)
@@ -156,7 +156,7 @@ def test_the_ring_samples_exactly_what_it_still_holds(
 ):
     play, spec = as_play(episodes), Spec(200, (1,), stack=stack)
     added = list(as_steps(play))[: max(play[-1][0][-1] - unplayed, 1)]  # perhaps to mid-episode
-    filled = play_into(ring.empty(capacity, spec, prioritized=prioritized), added, stack)
+    filled = play_into(ring.empty(ring.Size(capacity), spec, prioritized=prioritized), added, stack)
     slots = []  # the step in each row that was added
     for step in added:
         blanks, finals = (stack - 1) * (step.flags & rows.FIRST), step.final_frame is not None
@@ -188,7 +188,7 @@ def test_compiled_sampling_builds_the_same_transitions(tmp_path, stack, n_step):
 def test_a_saved_ring_goes_on_as_the_original_does_in_any_lane(tmp_path):
     added = list(as_steps(as_play([(9, OVER), (12, LIMIT), (11, OVER), (12, OVER)])))
     spec, window = Spec(200, (1,)), rows.Window(4, 3)
-    blank = ring.empty(25, spec, prioritized=True)
+    blank = ring.empty(ring.Size(25), spec, prioritized=True)
     original = play_into(blank, added[:32], 4)
     drawn = sample(original, spec, window, jax.random.key(0), 8).rows
     original = original._replace(

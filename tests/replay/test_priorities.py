@@ -33,7 +33,7 @@ def with_rows(replay, count):
 
 
 def filled_ring(count):
-    return with_rows(ring.empty(64, SPEC, prioritized=True), count)
+    return with_rows(ring.empty(ring.Size(64), SPEC, prioritized=True), count)
 
 
 def prioritized(replay, drawn, losses, where=True):
@@ -131,7 +131,7 @@ def test_an_accelerator_draws_the_rows_that_a_cpu_draws(prioritized, valid_rows)
     flags = rng.permutation(np.where(np.arange(100) < valid_rows, rows.TERMINAL, rows.CUT)).astype(
         np.uint8
     )
-    held = ring.empty(100, spec, prioritized=prioritized)
+    held = ring.empty(ring.Size(100), spec, prioritized=prioritized)
     ranking = held.priorities and priorities.put(
         held.priorities, np.arange(100), rng.uniform(1, 2, 100)
     )

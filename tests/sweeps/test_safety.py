@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from coherl.learners import online
+from coherl.learners import replays
 from coherl.sweeps import costs, local, status, worker
 from coherl.sweeps.jobs import Job
 
@@ -72,13 +72,13 @@ def test_a_waiting_run_does_not_start_on_data_that_was_replaced(
 
 
 def test_a_run_that_is_deleted_while_it_trains_stays_deleted(sweep, started, monkeypatch):
-    update = online.update
+    update = replays.update
 
     def deleting(*arguments):
         shutil.rmtree(sweep.base_dir / started[0], ignore_errors=True)
         return update(*arguments)
 
-    monkeypatch.setattr(online, "update", deleting)
+    monkeypatch.setattr(replays, "update", deleting)
     sweep("sweep.seeds = [0, 1]", flags=["--pack", 2], status=1)
     assert [run["name"] for run in sweep.status()] == started[1:]
     assert sweep.states() == [("finished", 2)]

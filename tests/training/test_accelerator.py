@@ -13,7 +13,7 @@ from coherl.backend import compiling
 from coherl.batch import Spec
 from coherl.bench import rig, steps
 from coherl.data import tiles
-from coherl.learners import offline, online, tuning
+from coherl.learners import offline, replays, tuning
 from coherl.training import launch
 from coherl.training.run import Data
 
@@ -82,7 +82,11 @@ def test_an_iteration_compiles_nothing_reuses_its_buffers_and_transfers_only_wha
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert all(outcome["td_loss"] > 0 for outcome in outcomes)
-    planned = {("look", (seeds, 84, 84), (seeds, 2)), ("store", (seeds, 6)), ("update", (seeds, 2))}
+    planned = {
+        ("look", (seeds, 1, 84, 84), (seeds, 2)),
+        ("store", (seeds, 6)),
+        ("update", (seeds, 2)),
+    }
     assert sent == (planned if mode == "online" else {("dispatch",)})
     assert all(leaf.is_deleted() for leaf in before)
     after = jax.tree.leaves(vars(learner).get("_rings", learner.state))
@@ -124,7 +128,7 @@ def test_the_real_steps_lower_for_cuda_and_tpu_and_never_wait_for_the_host(name,
         used = set(operations(traced.jaxpr.jaxpr))
         # JAX makes a `scan` of a loop whose length is fixed, and a `while` of any other.
         assert not used & {"while", "cond", "pure_callback", "io_callback", "debug_callback"}
-        assert ("conv_general_dilated" in used) == (step.program is not online.store)
+        assert ("conv_general_dilated" in used) == (step.program is not replays.store)
         traced.lower(lowering_platforms=("cuda", "tpu"))
 
 
@@ -146,7 +150,7 @@ def test_the_audited_steps_are_those_that_training_calls(warmed_up, monkeypatch)
     monkeypatch.setattr(compiling.Compiled, "__call__", noting)
     for mode in ("online", "offline"):
         warmed_up(mode, 2)
-    audited = every_step("rainbow", Spec(4), 2, ["tiny_network.gin"])
+    audited = every_step("rainbow", Spec(4), 2, ["tiny_network.gin"], {"Online.replay_frames": 100})
     assert {step.program: form((*step.static, *step.arrays)) for step in audited} == {
         program: form(arguments) for program, arguments in called.items()
     }

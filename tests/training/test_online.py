@@ -5,7 +5,7 @@ import pytest
 
 from coherl import replay
 from coherl.data import rows
-from coherl.learners import online
+from coherl.learners import online, replays
 from coherl.learners.actor import Actor
 from coherl.play import collect
 from coherl.settings import Environment
@@ -31,7 +31,7 @@ def test_updates_fall_on_dopamines_steps_and_the_network_sees_the_emulators_stac
 
     def noting_look(*arguments):
         stacks, best = look(*arguments)  # the device builds them from single frames
-        built.append(crc(np.array(stacks[0])))
+        built.append(crc(np.array(stacks[0, 0])))
         return stacks, best
 
     def noting_observe(actor):
@@ -39,7 +39,7 @@ def test_updates_fall_on_dopamines_steps_and_the_network_sees_the_emulators_stac
         shown.append(crc(actor.player.observation))
         return turn
 
-    monkeypatch.setattr(online.update, "on_one_core", noting_update)
+    monkeypatch.setattr(replays.update, "on_one_core", noting_update)
     monkeypatch.setattr(online, "look", noting_look)
     monkeypatch.setattr(Actor, "observe", noting_observe)
     dqn = "--agent", "dqn", "--game", "Breakout"

@@ -8,7 +8,7 @@ import pytest
 
 from coherl import config, envs, games, replay
 from coherl.data import rows, store
-from coherl.learners import actor, online
+from coherl.learners import actor, online, replays
 from coherl.play import acting
 from coherl.replay import ring
 from coherl.settings import Environment
@@ -37,7 +37,7 @@ def emulated(monkeypatch):
 
     def noting(*arguments):
         stacks, greedy = act(*arguments)
-        states.append(np.array(stacks[0]))
+        states.append(np.array(stacks[0, 0]))
         return stacks, greedy
 
     monkeypatch.setattr(online, "look", noting)
@@ -91,7 +91,7 @@ def test_der_resumes_exactly_in_the_middle_of_an_episode(coherl, tmp_path, monke
     assert same_arrays(tmp_path / "whole", tmp_path / "stopped")
     assert [line["train_episodes"] for line in lines] == [1, 2, 2]
     assert lines[-1]["penalty"] > 0
-    assert lines[-1]["rank"] > 1
+    assert lines[-1]["d_eff"] > 0
     notes = json.loads((tmp_path / "whole" / "checkpoints" / "000002" / "notes.json").read_text())
     assert len(notes["actions_since_seed"]) == 210 - 160
 
@@ -99,7 +99,7 @@ def test_der_resumes_exactly_in_the_middle_of_an_episode(coherl, tmp_path, monke
 def test_the_target_is_copied_after_the_last_of_a_periods_updates(coherl, tmp_path, monkeypatch):
     clocks = []
     monkeypatch.setattr(
-        online, "update", lambda *given: clocks.append(given[-1][0].tolist()) or given[3]
+        replays, "update", lambda *given: clocks.append(given[-1][0].tolist()) or given[3]
     )
     bindings = (
         "Online.updates_per_period = 3",
@@ -116,7 +116,7 @@ def test_the_target_is_copied_after_the_last_of_a_periods_updates(coherl, tmp_pa
 @pytest.mark.parametrize(("agent", "is_weighted"), [("rainbow", True), ("qr_dqn", False)])
 def test_qr_dqn_draws_by_priority_without_weights(agent, is_weighted):
     spec = envs.spec(Environment("CartPole-v1"))
-    full = ring.empty(8, spec, prioritized=True)
+    full = ring.empty(ring.Size(8), spec, prioritized=True)
     ranking = ring.prioritize(full.priorities, np.arange(8), np.arange(8.0) ** 2)
     columns = full.columns._replace(flags=np.zeros(8, np.uint8))
     full = full._replace(columns=columns, priorities=ranking, held_rows=8)

@@ -14,7 +14,7 @@ from coherl.agents.impala import ImpalaTorso
 from coherl.agents.layers import Layers
 from coherl.agents.networks import Outputs
 from coherl.agents.noisy import Noisy
-from coherl.agents.optimizers import Adam, RMSProp
+from coherl.agents.optimizers import Adam, RAdam, RMSProp
 from coherl.agents.random_shift import RandomShift
 from coherl.agents.torsos import GridTorso, MlpTorso, NatureTorso, TinyTorso
 from coherl.agents.wiring import Wiring
@@ -45,6 +45,7 @@ __all__ = [
     "Params",
     "PenaltyInputs",
     "Quantile",
+    "RAdam",
     "RMSProp",
     "RandomShift",
     "Scalar",

@@ -40,14 +40,16 @@ def update(
     key: Array,
     tick: Array,
     updates: Array | None = None,
+    targets: Array | None = None,
 ) -> tuple[TrainState, Losses]:
     """One gradient step on importance `weights` [B], then the target copy and the hooks that are due.
 
     `tick` is the target's clock. Online it runs through the warm-up, and so is ahead of `updates`.
+    With `targets` [B], the actions' values are fitted to these, and the target network is left alone.
     """
     updates = tick if updates is None else updates
     batch, of_batch = hooks.augmented(agent, batch, key)
-    given = Minibatch(batch, weights, key, updates)
+    given = Minibatch(batch, weights, key, updates, targets)
 
     def loss(trained: Params) -> tuple[Array, tuple[Losses, TrainState]]:
         losses, seen = objective.loss(
@@ -63,7 +65,7 @@ def update(
         agent.optimizer, trained, state.optimizer_state, gradients, losses.total, loss
     )
     new = seen._replace(params=seen.params | trained, optimizer_state=optimizer_state)
-    if agent.target_period_updates:
+    if agent.target_period_updates and targets is None:
         copy_if_due = functools.partial(jnp.where, tick % agent.target_period_updates == 0)
         new = new._replace(target_params=jax.tree.map(copy_if_due, new.params, new.target_params))
     inputs_for = functools.partial(_hook_inputs, agent, spec, batch, updates + 1)

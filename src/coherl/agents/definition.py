@@ -76,7 +76,7 @@ class Agent:
 
     head: Head = field(default_factory=Quantile)
     torso: Torso | None = None  # None suits it to the observations
-    initializer: Literal["glorot", "fan_in", "lecun"] = "fan_in"
+    initializer: Literal["glorot", "fan_in", "he", "lecun"] = "fan_in"
     optimizer: Optimizer = field(default_factory=Adam)
     regularizer: penalties.Regularizer | None = field(default_factory=penalties.LogSumExp)
     penalty_scale: float = 1.0

@@ -44,7 +44,7 @@ class Head(Protocol):
 class Scalar:
     """One value per action (Mnih et al. 2015, DQN)."""
 
-    loss: Literal["huber", "mse"] = "huber"
+    loss: Literal["huber", "mse", "half_mse"] = "huber"
     outputs_per_action: ClassVar[int] = 1
 
     def q_values(self, values: Array) -> Array:
@@ -57,7 +57,9 @@ class Scalar:
         next_value = self.q_values(target(batch.next_state, None).values).max(axis=1)
         predicted = of_actions(outputs.values, batch.action)[:, 0]
         targets = batch.reward + batch.discount * next_value
-        return td.scalar(predicted, targets, huber=self.loss == "huber"), outputs
+        targets = batch.reward + batch.discount * next_value
+        losses = td.scalar(predicted, targets, huber=self.loss == "huber")
+        return losses / 2 if self.loss == "half_mse" else losses, outputs
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from coherl.support.contracts import Contract
 INITIALIZERS = {
     "glorot": nn.initializers.xavier_uniform(),
     "fan_in": nn.initializers.variance_scaling(3**-0.5, "fan_in", "uniform"),
+    "he": nn.initializers.he_normal(),
     "lecun": nn.initializers.lecun_normal(),
 }
 
@@ -75,13 +76,13 @@ class Layers:
 
         return nn.Dense(units, kernel_init=self.kernel_init, dot_general=product)
 
-    def conv(self, channels: int, size: int, stride: int = 1) -> nn.Conv:
-        """A layer from [B, H, W, any] to [B, H / stride, W / stride, channels], rounded up."""
+    def conv(self, channels: int, size: int, stride: int = 1, padding: str = "SAME") -> nn.Conv:
+        """A layer from [B, H, W, any] to [B, H / stride, W / stride, channels], rounded up, or less if 'VALID'."""
         return nn.Conv(
             channels,
             (size, size),
             stride,
-            "SAME",
+            padding,
             dtype=self.precision,
             kernel_init=self.kernel_init,
         )

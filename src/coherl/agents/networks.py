@@ -119,6 +119,8 @@ def _top(network: Network, x: Array, layers: Layers) -> tuple[Array, Scalars]:
     features = layers.record.activations[FEATURES] = features.astype(jnp.float32)
     # Always float32: the gaps between actions are small beside the values.
     exact = replace(layers, precision="float32")
+    if network.initializer == "he":  # its gain makes up for a ReLU, and none follows
+        exact = replace(exact, kernel_init=INITIALIZERS["lecun"])
     values, of_outputs = _OUTPUT_LAYER.array(
         network.output_layer, features, *shape, exact, shape=(len(x), *shape)
     )

@@ -43,6 +43,7 @@ class Minibatch(NamedTuple):
     weights: Array | float  # [B] importance weights
     key: Array
     updates: Array  # made before this one
+    targets: Array | None = None  # [B] returns to fit, in place of the target network's
 
 
 def loss(
@@ -55,7 +56,11 @@ def loss(
         key = key_for(given.key, "bootstrap")
         made, _ = _BOOTSTRAP.call(agent.bootstrap, agent.head, online, target, key)
         target = functools.partial(_BOOTSTRAP.run, agent.bootstrap, made)
-    td, outputs, of_head = heads.td_loss(agent.head, online, target, given.batch, given.key)
+    batch = given.batch
+    if given.targets is not None:  # to the head, each is the reward of an episode's last step
+        batch = batch._replace(reward=given.targets, discount=jnp.zeros_like(batch.discount))
+        target = functools.partial(_zeros, target)
+    td, outputs, of_head = heads.td_loss(agent.head, online, target, batch, given.key)
     td_loss = jnp.mean(given.weights * td)
     mean_q = heads.q_values(agent.head, outputs.values).mean()
     logged = [{"mean_q": mean_q}, outputs.scalars, of_head]
@@ -172,6 +177,11 @@ def _bound(agent: Agent, spec: Spec, params: Params, key: Array, *, training: bo
         return dataclasses.replace(outputs, statistics=statistics)
 
     return apply
+
+
+def _zeros(network: Apply, states: Array, taus: Array | None = None) -> Outputs:
+    """Outputs of the right shapes, for which the network is not run."""
+    return jax.tree.map(jnp.zeros_like, network(states, taus))
 
 
 def _inputs(

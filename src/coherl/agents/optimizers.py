@@ -34,6 +34,21 @@ class Adam:
 
 
 @dataclass(frozen=True)
+class RAdam:
+    """Adam whose first steps are rectified, in place of a warm-up (Liu et al. 2020)."""
+
+    learning_rate: float = 2.5e-4
+    eps: float = 1e-8  # outside the root
+
+    def __post_init__(self) -> None:
+        ranges.at_least(self, learning_rate=0)
+        ranges.above(self, eps=0)
+
+    def __call__(self) -> optax.GradientTransformation:
+        return optax.radam(self.learning_rate, eps=self.eps)
+
+
+@dataclass(frozen=True)
 class RMSProp:
     learning_rate: float = 2.5e-4
     eps: float = 1e-5  # inside the root

@@ -5,7 +5,7 @@ Dopamine's have (Conv_0, ..., Dense_0, ...).
 """
 
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 from jax import Array
@@ -28,15 +28,16 @@ class Torso(Protocol):
 
 @dataclass(frozen=True)
 class NatureTorso:
-    """Mnih et al. 2015 with Dopamine's SAME padding: 7,744 outputs on Atari, not 3,136."""
+    """Mnih et al. 2015, by default with Dopamine's padding. On Atari, that gives 7,744 outputs, and 'VALID' 3,136."""
 
     width: int = 512
+    padding: Literal["SAME", "VALID"] = "SAME"
 
     def __call__(self, states: Array, layers: Layers) -> Array:
         x = as_image(states)
-        x = layers.activate("conv1", layers.conv(32, size=8, stride=4)(x))
-        x = layers.activate("conv2", layers.conv(64, size=4, stride=2)(x))
-        x = layers.activate("conv3", layers.conv(64, size=3, stride=1)(x))
+        x = layers.activate("conv1", layers.conv(32, size=8, stride=4, padding=self.padding)(x))
+        x = layers.activate("conv2", layers.conv(64, size=4, stride=2, padding=self.padding)(x))
+        x = layers.activate("conv3", layers.conv(64, size=3, stride=1, padding=self.padding)(x))
         return x.reshape(len(x), -1)
 
 

@@ -30,6 +30,7 @@ def train(
     seed: int | None = None,
     iterations: int | None = None,
     steps: int | None = None,
+    num_envs: int | None = None,
     eval_steps: int | None = None,
     probe_states: int | None = None,
     probe_data: AnyPath | None = None,

@@ -16,6 +16,7 @@ class Purpose(enum.IntEnum):
     PLAY = 3
     EVALUATION = 4
     PROBE = 5
+    ENVIRONMENTS = 6
 
 
 def generator(seed: int, purpose: Purpose, iteration: int = 0) -> np.random.Generator:

@@ -11,7 +11,7 @@ from coherl.batch import Spec
 from coherl.bench import hlo
 from coherl.data import tiles
 from coherl.data.rows import Columns
-from coherl.learners import learner, offline, online, tuning
+from coherl.learners import learner, offline, online, parallel, replays, rollouts, tuning
 from coherl.learners.sums import LossSums
 from coherl.replay import feeds, ring
 from coherl.settings import Settings
@@ -50,31 +50,66 @@ def offline_step(
 
 
 def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[CompiledStep]:
-    capacity = settings.online.replay_frames
+    """Those of a learner with a replay: acting, storing and the update."""
+    size, num_envs = replays.size_of_ring(settings.online, spec), settings.online.num_envs
 
     def arrays() -> tuple[Any, ...]:
         state, sums, keys = _for_any_learner(settings, spec, num_lanes)
-        empty = ring.empty(capacity, spec, prioritized=settings.online.prioritized)
+        empty = ring.empty(size, spec, prioritized=settings.online.prioritized)
         rings = lanes.stack([empty] * num_lanes)
-        stacks = jnp.zeros((num_lanes, spec.stack, *spec.frame_shape), spec.dtype)
-        cues = jnp.zeros((num_lanes, 2), jnp.uint32)
-        turns = jnp.zeros((num_lanes, len(ring.Turn._fields)))
+        stacks = jnp.zeros((num_lanes, num_envs, spec.stack, *spec.frame_shape), spec.dtype)
+        turns = jnp.zeros((num_lanes, len(ring.Turn._fields), num_envs))
         carry, clocks = (state, rings.priorities, sums), jnp.zeros((num_lanes, 2), jnp.int32)
-        to_act = (stacks, state.params, stacks[:, 0], cues)
-        to_store = (rings, stacks, turns)
         to_update = (carry, rings._replace(priorities=None), keys, clocks)
-        return to_act, to_store, to_update
+        if num_envs > 1:
+            return (
+                (state.params, rings, keys, jnp.uint32(0)),
+                (rings, stacks[:, :, :1], turns),
+                to_update,
+            )
+        to_act = (stacks, state.params, stacks[:, :, 0], clocks.astype(jnp.uint32))
+        return to_act, (rings, stacks, turns[..., 0]), to_update
 
     to_act, to_store, to_update = jax.eval_shape(arrays)
+    static, rows = (settings.agent, spec, settings.window(spec)), size.capacity
     return [
-        CompiledStep(online.look, (settings.agent, spec), to_act),
-        CompiledStep(online.store, (), to_store, replay_rows=capacity),
-        CompiledStep(
-            online.update,
-            (settings.agent, spec, settings.window(spec)),
-            to_update,
-            replay_rows=capacity,
-        ),
+        CompiledStep(parallel.choose if num_envs > 1 else online.look, static[:2], to_act),
+        CompiledStep(replays.store, (), to_store, replay_rows=rows),
+        CompiledStep(replays.update, static, to_update, replay_rows=rows),
+    ]
+
+
+def rollout_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[CompiledStep]:
+    agent, each = settings.agent, (num_lanes, settings.online.num_envs)
+    assert settings.online.rollouts is not None
+    length, discounts = (
+        settings.online.rollouts.steps,
+        (agent.gamma, settings.online.rollouts.q_lambda),
+    )
+
+    def arrays() -> tuple[Any, ...]:
+        state, sums, keys = _for_any_learner(settings, spec, num_lanes)
+        shown = jnp.zeros((*each, spec.stack, *spec.frame_shape), spec.dtype)
+        states, outcomes = (
+            [jnp.moveaxis(shown, 2, -1)] * length,
+            jnp.zeros((num_lanes, 3, length, each[1])),
+        )
+        played = states, states, [jnp.zeros(each)] * length, outcomes
+        rollout, rows = (
+            rollouts.assemble.function(*discounts, *played),
+            jnp.zeros((num_lanes, agent.batch_size), int),
+        )
+        return (
+            (state.params, shown, keys, jnp.uint32(0)),
+            played,
+            ((state, sums), rollout, rows, keys, jnp.int32(0)),
+        )
+
+    to_act, played, to_update = jax.eval_shape(arrays)
+    return [
+        CompiledStep(rollouts.look, (agent, spec), to_act),
+        CompiledStep(rollouts.assemble, discounts, played),
+        CompiledStep(rollouts.update, (agent, spec), to_update),
     ]
 
 

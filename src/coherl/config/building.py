@@ -219,7 +219,7 @@ def _bound(statements: list[Statement]) -> Bound:
     used = macros.written_in([binding.value for binding in bindings])
     for binding in reversed(bindings):
         # Most likely a setting without its class.
-        if not binding.parameter and binding.selector not in used:
+        if not (binding.parameter or binding.is_shipped or binding.selector in used):
             name, hint = binding.selector, parts.nearest_setting(binding.selector, [])
             raise UserError(
                 f"In {binding.where}: {name} is not a setting, and nothing uses %{name}.{hint}"

@@ -18,6 +18,9 @@ _ATARI_ONLY = {
     "Environment.max_pool", "Online.terminal_on_life_loss",
 }  # fmt: skip
 _CLOCKS = {"Online.update_period_steps", "Online.updates_per_period"}
+_REPLAY_ONLY = {
+    "Online.replay_frames", "Online.compress_replay", "Agent.target_period_updates", *_CLOCKS,
+}  # fmt: skip
 _MODES = {"Online", "Offline"}
 _STEPS_FLAG = {"Online.iteration_steps", "Offline.iteration_updates"}
 
@@ -215,6 +218,10 @@ def _why_unread(settings: Settings, section: str, parameter: str, is_offline: bo
         return "the probe takes its states from data"
     if name == "Probe.percent" and not settings.probe.data:
         return "it selects part of --probe_data, which is not given"
+    if name in _REPLAY_ONLY and settings.online.rollouts:
+        return "Online.rollouts has no replay and no target network"
+    if name == "Online.exact_steps" and (settings.online.num_envs > 1 or settings.online.rollouts):
+        return "these episodes run on across iterations anyway"
     if name == "Online.importance_weights" and not settings.online.prioritized:
         return "Online.prioritized is False"
     if name in _ATARI_ONLY and not games.find(str(settings.environment.game)):

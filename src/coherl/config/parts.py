@@ -14,7 +14,7 @@ from coherl import agents, losses, remedies
 from coherl.dopamine import table
 from coherl.errors import UserError, suggest
 from coherl.gin_text.syntax import Import
-from coherl.settings import Settings
+from coherl.settings import Rollouts, Settings
 from coherl.support import user_code
 
 SECTIONS: dict[str, type] = typing.get_type_hints(Settings)
@@ -22,7 +22,9 @@ _PUBLIC = [
     getattr(module, name) for module in (agents, losses, remedies) for name in module.__all__
 ]
 _PARTS = [each for each in _PUBLIC if isinstance(each, type) and each not in agents.INPUTS]
-BUILT_IN: dict[str, type] = {part.__name__: part for part in (*SECTIONS.values(), *_PARTS)}
+BUILT_IN: dict[str, type] = {
+    part.__name__: part for part in (*SECTIONS.values(), Rollouts, *_PARTS)
+}
 _BUILT_IN_CLASSES = frozenset(BUILT_IN.values())
 
 Maker = Callable[..., Any]  # a class, or a user's function that returns a part

@@ -2,7 +2,8 @@
 
 Row t holds a frame, the action taken on it, the reward that followed, and flags. The functions take NumPy
 or JAX arrays, so the same code runs on the host and inside a compiled update. Row numbers wrap around,
-which makes a ring buffer just rows whose newest is cut.
+which makes a ring buffer just rows whose newest is cut. Where E environments take turns in the rows, the row after
+another lies a `stride` of E further on.
 """
 
 from collections.abc import Callable, Iterable
@@ -55,6 +56,7 @@ class Window:
     gamma: float = 0.99
     clip_rewards: bool = True
     importance_weights: bool = True  # whether one that is drawn by priority gets its weight
+    stride: int = 1
 
     def __post_init__(self) -> None:
         require(self.n_step >= 1, f"n_step must be at least 1, not {self.n_step}.")
@@ -78,7 +80,7 @@ def one_row_later(reward: np.ndarray, flags: np.ndarray) -> np.ndarray:
     return moved
 
 
-def has_state(flags: AnyArray, rows: AnyArray, stack: int) -> AnyArray:
+def has_state(flags: AnyArray, rows: AnyArray, stack: int, stride: int = 1) -> AnyArray:
     """[B] whether each row's whole stack is known: it reaches its episode's start, or is unbroken.
 
     A FINAL row has none, since no agent acted on it.
@@ -86,17 +88,17 @@ def has_state(flags: AnyArray, rows: AnyArray, stack: int) -> AnyArray:
     known = flags[rows] & FINAL == 0
     started = rows.__array_namespace__().zeros(len(rows), bool)
     for back in range(stack - 1):
-        started |= flags[(rows - back) % len(flags)] & FIRST > 0
-        known &= started | (flags[(rows - back - 1) % len(flags)] & LAST == 0)
+        started |= flags[(rows - back * stride) % len(flags)] & FIRST > 0
+        known &= started | (flags[(rows - (back + 1) * stride) % len(flags)] & LAST == 0)
     return known
 
 
 def has_transition(flags: AnyArray, rows: AnyArray, window: Window) -> AnyArray:
     """[B] whether each row has a state, and reaches its episode's end or n steps on without meeting a cut."""
-    known = has_state(flags, rows, window.stack)
+    known = has_state(flags, rows, window.stack, window.stride)
     ended = rows.__array_namespace__().zeros(len(rows), bool)
     for ahead in range(window.n_step):
-        flags_ahead = flags[(rows + ahead) % len(flags)]
+        flags_ahead = flags[(rows + ahead * window.stride) % len(flags)]
         ended |= flags_ahead & (TERMINAL | FINAL) > 0
         known &= ended | (flags_ahead & CUT == 0)
     return known
@@ -112,9 +114,10 @@ def states(
     rows: AnyArray,
     stack: int,
     settle: Settle = _as_they_are,
+    stride: int = 1,
 ) -> AnyArray:
     """[B, *frame, stack] states of rows that have one."""
-    return _stack(*_history(get_frames, flags, rows, stack), settle)
+    return _stack(*_history(get_frames, flags, rows, stack, stride), settle)
 
 
 def transitions(
@@ -134,15 +137,18 @@ def transitions(
     ended, stopped = xp.zeros(rows.shape, bool), xp.zeros(rows.shape, bool)
     steps = xp.zeros_like(rows)
     for ahead in range(window.n_step):
-        row = (rows + ahead) % size
+        row = (rows + ahead * window.stride) % size
         gain = xp.clip(columns.reward[row], -1, 1) if window.clip_rewards else columns.reward[row]
         stopped = stopped | ended | (columns.flags[row] & FINAL > 0)
         reward = reward + xp.where(stopped, 0, np.float32(window.gamma**ahead) * gain)
         discount = xp.where(stopped, discount, np.float32(window.gamma ** (ahead + 1)))
         steps = steps + ~stopped
         ended = ended | (~stopped & (columns.flags[row] & TERMINAL > 0))
-    state = states(get_frames, columns.flags, rows, window.stack, settle)
-    next_frames, next_masks = _history(get_frames, columns.flags, rows + steps, window.stack, ended)
+    state = states(get_frames, columns.flags, rows, window.stack, settle, window.stride)
+    later = rows + steps * window.stride
+    next_frames, next_masks = _history(
+        get_frames, columns.flags, later, window.stack, window.stride, ended
+    )
     return Batch(
         state=state,
         action=columns.action[rows],
@@ -153,14 +159,19 @@ def transitions(
 
 
 def _history(
-    get_frames: GetFrames, flags: AnyArray, rows: AnyArray, stack: int, ended: AnyArray = None
+    get_frames: GetFrames,
+    flags: AnyArray,
+    rows: AnyArray,
+    stack: int,
+    stride: int,
+    ended: AnyArray = None,
 ) -> tuple[list[AnyArray], list[AnyArray]]:
     """Frames up to `rows`, oldest first, and which are real. Where `ended`, the newest was never seen."""
     xp = rows.__array_namespace__()
     real = xp.ones(rows.shape, bool)
     frames, masks = [], []
     for back in range(stack):
-        row = (rows - back) % len(flags)
+        row = (rows - back * stride) % len(flags)
         mask = real & ~ended if back == 0 and ended is not None else real
         frames.append(get_frames(row))
         masks.append(mask)

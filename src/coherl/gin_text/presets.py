@@ -14,9 +14,20 @@ from coherl.gin_text import macros, syntax
 from coherl.gin_text.syntax import Binding, Statement, from_text
 
 # In the order in which reports show them.
-NAMES = ("dqn", "dqn_adam", "rainbow", "iqn", "miqn", "qr_dqn", "full_rainbow", "der", "drq_eps")
+NAMES = (
+    "dqn",
+    "dqn_adam",
+    "rainbow",
+    "iqn",
+    "miqn",
+    "qr_dqn",
+    "full_rainbow",
+    "der",
+    "drq_eps",
+    "pqn",
+)
 # A run that departs from a preset in one of these is another agent, and not a modified one.
-DEFINING = ("Agent.head", "Quantile.munchausen")
+DEFINING = ("Agent.head", "Quantile.munchausen", "Online.rollouts")
 _OPTIMIZER = "Agent.optimizer"
 
 Texts = Mapping[str, str]  # a run's settings: each one's gin name, and its value as gin text

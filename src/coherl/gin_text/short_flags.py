@@ -30,6 +30,9 @@ SHORT_FLAGS = {
         ("Online.iteration_steps", "Offline.iteration_updates"),
         "agent steps or, offline, updates in an iteration",
     ),
+    "num_envs": ShortFlag(
+        int, "N", ("Online.num_envs",), "environments that an online run plays at once"
+    ),
     "eval_steps": ShortFlag(
         int, "N", ("Evaluation.steps",), "agent steps in an evaluation; 0 turns it off"
     ),

@@ -8,9 +8,7 @@ from typing import Any
 import jax
 
 from coherl.backend import gpus
-from coherl.batch import Spec
 from coherl.errors import UserError, require
-from coherl.replay import ring
 from coherl.settings import Settings
 from coherl.support import memory
 
@@ -59,9 +57,11 @@ def as_record(device: Device) -> dict[str, Any]:
     return {"platform": device.platform, "kind": device.device_kind, "id": device.id}
 
 
-def require_room_for_replays(settings: Settings, spec: Spec, num_runs: int, device: Device) -> None:
+def require_room_for_replays(
+    settings: Settings, bytes_each: int, num_runs: int, device: Device
+) -> None:
     frames = settings.online.replay_frames
-    needed, free = num_runs * ring.bytes_needed(frames, spec), memory.available_on(device)
+    needed, free = num_runs * bytes_each, memory.available_on(device)
     what = f"A replay of {frames:,} frames needs"
     if num_runs > 1:
         what = f"{num_runs} replays of {frames:,} frames need"

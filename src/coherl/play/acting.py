@@ -18,7 +18,7 @@ from coherl.settings import Environment
 # (observations [E, stack, *frame], seed) -> [E]
 Greedy = Callable[[np.ndarray, np.uint32], np.ndarray]
 
-_MAKING = threading.Lock()  # a ROM of the user's reaches ale-py through a global
+MAKING = threading.Lock()  # a ROM of the user's reaches ale-py through a global
 
 
 class Step(NamedTuple):
@@ -55,7 +55,7 @@ class Player:
         self._start(np.random.default_rng(seed))
 
     def _start(self, rng: np.random.Generator) -> None:
-        with _MAKING:
+        with MAKING:
             self._env: Any = envs.start(self._environment, autoreset_mode=AutoresetMode.SAME_STEP)
         self.has_thread = hasattr(self._env, "recv")
         self.num_actions = int(self._env.single_action_space.n)  # type: ignore[attr-defined]

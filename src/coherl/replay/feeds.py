@@ -12,13 +12,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from coherl.backend import compiling
 from coherl.batch import AnyArray, Batch
-from coherl.data import rows, tiles
+from coherl.data import rows
 from coherl.data.dataset import Dataset
 from coherl.data.rows import Columns, Window
 from coherl.data.tiles import Frames
 from coherl.errors import require
+from coherl.replay import decoding
 from coherl.support import memory
 
 Placement = Literal["auto", "device", "stream"]
@@ -48,19 +48,8 @@ class Resident(NamedTuple):
         self, lane: AnyArray, key: Array, ticks: Array, window: Window, batch_size: int
     ) -> Batches:
         drawn = self.valid_rows[_draw(key, ticks, len(self.valid_rows), batch_size)]
-        return lambda offset: self._transitions(drawn[offset], window)
-
-    def _transitions(self, numbers: Array, window: Window) -> Batch:
-        if self.frames.index is None or not compiling.for_cpu():
-            return rows.transitions(
-                self.frames.get, self.columns, numbers, window, compiling.cpu_barrier
-            )
-
-        # A CPU stacks whole tiles several times faster than lines of 12 pixels, and then orders each stack only once.
-        def in_order(stacks: Array) -> Array:
-            return compiling.cpu_barrier(tiles.untiled(compiling.cpu_barrier(stacks)))
-
-        return rows.transitions(self.frames.get_tiled, self.columns, numbers, window, in_order)
+        get, settle = decoding.reader(self.frames)
+        return lambda offset: rows.transitions(get, self.columns, drawn[offset], window, settle)
 
 
 class Streamed(NamedTuple):

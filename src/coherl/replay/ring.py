@@ -1,10 +1,12 @@
 """The online replay: the latest rows of play, each frame once, sampled uniformly or by priority.
 
-It lives on the device, and these pure functions run inside the compiled steps. Like Dopamine's buffer, it spends
-`stack - 1` blank rows ahead of each episode. Nothing reads those rows. They keep capacity and warm-up, which count
-rows, the same as Dopamine's.
+It lives on the device, and these pure functions run inside the compiled steps. Of E environments, number e has
+rows e, e + E and so on. A lone one spends `stack - 1` blank rows ahead of each episode. Nothing reads those rows.
+They keep capacity and warm-up, which count rows, the same as Dopamine's.
 """
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -17,8 +19,9 @@ from jax import Array
 from coherl.backend import compiling
 from coherl.batch import AnyArray, Batch, Spec
 from coherl.data import rows
-from coherl.data.rows import CUT, FINAL, FIRST, Columns, Window
-from coherl.replay import priorities
+from coherl.data.rows import CUT, FINAL, FIRST, Columns, GetFrames, Settle, Window
+from coherl.replay import compressed, priorities
+from coherl.replay.compressed import Tiled, put
 from coherl.replay.priorities import Priorities
 
 _MAX_DRAWS = 1000  # for each place in a batch
@@ -28,15 +31,18 @@ Draw = Callable[[Array], tuple[Array, Array]]
 
 
 class Ring(NamedTuple):
-    frames: AnyArray  # [capacity or fewer, values in a frame]
+    frames: AnyArray  # [capacity or fewer, values in a frame], or `Tiled`
     columns: Columns  # [capacity]; unused rows, and the newest until its outcome is known, are CUT
     priorities: Priorities | None
-    cursor: Array  # where the next row goes
+    cursor: Array  # [E] where each environment's next row goes
     held_rows: Array
 
 
 class Turn(NamedTuple):
-    """What the emulator has shown since the last turn: the newest row's outcome, and the next row's frame."""
+    """What the emulator has shown since the last turn: the newest row's outcome, and the next row's frame.
+
+    With several environments, each field is [E].
+    """
 
     closes: AnyArray = False  # whether the next three are given
     action: AnyArray = 0
@@ -47,7 +53,7 @@ class Turn(NamedTuple):
 
 
 def packed(turns: Sequence[Turn]) -> np.ndarray:
-    """[lanes, fields], since each array that is sent to the device has a fixed cost."""
+    """[lanes, fields, ...], since each array that is sent to the device has a fixed cost."""
     return np.array(turns, np.float32)
 
 
@@ -71,60 +77,88 @@ class Sample(NamedTuple):
     is_whole: Array
 
 
-def bytes_needed(capacity: int, spec: Spec) -> int:
-    return capacity * (spec.frame_bytes + 13)  # the columns and the priorities
+@dataclasses.dataclass(frozen=True)
+class Size:
+    capacity: int  # rows, a multiple of `num_envs`
+    num_envs: int = 1
+    is_compressed: bool = False
+    # A ring that will never be given more than so many takes memory for only so many frames.
+    max_added_rows: int | None = None
 
 
-def empty(
-    capacity: int, spec: Spec, *, prioritized: bool, max_added_rows: int | None = None
-) -> Ring:
-    """A ring that will never be given more than `max_added_rows` takes memory for only so many frames."""
-    num_frames = min(capacity, max_added_rows or capacity)
-    frames = jnp.zeros((num_frames, math.prod(spec.frame_shape)), spec.dtype)
+@functools.cache
+def bytes_needed(size: Size, spec: Spec) -> int:
+    shapes = jax.eval_shape(lambda: empty(size, spec, prioritized=True))
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(shapes))
+
+
+def empty(size: Size, spec: Spec, *, prioritized: bool) -> Ring:
+    capacity = size.capacity
+    num_frames = min(capacity, size.max_added_rows or capacity)
+    frames: Array | Tiled
+    if size.is_compressed:
+        frames = compressed.empty(capacity, num_frames, size.num_envs)
+    else:
+        frames = jnp.zeros((num_frames, math.prod(spec.frame_shape)), spec.dtype)
     columns = Columns(
         action=jnp.zeros(capacity, jnp.int32),
         reward=jnp.zeros(capacity),
         flags=jnp.full(capacity, CUT, jnp.uint8),
     )
     ranking = priorities.blank(capacity) if prioritized else None
-    return Ring(frames, columns, ranking, jnp.int32(0), jnp.int32(0))
+    return Ring(frames, columns, ranking, jnp.arange(size.num_envs), jnp.int32(0))
 
 
 def rows_added(turn: Turn, stack: int) -> AnyArray:
     return turn.opens * (1 + turn.is_first * (stack - 1))
 
 
-def add(ring: Ring, turn: Turn, frame: Array, stack: int) -> Ring:
-    """One scatter for each array, always of several rows: XLA turns that of a single row into a copy of the ring."""
-    capacity, count = len(ring.columns.flags), rows_added(turn, stack)
-    offsets = jnp.arange(-1, stack)  # the newest row, any blanks, the frame's
+def add(ring: Ring, turn: Turn, frames: Array, stack: int) -> Ring:
+    """Adds each environment's turn, with its one of `frames` [E, *frame].
+
+    One scatter for each array, always of several rows: XLA turns that of a single row into a copy of the ring.
+    """
+    capacity, num_envs = len(ring.columns.flags), len(ring.cursor)
+    turn = Turn(*(jnp.broadcast_to(field, num_envs)[:, None] for field in turn))
+    count, offsets = rows_added(turn, stack), jnp.arange(-1, stack)
+    numbers = (
+        ring.cursor[:, None] + offsets * num_envs
+    ) % capacity  # the newest row, any blanks, the frame's
     is_closed, is_opened = (offsets < 0) & turn.closes, (offsets >= 0) & (offsets < count)
     has_frame = is_opened & (offsets == count - 1)
 
-    numbers = (ring.cursor + offsets) % capacity
-
-    def put(array: Array, where: Array, values: AnyArray) -> Array:
-        places = jnp.where(where, numbers, len(array))  # past the end, a value is dropped
-        return array.at[places].set(jnp.asarray(values).astype(array.dtype), mode="drop")
-
     flags = jnp.where(is_closed, turn.flags, CUT | FIRST * (has_frame & turn.is_first))
     columns = Columns(
-        put(ring.columns.action, is_closed, turn.action),
-        put(ring.columns.reward, is_closed, turn.reward),
-        put(ring.columns.flags, is_closed | is_opened, flags),
+        put(ring.columns.action, numbers, is_closed, turn.action),
+        put(ring.columns.reward, numbers, is_closed, turn.reward),
+        put(ring.columns.flags, numbers, is_closed | is_opened, flags),
     )
+    held: Array | Tiled
+    if isinstance(ring.frames, Tiled):
+        held = ring.frames.with_frames(numbers, has_frame, frames)
+    else:
+        held = put(ring.frames, numbers, has_frame, frames.reshape(num_envs, 1, -1))
     ranking = ring.priorities
     if ranking is not None:
         # No update would ever lower a FINAL row's priority, and it would take more and more of the draws.
         is_set = is_opened | (is_closed & (turn.flags & FINAL > 0))
-        ranking = priorities.put(ranking, numbers, has_frame * ranking.largest, is_set)
-    cursor = (ring.cursor + count) % capacity
-    held_rows = jnp.minimum(ring.held_rows + count, capacity)
-    return Ring(put(ring.frames, has_frame, frame.ravel()), columns, ranking, cursor, held_rows)
+        values = has_frame.ravel() * ranking.largest
+        ranking = priorities.put(ranking, numbers.ravel(), values, is_set.ravel())
+    cursor = ring.cursor + count[:, 0] * num_envs
+    held_rows = jnp.clip(cursor.max() // num_envs * num_envs, ring.held_rows, capacity)
+    return Ring(held, columns, ranking, cursor % capacity, held_rows)
+
+
+def newest_states(ring: Ring, spec: Spec) -> Array:
+    """[E, *frame, stack]"""
+    flags, num_envs = ring.columns.flags, len(ring.cursor)
+    get, settle = _reader(ring, spec)
+    return rows.states(get, flags, ring.cursor - num_envs, spec.stack, settle, num_envs)
 
 
 def sample(ring: Ring, spec: Spec, window: Window, key: Array, batch_size: int) -> Sample:
     """Draws with replacement; by priority, once from each of `batch_size` equal strata."""
+    window = dataclasses.replace(window, stride=len(ring.cursor))
     tree = None if ring.priorities is None else priorities.sum_tree(ring.priorities)
 
     def draw(attempt: Array) -> tuple[Array, Array]:
@@ -142,11 +176,17 @@ def sample(ring: Ring, spec: Spec, window: Window, key: Array, batch_size: int) 
     if ring.priorities is not None and window.importance_weights:
         weights = priorities.importance_weights(ring.priorities.leaves[drawn])
 
-    def get_frames(numbers: Array) -> Array:
-        return ring.frames[numbers].reshape(-1, *spec.frame_shape)
-
-    batch = rows.transitions(get_frames, ring.columns, drawn, window, compiling.cpu_barrier)
+    get, settle = _reader(ring, spec)
+    batch = rows.transitions(get, ring.columns, drawn, window, settle)
     return Sample(drawn, batch, weights, is_valid.all())
+
+
+def _reader(ring: Ring, spec: Spec) -> tuple[GetFrames, Settle]:
+    if isinstance(ring.frames, Tiled):
+        return ring.frames.reader()
+    return lambda numbers: ring.frames[numbers].reshape(
+        -1, *spec.frame_shape
+    ), compiling.cpu_barrier
 
 
 def _in_turn(draw: Draw, batch_size: int) -> tuple[Array, Array]:

@@ -25,7 +25,7 @@ EVALUATION = (
 # These do not change what is learned. Of the data, the ROM and the layout, checksums and shapes are compared.
 FREE = frozenset({
     "Run.iterations", "Run.keep_checkpoints", "Run.keep_weights_every", "Run.keep_final_replay", "Run.require_gpu",
-    "Run.wandb", "Probe.layers",
+    "Run.wandb", "Probe.layers", "Online.compress_replay",
     "Offline.placement", "Offline.device_bytes", "Offline.dispatch_updates",
     "Run.allow_missing_shards", "Run.prefer_first_run", "Offline.undecided_rewards",
     "Environment.rom", "Environment.layout", *DATA_PATHS, *EVALUATION,

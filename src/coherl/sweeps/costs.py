@@ -84,7 +84,7 @@ def _disk_of(cell: "Cell") -> Disk:
         total += steps * row_bytes
     if settings.probes_play:
         total += 2 * settings.probe.states * row_bytes  # the play that the states are drawn from
-    replay_bytes = kept * min(online.replay_frames, steps) * row_bytes
+    replay_bytes = 0 if online.rollouts else kept * min(online.replay_frames, steps) * row_bytes
     if online.prioritized:
         replay_bytes += kept * online.replay_frames * _PRIORITY_BYTES
     return Disk(total + replay_bytes, replay_bytes) if run.keep_final_replay else Disk(total, 0)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from coherl.data import selection
 from coherl.data.formats.source import Source
+from coherl.learners import replays
 from coherl.replay import ring
 from coherl.sweeps.cells import Cell, Cells
 from coherl.sweeps.status import Status
@@ -17,6 +18,8 @@ from coherl.training.packs import pack_key
 _PROCESS_BYTES = 1_200_000_000  # Python, JAX, the compiler, and compressing frames
 _CUDA_BYTES = 2_000_000_000  # its libraries
 _RUN_BYTES = 400_000_000  # weights, emulators, and the batches of evaluation and the probe
+_ENV_BYTES = 6_000_000  # an emulator, and its part of a rollout
+_ENVS_PER_CORE = 8
 
 
 class Needs(NamedTuple):
@@ -43,20 +46,25 @@ def due(cells: Sequence[Cell], statuses: Sequence[Status], max_runs: int) -> lis
 
 
 def needs(cells: Cells, runs: int) -> Needs:
-    """Of the most demanding pack of so many runs. One core drives the updates, and each run's emulators get one."""
+    """Of the most demanding pack of so many runs. One core drives the updates, and the others the emulators."""
     probe_bytes = max(map(_probe_bytes, cells.cells))
-    data_bytes, replay_bytes = 0, 0
-    for offline, frames, spec in {
-        (cell.config.settings.offline, cell.config.settings.online.replay_frames, cell.spec)
+    data_bytes, replay_bytes, most_envs = 0, 0, 1
+    for offline, online, spec in {
+        (cell.config.settings.offline, cell.config.settings.online, cell.spec)
         for cell in cells.cells
     }:
+        most_envs = max(most_envs, 1 if offline.data else online.num_envs)
         if offline.data:
             source = cells.datasets.open(offline.data)
             data_bytes = max(data_bytes, _data_bytes(source, offline.percent))
-        else:
-            replay_bytes = max(replay_bytes, ring.bytes_needed(frames, spec))
-    fixed_bytes = _PROCESS_BYTES + data_bytes + runs * (_RUN_BYTES + probe_bytes)
-    return Needs(1 + runs, fixed_bytes, runs * replay_bytes)
+        elif not online.rollouts:
+            replay_bytes = max(
+                replay_bytes, ring.bytes_needed(replays.size_of_ring(online, spec), spec)
+            )
+    fixed_bytes = (
+        _PROCESS_BYTES + data_bytes + runs * (_RUN_BYTES + most_envs * _ENV_BYTES + probe_bytes)
+    )
+    return Needs(1 + runs * -(-most_envs // _ENVS_PER_CORE), fixed_bytes, runs * replay_bytes)
 
 
 def _data_bytes(source: Source, percent: float) -> int:
