@@ -87,7 +87,7 @@ def test_training_names_its_device_and_an_idle_gpu(train, tmp_path, monkeypatch)
     assert "Training on the CPU." in said
     assert "NVIDIA" not in said
     nvidia_smi(tmp_path, "580.65.06", "9.0")
-    assert "JAX will not use a GPU" in train()
+    assert "Warning: this machine has NVIDIA's driver, but JAX will not use a GPU" in train()
 
 
 def nvidia_smi(folder, driver, *capabilities):

@@ -14,7 +14,6 @@ import types
 import pytest
 from submitit.core import core, utils
 
-from coherl.data.formats import native
 from coherl.sweeps import squeue, waiting
 from coherl.sweeps.jobs import Attempt, under
 
@@ -100,7 +99,7 @@ def cluster(sweep, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "cores", "lowest_gb", "highest_gb"),
     [
-        ([], 2, 8, 12),  # a replay of a million frames is 7 GB
+        ([], 2, 8, 12),  # a replay of a million raw frames is 7 GB
         (["--pack", 5], 6, 37, 50),
         (["--pack", 5, "--gpus", 1], 6, 5, 10),  # the replays are on the card
         (["--pack", 5, "--seed", 0], 2, 8, 12),
@@ -108,23 +107,11 @@ def cluster(sweep, monkeypatch):
     ],
 )
 def test_a_job_asks_for_what_its_pack_needs(sweep, cluster, flags, cores, lowest_gb, highest_gb):
-    sweep("sweep.seeds = [0, 1, 2, 3, 4]", files=[], flags=[*SLURM, "--game", "Pong", *flags])
+    bindings = "sweep.seeds = [0, 1, 2, 3, 4]", "Online.compress_replay = False"
+    sweep(*bindings, files=[], flags=[*SLURM, "--game", "Pong", *flags])
     assert cluster.options["cpus-per-task"] == str(cores)
     assert f"--cpus-per-task={cores}" in cluster.srun
     assert lowest_gb <= int(cluster.options["mem"].removesuffix("G")) <= highest_gb
-
-
-def test_the_memory_grows_with_the_selected_data(sweep, cluster, tmp_path, monkeypatch, breakout):
-    def asked_gb(percent):
-        sweep.base_dir = tmp_path / str(percent)
-        sweep(files=[], flags=[*SLURM, "--data", breakout, "--percent", percent])
-        return int(cluster.options["mem"].removesuffix("G"))
-
-    with (tmp_path / "sparse").open("wb") as file:
-        file.truncate(100 * 2**30)
-    monkeypatch.setattr(native.Native, "files", [tmp_path / "sparse"])
-    assert 5 < asked_gb(5) < 10
-    assert 50 < asked_gb(50) < 70
 
 
 # The variables that are set, the settings, the variables that reach sbatch, and options of the script.

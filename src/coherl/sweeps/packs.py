@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from coherl.data import selection
+from coherl.data.formats.native import Native
 from coherl.data.formats.source import Source
 from coherl.learners import replays
 from coherl.replay import ring
@@ -68,9 +69,11 @@ def needs(cells: Cells, runs: int) -> Needs:
 
 
 def _data_bytes(source: Source, percent: float) -> int:
-    """By its files, since counting frames may take a pass over all of them. Data that does not fit is streamed."""
+    """By its size on disk, since counting frames may read all of it. Data that does not fit is streamed."""
     converted = selection.already_applied(source)
     share = min(percent / (converted.percent if converted else 100), 1)
+    if isinstance(source, Native):
+        return round(share * source.stored.frames.nbytes)
     return round(share * sum(file.stat().st_size for file in source.files))
 
 

@@ -97,7 +97,7 @@ def with_attempt(
     )
     log.info(f"{label}Training on {devices.in_words(device)}.")
     if device.platform == "cpu" and (warning := devices.idle_gpu_warning()):
-        log.info(warning)
+        log.warning(warning)
     for notice in attempts.notices(before[-1], now) if before else ():
         log.warning(
             f"{label}from iteration {iteration} on, {notice}. run.json keeps each start's details."
