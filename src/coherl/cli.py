@@ -22,6 +22,7 @@ COMMANDS = {
     "train": "coherl.commands.train",
     "eval": "coherl.commands.eval",
     "probe": "coherl.commands.probe",
+    "export": "coherl.commands.export",
     "collect": "coherl.commands.collect",
     "data": "coherl.commands.data",
     "report": "coherl.commands.report",

@@ -3,6 +3,7 @@
 QUICK_SUITES = ("offline", "online", "evaluation", "startup")
 SUITES = (
     *QUICK_SUITES,
+    "parallel",
     "rainbows",
     "iteration",
     "choices",

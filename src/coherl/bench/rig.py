@@ -12,7 +12,7 @@ import numpy as np
 
 from coherl import config
 from coherl.bench import arithmetic, window
-from coherl.bench.harness import GAME, Context
+from coherl.bench.harness import GAME, Context, seconds_of
 from coherl.data.rows import Columns
 from coherl.data.tiles import Frames
 from coherl.learners.learner import Lane
@@ -88,6 +88,10 @@ class Rig:
 
     def _rate(self, seconds: float, skipped: int) -> float:
         loop = functools.partial(self._pack.iterate, next(self._iterations))
+        if self.settings.online.rollouts:  # a window would cut a rollout off from its updates
+            work: list[int] = []
+            elapsed = seconds_of(loop, work.append)
+            return sum(work) / elapsed
         return window.rate(loop, seconds, skipped, self._wait)
 
     def _wait(self) -> None:
