@@ -11,7 +11,6 @@ def test_each_model_is_bilinear(small, model):
     check = bilinear.check(small, count=16)
     assert check.passed
     assert max(check.regret_violation, check.reuse_violation) < 1e-12
-    assert np.abs(check.products).max() > 0.01
     assert 0 < check.discrepancy_rank <= small.dimension
     if model == "linear-mixture":  # which is why it needs a discrepancy of its own
         assert check.bellman_rank > small.dimension

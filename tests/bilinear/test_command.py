@@ -142,10 +142,8 @@ def test_help_names_every_model_and_study(coherl, monkeypatch):
         ("--model linear-bandit --continuous --hypotheses 5", "no number of hypotheses"),
         ("--model linear-bandit --radius nan", "radius must be"),
         ("--model linear-bandit --radius 0", "radius must be"),
-        ("--model linear-bandit --iterations 99999", "from 1 to 10,000"),
         ("--model linear-bandit --seeds 3", "--seeds does not go with --model"),
         ("--model linear-bandit --check", "--out does not go with --check"),
-        ("--study lock --seeds 99999", "at most 10,000 seeds"),
         ("--study lock --horizon 3", "--horizon does not go with --study"),
     ],
 )

@@ -3,7 +3,6 @@ import pytest
 
 from coherl import bilinear
 from coherl.bilinear import studies
-from coherl.bilinear.trajectory_tree import trajectory_tree
 
 
 def test_with_the_defaults_every_model_is_solved_by_learning():
@@ -55,19 +54,14 @@ def test_trajectories_needed_grow_with_the_dimension():
 
 def test_the_trajectory_tree_opens_the_lock_as_often_as_chance_allows():
     lock, rng = bilinear.make("combination-lock", horizon=5), np.random.default_rng(0)
-    environment = lock.world.environment()
-    found = [
-        trajectory_tree(lock.hypotheses, environment, 40, rng) == lock.truth for _ in range(400)
-    ]
+    found = [studies.trajectory_tree(lock, 40, rng) == lock.truth for _ in range(400)]
     assert lock.truth != 0  # the choice when nothing was rewarded
     assert np.mean(found) == pytest.approx(1 - (1 - 0.6 / 2**5) ** 40, abs=0.08)
 
 
 def test_the_trajectory_tree_is_right_with_dense_rewards_too():
     problem = bilinear.make("linear-mixture", states=5, actions=2, horizon=3, hypotheses=20)
-    best = trajectory_tree(
-        problem.hypotheses, problem.world.environment(), 50_000, np.random.default_rng(0)
-    )
+    best = studies.trajectory_tree(problem, 50_000, np.random.default_rng(0))
     assert problem.world.value(problem.policy(best)) > problem.world.optimal_value() - 0.03
 
 

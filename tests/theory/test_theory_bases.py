@@ -162,11 +162,11 @@ def test_random_features_nest_and_tabular_ones_do_not_generalize():
     [
         (
             lambda: theory.successor(theory.graph("star", 5), 6),
-            "k is 6, but there are only 5 states",
+            "k is 6, and the limit is 5",
         ),
         (lambda: theory.successor(theory.graph("star", 5), 0), "at least 1"),
-        (lambda: theory.successor(theory.graph("chain", 10_000)), "at most 1,000"),
-        (lambda: theory.tabular(5000), "limit of 4,096"),
+        (lambda: theory.successor(theory.graph("chain", 10_000)), "limit is 1,000"),
+        (lambda: theory.tabular(5000), "limit is 4,096"),
         (lambda: theory.krylov(theory.graph("star", 5)), "no rewards"),
         (lambda: theory.krylov(theory.graph("star", 2).with_rewards([0, 0])), "every reward is 0"),
         (
@@ -175,10 +175,10 @@ def test_random_features_nest_and_tabular_ones_do_not_generalize():
         ),
         (
             lambda: theory.bisimulation(theory.graph("fullyconnected", 99).with_rewards("one_hot")),
-            "limit is 1,500,000",
+            "too large",
         ),
         (lambda: theory.features([[1, 0], [0, np.nan]]), "Row 1 of the features holds NaN"),
-        (lambda: theory.features(np.ones((2, 3))), "only 2 states"),
+        (lambda: theory.features(np.ones((2, 3))), "With 2 states, k is 3"),
         (lambda: theory.features(np.zeros((3, 2))), "all 0"),
     ],
 )

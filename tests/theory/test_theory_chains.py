@@ -94,12 +94,12 @@ def test_binary_files(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("p.csv", "1,0\n0.5,0.4\n", r"Row 1 .* sums to 0.9, not 1"),
-        ("p.csv", "1,0.5\n0,0.5\n", "transpose it"),
-        ("p.csv", "0,1\n0,0\n", "put a 1 on the diagonal"),
+        ("p.csv", "1,0\n0.5,0.4\n", r"Row 1 .* sums to 0.9,"),
+        ("p.csv", "1,0.5\n0,0.5\n", "Row 0 .* sums to 1.5,"),
+        ("p.csv", "0,1\n0,0\n", "a 1 on the diagonal"),
         ("p.csv", "1,0,0\n1,0,0\n", "must be square"),
         ("p.csv", "1,0\nnan,1\n", "Line 2 .* 'nan' in column 1"),
-        ("p.csv", "1.5,-0.5\n0,1\n", "negative probability"),
+        ("p.csv", "1.5,-0.5\n0,1\n", "least entry is -0.5"),
         ("p.csv", "1,O\n0,1\n", "Line 1 .* 'O' in column 2"),
         ("p.csv", "1,0\n#DIV/0!,1\n", "Line 2 .* '#DIV/0!' in column 1"),
         ("p.csv", "1,0\n0,1\n\n0,1,0\n", "Line 4 .* fills 3 columns, not 2"),
@@ -109,8 +109,8 @@ def test_binary_files(tmp_path):
         ("p.csv", "a,b\n", "no rows of numbers"),
         ("p.npy", "1,0\n0,1\n", "numpy.save"),
         ("p.npz", "", "save_npz"),
-        ("p.txt", "#.#\n#?#\n", r"Line 2 of the grid holds '\?'"),
-        ("p.txt", "#.#\n#.\n", "Line 2 of the grid has 2 cells"),
+        ("p.txt", "#.#\n#?#\n", "Line 2 of the grid must be 3 cells"),
+        ("p.txt", "#.#\n#.\n", "Line 2 of the grid must be 3 cells"),
         ("p.txt", "", "no floor"),
     ],
 )
@@ -127,13 +127,13 @@ def test_a_bad_file_is_named(name, content, message, tmp_path):
             (lambda gamma=gamma: theory.graph("star", gamma=gamma), "gamma must lie")
             for gamma in (1, -0.1, np.nan)
         ],
-        (lambda: theory.graph("torus"), "Did you mean torus"),
+        (lambda: theory.graph("torus"), "Choose from .* torus1d"),
         (lambda: theory.graph("openroom", 10), "square number"),
         (lambda: theory.graph("chain", 10**9), "limit is 100,000"),
         (lambda: theory.from_matrix(np.broadcast_to(0.0, (10**6, 10**6))), "limit is 100,000"),
         (
             lambda: theory.from_matrix([[1, 0], [np.nan, 1]]),
-            "Row 1 .* NaN or an infinity, in column 0",
+            "Row 1 .* sums to nan",
         ),
         (lambda: theory.from_matrix([[1], [0, 1]]), "differ in length"),
         (lambda: theory.from_matrix(np.eye(2) * 1j), "real numbers"),
@@ -141,7 +141,7 @@ def test_a_bad_file_is_named(name, content, message, tmp_path):
         (lambda: theory.toy_text("CartPole-v1"), "no transition table"),
         (lambda: theory.toy_text(SimpleNamespace(P={0: {-1: [], 0: []}})), "count from 0"),
         (lambda: theory.toy_text("FrozenLake-v99"), "cannot make"),
-        (lambda: theory.toy_text("FrozenLake-v1", np.full(16, 4)), "action 4 in state 0"),
+        (lambda: theory.toy_text("FrozenLake-v1", np.full(16, 4)), "16 actions from 0 to 3"),
         (lambda: theory.toy_text("FrozenLake-v1", np.ones((16, 4))), "Row 0 of the policy"),
     ],
 )

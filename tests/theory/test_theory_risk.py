@@ -153,7 +153,7 @@ def test_samples_needed_is_the_least_n_that_keeps_the_promise(sampling):
         (lambda: theory.sample(ROOM, 9, sampling=np.eye(36)[0]), "state 1 has 0"),
         (lambda: theory.sample(ROOM, 9, sampling=2 * NU), "sum to 2"),
         (lambda: theory.sample(ROOM, 9, labels="td"), "Unknown labels"),
-        (lambda: theory.sample(ROOM, 10**8), "limit of 10,000,000"),
+        (lambda: theory.sample(ROOM, 10**8), "limit is 10,000,000"),
         (lambda: theory.sample(theory.graph("star", gamma=1 - 1e-9), 9), "Use gaussian labels"),
         (
             lambda: theory.excess_risk(MATRIX, ROOM.values, theory.Sample([36], [0.0])),

@@ -11,8 +11,7 @@ from coherl.bilinear.experiment import Record, Result, run
 from coherl.bilinear.finite import DiscreteClass, FiniteClass, TabularClass
 from coherl.bilinear.interface import Batch, ConfidenceSet, Environment, HypothesisClass
 from coherl.bilinear.models import MODELS, make
-from coherl.bilinear.problem import Form, Problem
-from coherl.bilinear.worlds import TabularMDP, World
+from coherl.bilinear.worlds import Form, Problem, TabularMDP, World
 
 __all__ = [
     "MODELS",

@@ -42,27 +42,25 @@ def bilin_ucb(
     rng: np.random.Generator,
     radius: float | None = None,
 ) -> Iterator[Iteration]:
-    """Yields each iteration. The `best` of the last one is the answer.
+    """Yields each of T `iterations`, of m = `batch_size` trajectories. The `best` of the last one is the answer.
 
     It ends early if no hypothesis is feasible, which the last `feasible.size` of 0 shows.
-
-    Args:
-        iterations: T.
-        batch_size: m, the trajectories sampled in an iteration.
-        radius: R; by default, `default_radius`.
     """
-    _require_budget(hypotheses, iterations, batch_size)
-    radius = default_radius(hypotheses, iterations, batch_size) if radius is None else radius
-    require(
-        1e-100 <= radius <= 1e100,
-        f"The radius must be a positive number from 1e-100 to 1e100, not {radius}.",
-    )
-
+    default = default_radius(hypotheses, iterations, batch_size)  # which also checks T and m
+    radius = default if radius is None else radius
+    require(1e-100 <= radius <= 1e100, f"The radius must be from 1e-100 to 1e100, not {radius}.")
     feasible = hypotheses.confidence_set(radius)
     returns = defaultdict(list)
+    group_size, spare = divmod(batch_size, groups(hypotheses))
     for t in range(iterations):
         f, claimed_value = feasible.optimistic()
-        batches, sampled_value = _collect(hypotheses, environment, f, batch_size, rng)
+        greedy = partial(hypotheses.policy, f)
+        batches = play(environment, greedy, hypotheses.horizon, group_size + spare, rng)
+        sampled_value = float(sum(batch.reward.mean() for batch in batches))
+        if hypotheses.estimation_policy is not None:
+            for h in range(hypotheses.horizon):
+                policy = _deviating(greedy, hypotheses.estimation_policy, h, rng)
+                batches[h] = play(environment, policy, h + 1, group_size, rng)[h]
         feasible = feasible.updated(f, batches)
         returns[f].append(sampled_value)
         best = max(returns, key=lambda g: fmean(returns[g]))
@@ -78,10 +76,13 @@ def default_radius(hypotheses: HypothesisClass, iterations: int, batch_size: int
     chi-square (Laurent and Massart 2000), here with a union over steps. Only the truth has to stay, so the size of
     the class does not enter.
     """
-    _require_budget(hypotheses, iterations, batch_size)
+    least = groups(hypotheses)
+    most = least * (limits.MAX_TRANSITIONS // hypotheses.horizon)
+    require(least <= batch_size <= most, f"This class needs a batch size from {least} to {most:,}.")
+    require(iterations >= 1, f"The number of iterations must be at least 1, not {iterations}.")
     log_odds = math.log(hypotheses.horizon / FAILURE_PROBABILITY)
     chi_square = iterations + 2 * math.sqrt(iterations * log_odds) + 2 * log_odds
-    radius = hypotheses.noise * math.sqrt(chi_square / (batch_size // groups(hypotheses)))
+    radius = hypotheses.noise * math.sqrt(chi_square / (batch_size // least))
     return max(radius, 1e-9)  # without noise there is still rounding
 
 
@@ -99,46 +100,16 @@ def play(
     return batches
 
 
-def _collect(
-    hypotheses: HypothesisClass,
-    environment: Environment,
-    f: Hypothesis,
-    batch_size: int,
-    rng: np.random.Generator,
-) -> tuple[list[Batch], float]:
-    """A batch for each step, and the mean return of f's greedy policy, from `batch_size` trajectories in all."""
-    horizon, estimation_policy = hypotheses.horizon, hypotheses.estimation_policy
-    greedy = partial(hypotheses.policy, f)
-    group_size, spare = divmod(batch_size, groups(hypotheses))
-    batches = play(environment, greedy, horizon, group_size + spare, rng)
-    mean_return = float(sum(batch.reward.mean() for batch in batches))
-    if estimation_policy is None:
-        return batches, mean_return
-
-    def deviating(at: int, h: int, states: np.ndarray) -> np.ndarray:
+def _deviating(greedy: Policy, estimation: Policy, at: int, rng: np.random.Generator) -> Policy:
+    def policy(h: int, states: np.ndarray) -> np.ndarray:
         if h < at:
             return greedy(h, states)
-        thresholds = estimation_policy(h, states).cumsum(axis=1)[:, :-1]
+        thresholds = estimation(h, states).cumsum(axis=1)[:, :-1]
         return (rng.random((len(states), 1)) >= thresholds).sum(axis=1)
 
-    return [
-        play(environment, partial(deviating, h), h + 1, group_size, rng)[h] for h in range(horizon)
-    ], mean_return
+    return policy
 
 
 def groups(hypotheses: HypothesisClass) -> int:
     """An estimation policy needs trajectories of its own for each step, beside those that measure the return."""
     return 1 if hypotheses.estimation_policy is None else hypotheses.horizon + 1
-
-
-def _require_budget(hypotheses: HypothesisClass, iterations: int, batch_size: int) -> None:
-    require(
-        1 <= iterations <= limits.MAX_ITERATIONS,
-        f"The number of iterations must be from 1 to {limits.MAX_ITERATIONS:,}, not {iterations:,}.",
-    )
-    least = groups(hypotheses)
-    most = least * (limits.MAX_TRANSITIONS // hypotheses.horizon)
-    require(
-        least <= batch_size <= most,
-        f"The batch size for this class must be from {least} to {most:,} trajectories, not {batch_size:,}.",
-    )

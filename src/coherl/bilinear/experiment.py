@@ -11,7 +11,7 @@ import numpy as np
 from coherl import dimension
 from coherl.bilinear.algorithm import bilin_ucb, default_radius
 from coherl.bilinear.interface import Hypothesis
-from coherl.bilinear.problem import Problem
+from coherl.bilinear.worlds import Problem
 
 LEARNER_STREAM = 3  # models draw from streams 1 and 2 of the same seed
 RIDGE = 0.01  # lambda, as a share of the first embedding's largest squared norm
@@ -38,22 +38,12 @@ class Record:
 class Result:
     best: Hypothesis
     optimal_value: float
+    policy_value: float
     random_policy_value: float
+    trajectories: int
     radius: float
+    infeasible: bool  # whether the data ruled out every hypothesis
     history: tuple[Record, ...] = field(repr=False)
-
-    @property
-    def policy_value(self) -> float:
-        return self.history[-1].best_value
-
-    @property
-    def trajectories(self) -> int:
-        return self.history[-1].trajectories
-
-    @property
-    def infeasible(self) -> bool:
-        """Whether the data ruled out every hypothesis."""
-        return self.history[-1].feasible == 0
 
     @property
     def gap_closed(self) -> float:
@@ -62,9 +52,8 @@ class Result:
     def share_of_gap(self, value: float) -> float:
         """0 at a random policy's value, and 1 at the optimum, also where the two are the same."""
         gap = self.optimal_value - self.random_policy_value
-        if gap > 1e-12 * abs(self.optimal_value):
-            return 1 - (self.optimal_value - value) / gap
-        return 1.0
+        is_open = gap > 1e-12 * abs(self.optimal_value)
+        return 1 - (self.optimal_value - value) / gap if is_open else 1.0
 
     def summary(self) -> dict[str, Any]:
         values = ("optimal_value", "policy_value", "random_policy_value", "gap_closed")
@@ -113,8 +102,9 @@ def run(
         )
         history.append(record)
         on_iteration(record)
-    optimal, random = world.optimal_value(), world.random_policy_value()
-    return Result(step.best, optimal, random, radius, tuple(history))
+    values = world.optimal_value(), record.best_value, world.random_policy_value()
+    infeasible = not step.feasible.size
+    return Result(step.best, *values, step.trajectories, radius, infeasible, tuple(history))
 
 
 def coverage(embeddings: Iterator[np.ndarray]) -> Iterator[tuple[float, float]]:

@@ -16,10 +16,7 @@ class FiniteClass(HypothesisClass):
     def __init__(self, claimed_values: np.ndarray, horizon: int, noise: float) -> None:
         """`claimed_values` [F] is V_f at the start, in the mean over first states."""
         limits.require_searchable(len(claimed_values))
-        require(
-            np.isfinite(claimed_values).all(),
-            "A hypothesis claims a value that is NaN or infinite.",
-        )
+        require(np.isfinite(claimed_values).all(), "A hypothesis claims a NaN or infinite value.")
         self.claimed_values, self.horizon, self.noise = claimed_values, horizon, noise
 
     def __len__(self) -> int:
@@ -62,10 +59,8 @@ class Survivors:
     def _means(self, f: int, batch: Batch) -> np.ndarray:
         parts = limits.chunks(self.members, self.source.entries_per_hypothesis(batch))
         means = np.hstack([self.source.discrepancy(f, part, batch) for part in parts])
-        require(
-            means.shape == self.members.shape and np.isfinite(means).all(),
-            f"The discrepancy must give one finite number for each hypothesis, and at step {batch.h} it did not.",
-        )
+        is_valid = means.shape == self.members.shape and np.isfinite(means).all()
+        require(is_valid, "The discrepancy must give one finite number for each hypothesis.")
         return means
 
 

@@ -11,9 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 
 Hypothesis = Any  # hashable: an index into a finite class, or a tuple of weights
-Policy = Callable[[int, np.ndarray], np.ndarray]  # (h, states [n, ...]) -> actions [n, ...]
-# (h, states [n, ...]) -> probabilities [n, A]
-RandomPolicy = Callable[[int, np.ndarray], np.ndarray]
+# (h, states [n, ...]) -> actions [n, ...]; for an estimation policy, probabilities [n, A]
+Policy = Callable[[int, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -22,9 +21,7 @@ class Environment:
 
     reset: Callable[[int, np.random.Generator], np.ndarray]  # (n, rng) -> first states
     # (h, states, actions, rng) -> (rewards, next states)
-    step: Callable[
-        [int, np.ndarray, np.ndarray, np.random.Generator], tuple[np.ndarray, np.ndarray]
-    ]
+    step: Callable[..., tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,7 @@ class HypothesisClass(ABC):
     # It sets the default radius.
     noise: float
     # Chooses the action at the step being measured, after the greedy policy has led there. None: greedy too.
-    estimation_policy: RandomPolicy | None = None
+    estimation_policy: Policy | None = None
 
     @abstractmethod
     def q(

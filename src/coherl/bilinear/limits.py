@@ -12,32 +12,24 @@ MAX_HYPOTHESES = 1_000_000
 MAX_Q_VALUES = 250_000_000
 MAX_ARRAY_ENTRIES = 40_000_000  # 320 MB
 MAX_HORIZON = 100
-MAX_ITERATIONS = 10_000
 MAX_TRANSITIONS = 10_000_000  # held at once
 CHUNK_ENTRIES = 1 << 21
 
 
 def require_searchable(hypotheses: int, q_values_each: int = 1) -> None:
     require(hypotheses >= 1, "The class has no hypotheses. Give it at least one.")
-    count = f"{hypotheses:,}" if hypotheses < 10**15 else f"about 10^{math.log10(hypotheses):.0f}"
-    require(
-        hypotheses <= MAX_HYPOTHESES,
-        f"The class has {count} hypotheses, and the exact search takes at most {MAX_HYPOTHESES:,}. "
-        "Use a smaller class.",
-    )
+    require(hypotheses <= MAX_HYPOTHESES, f"Use at most {MAX_HYPOTHESES:,} hypotheses.")
     require(
         hypotheses * q_values_each <= MAX_Q_VALUES,
-        f"The class has {hypotheses * q_values_each:,} Q-values (hypotheses x steps x states x actions), and the "
-        f"exact search takes at most {MAX_Q_VALUES:,}. Lower one of the four.",
+        f"Hypotheses x steps x states x actions may be at most {MAX_Q_VALUES:,}. Lower one of the four.",
     )
 
 
-def require_fits(what: str, **axes: int) -> None:
-    entries = math.prod(axes.values())
+def require_fits(*shapes: tuple[int, ...]) -> None:
+    shape = max(shapes, key=math.prod)
     require(
-        entries <= MAX_ARRAY_ENTRIES,
-        f"{what} would hold {entries:,} numbers ({' x '.join(axes).replace('_', ' ')}), and the limit is "
-        f"{MAX_ARRAY_ENTRIES:,}. Lower one of these.",
+        math.prod(shape) <= MAX_ARRAY_ENTRIES,
+        f"This needs an array of shape {shape}, and the limit is {MAX_ARRAY_ENTRIES:,} numbers. Use smaller sizes.",
     )
 
 

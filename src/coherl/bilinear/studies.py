@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from coherl.bilinear import experiment
-from coherl.bilinear.algorithm import groups
+from coherl.bilinear import experiment, limits
+from coherl.bilinear.algorithm import groups, play
 from coherl.bilinear.models import MODELS, make
-from coherl.bilinear.problem import Problem
-from coherl.bilinear.trajectory_tree import trajectory_tree
+from coherl.bilinear.worlds import Problem
 from coherl.support import progress
 
 Row = dict[str, Any]
@@ -53,10 +52,29 @@ def run(study: str, seeds: range) -> list[Row]:
 
 def least_budget(succeeds: Callable[[int], bool], *, at_least: int = 1) -> int | None:
     """Where `succeeds` turns true among BUDGETS, by bisection; None if it fails at the largest."""
-    index = bisect.bisect_left(
-        BUDGETS, True, key=lambda budget: budget >= at_least and succeeds(budget)
-    )
+    index = bisect.bisect_left(BUDGETS, True, key=lambda size: size >= at_least and succeeds(size))
     return BUDGETS[index] if index < len(BUDGETS) else None
+
+
+def trajectory_tree(problem: Problem, episodes: int, rng: np.random.Generator) -> int:
+    """The best of a `DiscreteClass` by importance sampling from random play (Kearns, Mansour and Ng 2000)."""
+    hypotheses: Any = problem.hypotheses
+    actions, environment = hypotheses.actions, problem.world.environment()
+
+    def at_random(h: int, states: np.ndarray) -> np.ndarray:
+        return rng.integers(actions, size=len(states))
+
+    batches = play(environment, at_random, hypotheses.horizon, episodes, rng)
+    # The others add nothing.
+    rewarded = np.flatnonzero(np.any([batch.reward for batch in batches], axis=0))
+    estimates = np.zeros(len(hypotheses))
+    for part in limits.chunks(np.arange(len(hypotheses)), max(len(rewarded), 1) * actions):
+        weight = np.ones((len(part), len(rewarded))) / episodes
+        for batch in batches:
+            greedy = hypotheses.action_values(part, batch.h, batch.state[rewarded]).argmax(axis=2)
+            weight *= actions * (greedy == batch.action[rewarded])
+            estimates[part] += weight @ batch.reward[rewarded]
+    return int(estimates.argmax())
 
 
 def _make(model: str, seed: int, **sizes: int) -> Problem:
@@ -112,11 +130,10 @@ def _needed_on_lock(seed: int, method: str, horizon: int) -> int | None:
     lock = make("combination-lock", seed, horizon=horizon)
     if method == "BiLin-UCB":
         return _needed_by_bilin_ucb(lock, seed, lock.iterations)
-    hypotheses: Any = lock.hypotheses
 
     def succeeds(episodes: int) -> bool:  # only the true combination is worth anything
         rng = np.random.default_rng([seed, experiment.LEARNER_STREAM])
-        return trajectory_tree(hypotheses, lock.world.environment(), episodes, rng) == lock.truth
+        return trajectory_tree(lock, episodes, rng) == lock.truth
 
     return least_budget(succeeds)
 

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from coherl.bilinear import limits
-from coherl.bilinear.interface import Batch, Environment, Policy, RandomPolicy
+from coherl.bilinear.interface import Batch, Environment, Hypothesis, HypothesisClass, Policy
 from coherl.errors import require
 
 MAX_SAVED_TRANSITIONS = 4_000_000  # a larger table is saved as its two factors
@@ -30,14 +31,40 @@ class World(ABC):
     def random_policy_value(self) -> float: ...
 
     @abstractmethod
-    def exact_batch(
-        self, policy: Policy, h: int, estimation_policy: RandomPolicy | None = None
-    ) -> Batch:
+    def exact_batch(self, policy: Policy, h: int, estimation_policy: Policy | None = None) -> Batch:
         """Transitions at step h, weighted so that the mean of a discrepancy over them is its expectation."""
 
     @abstractmethod
     def arrays(self, policy: Policy) -> dict[str, np.ndarray]:
         """The model and a policy, enough to recompute the three values."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """The two maps of the definition, each from a hypothesis to [H, d]. They may depend on the true model."""
+
+    w: Callable[[Hypothesis], np.ndarray]
+    phi: Callable[[Hypothesis], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A class together with the truth that it is tested on. The learner never gets one of these."""
+
+    hypotheses: HypothesisClass
+    world: World
+    truth: Hypothesis  # f*; None if the class does not hold it
+    dimension: int  # d
+    form: Form | None = None
+    iterations: int = 30  # the default T
+    batch_size: int = 10_000  # the default m
+
+    def __post_init__(self) -> None:
+        ours, theirs = self.hypotheses.horizon, self.world.horizon
+        require(ours == theirs, f"The class has a horizon of {ours}, and the world of {theirs}.")
+
+    def policy(self, f: Hypothesis) -> Policy:
+        return partial(self.hypotheses.policy, f)
 
 
 @dataclass(frozen=True)
@@ -63,14 +90,11 @@ class TabularMDP(World):
         )
         for name in ("mixing", "emission", "initial"):
             rows = getattr(self, name)
-            require(
-                (rows >= 0).all() and np.allclose(rows.sum(axis=-1), 1),
-                f"`{name}` must hold probabilities that sum to 1 along its last axis.",
-            )
+            is_valid = (rows >= 0).all() and np.allclose(rows.sum(axis=-1), 1)
+            require(is_valid, f"`{name}` must hold probabilities that sum to 1 on its last axis.")
 
     def environment(self) -> Environment:
-        first = _Sampler(self.initial)
-        mixing, emission = _Sampler(self.mixing), _Sampler(self.emission)
+        first, mixing, emission = map(_Sampler, (self.initial, self.mixing, self.emission))
 
         def step(
             h: int, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator
@@ -102,14 +126,12 @@ class TabularMDP(World):
     def random_policy_value(self) -> float:
         return self._value_of_choosing(np.mean)
 
-    def exact_batch(
-        self, policy: Policy, h: int, estimation_policy: RandomPolicy | None = None
-    ) -> Batch:
+    def exact_batch(self, policy: Policy, h: int, estimation_policy: Policy | None = None) -> Batch:
         pairs = self.occupancy(policy)[h]
         if estimation_policy is not None:
             pairs = pairs.sum(axis=1, keepdims=True) * estimation_policy(h, self._states)
         states, actions = np.nonzero(pairs)
-        limits.require_fits("The exact transitions", visited_pairs=len(states), states=len(pairs))
+        limits.require_fits((len(states), len(pairs)))
         joint = pairs[states, actions, None] * self.mixing[states, actions] @ self.emission
         rows, next_states = np.nonzero(joint)
         states, actions = states[rows], actions[rows]

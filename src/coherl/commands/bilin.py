@@ -1,16 +1,20 @@
 """Run BiLin-UCB on a model, check that the model is a bilinear class, or run a study over seeds."""
 
 import argparse
-import json
+import contextlib
+import dataclasses
 import sys
 from pathlib import Path
 from typing import Any
 
+from coherl import __version__
 from coherl.commands import flags
-from coherl.errors import require
+from coherl.errors import UserError
+from coherl.support import files
+from coherl.support.messages import log
 
+FORMAT_VERSION = 1
 STUDY_SEEDS = 10
-MAX_SEEDS = 10_000
 MODELS = (
     "linear-bandit, linear-bellman-complete, linear-mixture, linear-mdp, block-mdp, factored-mdp, lqr or "
     "combination-lock"
@@ -24,6 +28,17 @@ SIZES = {
 }
 OPTIONS = (*SIZES, "continuous")
 LEARNER = ("iterations", "batch_size", "radius")
+# heading: field of a record
+_COLUMNS = {
+    "iteration": "iteration",
+    "trajectories": "trajectories",
+    "claimed": "claimed_value",
+    "sampled": "sampled_value",
+    "feasible": "feasible",
+    "exact": "value",
+    "potential": "potential",
+    "info_gain": "information_gain",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,31 +64,79 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from coherl import bilinear
-    from coherl.bilinear import jobs
 
-    out = None if args.out is None else Path(args.out).expanduser()
     if args.study:
         _refuse(args, (*OPTIONS, *LEARNER, "check"), "--study")
-        seeds = args.seeds or STUDY_SEEDS
-        require(seeds <= MAX_SEEDS, f"A study takes at most {MAX_SEEDS:,} seeds. Lower --seeds.")
-        result = jobs.study(args.study, range(args.seed, args.seed + seeds), out)
-        print(json.dumps(result, allow_nan=False) if args.json else jobs.as_table(result["rows"]))
-        return 0
-
-    _refuse(args, ("seeds",), "--model")
-    sizes = _given(args, OPTIONS)
+    else:
+        _refuse(args, ("seeds",), "--model")
     if args.check:
         _refuse(args, (*LEARNER, "out", "continuous"), "--check")
-        check = bilinear.check(bilinear.make(args.model, args.seed, **sizes))
-        flags.show(check.summary(), args)
+        check = bilinear.check(bilinear.make(args.model, args.seed, **_given(args, OPTIONS)))
+        flags.show(dataclasses.asdict(check), args)
         return 0 if check.passed else 1
 
-    stream = sys.stderr if args.json else sys.stdout
-    result = jobs.learn(args.model, args.seed, sizes, _given(args, LEARNER), out, stream)
-    if not args.json:
+    out = None if args.out is None else Path(args.out).expanduser()
+    with files.new_folder(out) if out else contextlib.nullcontext() as folder:
+        result = _study(args, folder) if args.study else _learn(args, folder)
+        if folder:
+            header = {"format_version": FORMAT_VERSION, "coherl": __version__}
+            files.write_json(folder / "result.json", header | result)
+    if args.json:
+        flags.show(result, args)
+    elif args.study:
+        import pandas as pd
+
+        table = pd.DataFrame(result["rows"], dtype=object).drop(columns="trials")
+        print(table.map(_cell).to_string(index=False))
+    else:
         del result["history"], result["options"]
-    flags.show(result, args)
+        flags.show(result, args)
     return 0
+
+
+def _learn(args: argparse.Namespace, folder: Path | None) -> dict[str, Any]:
+    import numpy as np
+
+    from coherl import bilinear
+
+    stream = sys.stderr if args.json else sys.stdout
+
+    def show(record: bilinear.Record) -> None:
+        if record.iteration == 0:
+            print(*(f"{heading:>12}" for heading in _COLUMNS), file=stream)
+        cells = (_cell(getattr(record, name)) for name in _COLUMNS.values())
+        print(*(f"{cell:>12}" for cell in cells), file=stream, flush=True)
+
+    problem = bilinear.make(args.model, args.seed, **_given(args, OPTIONS))
+    result = bilinear.run(problem, seed=args.seed, on_iteration=show, **_given(args, LEARNER))
+    print(file=stream)
+    if result.infeasible:
+        log.info("No hypothesis is feasible: the class lacks the truth, or --radius is too small.")
+    if folder:
+        from coherl.bilinear import plots  # Matplotlib takes longer to load than most runs take
+
+        arrays: dict[str, Any] = problem.world.arrays(problem.policy(result.best))
+        np.save(folder / "policy.npy", arrays.pop("policy"))
+        np.savez_compressed(folder / "model.npz", horizon=problem.world.horizon, **arrays)
+        plots.plot_run(result, f"{args.model}, seed {args.seed}", folder)
+    summary = {"model": args.model, "seed": args.seed, "options": _given(args, OPTIONS + LEARNER)}
+    return summary | {"dimension": problem.dimension} | result.summary()
+
+
+def _study(args: argparse.Namespace, folder: Path | None) -> dict[str, Any]:
+    from coherl.bilinear import plots, studies
+
+    seeds = range(args.seed, args.seed + (args.seeds or STUDY_SEEDS))
+    rows = studies.run(args.study, seeds)
+    if folder:
+        plots.plot_study(args.study, rows, folder)
+    return {"study": args.study, "seeds": list(seeds), "rows": rows}
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3f}" if abs(value) < 1e6 else f"{value:.3g}"
+    return f"{value:,}" if isinstance(value, int) else value or "-"
 
 
 def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
@@ -82,5 +145,5 @@ def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _refuse(args: argparse.Namespace, names: tuple[str, ...], beside: str) -> None:
-    given = _given(args, names)
-    require(not given, f"--{next(iter(given), '')} does not go with {beside}. Leave it out.")
+    for name in _given(args, names):
+        raise UserError(f"--{name} does not go with {beside}. Leave it out.")

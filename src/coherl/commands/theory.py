@@ -1,16 +1,29 @@
 """Reproduce the paper's tabular experiments, or run them on your own Markov chain."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any
 
+from coherl import __version__
 from coherl.commands import flags
+from coherl.errors import require
+from coherl.support import files
+from coherl.support.messages import log
 
+FORMAT_VERSION = 1
 _ACTIONS = {
     "graphs": "Figures 2 and 7: successor features on seven graphs",
     "four-rooms": "Figure 3: four representations of four rooms",
     "bound": "Theorem 1 against many trials",
     "analyze": "risks, bounds and the best k on your own chain",
+}
+# In the order of the experiment's contents, with the record last.
+_FILES = {
+    "graphs": ["spectra.csv", "risks.csv", "figure2.png", "figure7.png", "graphs.json"],
+    "four-rooms": ["four_rooms.csv", "figure3.png", "four_rooms.json"],
+    "bound": ["bound.csv", "bound_trials.csv", "bound.png", "bound.json"],
+    "analyze": ["analysis.csv", "analysis.png", "analysis.json"],
 }
 _FIGURE_3 = ["successor", "krylov", "bisimulation", "random"]
 _CHAIN = (
@@ -75,11 +88,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from coherl.theory import jobs
+    from coherl.theory import experiments, montecarlo
 
     ours = ("command_function", "json", "out")
     settings = {name: value for name, value in vars(args).items() if name not in ours}
-    summary = jobs.run(settings, Path(args.out).expanduser())
+    out, names = Path(args.out).expanduser(), _FILES[args.action]
+    nearest = next(folder for folder in (out, *out.resolve().parents) if folder.exists())
+    require(nearest.is_dir() and os.access(nearest, os.W_OK), f"Cannot write into {nearest}.")
+    require(args.sigma is None or args.labels == "gaussian", "--sigma goes with --labels gaussian.")
+    recorded, written = dict(settings), {os.path.realpath(out / name) for name in names}
+    for flag in filter(settings.get, ("chain", "policy", "rewards", "sampling", "features")):
+        paths = settings[flag] if flag == "features" else [settings[flag]]
+        for path in map(os.path.expanduser, paths):
+            require(os.path.realpath(path) not in written, f"{path} is an input. Change --out.")
+        # Results get shared, and the folders of their inputs can name the user.
+        short = [Path(path).name for path in paths]
+        recorded[flag] = short if flag == "features" else short[0]
+
+    experiment = {"graphs": experiments.graphs, "bound": experiments.check_bound}
+    settings["sigma"] = montecarlo.SIGMA if args.sigma is None else args.sigma
+    contents, summary, k = experiment.get(args.action, experiments.compare)(settings)
+    record = {"format_version": FORMAT_VERSION, "coherl": __version__}
+    record |= {"settings": recorded | {"k": k} if k else recorded, "summary": summary}
+    out.mkdir(parents=True, exist_ok=True)
+    for name, content in zip(names[:-1], contents, strict=True):
+        files.write_atomic(out / name, content)
+    files.write_json(out / names[-1], record)
+    log.info(f"Wrote {', '.join(names)} in {out}.")
     if args.json or args.action == "bound":
         flags.show(summary, args)
         return

@@ -55,14 +55,12 @@ def _untied(vectors: np.ndarray) -> Basis:
 
 def tabular(states: int) -> Basis:
     """One feature for each state. At k < S, only the first k states have one."""
-    checks.require_states(states)
-    checks.require_dense(states, "The tabular representation")
+    checks.require_count(states, "The number of tabular features", checks.MAX_DENSE_STATES)
     return _untied(np.eye(states))
 
 
 def random_features(states: int, k: int | None = None, *, seed: Any = 0) -> Basis:
     """Independent Gaussian features. A larger k extends those of a smaller one."""
-    checks.require_states(states)
     draws = np.random.default_rng(seed).standard_normal((checks.feature_count(k, states), states))
     return _untied(linalg.qr(draws.T, mode="economic")[0])
 
@@ -91,12 +89,8 @@ def features(matrix: Any, *, cutoff: float | None = None) -> Basis:
     [1.0, 3.0]
     """
     array = checks.real_array(matrix, "features", may_be_sparse=True)
-    require(
-        array.ndim == 2 and min(array.shape),
-        f"Features must be a [states, k] matrix, not of shape {array.shape}.",
-    )
+    require(array.ndim == 2, f"Features must be a [states, k] matrix, not of shape {array.shape}.")
     dimension.require_cutoff(cutoff)
-    checks.require_states(array.shape[0])
     checks.feature_count(array.shape[1], array.shape[0])
     array = array.toarray() if sparse.issparse(array) else array
     spectrum = dimension.spectrum(dimension.row_blocks(array))
@@ -125,32 +119,26 @@ def from_svd(vectors: np.ndarray, values: np.ndarray, tied: np.ndarray, k: int) 
     chosen = np.empty((len(vectors), k))
     # A unit vector has an entry 100 times as large, so none is missed.
     tolerance = 0.01 / np.sqrt(len(vectors))
-    start = 0
-    for stop in [*(np.flatnonzero(~tied[:-1]) + 1), len(values)]:
-        if start < k:
-            subspace, wanted = vectors[:, start:stop], min(stop, k) - start
-            rotation = orthonormalize(subspace.T, tolerance, wanted)[0]
-            chosen[:, start : start + wanted] = subspace @ rotation
-        start = stop
+    for members in np.split(np.arange(len(values)), np.flatnonzero(~tied[:-1]) + 1):
+        if wanted := np.count_nonzero(members < k):
+            subspace = vectors[:, members[0] : members[-1] + 1]
+            rotation, _ = orthonormalize(subspace.T, tolerance, int(wanted))
+            chosen[:, members[:wanted]] = subspace @ rotation
     return Basis(chosen, tied[:k], values[:k])
 
 
-def orthonormalize(
-    columns: np.ndarray, tolerance: float, limit: int | None = None
-) -> tuple[np.ndarray, np.ndarray]:
+def orthonormalize(columns: np.ndarray, tolerance: float, limit: int = 0) -> tuple[np.ndarray, ...]:
     """Gram-Schmidt on [N, K] from the left, skipping each column within `tolerance` of the span so far.
 
-    Returns:
-        The basis [N, R], with R at most `limit`, and [K] whether each column was kept.
+    Returns the basis [N, R], with R at most `limit` if one is given, and [K] whether each column was kept.
     """
     rows = np.empty((limit or min(columns.shape), len(columns)))
     kept, found = np.zeros(columns.shape[1], bool), 0
     for index in np.flatnonzero(np.linalg.norm(columns, axis=0) > tolerance):
-        if _extend(rows, found, columns[:, index], tolerance):
-            kept[index] = True
-            found += 1
-            if found == len(rows):
-                break
+        kept[index] = _extend(rows, found, columns[:, index], tolerance)
+        found += kept[index]
+        if found == len(rows):
+            break
     return rows[:found].T, kept
 
 

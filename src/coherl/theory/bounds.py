@@ -81,7 +81,7 @@ def theorem2(
     checks.require_sigma(sigma)
     require(0 < delta < 1, f"delta must lie between 0 and 1, not {delta}.")
     basis = bases.as_basis(representation)
-    best = Projection.of(basis, values, sampling)
+    best = Projection(basis, values, sampling)
     c = np.log(3) - np.log(delta)  # 3 / delta may overflow
     d = basis.d_eff / (basis.states * best.nu.min())
     min_samples = np.ceil(8 * d * (np.log(2 * basis.k) + c))
@@ -99,7 +99,7 @@ def heuristic(representation: Any, values: Any, n: int) -> Heuristic:
     """The "theoretical excess risk" of Figures 2 and 7."""
     checks.require_count(n, "n")
     basis = bases.as_basis(representation)
-    best = Projection.of(basis, values, None)
+    best = Projection(basis, values)
     return Heuristic(best.approximation, basis.d_eff / n, basis.d_eff * best.worst / float(n) ** 2)
 
 

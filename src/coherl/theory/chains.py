@@ -9,10 +9,11 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.linalg import spsolve
 
-from coherl.errors import UserError, require, suggest
+from coherl.errors import UserError, require
 from coherl.theory import checks
 
 GAMMA = 0.99
+MAX_TRANSITIONS = 20_000_000
 REWARDS = ("one_hot", "all_ones", "gaussian")
 
 
@@ -39,11 +40,8 @@ class Chain:
     layout: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        require(0 <= self.gamma < 1, f"gamma must lie in [0, 1), not {self.gamma}.")
-        require(
-            self.gamma <= 1 - 1e-12,
-            f"At gamma = {self.gamma}, rounding decides the values. Choose one of at most 1 - 1e-12.",
-        )
+        # Nearer to 1, rounding decides the values.
+        require(0 <= self.gamma <= 1 - 1e-12, "gamma must lie between 0 and 1 - 1e-12.")
 
     @property
     def states(self) -> int:
@@ -52,16 +50,17 @@ class Chain:
     def with_rewards(self, rewards: Any, *, seed: Any = 0) -> "Chain":
         """This chain with a reward vector [S], or one of appendix C.1's: `one_hot`, `all_ones` or `gaussian`."""
         if isinstance(rewards, str):
-            rewards = _named_rewards(rewards, self.states, seed)
-        return dataclasses.replace(
-            self, rewards=checks.per_state(rewards, self.states, "rewards"), random_rewards=None
-        )
+            require(rewards in REWARDS, f"Unknown rewards {rewards!r}. Choose from {REWARDS}.")
+            draws = np.random.default_rng(seed).standard_normal(self.states)
+            one_hot = np.arange(self.states) == self.states - 1
+            kinds = (one_hot, np.ones(self.states), draws / np.abs(draws).max())
+            rewards = kinds[REWARDS.index(rewards)]
+        vector = checks.per_state(rewards, self.states, "rewards")
+        return dataclasses.replace(self, rewards=vector, random_rewards=None)
 
     def required_rewards(self) -> np.ndarray:
         if self.rewards is None:
-            raise UserError(
-                "This chain has no rewards. Give it some, for example with chain.with_rewards('gaussian')."
-            )
+            raise UserError("This chain has no rewards. Try chain.with_rewards('gaussian').")
         return self.rewards
 
     @functools.cached_property
@@ -72,12 +71,8 @@ class Chain:
     @functools.cached_property
     def outcomes(self) -> Outcomes:
         matrix = self.transitions
-        return self.random_rewards or Outcomes(
-            matrix.indptr,
-            matrix.data,
-            matrix.indices,
-            np.repeat(self.required_rewards(), np.diff(matrix.indptr)),
-        )
+        rewards = np.repeat(self.required_rewards(), np.diff(matrix.indptr))
+        return self.random_rewards or Outcomes(matrix.indptr, matrix.data, matrix.indices, rewards)
 
     @property
     def return_sigma(self) -> float:
@@ -92,10 +87,8 @@ def from_matrix(transitions: Any, *, rewards: Any = None, gamma: float = GAMMA) 
     [1.0, 2.0]
     """
     matrix = checks.real_array(transitions, "transition matrix", may_be_sparse=True)
-    require(
-        matrix.ndim == 2 and matrix.shape[0] == matrix.shape[1],
-        f"The transition matrix must be square, with a row and a column for each state, not of shape {matrix.shape}.",
-    )
+    is_square = matrix.ndim == 2 and matrix.shape[0] == matrix.shape[1]
+    require(is_square, f"The transition matrix must be square, not of shape {matrix.shape}.")
     checks.require_states(matrix.shape[0])
     chain = Chain(stochastic_rows(matrix, "transition matrix"), gamma)
     return chain if rewards is None else chain.with_rewards(rewards)
@@ -104,49 +97,20 @@ def from_matrix(transitions: Any, *, rewards: Any = None, gamma: float = GAMMA) 
 def stochastic_rows(matrix: Any, what: str) -> sparse.csr_array:
     """A sparse copy of a matrix whose rows are distributions, with their rounding divided out."""
     entries = matrix.nnz if sparse.issparse(matrix) else np.count_nonzero(matrix)
-    require(
-        entries <= checks.MAX_TRANSITIONS,
-        f"The {what} passes the limit of {checks.MAX_TRANSITIONS:,} non-zero entries.",
-    )
+    require(entries <= MAX_TRANSITIONS, f"The {what} has over {MAX_TRANSITIONS:,} non-zeros.")
     rows = sparse.csr_array(matrix, dtype=np.float64, copy=True)  # of the non-zero entries alone
     rows.sum_duplicates()
     rows.eliminate_zeros()
-
-    def name(row: int) -> str:
-        return f"Row {row} of the {what} (counting from 0)"
-
-    for wrong, cause in (
-        (~np.isfinite(rows.data), "NaN or an infinity"),
-        (rows.data < 0, "a negative probability"),
-    ):
-        if wrong.any():
-            entry = wrong.argmax()
-            row = int(np.searchsorted(rows.indptr, entry, side="right")) - 1
-            raise UserError(f"{name(row)} holds {cause}, in column {rows.indices[entry]}.")
-    sums = rows.sum(axis=1)
-    wrong = np.abs(sums - 1) > checks.SUM_TOLERANCE
-    if wrong.any():
-        row = int(wrong.argmax())
-        if np.abs(rows.sum(axis=0) - 1).max() <= checks.SUM_TOLERANCE:
-            fix = "Its columns do: transpose it."
-        elif sums[row]:
-            fix = "Divide each row by its sum."
-        else:
-            fix = "For a terminal state, put a 1 on the diagonal."
-        raise UserError(f"{name(row)} sums to {sums[row]:.9g}, not 1. {fix}")
+    sums, least = rows.sum(axis=1), rows.min(axis=1).toarray().ravel()
+    is_valid = (least >= 0) & (np.abs(sums - 1) <= checks.SUM_TOLERANCE)  # false for NaN too
+    row = is_valid.argmin()
+    require(
+        is_valid.all(),
+        f"Row {row} of the {what} (counting from 0) sums to {sums[row]:.9g}, and its least entry is {least[row]:g}. "
+        "Each row must hold probabilities that sum to 1; a terminal state has a 1 on the diagonal.",
+    )
     rows.data /= np.repeat(sums, np.diff(rows.indptr))
     return rows
-
-
-def _named_rewards(kind: str, states: int, seed: Any) -> np.ndarray:
-    require(
-        kind in REWARDS,
-        f"Unknown rewards {kind!r}. Choose from {', '.join(REWARDS)}.{suggest(kind, REWARDS)}",
-    )
-    if kind == "gaussian":
-        draws = np.random.default_rng(seed).standard_normal(states)
-        return draws / np.abs(draws).max()
-    return np.ones(states) if kind == "all_ones" else np.arange(states) == states - 1
 
 
 def suits_dense(matrix: sparse.csr_array) -> bool:

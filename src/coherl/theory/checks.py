@@ -8,7 +8,6 @@ from scipy import sparse
 from coherl.errors import UserError, require
 
 MAX_STATES = 100_000
-MAX_TRANSITIONS = 20_000_000  # non-zero entries of a transition matrix
 MAX_DENSE_STATES = 4096  # for anything that holds an S x S array
 MAX_FEATURE_ENTRIES = 10_000_000  # S x k, above MAX_DENSE_STATES
 MAX_SIZE = 1e150  # of noise and values, whose squares must fit in float64
@@ -21,19 +20,15 @@ def real_array(values: Any, what: str, *, may_be_sparse: bool = False) -> Any:
         array = values if may_be_sparse and sparse.issparse(values) else np.asarray(values)
     except ValueError as error:
         raise UserError(f"The rows of the {what} differ in length.") from error
-    require(
-        np.can_cast(array.dtype, np.float64), f"The {what} must be real numbers, not {array.dtype}."
-    )
+    require(np.can_cast(array.dtype, np.float64), f"The {what} must be real numbers.")
     return array
 
 
 def per_state(values: Any, states: int, what: str) -> np.ndarray:
     """A finite float64 copy [S] of a row or a column."""
     array = real_array(values, what)
-    require(
-        array.shape in ((states,), (states, 1), (1, states)),
-        f"The {what} must be one number for each of the {states:,} states, not an array of shape {array.shape}.",
-    )
+    shapes = (states,), (states, 1), (1, states)
+    require(array.shape in shapes, f"The {what} need a number for each of the {states:,} states.")
     vector = array.astype(np.float64).ravel()
     finite = np.isfinite(vector)
     require(finite.all(), f"The {what} hold NaN or an infinity at state {finite.argmin()}.")
@@ -45,43 +40,23 @@ def distribution(sampling: Any, states: int) -> np.ndarray:
     if sampling is None:
         return np.full(states, 1 / states)
     nu = per_state(sampling, states, "sampling probabilities")
-    require(
-        nu.min() > 0,
-        f"Every state needs a sampling probability above 0, but state {nu.argmin()} has {nu.min()}.",
-    )
-    require(
-        abs(nu.sum() - 1) <= SUM_TOLERANCE,
-        f"The sampling probabilities sum to {nu.sum():.9g}, not 1.",
-    )
+    require(nu.min() > 0, f"Every state must be sampled, but state {nu.argmin()} has {nu.min()}.")
+    require(abs(nu.sum() - 1) <= SUM_TOLERANCE, f"The probabilities sum to {nu.sum():.9g}, not 1.")
     return nu / nu.sum()
 
 
+def require_count(count: Any, name: str, most: float = np.inf) -> None:
+    is_count = isinstance(count, int | np.integer) and count >= 1
+    require(is_count, f"{name} must be a whole number of at least 1, not {count}.")
+    require(count <= most, f"{name} is {count:,}, and the limit is {most:,}.")
+
+
 def require_states(states: int) -> None:
-    require_count(states, "The number of states")
-    require(
-        states <= MAX_STATES, f"The chain has {states:,} states, and the limit is {MAX_STATES:,}."
-    )
-
-
-def require_dense(states: int, what: str) -> None:
-    require(
-        states <= MAX_DENSE_STATES,
-        f"{what} has a limit of {MAX_DENSE_STATES:,} states, not {states:,}.",
-    )
-
-
-def require_count(count: Any, name: str) -> None:
-    require(
-        isinstance(count, int | np.integer) and count >= 1,
-        f"{name} must be a whole number of at least 1, not {count}.",
-    )
+    require_count(states, "The number of states", MAX_STATES)
 
 
 def require_sigma(sigma: float) -> None:
-    require(
-        0 <= sigma <= MAX_SIZE,
-        f"The noise level sigma must be finite, from 0 to {MAX_SIZE:g}, not {sigma}.",
-    )
+    require(0 <= sigma <= MAX_SIZE, f"sigma must be finite, from 0 to {MAX_SIZE:g}, not {sigma}.")
 
 
 def most_features(states: int) -> int:
@@ -89,16 +64,8 @@ def most_features(states: int) -> int:
 
 
 def feature_count(k: int | None, states: int) -> int:
-    """`k`, or S for None, once it is known to be within the limits."""
+    """`k`, or S for None, once both are known to be within the limits."""
     k = states if k is None else k
-    require_count(k, "k")
-    require(
-        k <= states,
-        f"k is {k:,}, but there are only {states:,} states. Choose k of at most {states:,}.",
-    )
-    require(
-        k <= most_features(states),
-        f"{k:,} features of {states:,} states pass the limit of {MAX_FEATURE_ENTRIES:,} entries. "
-        f"Choose k of at most {most_features(states):,}.",
-    )
+    require_states(states)
+    require_count(k, f"With {states:,} states, k", most_features(states))
     return k

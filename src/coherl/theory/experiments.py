@@ -1,8 +1,8 @@
-"""The experiments behind `coherl theory`. Each returns tables, as they go into CSV files."""
+"""The experiments of `coherl theory`: from its flags to tables, figures and a summary."""
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,177 +11,148 @@ from scipy import special
 
 from coherl.errors import require
 from coherl.support import progress
-from coherl.theory import bases, bounds, metric, montecarlo, spectral
-from coherl.theory.bases import Basis
+from coherl.theory import bounds, checks, figures, inputs, montecarlo, reading, spectral, worlds
 from coherl.theory.chains import REWARDS, Chain
+from coherl.theory.inputs import Flags
 
 Columns = dict[str, np.ndarray]  # [K] each
+# The content of each file, the summary, and the k that was used.
+Outcome = tuple[list[str | bytes], dict[str, Any], int | list[int] | None]
 
-MAX_RUNS = 10_000
-MULTIPLES = (1, 3, 10)  # of the least n that meets Theorem 1's condition
-REPRESENTATIONS: dict[str, Callable[[Chain, int, Any], Basis]] = {
-    "successor": lambda chain, k, seed: spectral.successor(chain, k),
-    "krylov": lambda chain, k, seed: bases.krylov(chain, k),
-    "bisimulation": lambda chain, k, seed: metric.bisimulation(chain, k),
-    "random": lambda chain, k, seed: bases.random_features(chain.states, k, seed=seed),
-    "tabular": lambda chain, k, seed: bases.tabular(chain.states),
-}
+_BOUND_KS = (1, 5, 21)  # none cuts a tie on the tori
+_MULTIPLES = (1, 3, 10)  # of the least n that meets Theorem 1's condition
 _REWARD, _SAMPLE, _FEATURES = range(3)  # independent random streams
 
 
-@dataclasses.dataclass(frozen=True)
-class Protocol:
-    """How an experiment draws its data."""
-
-    runs: int
-    labels: str
-    sigma: float  # of Gaussian labels
-    seed: int
-
-    def __post_init__(self) -> None:
-        require(self.runs <= MAX_RUNS, f"Runs must be from 1 to {MAX_RUNS:,}, not {self.runs:,}.")
-
-    def rewarded(self, chain: Chain, rewards: str | None, run: int) -> Chain:
-        """The chain with its own rewards, for None, or with this run's draw of a named kind."""
-        return chain.with_rewards(rewards, seed=(self.seed, _REWARD, run)) if rewards else chain
-
-    def sample(self, chain: Chain, n: int, run: int, sampling: Any = None) -> montecarlo.Sample:
-        seed = (self.seed, _SAMPLE, run)
-        return montecarlo.sample(
-            chain, n, labels=self.labels, sigma=self.sigma, sampling=sampling, seed=seed
-        )
-
-    def noise_level(self, chain: Chain) -> float:
-        return self.sigma if self.labels == "gaussian" else chain.return_sigma
-
-
-def graphs(chains: Mapping[str, Chain], n: int, protocol: Protocol) -> list[pd.DataFrame]:
+def graphs(flags: Flags) -> Outcome:
     """Figures 2 and 7: the spectra for every k, and the risks for k up to n / 2 under each kind of reward."""
-    spectra, risks, total_runs = [], [], len(chains) * len(REWARDS) * protocol.runs
-    with progress.track("graphs", total_runs, "runs") as advance:
+    chains = {name: inputs.chain_of(name, flags) for name in worlds.GRAPHS}
+    n, spectra, risks, summary = flags["samples"], [], [], {}
+    with progress.track("graphs", len(chains) * len(REWARDS) * flags["runs"], "runs") as advance:
         for name, chain in chains.items():
-            montecarlo.require_affordable(chain, n, protocol.labels, total_runs)
             full = spectral.successor(chain)
             spectrum = {"k": full.k, "singular_value": full.singular_values, "d_eff": full.d_eff}
-            spectra.append(_table(graph=name, **spectrum, tied=full.tied))
+            spectra.append(pd.DataFrame({"graph": name, **spectrum, "tied": full.tied}))
             basis = full.top(min(max(n // 2, 1), chain.states))
             for rewards in REWARDS:
                 runs = []
-                for run in range(protocol.runs):
-                    task = protocol.rewarded(chain, rewards, run)
-                    risk = montecarlo.excess_risk(basis, task.values, protocol.sample(task, n, run))
+                for run in range(flags["runs"]):
+                    task = _rewarded(chain, rewards, flags, run)
+                    risk = montecarlo.excess_risk(basis, task.values, _sample(task, n, flags, run))
                     heuristic = bounds.heuristic(basis, task.values, n)
                     runs.append(_risk_columns(risk) | {"heuristic": heuristic.total})
                     advance(1)
-                risks.append(
-                    _table(
-                        graph=name, rewards=rewards, k=basis.k, tied=basis.tied, **_medians(runs)
-                    )
-                )
-    return [pd.concat(spectra, ignore_index=True), pd.concat(risks, ignore_index=True)]
+                keys = {"graph": name, "rewards": rewards, "k": basis.k, "tied": basis.tied}
+                risks.append(pd.DataFrame(keys | _medians(runs)))
+                if rewards == "gaussian":
+                    summary[name] = _advice(risks[-1])
+    by_k, by_reward = pd.concat(spectra, ignore_index=True), pd.concat(risks, ignore_index=True)
+    caption = _caption(f"S = {chain.states}, n = {n}, {flags['runs']} runs", flags)
+    images = figures.figure2(by_k, by_reward, caption), figures.figure7(by_reward, caption)
+    return [_csv(by_k), _csv(by_reward), *images], summary, None
 
 
-def compare(
-    chain: Chain,
-    representations: Mapping[str, Basis | None],
-    n: int,
-    k: int,
-    protocol: Protocol,
-    *,
-    rewards: str | None,
-    sampling: Any,
-    delta: float,
-    error: float | None,
-) -> pd.DataFrame:
-    """Figure 3 for any chain: each representation's risk and bounds for every k, as medians over the runs.
-
-    Args:
-        representations: by name, a basis, or None for one of `REPRESENTATIONS`.
-        error: adds the n that the theorem needs to promise this excess risk.
-    """
-    montecarlo.require_affordable(chain, n, protocol.labels, protocol.runs)
-
-    def measure(basis: Basis, task: Chain, data: montecarlo.Sample) -> Columns:
-        terms: Any = {"sampling": sampling, "sigma": protocol.noise_level(task), "delta": delta}
-        bound = bounds.theorem2(basis, task.values, n, **terms)
-        risk = montecarlo.excess_risk(basis, task.values, data, sampling=sampling)
-        columns = {"k": basis.k, "tied": basis.tied, "d_eff": basis.d_eff} | _risk_columns(risk)
-        columns |= _bound_columns(bound) | {"min_samples": bound.min_samples}
-        if sampling is None:  # the paper gives the heuristic for uniform sampling alone
-            columns["heuristic"] = bounds.heuristic(basis, task.values, n).total
-        if error is not None:
-            columns["samples_needed"] = bounds.samples_needed(basis, task.values, error, **terms)
-        return columns
-
+def compare(flags: Flags) -> Outcome:
+    """Figure 3 for any chain: each representation's risk and bounds for every k, as medians over the runs."""
+    chain, rewards = inputs.rewarded(inputs.chain_of(flags["chain"], flags), flags["rewards"])
+    chosen, n, error = inputs.representations(flags, chain), flags["samples"], flags["error"]
+    k = flags["k"] or min(max(n // 2, 1), checks.most_features(chain.states))
+    nu = flags.get("sampling") and reading.read_array(flags["sampling"], chain.states, vector=True)
     # These follow the run's rewards or its seed. The others are built once.
     redrawn = ("krylov", "bisimulation", "random") if rewards == "gaussian" else ("random",)
-    current = {name: basis for name, basis in representations.items() if basis is not None}
-    runs: dict[str, list[Columns]] = {name: [] for name in representations}
-    with progress.track("representations", protocol.runs * len(representations), "fits") as advance:
-        for run in range(protocol.runs):
-            task = protocol.rewarded(chain, rewards, run)
-            data = protocol.sample(task, n, run, sampling)
-            for name in representations:
-                if name not in current or name in redrawn:
-                    current[name] = REPRESENTATIONS[name](task, k, (protocol.seed, _FEATURES, run))
-                runs[name].append(measure(current[name], task, data))
+    runs: dict[str, list[Columns]] = {name: [] for name in chosen}
+    with progress.track("representations", flags["runs"] * len(chosen), "fits") as advance:
+        for run in range(flags["runs"]):
+            task = _rewarded(chain, rewards, flags, run)
+            data = _sample(task, n, flags, run, nu)
+            terms: Any = {"sampling": nu, "sigma": _noise(task, flags), "delta": flags["delta"]}
+            for name, basis in chosen.items():
+                if basis is None or name in redrawn:
+                    seed = (flags["seed"], _FEATURES, run)
+                    basis = chosen[name] = inputs.REPRESENTATIONS[name](task, k, seed)
+                bound = bounds.theorem2(basis, task.values, n, **terms)
+                row = {"k": basis.k, "tied": basis.tied, "d_eff": basis.d_eff}
+                row |= _risk_columns(montecarlo.excess_risk(basis, task.values, data, sampling=nu))
+                row |= _bound_columns(bound) | {"min_samples": bound.min_samples}
+                if nu is None:  # the paper gives the heuristic for uniform sampling alone
+                    row["heuristic"] = bounds.heuristic(basis, task.values, n).total
+                if error is not None:
+                    row["samples_needed"] = bounds.samples_needed(
+                        basis, task.values, error, **terms
+                    )
+                runs[name].append(row)
                 advance(1)
-    parts = [_table(representation=name, **_medians(each)) for name, each in runs.items()]
+    parts = [pd.DataFrame({"representation": name} | _medians(runs[name])) for name in runs]
     table = pd.concat(parts, ignore_index=True)
-    return table.assign(tied=table.tied > 0, condition_holds=table.min_samples <= n)
+    table = table.assign(tied=table.tied > 0, condition_holds=table.min_samples <= n)
+    summary = {name: _advice(rows) for name, rows in table.groupby("representation", sort=False)}
+    facts = f"{Path(flags['chain']).name}, S = {chain.states:,}, {rewards or 'given'} rewards"
+    caption = _caption(f"{facts}, n = {n:,}, {flags['runs']} runs", flags)
+    return [_csv(table), figures.comparison(table, chain.layout, caption)], summary, k
 
 
-def check_bound(
-    chains: Mapping[str, Chain], ks: Sequence[int], protocol: Protocol, delta: float
-) -> list[pd.DataFrame]:
-    """Theorem 1 against trials with the successor features where its condition holds: the cases, and the trials."""
-    plan, total_trials = [], len(chains) * len(ks) * len(MULTIPLES) * protocol.runs
-    for name, chain in chains.items():
+def check_bound(flags: Flags) -> Outcome:
+    """Theorem 1 against trials with the successor features, where its condition holds."""
+    is_plain = not (flags["policy"] or flags["bump"])
+    require(flags["chain"] or is_plain, "--policy and --bump go with --chain.")
+    plan, delta, runs = [], flags["delta"], flags["runs"]
+    for name in [flags["chain"]] if flags["chain"] else worlds.GRAPHS:
+        chain, rewards = inputs.rewarded(inputs.chain_of(name, flags), flags["rewards"])
+        chain = _rewarded(chain, rewards, flags, run=0)
+        ks = sorted(set(flags["k"] or (min(k, chain.states) for k in _BOUND_KS)))
         for basis in map(spectral.successor(chain, max(ks)).top, ks):
-            least = int(
-                bounds.theorem1(basis, chain.values, 1, sigma=0, delta=delta).min_samples[-1]
-            )
-            montecarlo.require_affordable(
-                chain, least * max(MULTIPLES), protocol.labels, total_trials
-            )
-            plan += [(name, chain, basis, multiple * least) for multiple in MULTIPLES]
+            n = int(bounds.theorem1(basis, chain.values, 1, sigma=0, delta=delta).min_samples[-1])
+            montecarlo.require_affordable(chain, n * max(_MULTIPLES), flags["labels"])
+            plan += [(inputs.label_of(name), chain, basis, times * n) for times in _MULTIPLES]
 
-    cases, trials, draws = [], [], itertools.count()
-    with progress.track("bound", total_trials, "trials") as advance:
+    rows, trials, draws = [], [], itertools.count()
+    with progress.track("bound", len(plan) * runs, "trials") as advance:
         for name, chain, basis, n in plan:
-            sigma = protocol.noise_level(chain)
-            bound = bounds.theorem1(basis, chain.values, n, sigma=sigma, delta=delta)
-            best = montecarlo.Projection.of(basis, chain.values, None)
-            estimation = np.empty(protocol.runs)
-            for trial in range(protocol.runs):
-                estimation[trial] = best.risk(protocol.sample(chain, n, next(draws))).estimation[-1]
+            bound = bounds.theorem1(basis, chain.values, n, sigma=_noise(chain, flags), delta=delta)
+            best, errors = montecarlo.Projection(basis, chain.values), np.empty(runs)
+            for trial in range(runs):
+                errors[trial] = best.risk(_sample(chain, n, flags, next(draws))).estimation[-1]
                 advance(1)
-            case = {"chain": name, "k": len(basis.k), "n": n}
-            cases.append(case | _verdict(basis, bound, estimation, chain))
-            risks = {"excess_risk": bound.approximation[-1] + estimation, "estimation": estimation}
-            trials.append(_table(**case, trial=range(protocol.runs), **risks))
-    return [pd.DataFrame(cases), pd.concat(trials, ignore_index=True)]
+            case, approximation = {"chain": name, "k": len(basis.k), "n": n}, best.approximation[-1]
+            risks = {"excess_risk": approximation + errors, "estimation": errors}
+            trials.append(pd.DataFrame({**case, "trial": range(runs), **risks}))
+            by_k = {"tied": basis.tied, "d_eff": basis.d_eff, "approximation": bound.approximation}
+            by_k |= _bound_columns(bound) | {"bound_estimation": bound.estimation}
+            case |= {column: values[-1] for column, values in by_k.items()}
+            case |= {"estimation": np.median(errors), "estimation_max": errors.max()}
+            case |= {"excess_risk": approximation + np.median(errors), "trials": runs}
+            # Without noise or misfit the bound is 0, and the error rounding.
+            allowed = bound.estimation[-1] + 1e-20 * np.square(chain.values).max()
+            rows.append(case | {"failures": np.count_nonzero(errors > allowed)})
+
+    cases = pd.DataFrame(rows)
+    total, failures = len(cases) * runs, int(cases.failures.sum())
+    summary = {"delta": delta, "cases": len(cases), "trials": total, "failures": failures}
+    summary["worst_failure_rate"] = float(cases.failures.max() / runs)
+    for name, bounded, measured in (
+        ("bound_over_risk", cases.bound, cases.excess_risk),
+        ("bound_over_estimation", cases.bound_estimation, cases.estimation),
+    ):
+        ratios = (bounded / measured)[measured > 0]
+        for label in ("min", "median", "max"):
+            summary[f"{name}_{label}"] = float(ratios.agg(label)) if len(ratios) else None
+    facts = f"Theorem 1 at delta = {delta:g} failed in {failures:,} of {total:,} trials"
+    image = figures.bound_check(cases, _caption(f"{facts}, S = {chain.states:,}", flags))
+    return [_csv(cases), _csv(pd.concat(trials)), image], summary, ks
 
 
-def _verdict(
-    basis: Basis, bound: bounds.Bound, estimation: np.ndarray, chain: Chain
-) -> dict[str, Any]:
-    """How the estimation errors [trials] at the last k compare with the bound."""
-    approximation, allowed = bound.approximation[-1], bound.estimation[-1]
-    # Without noise or misfit the bound is 0, and the error rounding.
-    rounding = 1e-20 * np.square(chain.values).max()
-    return {
-        "tied": basis.tied[-1],
-        "d_eff": basis.d_eff[-1],
-        "approximation": approximation,
-        **{name: column[-1] for name, column in _bound_columns(bound).items()},
-        "bound_estimation": allowed,
-        "estimation": np.median(estimation),
-        "estimation_max": estimation.max(),
-        "excess_risk": approximation + np.median(estimation),
-        "trials": len(estimation),
-        "failures": np.count_nonzero(estimation > allowed + rounding),
-    }
+def _rewarded(chain: Chain, rewards: str | None, flags: Flags, run: int) -> Chain:
+    """The chain with its own rewards, for None, or with this run's draw of a named kind."""
+    return chain.with_rewards(rewards, seed=(flags["seed"], _REWARD, run)) if rewards else chain
+
+
+def _sample(chain: Chain, n: int, flags: Flags, run: int, nu: Any = None) -> montecarlo.Sample:
+    labels, sigma, seed = flags["labels"], flags["sigma"], (flags["seed"], _SAMPLE, run)
+    return montecarlo.sample(chain, n, labels=labels, sigma=sigma, sampling=nu, seed=seed)
+
+
+def _noise(chain: Chain, flags: Flags) -> float:
+    return flags["sigma"] if flags["labels"] == "gaussian" else chain.return_sigma
 
 
 def _risk_columns(risk: montecarlo.Risk) -> Columns:
@@ -193,25 +164,51 @@ def _bound_columns(bound: bounds.Bound) -> Columns:
     return {"bound": bound.total} | {f"bound_{term}": getattr(bound, term) for term in terms}
 
 
-def _medians(runs: list[Columns]) -> Columns:
-    """Each column's median over the runs, for the k that all of them reach, and an interval for the excess risk's."""
+def _medians(runs: list[Columns]) -> dict[str, Any]:
+    """Each column's median over the runs, for the k that all of them reach, and an interval for the excess risk's.
+
+    Its ends are the order statistics that hold the median with at least 95% confidence; under 6 runs, the range.
+
+    >>> _medians([{"excess_risk": [risk]} for risk in range(1, 11)])
+    {'excess_risk': array([5.5]), 'excess_risk_low': array([2.]), 'excess_risk_high': array([9.])}
+    """
     count = min(len(run["excess_risk"]) for run in runs)
     stacked = {name: np.array([run[name][:count] for run in runs], np.float64) for name in runs[0]}
-    low, high = median_interval(stacked["excess_risk"])
+    ranks = np.count_nonzero(special.bdtr(np.arange(len(runs)), len(runs), 0.5) <= 0.025)
+    ordered, outside = np.sort(stacked["excess_risk"], axis=0), max(int(ranks) - 1, 0)
     medians = {name: np.median(values, axis=0) for name, values in stacked.items()}
-    return medians | {"excess_risk_low": low, "excess_risk_high": high}
+    return medians | {
+        "excess_risk_low": ordered[outside],
+        "excess_risk_high": ordered[-1 - outside],
+    }
 
 
-def median_interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order statistics of [runs, ...] that hold the median with at least 95% confidence; under 6 runs, the range.
+def _advice(rows: pd.DataFrame) -> dict[str, Any]:
+    """The k that does best, and those that the bounds in the table favour."""
+    k, risk = _lowest(rows, "excess_risk")
+    advice = {"best_k": k, "excess_risk": risk, "heuristic_k": _lowest(rows, "heuristic")[0]}
+    if "bound" in rows:
+        advice["bound_k"], advice["bound"] = _lowest(rows[rows.condition_holds], "bound")
+    if "samples_needed" in rows:
+        k, needed = _lowest(rows, "samples_needed")
+        advice |= {"samples_needed": k and int(np.ceil(needed)), "samples_needed_k": k}
+    return advice
 
-    >>> [int(end) for end in median_interval(np.arange(1, 11))]
-    [2, 9]
-    """
-    ranks = np.count_nonzero(special.bdtr(np.arange(len(values)), len(values), 0.5) <= 0.025)
-    ordered, outside = np.sort(values, axis=0), max(int(ranks) - 1, 0)
-    return ordered[outside], ordered[-1 - outside]
+
+def _lowest(rows: pd.DataFrame, column: str) -> tuple[Any, Any]:
+    """The first k with the least finite value in a column, and that value; or None and None."""
+    if column not in rows or not np.isfinite(rows[column]).any():
+        return None, None
+    row = rows.iloc[rows[column].argmin()]
+    return int(row.k), float(row[column])
 
 
-def _table(**columns: Any) -> pd.DataFrame:
-    return pd.DataFrame(columns)
+def _csv(table: pd.DataFrame) -> str:
+    truths = dict.fromkeys(table.select_dtypes(bool), int)
+    return table.astype(truths).to_csv(index=False, float_format="%.12g")
+
+
+def _caption(facts: str, flags: Flags) -> str:
+    noisy = f"labels with Gaussian noise of {flags['sigma']:g}"
+    labels = noisy if flags["labels"] == "gaussian" else "rollouts"
+    return f"{facts}, gamma = {flags['gamma']:g}, {labels}"

@@ -37,28 +37,20 @@ class Risk:
         return self.approximation + self.estimation
 
 
-@dataclass(frozen=True)
 class Projection:
-    """The best fit to a value function for every k, under a sampling distribution."""
+    """The best fit to a value function for every k, under a sampling distribution nu [S]."""
 
-    nu: np.ndarray  # [S]
-    vectors: np.ndarray  # [S, K] the same nested spans, orthonormal under nu
-    weights: np.ndarray  # [K]; the best fit with k features uses the first k
-    approximation: np.ndarray  # [K] its mean squared error
-    worst: np.ndarray  # [K] its largest squared error
-
-    @classmethod
-    def of(cls, basis: bases.Basis, values: Any, sampling: Any) -> "Projection":
+    def __init__(self, basis: bases.Basis, values: Any, sampling: Any = None) -> None:
         values = checks.per_state(values, basis.states, "values")
-        nu = checks.distribution(sampling, basis.states)
-        root = np.sqrt(nu)[:, None]
-        orthonormal = basis.vectors
+        self.nu = checks.distribution(sampling, basis.states)
+        root, orthonormal = np.sqrt(self.nu)[:, None], basis.vectors
         if sampling is not None:
             orthonormal = linalg.qr(root * basis.vectors, mode="economic")[0]
-        vectors = orthonormal / root
-        weights = (nu * values) @ vectors
-        errors = np.square(values[:, None] - np.cumsum(vectors * weights, axis=1))
-        return cls(nu, vectors, weights, nu @ errors, errors.max(axis=0))
+        self.vectors = orthonormal / root  # [S, K] the same nested spans, orthonormal under nu
+        self.weights = (self.nu * values) @ self.vectors  # [K]; k features use the first k
+        errors = np.square(values[:, None] - np.cumsum(self.vectors * self.weights, axis=1))
+        self.approximation = self.nu @ errors  # [K] the mean squared error
+        self.worst = errors.max(axis=0)  # [K] and the largest
 
     def risk(self, data: Sample) -> Risk:
         counts = np.bincount(data.states, minlength=len(self.nu))
@@ -67,9 +59,8 @@ class Projection:
         root = np.sqrt(counts[seen] / len(data.states))
         means = np.bincount(data.states, data.returns)[seen] / counts[seen]
         fitted = _nested_least_squares(root[:, None] * self.vectors[seen], root * means)
-        return Risk(
-            self.approximation, np.square(np.triu(fitted - self.weights[:, None])).sum(axis=0)
-        )
+        estimation = np.square(np.triu(fitted - self.weights[:, None])).sum(axis=0)
+        return Risk(self.approximation, estimation)
 
 
 def excess_risk(representation: Any, values: Any, data: Sample, *, sampling: Any = None) -> Risk:
@@ -84,14 +75,12 @@ def excess_risk(representation: Any, values: Any, data: Sample, *, sampling: Any
         sampling: [S] the distribution that weighs the errors; uniform by default.
     """
     basis = bases.as_basis(representation)
-    states = np.asarray(data.states)
+    states, last = np.asarray(data.states), basis.states - 1
     is_list = states.ndim == 1 and states.size and states.dtype.kind in "iu"
-    require(
-        is_list and states.min() >= 0 and states.max() < basis.states,
-        f"The sample's states must be a list of whole numbers from 0 to {basis.states - 1}.",
-    )
+    is_valid = is_list and 0 <= states.min() <= states.max() <= last
+    require(is_valid, f"The sample's states must be a list of whole numbers from 0 to {last}.")
     returns = checks.per_state(data.returns, len(states), "sample's returns")
-    return Projection.of(basis, values, sampling).risk(Sample(states.astype(np.int64), returns))
+    return Projection(basis, values, sampling).risk(Sample(states.astype(np.int64), returns))
 
 
 def _nested_least_squares(design: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -101,9 +90,8 @@ def _nested_least_squares(design: np.ndarray, targets: np.ndarray) -> np.ndarray
     # [R, K] the directions within each k.
     reached = np.arange(span.shape[1])[:, None] < np.cumsum(kept)
     solutions = np.zeros((len(kept), len(kept)))
-    solutions[kept] = linalg.solve_triangular(
-        triangle[:, kept], reached * (targets @ span)[:, None]
-    )
+    projected = reached * (targets @ span)[:, None]
+    solutions[kept] = linalg.solve_triangular(triangle[:, kept], projected)
     if kept.all():
         return solutions
     # Each dependent column adds one direction that the sample cannot see. They nest as the spans do.
@@ -133,25 +121,19 @@ def sample(
     require_affordable(chain, n, labels)
     checks.require_sigma(sigma)
     rng = np.random.default_rng(seed)
-    states = rng.choice(
-        chain.states, n, p=None if sampling is None else checks.distribution(sampling, chain.states)
-    )
+    nu = None if sampling is None else checks.distribution(sampling, chain.states)
+    states = rng.choice(chain.states, n, p=nu)
     if labels == "gaussian":
         return Sample(states, chain.values[states] + sigma * rng.standard_normal(n))
     return Sample(states, _rollouts(chain, states, rng))
 
 
-def require_affordable(chain: Chain, n: int, labels: str, repeats: int = 1) -> None:
+def require_affordable(chain: Chain, n: int, labels: str) -> None:
     require(labels in LABELS, f"Unknown labels {labels!r}. Choose from {', '.join(LABELS)}.")
-    checks.require_count(n, "n")
-    require(n <= MAX_SAMPLES, f"A sample of {n:,} states passes the limit of {MAX_SAMPLES:,}.")
-    # Fewer walks side by side are no quicker.
-    steps = repeats * max(n, 300) * horizon(chain.gamma, _TAIL)
-    require(
-        labels != "rollouts" or steps <= MAX_ROLLOUT_STEPS,
-        f"The rollouts would cost {steps:.1e} steps, and the limit is {MAX_ROLLOUT_STEPS:.0e}. "
-        "Use gaussian labels, fewer samples or a smaller gamma.",
-    )
+    checks.require_count(n, "The sample size n", MAX_SAMPLES)
+    steps = max(n, 300) * horizon(chain.gamma, _TAIL)  # fewer walks side by side are no quicker
+    is_quick = labels != "rollouts" or steps <= MAX_ROLLOUT_STEPS
+    require(is_quick, f"Rollouts would take {steps:.1e} steps. Use gaussian labels or lower gamma.")
 
 
 def _rollouts(chain: Chain, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:

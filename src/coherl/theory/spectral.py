@@ -71,9 +71,8 @@ def bottom_singular_vectors(system: sparse.csr_array, k: int) -> tuple[np.ndarra
         last = min(k + int(_ties(values)[k - 1 :].argmin()), width) - 1
         wanted = min(last + 2, width)
         head = block[:, :wanted]
-        residual = np.linalg.norm(
-            transposed @ (system @ head) - head * values[:wanted] ** 2, axis=0
-        ).max()
+        errors = transposed @ (system @ head) - head * values[:wanted] ** 2
+        residual = np.linalg.norm(errors, axis=0).max()
         if residual <= _RESIDUAL * ceiling:
             return values[:wanted], head
 
@@ -88,9 +87,7 @@ def bottom_singular_vectors(system: sparse.csr_array, k: int) -> tuple[np.ndarra
             )
         else:
             block = _filter(solve, block, values**-2, wanted, values[0] ** -2)
-    raise UserError(
-        f"The top {k} singular vectors did not converge. Try a larger k, or a gamma further from 1."
-    )
+    raise UserError(f"The top {k} singular vectors did not converge. Raise k, or lower gamma.")
 
 
 def _is_narrow(system: sparse.csr_array) -> bool:

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from coherl.errors import UserError, require, suggest
+from coherl.errors import UserError, require
+from coherl.support import tables
 from coherl.theory import checks, reading
 from coherl.theory.chains import GAMMA, Chain, Outcomes, from_matrix, stochastic_rows
 
 GRAPHS = ("star", "chain", "torus1d", "torus2d", "openroom", "disconnected", "fullyconnected")
 STATES = 400
+_MAX_DRAWING = 10 * checks.MAX_STATES  # characters
 WALLS, FLOORS, GOAL = "#XxWw", ". Ss", "Gg"
 FOUR_ROOMS = """
     #############
@@ -41,16 +43,13 @@ def graph(name: str, states: int = STATES, *, gamma: float = GAMMA) -> Chain:
     >>> graph("chain", 3).transitions.toarray().tolist()
     [[0.0, 1.0, 0.0], [0.5, 0.0, 0.5], [0.0, 1.0, 0.0]]
     """
-    require(
-        name in GRAPHS,
-        f"Unknown graph {name!r}. Choose from {', '.join(GRAPHS)}.{suggest(name, GRAPHS)}",
-    )
+    require(name in GRAPHS, f"Unknown graph {name!r}. Choose from {', '.join(GRAPHS)}.")
     checks.require_states(states)
     require(states >= 2, "A graph needs at least 2 states.")
     if name == "disconnected":
         edges = sparse.eye_array(states)
     elif name == "fullyconnected":
-        checks.require_dense(states, "The fully connected graph")
+        checks.require_count(states, "A fully connected graph's size", checks.MAX_DENSE_STATES)
         edges = sparse.csr_array(1 - np.eye(states))
     elif name == "star":
         spokes = sparse.coo_array(np.ones((states - 1, 1)))
@@ -59,10 +58,7 @@ def graph(name: str, states: int = STATES, *, gamma: float = GAMMA) -> Chain:
         edges = _line(states, wrap=name == "torus1d")
     else:
         side = math.isqrt(states)
-        require(
-            side**2 == states,
-            f"{name} needs a square number of states, such as {(side + 1) ** 2}, not {states}.",
-        )
+        require(side**2 == states, f"{name} needs a square number of states, not {states}.")
         line = _line(side, wrap=name == "torus2d")
         edges = sparse.kronsum(line, line)
     return _walk(edges, gamma)
@@ -91,43 +87,26 @@ def grid(drawing: str, *, gamma: float = GAMMA, bump: bool = False) -> Chain:
     >>> grid("G.#", bump=True).transitions.toarray().tolist()
     [[0.75, 0.25], [0.25, 0.75]]
     """
-    cells = _cells(drawing)
+    require(len(drawing) <= _MAX_DRAWING, f"A grid may have at most {_MAX_DRAWING:,} characters.")
+    rows: list[str] = []
+    for number, line in enumerate(drawing.splitlines(), 1):
+        if row := "".join(line.split()) if "." in drawing else line.strip():
+            rows.append(row)
+            require(
+                len(row) == len(rows[0]) and set(row) <= set(WALLS + FLOORS + GOAL),
+                f"Line {number} of the grid must be {len(rows[0])} cells: `#` for a wall, `.` for floor or `G` "
+                "for a goal.",
+            )
+    cells = np.array([list(row) for row in rows], dtype="U1")
     floor = ~np.isin(cells, list(WALLS))
     require(floor.any(), "The grid has no floor. Draw it with `.`, and the walls with `#`.")
-    checks.require_states(int(floor.sum()))
-    lattice = sparse.kronsum(
-        _line(floor.shape[1], wrap=False), _line(floor.shape[0], wrap=False), format="csr"
-    )
-    edges = sparse.csr_array(lattice)[floor.ravel()][:, floor.ravel()]
+    across, down = _line(floor.shape[1], wrap=False), _line(floor.shape[0], wrap=False)
+    edges = sparse.csr_array(sparse.kronsum(across, down))[floor.ravel()][:, floor.ravel()]
     neighbours = edges.sum(axis=1)
     stays = 4 - neighbours if bump else (neighbours == 0).astype(np.float64)
     chain = dataclasses.replace(_walk(edges + sparse.diags_array(stays), gamma), layout=floor)
     goals = np.isin(cells, list(GOAL))[floor]
     return chain.with_rewards(goals) if goals.any() else chain
-
-
-def _cells(drawing: str) -> np.ndarray:
-    """[rows, columns] characters."""
-    limit = 10 * checks.MAX_STATES
-    require(
-        len(drawing) <= limit,
-        f"The grid has {len(drawing):,} characters, and the limit is {limit:,}.",
-    )
-    rows: list[str] = []
-    for number, line in enumerate(drawing.splitlines(), 1):
-        row = "".join(line.split()) if "." in drawing else line.strip()
-        if not row:
-            continue
-        if unknown := re.search(f"[^{WALLS}{FLOORS}{GOAL}]", row):
-            raise UserError(
-                f"Line {number} of the grid holds {unknown[0]!r}. Use `#` for a wall, `.` for floor and `G` for a goal."
-            )
-        rows.append(row)
-        require(
-            len(row) == len(rows[0]),
-            f"Line {number} of the grid has {len(row)} cells, and the first row {len(rows[0])}. Fill it out with `#`.",
-        )
-    return np.array([list(row) for row in rows], dtype="U1")
 
 
 def four_rooms(*, gamma: float = GAMMA, bump: bool = False) -> Chain:
@@ -145,9 +124,8 @@ def toy_text(env: Any, policy: Any = None, *, gamma: float = GAMMA) -> Chain:
         env: an id such as "FrozenLake-v1", or an environment.
         policy: [S, A] probabilities or [S] actions, over the environment's own states; uniform by default.
     """
-    table = transition_table(make_env(env) if isinstance(env, str) else env)
+    table = transition_table(env)
     end = len(table)
-    checks.require_states(end)
     require(min(table) == min(table[min(table)]) == 0, "States and actions must count from 0.")
     choices = _policy(policy, end, len(table[0]))
 
@@ -165,37 +143,26 @@ def toy_text(env: Any, policy: Any = None, *, gamma: float = GAMMA) -> Chain:
         steps.append((end, 1.0, end, 0.0))
     source, probability, target, reward = map(np.array, zip(*steps, strict=True))
     states = source[-1] + 1
-    chain = from_matrix(
-        sparse.coo_array((probability, (source, target)), shape=(states, states)),
-        rewards=np.bincount(source, probability * reward),
-        gamma=gamma,
-    )
+    matrix = sparse.coo_array((probability, (source, target)), shape=(states, states))
+    chain = from_matrix(matrix, rewards=np.bincount(source, probability * reward), gamma=gamma)
     possible = probability > 0
     first = np.searchsorted(source[possible], np.arange(states + 1))
     outcomes = Outcomes(first, probability[possible], target[possible], 1.0 * reward[possible])
     return dataclasses.replace(chain, random_rewards=outcomes)
 
 
-def make_env(name: str) -> Any:
+def transition_table(env: Any) -> dict[int, dict[int, list[tuple[float, int, float, bool]]]]:
+    """By state and action, each move's probability, next state and reward, and whether it ends the episode."""
     import gymnasium
 
     try:
-        return gymnasium.make(name)
+        env = gymnasium.make(env) if isinstance(env, str) else env
     except (gymnasium.error.Error, ImportError) as error:
-        raise UserError(f"Gymnasium cannot make {name}: {error}") from error
-
-
-def transition_table(env: Any) -> dict[int, dict[int, list[tuple[float, int, float, bool]]]]:
-    """By state and action, each move's probability, next state and reward, and whether it ends the episode."""
+        raise UserError(f"Gymnasium cannot make {env}: {error}") from error
     inner = getattr(env, "unwrapped", env)
-    require(
-        isinstance(getattr(inner, "P", None), dict),
-        f"{type(inner).__name__} has no transition table. FrozenLake, CliffWalking and Taxi have one.",
-    )
-    require(
-        not getattr(inner, "fickle_passenger", False),
-        "Taxi's transition table leaves out the fickle passenger. Make it with fickle_passenger=False.",
-    )
+    require(isinstance(getattr(inner, "P", None), dict), f"{inner} has no transition table `P`.")
+    is_fickle = getattr(inner, "fickle_passenger", False)
+    require(not is_fickle, "Taxi's table leaves out the fickle passenger. Turn it off.")
     return inner.P
 
 
@@ -206,16 +173,10 @@ def _policy(policy: Any, states: int, actions: int) -> np.ndarray:
     array = checks.real_array(policy, "policy")
     if array.shape == (states, actions):
         return stochastic_rows(array, "policy").toarray()
+    chosen = np.atleast_1d(array.squeeze())
     require(
-        array.size == states,
-        f"The policy must be {states} x {actions} probabilities or {states} actions, not of shape {array.shape}.",
-    )
-    chosen = checks.per_state(array, states, "policy's actions")
-    known = np.isin(chosen, np.arange(actions))
-    state = known.argmin()
-    require(
-        known.all(),
-        f"The policy takes action {chosen[state]:g} in state {state}. Actions are 0 to {actions - 1}.",
+        chosen.shape == (states,) and np.isin(chosen, range(actions)).all(),
+        f"The policy must be {states} x {actions} probabilities, or {states} actions from 0 to {actions - 1}.",
     )
     return np.eye(actions)[chosen.astype(int)]
 
@@ -223,8 +184,9 @@ def _policy(policy: Any, states: int, actions: int) -> np.ndarray:
 def load(path: str | os.PathLike[str], *, gamma: float = GAMMA, bump: bool = False) -> Chain:
     """The chain in a file: a transition matrix (.npy, SciPy's sparse .npz, or CSV), or a grid drawn in text."""
     file = Path(path).expanduser()
-    if file.suffix.lower() not in (".npy", ".npz", ".csv", ".tsv"):
-        text = reading.read_text(file)
+    if file.is_file() and file.suffix.lower() not in (".npy", ".npz", ".csv", ".tsv"):
+        with tables.open_text(file) as stream:
+            text = stream.read(reading.MAX_TEXT_BYTES).strip("\ufeff\x1a")
         if not re.search(r"\d", text):
             return grid(text, gamma=gamma, bump=bump)
     require(not bump, f"bump goes with a grid, and {file} is a transition matrix.")

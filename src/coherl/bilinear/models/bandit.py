@@ -10,7 +10,7 @@ from coherl.bilinear import limits
 from coherl.bilinear.interface import Batch, Hypothesis, HypothesisClass
 from coherl.bilinear.models import common
 from coherl.bilinear.models.linear import LinearClass
-from coherl.bilinear.problem import Form, Problem
+from coherl.bilinear.worlds import Form, Problem
 
 Weights = tuple[float, ...]
 
@@ -19,11 +19,8 @@ class UnitBall(HypothesisClass):
     """The continuous class: every w of norm at most 1."""
 
     def __init__(self, features: np.ndarray) -> None:
-        self.features, self.horizon, self.noise = (
-            features,
-            1,
-            common.REWARD_NOISE,
-        )  # features: [A, d]
+        self.features = features  # [A, d]
+        self.horizon, self.noise = 1, common.REWARD_NOISE
 
     def q(
         self, hypotheses: np.ndarray, h: int, states: np.ndarray, actions: np.ndarray
@@ -101,19 +98,15 @@ def linear_bandit(
 ) -> Problem:
     """Arms are random unit vectors. Hypotheses point anywhere, with norms from 0.5 to 1."""
     limits.require_searchable(hypotheses, 1 if continuous else actions)
-    limits.require_fits("The weights", hypotheses=hypotheses, dimension=dimension)
-    limits.require_fits("The features", actions=actions, dimension=dimension)
-    if continuous:
-        limits.require_fits("The ellipsoid", dimension=dimension, dimension_again=dimension)
+    limits.require_fits((max(hypotheses, actions, dimension if continuous else 1), dimension))
     features = _directions(rng, actions, dimension)
     weights = _directions(rng, hypotheses, dimension) * rng.uniform(0.5, 1, (hypotheses, 1))
     learner: UnitBall | LinearClass
     learner = UnitBall(features) if continuous else LinearClass(features[None], weights[:, None])
 
     index = pick(hypotheses)
-    world = common.mdp(
-        np.ones((1, actions, 1)), np.ones((1, 1)), (features @ weights[index])[None], 1
-    )
+    rewards = (features @ weights[index])[None]
+    world = common.mdp(np.ones((1, actions, 1)), np.ones((1, 1)), rewards, 1)
 
     def w(g: Hypothesis) -> np.ndarray:
         return np.array([g if continuous else weights[g]])

@@ -12,7 +12,7 @@ from coherl.bilinear import limits
 from coherl.bilinear.finite import DiscreteClass, greedy_values
 from coherl.bilinear.interface import Batch
 from coherl.bilinear.models import common
-from coherl.bilinear.problem import Form, Problem
+from coherl.bilinear.worlds import Form, Problem
 from coherl.errors import require
 
 DECODERS = 10
@@ -26,8 +26,11 @@ class BlockClass(DiscreteClass):
         _, horizon, _, actions = tables.shape
         initial = common.uniform(decoders.shape[1])
         super().__init__(count, horizon, actions, initial, common.REWARD_NOISE)
-        self.estimation_policy = partial(_uniform_action, actions)
+        self.estimation_policy = self._at_random
         self.noise *= np.sqrt(actions)  # the importance weight is A, with probability 1/A
+
+    def _at_random(self, h: int, states: np.ndarray) -> np.ndarray:
+        return np.full((len(states), self.actions), 1 / self.actions)
 
     def action_values(self, hypotheses: np.ndarray, h: int, states: np.ndarray) -> np.ndarray:
         table, decoder = np.divmod(hypotheses[:, None], DECODERS)
@@ -72,15 +75,10 @@ def block_mdp(
     hypotheses: int = 1000,
 ) -> Problem:
     """Each decoder is a random partition of the observations, and each hidden Q table is Q* of a random MDP."""
-    require(
-        states >= dimension,
-        f"block-mdp needs at least as many states as hidden states, {dimension}.",
-    )
+    require(states >= dimension, f"block-mdp needs at least {dimension} states, as many as d.")
     common.require_low_rank(hypotheses, horizon, states, actions, dimension)
     count = -(-hypotheses // DECODERS)
-    limits.require_fits(
-        "The hidden MDPs", models=count, dimension=dimension, actions=actions, next_states=dimension
-    )
+    limits.require_fits((count, dimension, actions, dimension))
     transitions = common.peaked(rng, count, dimension, actions, dimension)
     rewards = common.delayed_rewards(rng, count, dimension, actions)
 
@@ -106,7 +104,3 @@ def block_mdp(
 
     iterations, batch_size = max(20, 3 * dimension), 10_000 * (horizon + 1)
     return Problem(learner, world, truth, dimension, Form(w, phi), iterations, batch_size)
-
-
-def _uniform_action(actions: int, h: int, states: np.ndarray) -> np.ndarray:
-    return np.full((len(states), actions), 1 / actions)

@@ -14,15 +14,9 @@ REWARD_NOISE = 0.3
 ACTION_REWARD = 0.2  # beside 1 for the state
 
 
-def require_q_tables(hypotheses: int, **axes: int) -> None:
-    limits.require_searchable(hypotheses)
-    limits.require_fits("The Q tables", hypotheses=hypotheses, **axes)
-
-
 def require_low_rank(hypotheses: int, horizon: int, states: int, actions: int, rank: int) -> None:
     limits.require_searchable(hypotheses, horizon * states * actions)
-    limits.require_fits("The dynamics", states=states, actions=actions, dimension=rank)
-    limits.require_fits("A policy's occupancy", horizon=horizon, states=states, actions=actions)
+    limits.require_fits((states, actions, rank), (horizon, states, actions))
 
 
 def mdp(mixing: np.ndarray, emission: np.ndarray, rewards: np.ndarray, horizon: int) -> TabularMDP:

@@ -18,8 +18,7 @@ from coherl.bilinear import limits
 from coherl.bilinear.finite import TabularClass, greedy_values
 from coherl.bilinear.interface import Batch
 from coherl.bilinear.models import common
-from coherl.bilinear.problem import Form, Problem
-from coherl.bilinear.worlds import TabularMDP
+from coherl.bilinear.worlds import Form, Problem, TabularMDP
 from coherl.errors import require
 
 
@@ -86,14 +85,9 @@ def factored_mdp(
 ) -> Problem:
     """Each bit has a few random candidate tables, and a hypothesis takes one for each bit. Bits that are on pay."""
     n = states.bit_length() - 1
-    require(
-        states == 2**n and n >= 2,
-        f"factored-mdp needs 4, 8, 16 or another power of 2 of states, not {states}.",
-    )
-    common.require_q_tables(hypotheses, horizon=horizon, states=states, actions=actions)
-    limits.require_fits(
-        "The models", hypotheses=hypotheses, states=states, actions=actions, next_states=states
-    )
+    require(states == 2**n >= 4, "factored-mdp needs 4, 8, 16 or another power of 2 of states.")
+    limits.require_searchable(hypotheses)
+    limits.require_fits((hypotheses, max(horizon, states), states, actions))
     choices = next(k for k in range(1, hypotheses + 1) if k**n >= hypotheses)
     candidates = rng.beta(0.5, 0.5, (n, choices, 4, actions))
     taken = np.unravel_index(rng.choice(choices**n, hypotheses, replace=False), (choices,) * n)

@@ -1,6 +1,5 @@
 """Linear Q-functions that the Bellman backup T keeps linear: w_h(g) = g_h - T(g_{h+1}), and Phi_h(f) = E_f phi."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -8,8 +7,7 @@ import numpy as np
 from coherl.bilinear import limits
 from coherl.bilinear.finite import DiscreteClass, greedy_values
 from coherl.bilinear.models import common
-from coherl.bilinear.problem import Form, Problem
-from coherl.bilinear.worlds import TabularMDP
+from coherl.bilinear.worlds import Form, Problem
 from coherl.errors import require
 
 OWN_SHARE = 0.2  # of a state's features; the rest comes from its region
@@ -28,7 +26,6 @@ class LinearClass(DiscreteClass):
         return _action_values(self.weights[hypotheses, h], self.features[states])
 
 
-@dataclass(frozen=True)
 class _Candidates:
     """F linear MDPs on the same features. Each feature has a reward, and leads to a distribution over regions.
 
@@ -36,30 +33,21 @@ class _Candidates:
     random blend of all d, so that no two states are alike.
     """
 
-    features: np.ndarray  # [S, A, d] on the simplex
-    regions: np.ndarray  # [K, S] the states of each region
-    rewards: np.ndarray  # [F, d]
-    destinations: np.ndarray  # [F, d, K]
-
-    @staticmethod
-    def draw(
-        rng: np.random.Generator, count: int, states: int, actions: int, d: int
-    ) -> "_Candidates":
+    def __init__(self, rng: np.random.Generator, count: int, states: int, actions: int, d: int):
         regions = max(d // 2, 1)
-        limits.require_fits(
-            "The candidate dynamics", hypotheses=count, dimension=d, regions=regions
-        )
+        limits.require_fits((count, d, regions))
         # What does not depend on the number of states is drawn first, so a seed is the same task at every size.
         rank, home = np.divmod(np.arange(d), regions)
-        rewards = common.delayed_rewards(rng, count, regions, rank[-1] + 1)[:, home, rank]
-        destinations = common.peaked(rng, count, d, regions)
+        rewards = common.delayed_rewards(rng, count, regions, rank[-1] + 1)
+        self.rewards = rewards[:, home, rank]  # [F, d]
+        self.destinations = common.peaked(rng, count, d, regions)  # [F, d, K]
 
         region = np.arange(states) % regions
         order = rng.permuted(np.tile(np.arange(actions), (states, 1)), axis=1)
         main = region[:, None] + regions * (order % np.bincount(home)[region, None])  # [S, A]
-        one_hot = main[..., None] == np.arange(d)
-        features = (1 - OWN_SHARE) * one_hot + OWN_SHARE * common.peaked(rng, states, actions, d)
-        return _Candidates(features, common.members(region, regions), rewards, destinations)
+        one_hot, blend = main[..., None] == np.arange(d), common.peaked(rng, states, actions, d)
+        self.features = (1 - OWN_SHARE) * one_hot + OWN_SHARE * blend  # [S, A, d] on the simplex
+        self.regions = common.members(region, regions)  # [K, S]
 
     def backup(self, models: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """T(w) for weights [G, d], each in its own one of `models` [G]."""
@@ -69,27 +57,16 @@ class _Candidates:
     def optimal_weights(self, horizon: int) -> np.ndarray:
         """[F, H, d]"""
         count, d = self.rewards.shape
-        limits.require_fits("The weights", hypotheses=count, horizon=horizon, dimension=d)
+        limits.require_fits((count, horizon, d))
         weights = np.zeros((count, horizon + 1, d))
         for part in limits.chunks(np.arange(count), self.features[..., 0].size):
             for h in reversed(range(horizon)):
                 weights[part, h] = self.backup(part, weights[part, h + 1])
         return weights[:, :-1]
 
-    def problem(self, learner: LinearClass, world: TabularMDP, truth: int) -> Problem:
-        horizon, d = learner.weights.shape[1:]
 
-        def w(g: int) -> np.ndarray:
-            following = np.vstack([learner.weights[g, 1:], np.zeros(d)])
-            return learner.weights[g] - self.backup(np.full(horizon, truth), following)
-
-        def phi(f: int) -> np.ndarray:
-            return np.tensordot(world.occupancy(partial(learner.policy, f)), learner.features)
-
-        return Problem(learner, world, truth, d, Form(w, phi), iterations=max(20, 3 * d))
-
-
-def linear_mdp(
+def staked_mdp(
+    stakes: np.ndarray,
     rng: np.random.Generator,
     pick: common.Pick,
     *,
@@ -99,47 +76,20 @@ def linear_mdp(
     horizon: int = 4,
     hypotheses: int = 1000,
 ) -> Problem:
-    """P(s' | s, a) = <phi(s, a), mu(s')> and r = <phi, theta>. Hypotheses are Q* for random mu and theta."""
-    require(
-        states >= dimension,
-        f"linear-mdp needs at least as many states as its dimension, {dimension}.",
-    )
-    common.require_low_rank(hypotheses, horizon, states, actions, dimension)
-    models = _Candidates.draw(rng, hypotheses, states, actions, dimension)
-    learner = LinearClass(models.features, models.optimal_weights(horizon))
+    """With one stake, a linear MDP: P(s' | s, a) = <phi(s, a), mu(s')> and r = <phi, theta>, for random mu and theta.
 
-    truth = pick(hypotheses)
-    emission = models.destinations[truth] @ models.regions
-    world = common.mdp(models.features, emission, models.features @ models.rewards[truth], horizon)
-    return models.problem(learner, world, truth)
-
-
-def linear_bellman_complete(
-    rng: np.random.Generator,
-    pick: common.Pick,
-    *,
-    states: int = 100,
-    actions: int = 4,
-    dimension: int = 8,
-    horizon: int = 4,
-    hypotheses: int = 1000,
-) -> Problem:
-    """Complete, yet not a linear MDP.
-
-    A state is a place in a linear MDP and a stake that multiplies its features. The stake takes a fair random walk,
-    at a rate that is arbitrary in (s, a), so P is not linear in the features. But every V_w is proportional to the
-    stake, and only its mean reaches the backup.
+    With more it is Bellman complete, yet not a linear MDP. A state is then a place in a linear MDP and a stake that
+    multiplies its features. The stake takes a fair random walk, at a rate that is arbitrary in (s, a), so P is not
+    linear in the features. But every V_w is proportional to the stake, and only its mean reaches the backup.
     """
-    levels = len(STAKES)
-    places = states // levels
-    require(
-        states % levels == 0 and places >= dimension,
-        f"linear-bellman-complete needs a multiple of {levels} states, and at least {levels * dimension}.",
-    )
-    common.require_low_rank(hypotheses, horizon, states, actions, levels * dimension)
-    models = _Candidates.draw(rng, hypotheses, places, actions, dimension)
+    levels = len(stakes)
+    least = levels * dimension
+    require(states >= least, f"This model needs at least {least} states at this dimension.")
+    require(states % levels == 0, f"This model needs a multiple of {levels} states.")
+    common.require_low_rank(hypotheses, horizon, states, actions, least)
+    models = _Candidates(rng, hypotheses, states // levels, actions, dimension)
     place, level = np.divmod(np.arange(states), levels)
-    features = STAKES[level, None, None] * models.features[place]
+    features = stakes[level, None, None] * models.features[place]
     learner = LinearClass(features, models.optimal_weights(horizon))
 
     stay = np.eye(levels)
@@ -152,7 +102,13 @@ def linear_bellman_complete(
     truth = pick(hypotheses)
     emission = np.kron(models.destinations[truth] @ models.regions, stay)
     world = common.mdp(mixing, emission, features @ models.rewards[truth], horizon)
-    return models.problem(learner, world, truth)
+
+    def w(g: int) -> np.ndarray:
+        following = np.vstack([learner.weights[g, 1:], np.zeros(dimension)])
+        return learner.weights[g] - models.backup(np.full(horizon, truth), following)
+
+    form = Form(w, lambda f: np.tensordot(world.occupancy(partial(learner.policy, f)), features))
+    return Problem(learner, world, truth, dimension, form, iterations=max(20, 3 * dimension))
 
 
 def _action_values(weights: np.ndarray, features: np.ndarray) -> np.ndarray:

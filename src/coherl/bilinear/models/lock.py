@@ -11,8 +11,7 @@ import numpy as np
 from coherl.bilinear import limits
 from coherl.bilinear.finite import DiscreteClass
 from coherl.bilinear.models.common import Pick, next_values
-from coherl.bilinear.problem import Form, Problem
-from coherl.bilinear.worlds import TabularMDP
+from coherl.bilinear.worlds import Form, Problem, TabularMDP
 
 # Even the right combination jams the rest of the time, so one episode proves nothing.
 BEST_VALUE = 0.6

@@ -12,10 +12,9 @@ from scipy import linalg
 
 from coherl.bilinear import limits
 from coherl.bilinear.finite import FiniteClass
-from coherl.bilinear.interface import Batch, Environment, Policy, RandomPolicy
+from coherl.bilinear.interface import Batch, Environment, Policy
 from coherl.bilinear.models.common import Pick
-from coherl.bilinear.problem import Form, Problem
-from coherl.bilinear.worlds import World
+from coherl.bilinear.worlds import Form, Problem, World
 from coherl.errors import require
 
 ACTION_COST = 0.1
@@ -25,40 +24,32 @@ MAX_VARIABLES = 20
 RIVALS = 8
 
 
-@dataclass(frozen=True)
 class _Solution:
     """The Riccati recursion for dynamics [..., n, n + k] = [A B]. Q = -(z'Mz + offset), and V = -(x'Px + offset)."""
 
-    m: np.ndarray  # [..., H, n + k, n + k]
-    p: np.ndarray  # [..., H + 1, n, n]
-    gains: np.ndarray  # [..., H, k, n] u = gain x
-    offsets: np.ndarray  # [..., H + 1] the cost of the noise to come
-
-    @staticmethod
-    def of(dynamics: np.ndarray, horizon: int) -> "_Solution":
+    def __init__(self, dynamics: np.ndarray, horizon: int) -> None:
         *models, n, size = dynamics.shape
-        m, p = np.zeros((*models, horizon, size, size)), np.zeros((*models, horizon + 1, n, n))
-        gains, offsets = np.zeros((*models, horizon, size - n, n)), np.zeros((*models, horizon + 1))
+        self.m = np.zeros((*models, horizon, size, size))
+        self.p = p = np.zeros((*models, horizon + 1, n, n))
+        self.gains = np.zeros((*models, horizon, size - n, n))  # u = gain x
+        self.offsets = np.zeros((*models, horizon + 1))  # the cost of the noise to come
         for h in reversed(range(horizon)):
             future = dynamics.mT @ p[..., h + 1, :, :] @ dynamics
-            m[..., h, :, :] = now = np.diag(_costs(n, size)) + future
-            gains[..., h, :, :] = gain = -np.linalg.solve(now[..., n:, n:], now[..., n:, :n])
+            self.m[..., h, :, :] = now = np.diag(_costs(n, size)) + future
+            self.gains[..., h, :, :] = gain = -np.linalg.solve(now[..., n:, n:], now[..., n:, :n])
             p[..., h, :, :] = now[..., :n, :n] + now[..., :n, n:] @ gain
             noise_cost = PROCESS_NOISE**2 * np.linalg.trace(p[..., h + 1, :, :])
-            offsets[..., h] = offsets[..., h + 1] + noise_cost
-        return _Solution(m, p, gains, offsets)
-
-    def start_values(self) -> np.ndarray:
-        return -np.linalg.trace(self.p[..., 0, :, :]) - self.offsets[..., 0]
+            self.offsets[..., h] = self.offsets[..., h + 1] + noise_cost
+        self.start_values = -np.linalg.trace(p[..., 0, :, :]) - self.offsets[..., 0]
 
 
 class QuadraticClass(FiniteClass):
     """The optimal Q-functions of candidate dynamics [F, n, n + k]."""
 
     def __init__(self, dynamics: np.ndarray, horizon: int) -> None:
-        self.solution = _Solution.of(dynamics, horizon)
+        self.solution = _Solution(dynamics, horizon)
         noise = _largest_deviation(dynamics, self.solution)
-        super().__init__(self.solution.start_values(), horizon, noise)
+        super().__init__(self.solution.start_values, horizon, noise)
 
     def q(
         self, hypotheses: np.ndarray, h: int, states: np.ndarray, actions: np.ndarray
@@ -119,20 +110,16 @@ class Regulator(World):
         return self._total_reward(self.moments(policy))
 
     def optimal_value(self) -> float:
-        return float(_Solution.of(self.dynamics, self.horizon).start_values())
+        return float(_Solution(self.dynamics, self.horizon).start_values)
 
     def random_policy_value(self) -> float:
         n, size = self.dynamics.shape
         moments = self.moments(lambda h, states: np.zeros((len(states), size - n)), 1.0)
         return self._total_reward(moments)
 
-    def exact_batch(
-        self, policy: Policy, h: int, estimation_policy: RandomPolicy | None = None
-    ) -> Batch:
+    def exact_batch(self, policy: Policy, h: int, estimation_policy: Policy | None = None) -> Batch:
         """4n points with the mean and covariance of (x, noise), over which any quadratic averages exactly."""
-        require(
-            not estimation_policy, "The regulator's actions are continuous: use the greedy policy."
-        )
+        require(not estimation_policy, "The regulator takes no estimation policy.")
         n = len(self.dynamics)
         root = linalg.block_diag(linalg.cholesky(self.moments(policy)[h, :n, :n]), np.eye(n))
         states, noise = np.hsplit(np.sqrt(2 * n) * np.vstack([root, -root]), 2)
@@ -175,15 +162,10 @@ def lqr(
 ) -> Problem:
     """`states` and `actions` count coordinates. Each A is orthogonal, times 0.9 to 1.1, and each B is Gaussian."""
     size = states + actions
-    require(
-        size <= MAX_VARIABLES,
-        f"lqr takes at most {MAX_VARIABLES} coordinates of states and actions together.",
-    )
+    require(size <= MAX_VARIABLES, f"lqr takes at most {MAX_VARIABLES} states and actions in all.")
     require(horizon <= MAX_HORIZON, f"lqr takes a horizon of at most {MAX_HORIZON}, not {horizon}.")
     limits.require_searchable(hypotheses)
-    limits.require_fits(
-        "The Q-functions", hypotheses=hypotheses, horizon=horizon, matrix_entries=size**2
-    )
+    limits.require_fits((hypotheses, horizon, size, size))
     left, _, right = np.linalg.svd(rng.normal(size=(hypotheses, states, states)))
     a = left @ right * rng.uniform(0.9, 1.1, (hypotheses, 1, 1))
     b = rng.normal(0, 0.5 / np.sqrt(states), (hypotheses, states, actions))

@@ -11,7 +11,7 @@ from coherl.bilinear import limits
 from coherl.bilinear.finite import TabularClass, totals
 from coherl.bilinear.interface import Batch
 from coherl.bilinear.models import common
-from coherl.bilinear.problem import Form, Problem
+from coherl.bilinear.worlds import Form, Problem
 
 
 class MixtureClass(TabularClass):
@@ -54,11 +54,9 @@ def linear_mixture(
     hypotheses: int = 2000,
 ) -> Problem:
     """The known MDPs are random, and so are the hypotheses, on the simplex."""
-    common.require_q_tables(hypotheses, horizon=horizon, states=states, actions=actions)
-    limits.require_fits(
-        "The known MDPs", dimension=dimension, states=states, actions=actions, next_states=states
-    )
-    limits.require_fits("The weights", hypotheses=hypotheses, dimension=dimension)
+    limits.require_searchable(hypotheses)
+    limits.require_fits((hypotheses, horizon, states, actions), (hypotheses, dimension))
+    limits.require_fits((dimension, states, actions, states))
     weights = rng.dirichlet(np.full(dimension, 0.5), hypotheses)
     transitions = common.peaked(rng, dimension, states, actions, states)
     rewards = common.delayed_rewards(rng, dimension, states, actions)
