@@ -16,7 +16,6 @@ from coherl.errors import UserError, require
 RANK_CUTOFF = 1e-5  # of the largest singular value: just above the rounding of float32 features
 BLOCK_ROWS = 4096
 _TILE_ROWS = 64
-_LARGEST = np.finfo(np.float64).max
 
 
 @dataclass(frozen=True)
@@ -29,10 +28,6 @@ class Spectrum:
     def rank(self, cutoff: float = RANK_CUTOFF) -> int:
         """The number of singular values above `cutoff` times the largest."""
         return int(np.count_nonzero(self.values > cutoff * self.values[0]))
-
-    def normalized(self) -> "Spectrum":
-        """That of the matrix scaled to a largest singular value of 1, or left alone if it is all zeros."""
-        return Spectrum(self.values / (self.values[0] or 1.0), self.vectors)
 
     def leading(self, rank: int) -> np.ndarray:
         """[r] weights for `leverages` that keep the first `rank` directions."""
@@ -101,10 +96,8 @@ def spectrum(blocks: Iterable[np.ndarray]) -> Spectrum:
             _absorb(reduced, rows)
     if reduced is None:
         raise UserError("The features have no rows.")
-    require(
-        np.abs(reduced).max() < _LARGEST / len(reduced.T),
-        "The features overflow float64. Scale them down.",
-    )
+    limit = np.finfo(np.float64).max / reduced.shape[1]
+    require(np.abs(reduced).max() < limit, "The features overflow float64. Scale them down.")
     try:
         _, values, vectors = scipy.linalg.svd(reduced, full_matrices=False)
     except scipy.linalg.LinAlgError:  # divide and conquer fails to converge on rare inputs

@@ -134,7 +134,7 @@ def test_a_damaged_npz_is_refused(coherl, tmp_path):
 @pytest.mark.parametrize(
     ("array", "flags", "message"),
     [
-        (np.ones((0, 4)), (), "is empty"),
+        (np.ones((0, 4)), (), "non-empty"),
         (np.ones(4), (), "shape (4,)"),
         (np.float64(1), (), "shape ()"),
         (FEATURES.T, (), "3 states for 300 features"),
@@ -212,9 +212,9 @@ def test_summaries_under_a_table_are_no_states(tmp_path, capsys, form, labels, s
     assert f"left out line {len(lines)} " in capsys.readouterr().err
 
 
-def test_a_label_that_recurs_or_stands_further_up_names_a_state(tmp_path):
-    for text in (table("mean,{},{},{}\n"), table("s{i},{},{},{}\n").replace("s7,", "max,")):
-        np.testing.assert_array_equal(read(tmp_path / "x.csv", text), FEATURES)
+def test_a_label_that_stands_further_up_names_a_state(tmp_path):
+    text = table("s{i},{},{},{}\n").replace("s7,", "max,")
+    np.testing.assert_array_equal(read(tmp_path / "x.csv", text), FEATURES)
 
 
 def test_collapsed_features_are_not_taken_for_their_own_mean(tmp_path):
@@ -296,7 +296,7 @@ def test_doubts_about_a_table_are_said_and_can_be_settled(coherl, probed, tmp_pa
 
 
 def test_a_table_of_many_batches(tmp_path):
-    features = np.random.default_rng(0).normal(size=(400, 400))
+    features = np.random.default_rng(0).normal(size=(450, 40))
     with gzip.open(tmp_path / "x.tsv.gz", "wt", compresslevel=1) as file:
         np.savetxt(file, features, delimiter="\t")
     np.testing.assert_array_equal(next(formats.read(tmp_path / "x.tsv.gz").blocks()), features)

@@ -17,8 +17,8 @@ from coherl.batch import Spec
 from coherl.cli import main
 from coherl.data import store
 from coherl.data.rows import CUT, TERMINAL, Columns, Rows
-from coherl.probe import matrix, sensitivity
-from coherl.report import probe_figures, probe_page
+from coherl.probe import matrix
+from coherl.report import probe_page
 from coherl.training import probing, saved
 
 from support import TINY, metrics
@@ -47,7 +47,7 @@ def test_the_page_of_a_file(coherl, tmp_path):
     assert "unit 3 fires on 1 of 590 states, and alone gives state 555" in page
     assert "</tr><tr><td>555</td><td>1.00</td>" in page  # the row in the file, not in the sample
     assert "Roy and Vetterli 2007" in page
-    assert len(images(page)) == 2
+    assert len(images(page)) == 1
     assert not re.search(r"<script|https?:", page)
 
 
@@ -57,16 +57,13 @@ def test_the_page_of_a_file(coherl, tmp_path):
 def test_degenerate_features_get_a_page(coherl, tmp_path, features):
     np.save(tmp_path / "x.npy", features)
     coherl("probe", tmp_path / "x.npy", "--out", tmp_path / "x.html")
-    assert len(images((tmp_path / "x.html").read_text())) == 2 * features.any()
+    assert len(images((tmp_path / "x.html").read_text())) == features.any()
 
 
 def test_the_figures_show_the_numbers():
     features = np.random.default_rng(0).normal(size=(400, 4)) * [1, 1e-2, 1e-4, 1e-7]
     whole, result = matrix.of(features), probe.effective_dimension(features)
-    curves = sensitivity.d_eff_by_rank(whole, result), sensitivity.d_eff_by_states(whole, result)
-    histogram, spectrum, cutoffs, sizes = (
-        panel for figure, _ in probe_figures.draw(result, *curves).values() for panel in figure.axes
-    )
+    histogram, spectrum, cutoffs, sizes = probe_page.draw(whole, result).axes
     assert sum(bar.get_height() for bar in histogram.patches) == 400
     assert spectrum.lines[0].get_ydata() == pytest.approx([1, 1e-2, 1e-4, 1e-7], rel=0.2)
     edges, steps = cutoffs.lines[0].get_data()
@@ -108,7 +105,7 @@ def test_the_page_of_a_run_shows_the_frames_of_highest_leverage(coherl, run, bre
     data = replay.load(breakout)
     states = data.states(probing.choose(data, 300, 16).rows)
     result = probe.effective_dimension(features_of(saved.open_run(run), states))
-    strip = images((tmp_path / "page.html").read_text())[2][..., 0]
+    strip = images((tmp_path / "page.html").read_text())[1][..., 0]
     shown = np.stack([strip[:, 85 * age :][:, :84] for age in range(4)], axis=-1)
     assert result.leverage[(states == shown).all(axis=(1, 2, 3))].max() == pytest.approx(
         result.leverage.max(), 1e-4

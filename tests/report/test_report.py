@@ -30,7 +30,7 @@ def test_a_real_run_is_read_as_it_was_logged(coherl, breakout, runs, report):
         "Evaluation return", "Effective dimension, d_eff / N", "Rank", "Leverage, median", "Leverage, 90th percentile",
         "Leverage, 99th percentile", "Ridge d_eff / N", "Rare units",
     ]  # fmt: skip
-    assert "after 40 updates, 0.00032% of the paper's 12,500,000" in made.text
+    assert "after at most 40 updates, of the paper's 12,500,000" in made.text
     assert "a demonstration, not a result" in made.text
     assert "There is a single seed, so there are no intervals" in made.text
     assert {row["low"] for row in made.table("iqm")} == {""}
@@ -86,8 +86,7 @@ def test_the_correlation_is_not_confounded_by_game(sweep, report):
     }
     assert rhos["within_games"] == -1
     assert rhos["pooled"] > 0.5
-    assert "averaged over 2 games, is -1.00" in made.text
-    assert "confounded by game" in made.text
+    assert f"confounded by game{rhos['pooled']:.3f}" in made.text
 
 
 def test_the_final_figure_and_the_table_of_correlations(sweep, report):
@@ -391,4 +390,4 @@ def test_a_sweeps_run_that_never_started_is_named(make_run, runs, report):
     make_run("started")
     (runs / "stuck").mkdir()
     (runs / "stuck" / "job.json").write_text("{}")
-    assert "stuck is a sweep's run that is still waiting" in report().text
+    assert "stuck has no run.json: it has not started" in report().text

@@ -27,56 +27,25 @@ _FILE_FLAGS = ("key", "next", "next_key", "header_lines", "skip_columns")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "target",
         metavar="RUN|FEATURES",
         help="a run's folder, a Dopamine run or checkpoint, or [states, units] as .npy, .npz, .safetensors or CSV",
     )
-    parser.add_argument(
-        "--data", metavar="DIR", help="draw the states from this dataset; default the run's own"
-    )
-    parser.add_argument(
-        "--percent", type=float, metavar="P", help="the part of the dataset to draw from"
-    )
-    parser.add_argument(
-        "--states",
-        type=flags.positive,
-        metavar="N",
-        help="default the run's, or every row of a file",
-    )
-    parser.add_argument(
-        "--cutoff",
-        type=float,
-        metavar="C",
-        help="rank cut-off, as a share of the largest singular value; default 1e-5, or more for rounded features",
-    )
-    parser.add_argument(
-        "--out", type=Path, metavar="PAGE.html", help="also write a page that explains the result"
-    )
-    parser.add_argument(
-        "--layer", metavar="NAME", help="the run's layer to probe; default features"
-    )
-    parser.add_argument(
-        "--save_features",
-        type=Path,
-        metavar="FILE.npy",
-        help="also write the run's [states, units]",
-    )
-    group = parser.add_argument_group("for a file of features")
-    group.add_argument("--key", metavar="NAME", help="the array to read from .npz or .safetensors")
-    group.add_argument(
-        "--next", metavar="FILE", help="the features of each state's successor, for feature_dot"
-    )
-    group.add_argument(
-        "--next_key", metavar="NAME", help="their array, in --next or else in FEATURES"
-    )
-    group.add_argument(
-        "--header_lines",
-        type=flags.natural,
-        metavar="N",
-        help="lines of CSV above the numbers; default detected",
-    )
-    group.add_argument(
+    add("--data", metavar="DIR", help="draw the states from this dataset; default the run's own")
+    add("--percent", type=float, metavar="P", help="the part of the dataset to draw from")
+    add("--states", type=flags.positive, metavar="N", help="default the run's, or all of a file's")
+    add("--cutoff", type=float, metavar="C", help="rank cut-off; default 1e-5, or more if rounded")
+    add("--out", type=Path, metavar="PAGE.html", help="also write a page that explains the result")
+    add("--layer", metavar="NAME", help="the run's layer to probe; default features")
+    add("--save_features", type=Path, metavar="FILE.npy", help="also write the run's features")
+    add = parser.add_argument_group("for a file of features").add_argument
+    add("--key", metavar="NAME", help="the array to read from .npz or .safetensors")
+    add("--next", metavar="FILE", help="the features of each state's successor, for feature_dot")
+    add("--next_key", metavar="NAME", help="their array, in --next or else in FEATURES")
+    add("--header_lines", type=flags.natural, metavar="N", help="lines of CSV above the numbers")
+    add(
         "--skip_columns",
         action="extend",
         nargs="+",
@@ -98,11 +67,9 @@ def run(args: argparse.Namespace) -> None:
     is_run = target.is_dir() or (
         checkpoints.recognize(target) and not formats.looks_like_safetensors(target)
     )
-    kinds = "a run's folder, not with a file of features"
-    if is_run:
-        kinds = "a file of features, not with a run"
+    other = "a file of features" if is_run else "a run's folder"
     for flag in _FILE_FLAGS if is_run else _RUN_FLAGS:
-        require(getattr(args, flag) in (None, []), f"--{flag} goes with {kinds}.")
+        require(getattr(args, flag) in (None, []), f"--{flag} goes with {other}.")
     dimension.require_cutoff(args.cutoff)
     if args.out:
         from coherl.report import writing

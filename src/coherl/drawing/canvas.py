@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import LogLocator, NullLocator
 from PIL import Image
 
 WIDTH_INCHES = 10.5
@@ -25,7 +26,6 @@ COLOURS = (
     "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#882255", "#999933", "#332288",
 )  # fmt: skip
 _DASHES = ("-", "--", ":", "-.")
-_MARKERS = "osD^v"  # hollow and of several shapes, so that equal curves do not hide each other
 _STYLE: Any = {
     "font.size": 8.5, "axes.titlesize": 9.5, "axes.titlelocation": "left", "axes.titley": 1.0,
     "axes.spines.top": False, "axes.spines.right": False, "axes.edgecolor": "#888888",
@@ -53,65 +53,38 @@ def style() -> Iterator[None]:
 
 
 def pen(index: int) -> Pen:
-    return {
-        "color": COLOURS[index % len(COLOURS)],
-        "linestyle": _DASHES[index // len(COLOURS) % len(_DASHES)],
-    }
-
-
-def marker(pen: Pen) -> Pen:
-    shape = _MARKERS[COLOURS.index(pen["color"]) % len(_MARKERS)]
-    return {"marker": shape, "markersize": 6.5 if shape == "o" else 3.5, "fillstyle": "none"}
+    dashes, colour = divmod(index, len(COLOURS))
+    return {"color": COLOURS[colour], "linestyle": _DASHES[dashes % len(_DASHES)]}
 
 
 def panels(
-    titles: Sequence[str],
-    legend: dict[str, Pen],
-    x_label: str,
-    *,
-    columns: int = 3,
-    row_inches: float = 2.7,
+    titles: Sequence[str], legend: dict[str, Pen], x_label: str, *, is_dense: bool = False
 ) -> tuple[Figure, list[Axes]]:
     """Margins are fixed in inches: matplotlib's automatic layout would take most of a large report's time."""
-    columns = min(columns, len(titles))
+    columns, row_inches, gap = (5, 1.7, 0.6) if is_dense else (min(3, len(titles)), 2.7, 0.82)
     rows = math.ceil(len(titles) / columns)
     labels = [textwrap.fill(label, 150) for label in legend]
     longest = max((len(line) for label in labels for line in label.splitlines()), default=0)
     legend_columns = max(1, min(len(labels), int(WIDTH_INCHES / (0.7 + 0.066 * longest))))
-    legend_rows = math.ceil(len(labels) / legend_columns) + sum(
-        label.count("\n") for label in labels
-    )
-    height = rows * row_inches + 0.19 * legend_rows + 0.2
-    figure, width = Figure((WIDTH_INCHES, height)), (WIDTH_INCHES - 0.1) / columns
-    is_large = row_inches > 2  # then each panel has its own axis label
-    gap, axes = 0.82 if is_large else 0.6, []
+    legend_rows = math.ceil(len(labels) / legend_columns) + "".join(labels).count("\n")
+    size = WIDTH_INCHES, rows * row_inches + 0.19 * legend_rows + 0.2
+    figure, width, steps = Figure(size), (WIDTH_INCHES - 0.1) / columns, [1, 2, 5, 10]
     for index, title in enumerate(titles):
         row, column = divmod(index, columns)
         left, bottom = column * width + 0.55, (rows - 1 - row) * row_inches + 0.45
-        box = (
-            left / WIDTH_INCHES,
-            bottom / height,
-            (width - 0.62) / WIDTH_INCHES,
-            (row_inches - gap) / height,
-        )
-        panel = figure.add_axes(box, title=title)
-        if is_large or index >= len(titles) - columns:
+        box = np.divide((left, bottom, width - 0.62, row_inches - gap), (*size, *size))
+        panel = figure.add_axes(tuple(box), title=title)
+        if not is_dense or index >= len(titles) - columns:
             panel.set_xlabel(x_label)
-        panel.xaxis.set_major_locator(
-            MaxNLocator(
-                round(width * 1.7),
-                steps=[1, 2, 5, 10],
-                integer=x_label == "Iteration",
-                min_n_ticks=1,
-            )
+        is_whole = x_label == "Iteration"
+        panel.locator_params(
+            "x", nbins=round(width * 1.7), steps=steps, integer=is_whole, min_n_ticks=1
         )
-        panel.yaxis.set_major_locator(MaxNLocator(round(row_inches * 2.2), steps=[1, 2, 5, 10]))
-        panel.yaxis.set_major_formatter(FuncFormatter(tick))
-        axes.append(panel)
-    if legend:
-        handles = [Line2D([], [], linewidth=2.2, **options) for options in legend.values()]
-        figure.legend(handles, labels, loc="upper center", ncols=legend_columns, borderaxespad=0.2)
-    return figure, axes
+        panel.locator_params("y", nbins=round(row_inches * 2.2), steps=steps)
+        panel.yaxis.set_major_formatter(tick)
+    handles = [Line2D([], [], linewidth=2.2, **options) for options in legend.values()]
+    figure.legend(handles, labels, loc="upper center", ncols=legend_columns, borderaxespad=0.2)
+    return figure, figure.axes
 
 
 def tick(value: float, _: object = None) -> str:

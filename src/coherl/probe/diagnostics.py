@@ -9,30 +9,25 @@ SRANK_DELTA = 0.01
 FEATURE_RANK_EPSILON = 0.01
 DORMANT_TAU = 0.025
 
-# name in the summary: (definition with its threshold, source)
 DEFINITIONS = {
-    "d_eff": ("N times the largest leverage", "Le Lan et al. 2022"),
-    "srank": (
-        f"fewest singular values that hold {1 - SRANK_DELTA:.0%} of their sum",
-        "Kumar et al. 2021",
-    ),
-    "feature_rank": (
-        f"singular values of features / sqrt(N) above {FEATURE_RANK_EPSILON}",
-        "Lyle et al. 2022",
-    ),
-    "effective_rank": (
-        "exp of the entropy of the singular values' shares",
-        "Roy and Vetterli 2007",
-    ),
-    "dormant_fraction": (
-        f"share of units with mean |activation| at most {DORMANT_TAU} of the layer's",
-        "Sokar et al. 2023",
-    ),
-    "feature_norm": ("mean Euclidean norm of a state's features", ""),
-    "feature_dot": (
-        "mean dot product of a state's features with its successor's",
-        "Kumar et al. 2022, DR3",
-    ),
+    "d_eff": "N times the largest leverage (Le Lan et al. 2022)",
+    "d_eff_fraction": "d_eff / N, which the paper plots",
+    "rank": "singular values above the cut-off",
+    "cutoff": "as a share of the largest singular value",
+    "coherence": "d_eff / rank: 1 if all states have the same leverage",
+    "d_eff_ridge": "d_eff with a ridge of 0.001 of the mean squared singular value",
+    "leverage_p50": "median leverage",
+    "leverage_p99": "99th percentile of leverage",
+    "d_eff_absolute": "d_eff under the authors' cut-off: singular values of at least 1e-5",
+    "rank_absolute": "rank under the authors' cut-off",
+    "dead_units": "units that are 0 on every state",
+    "rare_units": "units that are non-zero on 1 to 9 states",
+    "srank": f"fewest singular values that hold {1 - SRANK_DELTA:.0%} of their sum (Kumar et al. 2021)",
+    "feature_rank": f"singular values of features / sqrt(N) above {FEATURE_RANK_EPSILON} (Lyle et al. 2022)",
+    "effective_rank": "exp of the entropy of the singular values' shares (Roy and Vetterli 2007)",
+    "dormant_fraction": f"share of units with mean |value| at most {DORMANT_TAU} of the layer's (Sokar et al. 2023)",
+    "feature_norm": "mean Euclidean norm of a state's features",
+    "feature_dot": "mean dot product of a state's features with its successor's (Kumar et al. 2022, DR3)",
 }
 
 
@@ -47,15 +42,6 @@ def srank(values: np.ndarray) -> int:
     sums = np.cumsum(values / values[0])
     # The slack keeps rounding from deciding a tie, as with 100 equal values.
     return int(np.count_nonzero(sums < (1 - SRANK_DELTA - 1e-12) * sums[-1])) + 1
-
-
-def feature_rank(values: np.ndarray, states: int) -> int:
-    """Unlike the other ranks, it changes with the scale of the features.
-
-    >>> feature_rank(np.array([5.0, 0.11, 0.09]), states=100)
-    2
-    """
-    return int(np.count_nonzero(values / np.sqrt(states) > FEATURE_RANK_EPSILON))
 
 
 def effective_rank(values: np.ndarray) -> float:
@@ -103,11 +89,9 @@ def feature_dot(blocks: Iterable[np.ndarray], next_blocks: Iterable[np.ndarray])
 
 
 def explained(summary: dict[str, float | None]) -> dict[str, float | str | None]:
-    """`summary` for a terminal, with each diagnostic's definition and source beside its value."""
+    """`summary` for a terminal, with a definition beside each value that has one."""
     shown: dict[str, float | str | None] = dict(summary)
-    for name, (definition, source) in DEFINITIONS.items():
+    for name, definition in DEFINITIONS.items():
         value = "-" if summary[name] is None else f"{summary[name]:.6g}"
-        shown[name] = (
-            f"{value:<11} {definition} ({source})" if source else f"{value:<11} {definition}"
-        )
+        shown[name] = f"{value:<11} {definition}"
     return shown

@@ -16,6 +16,7 @@ from coherl.batch import AnyArray
 from coherl.dimension import BLOCK_ROWS
 from coherl.errors import UserError, require
 
+NO_ROOM = "The temporary folder has no room for a copy of the features. Set TMPDIR to one that has."
 _STRIP_UNITS = 32
 
 
@@ -23,68 +24,46 @@ _STRIP_UNITS = 32
 class Matrix:
     """[N, k] features. The blocks do not depend on how the rows arrived, and so neither does any result."""
 
-    parts: tuple[AnyArray, ...]  # each [B, k], on any device or on disk
+    array: AnyArray  # on any device or on disk
     types: frozenset[str]  # the names of the number types that the rows came in
-    chosen: np.ndarray | None = None  # [N] ascending rows of the stacked parts; None for all
+    rows: np.ndarray  # [N] those of `array` that count, ascending
 
     def __len__(self) -> int:
-        if self.chosen is not None:
-            return len(self.chosen)
-        return sum(part.shape[0] for part in self.parts)
+        return len(self.rows)
 
     @property
     def units(self) -> int:
-        return self.parts[0].shape[1]
-
-    def row_numbers(self) -> np.ndarray:
-        """[N] where each row stands in the user's input."""
-        return np.arange(len(self)) if self.chosen is None else self.chosen
+        return self.array.shape[1]
 
     def take(self, rows: np.ndarray) -> "Matrix":
         """The given rows, in ascending order. Nothing is read yet."""
-        return dataclasses.replace(self, chosen=self.row_numbers()[np.sort(rows)])
+        return dataclasses.replace(self, rows=self.rows[np.sort(rows)])
 
     def blocks(self) -> Iterator[np.ndarray]:
         """Fresh float64 arrays [B, k] of finite numbers."""
-        numbers = self.row_numbers()
-        edges = np.cumsum([0, *(part.shape[0] for part in self.parts)])
-        for start in range(0, len(numbers), BLOCK_ROWS):
-            wanted = numbers[start : start + BLOCK_ROWS]
-            block, done = np.empty((len(wanted), self.units)), 0
+        for start in range(0, len(self), BLOCK_ROWS):
+            wanted = self.rows[start : start + BLOCK_ROWS]
+            block = np.empty((len(wanted), self.units))
             # A short stretch at a time, however far apart the wanted rows lie.
-            while done < len(wanted):
-                index = np.searchsorted(edges, wanted[done], side="right") - 1
-                stop = np.searchsorted(wanted, min(wanted[done] + BLOCK_ROWS, edges[index + 1]))
-                _copy_rows(self.parts[index], wanted[done:stop] - edges[index], block[done:stop])
-                done = int(stop)
+            cuts = np.flatnonzero(np.diff(wanted // BLOCK_ROWS)) + 1
+            for rows, out in zip(np.split(wanted, cuts), np.split(block, cuts), strict=True):
+                _copy_rows(self.array, rows, out)
             dimension.require_finite(block, wanted)
             yield block
 
 
 def of(features: Any) -> Matrix:
     """Takes an array, a list of rows, or any iterable of batches."""
-    require(
-        not isinstance(features, str | bytes | os.PathLike),
-        "Features must be an array or batches, not a path. Give a file to `coherl probe`, or open it with "
-        "numpy.load(path, mmap_mode='r').",
-    )
-    if isinstance(features, Mapping):
-        raise UserError(
-            f"Features must be an array or batches, not a mapping. Pick one of {list(features)[:10]}."
-        )
-    is_list = isinstance(features, list | tuple)
-    if is_list and features and len(getattr(features[0], "shape", ())) >= 2:
-        batches = [part for part in _checked_batches(features) if part.shape[0]]
-        require(batches, _NO_ROWS)
-        return Matrix(tuple(batches), frozenset(map(_type_name, batches)))
-    if isinstance(features, Iterable) and not is_list and not hasattr(features, "shape"):
+    if isinstance(features, str | bytes | os.PathLike | Mapping):
+        raise UserError("Features must be an array or batches, not a path or a mapping.")
+    is_stream = isinstance(features, Iterable) and not hasattr(features, "shape")
+    if isinstance(features, list | tuple):  # of batches, or of rows
+        is_stream = bool(features) and len(getattr(features[0], "shape", ())) >= 2
+    if is_stream:
         return _spool(features)
     array = _checked(features, "Features")
-    require(
-        array.shape[0],
-        f"Features must be a non-empty [states, units] array, not of shape {tuple(array.shape)}.",
-    )
-    return Matrix((array,), frozenset([_type_name(array)]))
+    require(array.shape[0], "Features must be a non-empty [states, units] array.")
+    return Matrix(array, frozenset([_type_name(array)]), np.arange(array.shape[0]))
 
 
 @contextlib.contextmanager
@@ -96,58 +75,31 @@ def scratch_file() -> Iterator[IO[bytes]]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        raise UserError(no_room()) from error
-
-
-def no_room() -> str:
-    return f"{tempfile.gettempdir()} has no room for a copy of the features. Set TMPDIR to a folder that has."
-
-
-_NO_ROWS = (
-    "The batches of features hold no rows. If they come from a generator, it may have been used up."
-)
+        raise UserError(NO_ROOM) from error
 
 
 def _spool(stream: Iterable[Any]) -> Matrix:
     """Even a stream that can start again is read once: shuffling or dropout would change its second pass."""
-    places, types, rows = [], set(), 0
+    types, rows = set(), 0
     with scratch_file() as file:
-        for batch in _checked_batches(stream):
-            if not batch.shape[0]:
-                continue
-            array = _on_host(batch)
-            array = np.ascontiguousarray(
-                array, np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
-            )
+        for index, batch in enumerate(stream):
+            name = f"Batch {index}"
+            array = _on_host(_checked(batch, name))
+            if not rows:
+                units, dtype = array.shape[1], "f4" if np.can_cast(array.dtype, "f4") else "f8"
+            require(array.shape[1] == units, f"{name} has {array.shape[1]} units, not {units}.")
+            stored = np.ascontiguousarray(array, dtype)
             # Checked before the model runs any longer.
-            dimension.require_finite(array, range(rows, rows + len(array)))
-            places.append((array.shape, array.dtype, file.tell()))
-            file.write(array.data)
+            dimension.require_finite(stored, range(rows, rows + len(array)))
+            is_exact = dtype == "f8" or np.array_equal(stored, array)
+            require(is_exact, f"{name} needs float64, and the first did not. Give all one type.")
+            file.write(stored.data)
             types.add(_type_name(batch))
             rows += len(array)
-        require(rows, _NO_ROWS)
+        require(rows, "The batches hold no rows. A generator may have been used up.")
         file.flush()
-        content = np.memmap(file, np.uint8, "r")
-    parts = (np.ndarray(shape, dtype, content, offset) for shape, dtype, offset in places)
-    return Matrix(tuple(parts), frozenset(types))
-
-
-def _checked_batches(batches: Iterable[Any]) -> Iterator[AnyArray]:
-    units = None
-    for index, batch in enumerate(batches):
-        first = batch[0] if isinstance(batch, list | tuple) and batch else None
-        is_record = len(getattr(first, "shape", ())) >= 2
-        require(
-            not is_record and not isinstance(batch, Mapping),
-            f"Batch {index} is a {type(batch).__name__} of arrays. Yield the [states, units] features alone.",
-        )
-        array = _checked(batch, f"Batch {index}")
-        units = units or array.shape[1]
-        require(
-            array.shape[1] == units,
-            f"Batch {index} has {array.shape[1]} units, and those before it {units}.",
-        )
-        yield array
+        content = np.memmap(file, dtype, "r", shape=(rows, units))
+    return Matrix(content, frozenset(types), np.arange(rows))
 
 
 def _checked(array: Any, name: str) -> AnyArray:
@@ -159,26 +111,14 @@ def _checked(array: Any, name: str) -> AnyArray:
             is_list = isinstance(array, list | tuple)
             array = np.asarray([_on_host(row) for row in array] if is_list else array)
         except ValueError as error:
-            raise UserError(
-                f"{name} must have rows of equal length, one for each state."
-            ) from error
+            raise UserError(f"{name} must be one array, with rows of equal length.") from error
     shape = tuple(array.shape)
-    fix = " For a single unit, reshape it to [states, 1]." if len(shape) == 1 and shape[0] else ""
-    if len(shape) > 2:
-        fix = " Flatten or average the other axes."
-    require(
-        len(shape) == 2 and shape[1],
-        f"{name} must be a non-empty [states, units] array, not of shape {shape}.{fix}",
-    )
+    if len(shape) != 2 or not shape[1]:
+        raise UserError(f"{name} must be a non-empty [states, units] array, not of shape {shape}.")
     dtype = _on_host(array[:1]).dtype
-    require(
-        dtype.kind == "f" or np.can_cast(dtype, np.float64),
-        f"{name} must hold real numbers, not {dtype}.",
-    )
-    require(
-        not np.ma.is_masked(array),
-        f"{name} must have no masked values. Fill them, or leave their rows out.",
-    )
+    is_real = dtype.kind == "f" or np.can_cast(dtype, np.float64)
+    require(is_real, f"{name} must hold real numbers, not {dtype}.")
+    require(not np.ma.is_masked(array), f"{name} must have no masked values. Leave their rows out.")
     return array
 
 
@@ -197,8 +137,8 @@ def _type_name(array: AnyArray) -> str:
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
 
 
-def _copy_rows(part: AnyArray, rows: np.ndarray, out: np.ndarray) -> None:
-    stretch = _on_host(part[int(rows[0]) : int(rows[-1]) + 1])
+def _copy_rows(array: AnyArray, rows: np.ndarray, out: np.ndarray) -> None:
+    stretch = _on_host(array[int(rows[0]) : int(rows[-1]) + 1])
     picked = slice(None) if len(rows) == len(stretch) else rows - rows[0]
     mapping = _shared_mapping(stretch)
     # In column order, the stretch touches pages all over the file.

@@ -10,8 +10,9 @@ import numpy as np
 
 from coherl import dimension
 from coherl.batch import AnyArray
+from coherl.dimension import RANK_CUTOFF, Spectrum
 from coherl.errors import require
-from coherl.probe import caveats, diagnostics
+from coherl.probe import diagnostics
 from coherl.probe import matrix as matrices
 from coherl.probe.matrix import Matrix
 from coherl.support import memory, progress, rounding
@@ -20,6 +21,14 @@ from coherl.support.messages import log
 ABSOLUTE_CUTOFF = 1e-5  # the rank rule of the code behind the paper's figures
 RIDGE = 1e-3  # of the mean squared singular value
 QUANTILES = {"leverage_p50": 0.5, "leverage_p90": 0.9, "leverage_p99": 0.99, "leverage_max": 1.0}
+_THRESHOLDS = {
+    "srank_delta": diagnostics.SRANK_DELTA,
+    "feature_rank_epsilon": diagnostics.FEATURE_RANK_EPSILON,
+    "dormant_tau": diagnostics.DORMANT_TAU,
+}
+_RARE_STATES = 10  # a unit that fires on fewer states than this is rare
+_RARE_SHARE = 0.01  # of many states, a unit that fires on more than ten can still set the maximum
+_SILENT_SHARE = 1e-3  # of a unit's peak: a smooth activation, which is never 0, is silent below it
 
 Advance = Callable[[int], object]  # is told each number of rows read
 
@@ -53,7 +62,7 @@ class Result:
     # The rounding that chose `cutoff`, such as "bfloat16". None if none did.
     precision: str | None = field(repr=False)
     warnings: tuple[str, ...] = field(repr=False)
-    _spectrum: dimension.Spectrum = field(repr=False)
+    _spectrum: Spectrum = field(repr=False)
 
     @property
     def states(self) -> int:
@@ -71,31 +80,19 @@ class Result:
         """Every scalar, the leverage quantiles and the thresholds, ready for JSON."""
         quantiles = np.quantile(self.leverage, list(QUANTILES.values())).tolist()
         scalars = {
-            **{
-                entry.name: getattr(self, entry.name)
-                for entry in dataclasses.fields(self)
-                if entry.repr
-            },
-            # A number, so that it can be plotted.
-            "rare_unit_sets_max": int(self.rare_unit_sets_max),
+            **{name: getattr(self, name) for name in _SCALARS},
+            "rare_unit_sets_max": int(self.rare_unit_sets_max),  # so that it can be plotted
             "states": self.states,
             "units": len(self.singular_values),
             "d_eff_fraction": self.d_eff / self.states,
             **dict(zip(QUANTILES, quantiles, strict=True)),
-            "srank_delta": diagnostics.SRANK_DELTA,
-            "feature_rank_epsilon": diagnostics.FEATURE_RANK_EPSILON,
-            "dormant_tau": diagnostics.DORMANT_TAU,
+            **_THRESHOLDS,
         }
-        return {
-            name: None if value is None or not math.isfinite(value) else value
-            for name, value in scalars.items()
-        }
+        return {name: x if math.isfinite(x or 0) else None for name, x in scalars.items()}
 
 
-SUMMARY_NAMES = frozenset({
-    *(entry.name for entry in dataclasses.fields(Result) if entry.repr), *QUANTILES,
-    "states", "units", "d_eff_fraction", "srank_delta", "feature_rank_epsilon", "dormant_tau",
-})  # fmt: skip
+_SCALARS = [entry.name for entry in dataclasses.fields(Result) if entry.repr]
+SUMMARY_NAMES = {*_SCALARS, *QUANTILES, *_THRESHOLDS, "states", "units", "d_eff_fraction"}
 
 
 def effective_dimension(
@@ -138,7 +135,11 @@ def measure(
     states, units = len(matrix), matrix.units
     dimension.require_cutoff(cutoff)
     require_enough_states(states, units)
-    _require_memory(units)
+    needed = 8 * units * (8 * units + 4 * dimension.BLOCK_ROWS)  # the SVD's arrays, and blocks
+    require(
+        needed < 1e9 or needed < memory.available_bytes(),
+        f"Probing {units:,} units takes {memory.describe(needed)}, which is more than is free. Probe a narrower layer.",
+    )
     dot = None
     if successors is not None:
         require_paired(matrix, successors)
@@ -156,18 +157,22 @@ def measure(
     sample = next(matrix.take(rounding.sample_rows(states)).blocks())
     rounded = rounding.find(sample, states, spectrum.values, matrix.types)
     precision, signal = None, spectrum.values
-    if cutoff is None and rounded.noise > dimension.RANK_CUTOFF:
+    if cutoff is None and rounded.noise > RANK_CUTOFF:
         precision, cutoff = rounded
         # The other ranks would count the noise too.
         signal = spectrum.values * spectrum.leading(spectrum.rank(cutoff))
-    cutoff = cutoff or dimension.RANK_CUTOFF
+    cutoff = cutoff or RANK_CUTOFF
     rank = spectrum.rank(cutoff)
+    noisy = None
+    if rounded.noise > RANK_CUTOFF and (doubtful := rank - spectrum.rank(rounded.noise)) > 0:
+        noisy = (
+            f"The features were rounded to {rounded.name}, so at your cut-off, {doubtful} of the {rank} directions "
+            f"may be noise. Without one, the probe takes {rounded.noise:g}."
+        )
     rank_absolute = int(np.count_nonzero(spectrum.values >= ABSOLUTE_CUTOFF))
     # The second pass works on features whose largest singular value is 1, so that no square can overflow.
     scale, live = float(spectrum.values[0]) or 1.0, np.flatnonzero(peaks)
-    normal = dimension.Spectrum(
-        spectrum.normalized().values[: len(live)], spectrum.vectors[live, : len(live)]
-    )
+    normal = Spectrum(spectrum.values[: len(live)] / scale, spectrum.vectors[live, : len(live)])
     ridge = normal.ridge(RIDGE * float(np.sum(normal.values**2)) / units)
     weights = np.stack([normal.leading(rank), normal.leading(rank_absolute), ridge], axis=1)
 
@@ -183,12 +188,12 @@ def measure(
         norms[here] = np.sqrt(np.einsum("ij,ij->i", rows, rows))
         sizes = np.abs(rows, out=rows)
         activity[live] += sizes.sum(axis=0)
-        firing[live] += np.count_nonzero(sizes > caveats.SILENT_SHARE * peaks[live] / scale, axis=0)
+        firing[live] += np.count_nonzero(sizes > _SILENT_SHARE * peaks[live] / scale, axis=0)
         advance(len(block))
 
     d_eff, d_eff_absolute, d_eff_ridge = dimension.d_eff(leverages).tolist()
     leverage = leverages[:, 0].copy()
-    rare_unit = caveats.rare_unit(matrix, spectrum, cutoff, leverage, firing)
+    rare_unit = _rare_unit(matrix, spectrum, cutoff, leverage, firing)
     return Result(
         d_eff=d_eff,
         rank=rank,
@@ -200,16 +205,16 @@ def measure(
         rank_absolute=rank_absolute,
         d_eff_ridge=d_eff_ridge,
         dead_units=units - len(live),
-        rare_units=int(np.count_nonzero(nonzero[live] < caveats.RARE_STATES)),
+        rare_units=int(np.count_nonzero(nonzero[live] < _RARE_STATES)),
         rare_unit_sets_max=rare_unit is not None,
         srank=diagnostics.srank(signal),
-        feature_rank=diagnostics.feature_rank(signal, states),
+        feature_rank=int(np.sum(signal / np.sqrt(states) > diagnostics.FEATURE_RANK_EPSILON)),
         effective_rank=diagnostics.effective_rank(signal),
         dormant_fraction=diagnostics.dormant_fraction(activity),
         feature_norm=scale * float(norms.mean()),
         feature_dot=dot,
         precision=precision,
-        warnings=tuple(filter(None, [rare_unit, caveats.noise_in_rank(rounded, spectrum, cutoff)])),
+        warnings=tuple(filter(None, [rare_unit, noisy])),
         _spectrum=spectrum,
     )
 
@@ -232,25 +237,46 @@ def measure_sample(
 def require_enough_states(states: int, units: int) -> None:
     require(
         states >= units,
-        f"The probe has {states:,} states for {units:,} features. With fewer states than features every "
-        f"leverage can be 1, whatever the model: give it at least {units:,} states, one to a row, and ideally many "
-        "more.",
+        f"The probe has {states:,} states for {units:,} features, so every leverage can be 1, whatever the model: "
+        f"give it at least {units:,} states, one to a row, and ideally many more.",
     )
 
 
 def require_paired(matrix: Matrix, successors: Matrix) -> None:
-    shape, next_shape = (len(matrix), matrix.units), (len(successors), successors.units)
-    require(
-        shape == next_shape,
-        f"The next states' features have shape {next_shape}, and must have {shape}.",
-    )
+    shape, later = (len(matrix), matrix.units), (len(successors), successors.units)
+    require(shape == later, f"The next states' features have shape {later}, and must have {shape}.")
 
 
-def _require_memory(units: int) -> None:
-    # The SVD's k x k arrays, and a few blocks.
-    needed = 8 * units * (8 * units + 4 * dimension.BLOCK_ROWS)
-    require(
-        needed < 1e9 or needed < memory.available_bytes(),
-        f"Probing {units:,} units takes {memory.describe(needed)} of memory, which is more than is free. "
-        "Probe a narrower layer.",
+def _rare_unit(
+    matrix: Matrix, spectrum: Spectrum, cutoff: float, leverage: np.ndarray, firing: np.ndarray
+) -> str | None:
+    """A warning if a rarely firing unit, alone, gives a state of the largest leverage at least half of it.
+
+    Args:
+        leverage: [N].
+        firing: [k] the number of states on which each unit fires.
+    """
+    states, largest = len(matrix), leverage.max()
+    # [k] the norm of each column, as a share of the largest singular value.
+    norms = np.linalg.norm(spectrum.vectors * (spectrum.values / (spectrum.values[0] or 1)), axis=1)
+    is_rare = firing <= min(max(_RARE_STATES - 1, _RARE_SHARE * states), states / 10)
+    units = np.flatnonzero(is_rare & (norms > cutoff))
+    # In a one-hot code every unit is rare, and none stands out.
+    if not len(units) or largest < 1.5 * leverage.mean():
+        return None
+    top = np.sort(np.argsort(-leverage)[: matrix.units])
+    top = top[leverage[top] >= 0.99 * largest]  # several states are often tied at 1
+    rows = np.concatenate([block[:, units] for block in matrix.take(top).blocks()])
+    # A state's leverage under one unit alone is a lower bound of its leverage under all.
+    alone = np.square(rows / spectrum.values[0] / norms[units])
+    # Where it exceeds the leverage, the cut-off has discarded that unit's direction.
+    alone[alone > 1.01 * leverage[top, None]] = 0
+    if alone.max() < largest / 2:
+        return None
+    row, column = np.unravel_index(alone.round(9).argmax(), alone.shape)
+    unit = units[column]
+    return (
+        f"One rarely firing unit sets d_eff: unit {unit} fires on {firing[unit]:,} of {states:,} states, and alone "
+        f"gives state {matrix.rows[top[row]]} a leverage of {alone[row, column]:.2g}, where the largest is "
+        f"{largest:.2g}. Compare models by leverage_p99 or d_eff_ridge too."
     )

@@ -56,13 +56,10 @@ def read_log(path: Path, name: str, family: str = "Dopamine") -> LoggedRun:
     """A log names neither game nor agent, so both come from its folders."""
     entries = pickles.load(path)
     try:
-        lines = {
-            int(key.removeprefix("iteration_")): _returns(entry) for key, entry in entries.items()
-        }
-        steps = [
-            int(sum(map(float, entry.get("train_episode_lengths", ()))))
-            for entry in entries.values()
-        ]
+        lines, steps = {}, []
+        for key, entry in entries.items():
+            lines[int(key.removeprefix("iteration_"))] = _returns(entry)
+            steps.append(int(sum(map(float, entry.get("train_episode_lengths", ())))))
         curves = as_curves(lines, tuple(RETURNS))
         require(curves, "it holds no returns")
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
@@ -80,14 +77,11 @@ def lines_beside(path: Path) -> list[dict[str, Any]]:
     if not logs:
         return []
     run = read_log(logs[0], folder.name)
-    return [
-        {"iteration": iteration}
-        | {
-            name: None if math.isnan(curve[iteration]) else float(curve[iteration])
-            for name, curve in run.curves.items()
-        }
-        for iteration in range(run.iterations)
-    ]
+    lines: list[dict[str, Any]] = [{"iteration": i} for i in range(run.iterations)]
+    for name, curve in run.curves.items():
+        for line, value in zip(lines, curve.tolist(), strict=True):
+            line[name] = None if math.isnan(value) else value
+    return lines
 
 
 def run_folder(log: Path) -> Path:
@@ -107,10 +101,7 @@ def published_game(path: Path) -> str | None:
 
 def read_published(path: Path, game: str) -> list[LoggedRun]:
     """The records carry no run label: an agent's k-th value at an iteration is taken as its k-th run's."""
-    require(
-        path.stat().st_size <= MAX_JSON_BYTES,
-        f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB.",
-    )
+    require(path.stat().st_size <= MAX_JSON_BYTES, f"{path} is over {MAX_JSON_BYTES >> 20} MiB.")
     network = path.stem.partition("_")[2]
     lines: dict[tuple[str, int], dict[int, dict[str, Any]]] = collections.defaultdict(dict)
     seen: collections.Counter[tuple[str, int]] = collections.Counter()
@@ -131,9 +122,7 @@ def read_published(path: Path, game: str) -> list[LoggedRun]:
             for (agent, number), run in lines.items()
         ]
     except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise UserError(
-            f"{path} is not a whole list of Iteration, Value and Agent records."
-        ) from error
+        raise UserError(f"{path} is no list of Iteration, Value and Agent records.") from error
 
 
 def _returns(entry: dict[str, list[Any]]) -> dict[str, float]:

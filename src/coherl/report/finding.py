@@ -1,8 +1,9 @@
 """From the paths on the command line to runs."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from coherl import games
@@ -32,15 +33,12 @@ def find(
         require(path.exists(), f"{path} does not exist. Name folders that hold runs.")
     unreadable: list[str] = []
 
-    def attempt(
-        reader: Callable[..., LoggedRun | list[LoggedRun]], *arguments: object
-    ) -> list[LoggedRun]:
+    @contextlib.contextmanager
+    def noting_faults() -> Iterator[None]:
         try:
-            result = reader(*arguments)
+            yield
         except (UserError, OSError) as error:
             unreadable.append(str(error))
-            return []
-        return result if isinstance(result, list) else [result]
 
     folders, logs, published = _search(paths, unreadable)
     bases = [dopamine.run_folder(newest) for newest, *_ in logs]
@@ -49,14 +47,15 @@ def find(
     runs: list[LoggedRun] = []
     with progress.track("Reading", len(folders) + len(logs), "runs") as advance:
         for folder in folders:
-            runs += attempt(run.read, folder, names[Path(os.path.abspath(folder.path))], to_plot)
+            with noting_faults():
+                runs.append(run.read(folder, names[Path(os.path.abspath(folder.path))], to_plot))
             advance(1)
         runs = _with_short_paths(runs)
         for files, base in zip(logs, bases, strict=True):
             # A job that was killed while writing leaves its newest log cut off, and the one before it whole.
             for file in files:
-                if found := attempt(dopamine.read_log, file, names[base], families[base]):
-                    runs += found
+                with noting_faults():
+                    runs.append(dopamine.read_log(file, names[base], families[base]))
                     break
             advance(1)
 
@@ -71,17 +70,18 @@ def find(
         require(game in known or not known, f"No run is of {game}.{suggest(game, known)}")
     shown = wanted or played - {UNKNOWN_GAME} or known
     runs = [r for r in runs if not wanted or r.game in wanted]
-    curves = [(path, game) for path, game in published.items() if game in shown]
-    runs += _chosen(
-        [r for file in curves for r in attempt(dopamine.read_published, *file)], baselines
-    )
-    if not runs and unreadable:
-        raise UserError(unreadable[0])
-    require(
-        runs,
-        f"There are no runs in {', '.join(map(str, paths))}. Name the --base_dir of a run or a sweep, "
-        "Dopamine's logs folder, or its baselines/atari/data.",
-    )
+    curves: list[LoggedRun] = []
+    for file, game in published.items():
+        with noting_faults():
+            curves += dopamine.read_published(file, game) if game in shown else []
+    available = ", ".join(sorted({r.published_as for r in curves})) or "none"
+    agents = [agent.lower() for agent in baselines or ()]
+    absent = ", ".join(sorted(set(agents) - {r.published_as.lower() for r in curves}))
+    require(not absent, f"--baselines {absent} is not among the published curves: {available}.")
+    runs += [r for r in curves if not agents or r.published_as.lower() in agents]
+    if not runs:
+        empty = f"There are no runs in {', '.join(map(str, paths))}. Name a run's or a sweep's --base_dir."
+        raise UserError(unreadable[0] if unreadable else empty)
     logged = frozenset().union(*(r.logged_names for r in runs))
     for name in to_plot or ():
         hint = suggest(name, logged) or " --plot takes the names in a run's metrics.jsonl."
@@ -101,19 +101,6 @@ def _with_short_paths(runs: list[LoggedRun]) -> list[LoggedRun]:
     ]
 
 
-def _chosen(published: list[LoggedRun], agents: list[str] | None) -> list[LoggedRun]:
-    if agents is None:
-        return published
-    available = sorted({r.published_as for r in published})
-    for agent in agents:
-        require(
-            agent.lower() in map(str.lower, available),
-            f"--baselines {agent} is not among the published curves given for these games: "
-            f"{', '.join(available) or 'there are none'}.",
-        )
-    return [r for r in published if r.published_as.lower() in map(str.lower, agents)]
-
-
 def _search(
     paths: list[Path], unreadable: list[str]
 ) -> tuple[list[RunFolder], list[list[Path]], dict[Path, str]]:
@@ -123,22 +110,15 @@ def _search(
     logs: dict[Path, list[Path]] = {}
     published: dict[Path, str] = {}
     seen: set[Path] = set()
-    for path in paths:
-        for folder, files in _walk(path, seen, unreadable):
-            if folder.is_run():
-                folders.append(folder)
-                continue
-            if folder.metrics_path in files:
-                unreadable.append(f"{folder.path} has a metrics.jsonl but no run.json.")
-            elif folder.job_path in files:
-                unreadable.append(
-                    f"{folder.path} is a sweep's run that is still waiting, or failed to start."
-                )
-            if found := dopamine.logs_among(files):
-                logs.setdefault(folder.path.resolve(), []).extend(found)
-            published |= {
-                file.resolve(): game for file in files if (game := dopamine.published_game(file))
-            }
+    for folder, files in (each for path in paths for each in _walk(path, seen, unreadable)):
+        if folder.is_run():
+            folders.append(folder)
+            continue
+        if folder.metrics_path in files or folder.job_path in files:
+            unreadable.append(f"{folder.path} has no run.json: it has not started, or is damaged.")
+        if found := dopamine.logs_among(files):
+            logs.setdefault(folder.path.resolve(), []).extend(found)
+        published |= {f.resolve(): game for f in files if (game := dopamine.published_game(f))}
     return folders, [dopamine.logs_among(files) for files in logs.values()], published
 
 

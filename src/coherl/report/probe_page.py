@@ -6,32 +6,30 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
 from PIL import Image
 
 from coherl import __version__
 from coherl.drawing import canvas, markup
 from coherl.drawing.markup import Html, image, number, table, tag
-from coherl.probe import Result, diagnostics, sensitivity
+from coherl.probe import Result, diagnostics, measuring, sensitivity
 from coherl.probe.matrix import Matrix
-from coherl.report import probe_figures
+from coherl.probe.sensitivity import Subset
 from coherl.support import files, progress
 
 _TOP_STATES = 12
 _TYPICAL_STATES = 3
 _SHOWN_VALUES = 16
-_OWN_DEFINITIONS = {
-    "d_eff_fraction": "d_eff / N, which the paper plots",
-    "rank": "singular values above {cutoff:g} of the largest",
-    "coherence": "d_eff / rank: 1 if all states have the same leverage",
-    "d_eff_ridge": "d_eff with a ridge of 0.001 of the mean squared singular value",
-    "leverage_p50": "median leverage",
-    "leverage_p99": "99th percentile of leverage",
-    "d_eff_absolute": "d_eff under the authors' cut-off: singular values of at least 1e-5",
-    "rank_absolute": "rank under that cut-off",
-    "dead_units": "units that are 0 on every state",
-    "rare_units": "units that are non-zero on 1 to 9 states",
-}
+_BLUE, _RED, _GREEN = canvas.COLOURS[:3]
+_GREY = "#666666"
+_CAPTION = (
+    "d_eff is N times the rightmost leverage, so a few states far from the rest decide it. The first bar includes all "
+    "smaller leverages. The directions above the cut-off make up the rank, and where d_eff is flat around the cut-off, "
+    "its choice does not matter. Against N, each dot is a random subset of the states. A d_eff that levels off belongs "
+    "to the representation. One that follows N comes from states that stay alone in their direction."
+)
 
 
 class States(NamedTuple):
@@ -49,18 +47,22 @@ def write(
     states: States | None,
     dormancy: dict[str, float] | None = None,
 ) -> None:
-    title = f"Effective dimension of {name}"
     sections: dict[str, list[Html]] = {}
     if result.rank:
-        sections["Where the number comes from"] = list(_figures(features, result))
+        with canvas.style():
+            picture = image(canvas.png(draw(features, result)), "Leverages, spectrum and d_eff")
+        sections["Where the number comes from"] = [
+            tag("figure", picture, tag("figcaption", _CAPTION))
+        ]
         sections["States with the highest leverage"] = list(_states(features, result, states))
-    sections["All values"] = [_values(result)]
-    if dormancy:
-        rows = ([label, number(share)] for label, share in dormancy.items())
-        sections["Dormant units of each layer"] = [table(["name", "share"], rows)]
+    values = result.summary() | (dormancy or {})
+    names = [*diagnostics.DEFINITIONS, *(dormancy or ())]
+    rows = ([name, _value(values[name]), diagnostics.DEFINITIONS.get(name, "")] for name in names)
+    sections["All values"] = [table(["name", "value", "definition"], rows)]
     footer = [tag("p", f"Made by coherl {__version__}. States and units count from 0.")]
+    banners = map(markup.banner, result.warnings)
     page = markup.page(
-        title, _headline(result), map(markup.banner, result.warnings), sections, footer
+        f"Effective dimension of {name}", _headline(result), banners, sections, footer
     )
     out.parent.mkdir(parents=True, exist_ok=True)
     files.write_atomic(out, page.encode(errors="replace"))  # a file's name need not be UTF-8
@@ -77,49 +79,104 @@ def _headline(result: Result) -> str:
     )
 
 
-def _figures(features: Matrix, result: Result) -> Iterator[Html]:
-    with progress.track(
-        "Explaining", sensitivity.rows_read(len(features), features.units), "rows"
-    ) as advance:
+def _value(value: float | None) -> str:
+    if value is None:
+        return "not available"
+    return f"{value:,}" if isinstance(value, int) else number(value)
+
+
+def draw(features: Matrix, result: Result) -> Figure:
+    """For features that are not all zero."""
+    rows = sensitivity.rows_read(len(features), features.units)
+    with progress.track("Explaining", rows, "rows") as advance:
         by_rank = sensitivity.d_eff_by_rank(features, result, advance)
         subsets = sensitivity.d_eff_by_states(features, result, advance)
-    with canvas.style():
-        for name, (figure, caption) in probe_figures.draw(result, by_rank, subsets).items():
-            yield tag(
-                "figure", image(canvas.png(figure), caption), tag("figcaption", caption), id=name
-            )
+    figure = Figure((canvas.WIDTH_INCHES, 7.4))
+    figure.subplots_adjust(left=0.065, right=0.985, bottom=0.115, top=0.96, hspace=0.45)
+    histogram, spectrum, cutoffs, sizes = figure.subplots(2, 2).flat
+    _histogram(histogram, result)
+    _spectrum(spectrum, result)
+    _against_cutoff(cutoffs, result, by_rank)
+    _against_states(sizes, subsets)
+    for panel in figure.axes:
+        panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=4, columnspacing=1.2)
+    return figure
+
+
+def _histogram(panel: Axes, result: Result) -> None:
+    leverage, mean = result.leverage, result.rank / result.states
+    low = max(leverage.min(), 1e-4 * mean)
+    edges = np.geomspace(low / 1.1, leverage.max(), 61)
+    counts, _ = np.histogram(np.maximum(leverage, low), edges)
+    panel.bar(edges[:-1], counts, np.diff(edges), align="edge", color=_BLUE, linewidth=0)
+    panel.axvline(mean, color=_GREY, linestyle=":", label="mean, rank / N")
+    panel.axvline(np.quantile(leverage, 0.99), color=_GREEN, ls="--", label="99th percentile")
+    panel.axvline(leverage.max(), color=_RED, linewidth=1, label="largest, d_eff / N")
+    panel.set_ylim(0.5, max(2 * counts.max(), 10))
+    panel.set(title="Leverage histogram", xlabel="Leverage", ylabel="States")
+    canvas.logarithmic(panel, "xy")
+
+
+def _spectrum(panel: Axes, result: Result) -> None:
+    shares = result.singular_values / result.singular_values[0]
+    floor = min(sensitivity.LOWEST_CUTOFF, result.cutoff)
+    shown = shares[shares > floor]
+    panel.plot(np.arange(len(shown)) + 1, shown, ".-" if len(shown) < 100 else "-", color=_BLUE)
+    panel.axhline(result.cutoff, color=_RED, linewidth=1, label=f"cut-off: rank {result.rank}")
+    absolute = measuring.ABSOLUTE_CUTOFF / result.singular_values[0]
+    if floor <= absolute <= 1:
+        label = f"authors' cut-off: rank {result.rank_absolute}"
+        panel.axhline(absolute, color=_GREY, linestyle=":", label=label)
+    panel.axvline(result.srank, color=_GREEN, linestyle="--", label=f"srank {result.srank}")
+    panel.set(title="Spectrum", xlabel="Direction", ylabel="Singular value / largest")
+    panel.set_xlim(0, len(shares) + 1)
+    panel.locator_params("x", integer=True)
+    canvas.logarithmic(panel, "y")
+
+
+def _against_cutoff(panel: Axes, result: Result, by_rank: np.ndarray) -> None:
+    # The rank is r for cut-offs from the (r + 1)-th singular value up to the r-th.
+    shares = result.singular_values[: len(by_rank)] / result.singular_values[0]
+    edges = np.append(shares, min(sensitivity.LOWEST_CUTOFF, result.cutoff))
+    ranks = np.minimum(np.arange(len(edges)), len(by_rank) - 1)  # the last step is drawn out
+    panel.step(edges, by_rank[ranks], where="post", color=_BLUE, label="d_eff")
+    panel.step(edges, ranks + 1, where="post", color=_GREEN, label="rank")
+    panel.axhline(result.states, color=_GREY, linestyle=":", label="N")
+    panel.axvline(result.cutoff, color=_RED, linewidth=1, label="cut-off in use")
+    panel.set(title="d_eff against the rank cut-off", xlabel="Cut-off / largest singular value")
+    canvas.logarithmic(panel, "xy")
+
+
+def _against_states(panel: Axes, subsets: list[Subset]) -> None:
+    states, *curves = np.array([subset for subset in subsets if subset.rank]).T
+    sizes = np.unique(states)
+    for values, colour, label in zip(curves, canvas.COLOURS, Subset._fields[1:], strict=False):
+        medians = [np.median(values[states == size]) for size in sizes]
+        panel.plot(states, values, ".", color=colour)
+        panel.plot(sizes, medians, color=colour, label=label)
+    panel.plot(sizes, sizes, color=_GREY, linestyle=":", label="N")
+    panel.set(title="d_eff against N", xlabel="States, N")
+    canvas.logarithmic(panel, "xy")
+    panel.set_xticks(sizes[::-1][:: 1 + len(sizes) // 8])
 
 
 def _states(features: Matrix, result: Result, states: States | None) -> Iterator[Html]:
     order = np.argsort(-result.leverage.round(9), kind="stable")  # ties in the order of the rows
     top, typical = order[:_TOP_STATES], order[len(order) // 2 :][:_TYPICAL_STATES]
     if states is None:
-        numbers, mean = features.row_numbers(), result.rank / result.states
-        rows = (
-            [str(numbers[i]), number(result.leverage[i]), number(result.leverage[i] / mean)]
-            for i in top
-        )
-        yield table(["row", "leverage", "times the mean"], rows)
+        rows = ([str(features.rows[i]), number(result.leverage[i])] for i in top)
+        yield table(["row", "leverage"], rows)
         return
 
-    is_stack = states.decode(states.rows[:1]).shape[-1] > 1
-
     def gallery(chosen: np.ndarray) -> Html:
-        labels = (
-            f"Leverage {number(result.leverage[i])}: state {i}, row {states.rows[i]} of the data"
-            for i in chosen
-        )
-        shown = map(_state, states.decode(states.rows[chosen]))
-        cards = (
-            tag("figure", state, tag("figcaption", label))
-            for state, label in zip(shown, labels, strict=True)
-        )
-        return tag("div", cards, class_="states", style=f"--width: {300 if is_stack else 160}px")
+        shown, cards = states.decode(states.rows[chosen]), []
+        for i, state in zip(chosen, shown, strict=True):
+            label = f"Leverage {number(result.leverage[i])}: state {i}, row {states.rows[i]} of the data"
+            cards.append(tag("figure", _state(state), tag("figcaption", label)))
+        width = 300 if shown.shape[-1] > 1 else 160
+        return tag("div", cards, class_="states", style=f"--width: {width}px")
 
-    order_of_frames = (
-        " Frames run from oldest to newest. Blank ones come before the start of an episode."
-    )
-    yield tag("p", "The other states say least about these.", order_of_frames if is_stack else "")
+    yield tag("p", "Frames run from oldest to newest. Blank ones come before an episode's start.")
     yield gallery(top)
     yield tag("h3", "For comparison, states of median leverage")
     yield gallery(typical)
@@ -142,22 +199,6 @@ def _state(state: np.ndarray) -> Html:
         colours = np.resize([to_rgb(colour) for colour in canvas.COLOURS], (frames.shape[-1], 3))
         light = np.minimum(light @ colours, 1)
     spaced = np.pad(light, [(0, 0), (0, 0), (0, 1), (0, 0)], constant_values=1)
-    png = io.BytesIO()
-    Image.fromarray(np.rint(255 * np.hstack(list(spaced))[:, :-1]).astype(np.uint8)).save(
-        png, "png"
-    )
+    pixels = np.rint(255 * np.hstack(list(spaced))[:, :-1]).astype(np.uint8)
+    Image.fromarray(pixels).save(png := io.BytesIO(), "png")
     return image(png.getvalue(), "The state's frames")
-
-
-def _values(result: Result) -> Html:
-    summary = result.summary()
-    own = {name: (text.format(cutoff=result.cutoff), "") for name, text in _OWN_DEFINITIONS.items()}
-    definitions = {"d_eff": diagnostics.DEFINITIONS["d_eff"], **own, **diagnostics.DEFINITIONS}
-
-    def shown(value: float | None) -> str:
-        if value is None:
-            return "not available"
-        return f"{value:,}" if isinstance(value, int) else number(value)
-
-    rows = ([name, shown(summary[name]), *about] for name, about in definitions.items())
-    return table(["name", "value", "definition", "source"], rows)

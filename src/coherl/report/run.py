@@ -70,6 +70,12 @@ class LoggedRun:
         return self.iterations < (self.planned_iterations or 0)
 
     @property
+    def status(self) -> str:
+        if self.is_unfinished:
+            return "unfinished"
+        return "finished" if self.planned_iterations else ""
+
+    @property
     def seed(self) -> str | None:
         return self.settings.get("Run.seed")
 
@@ -92,19 +98,13 @@ class LoggedRun:
 
 def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dict[str, np.ndarray]:
     """Lines of metrics by iteration, as curves. A metric that no line has is left out."""
-    require(
-        all(type(iteration) is int and 0 <= iteration < MAX_ITERATIONS for iteration in lines),
-        f"its iterations are not whole numbers from 0 to {MAX_ITERATIONS - 1:,}",
-    )
+    are_valid = all(type(each) is int and 0 <= each < MAX_ITERATIONS for each in lines)
+    require(are_valid, f"its iterations are not whole numbers below {MAX_ITERATIONS:,}")
     table = np.full((len(metrics), max(lines, default=-1) + 1), np.nan)
     for curve, metric in zip(table, metrics, strict=True):
         curve[list(lines)] = np.array([line.get(metric) for line in lines.values()], float)
     table[np.isinf(table)] = np.nan
-    return {
-        metric: curve
-        for metric, curve in zip(metrics, table, strict=True)
-        if np.isfinite(curve).any()
-    }
+    return {name: row for name, row in zip(metrics, table, strict=True) if np.isfinite(row).any()}
 
 
 def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> LoggedRun:
@@ -114,7 +114,8 @@ def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> 
         settings = identity.for_pooling(record)
         # The curve of "iteration" tells how far a run without returns or probes has come.
         probed = [name for name in PROBED if not name.endswith("_fraction")]
-        names = _numbers_in(lines)
+        latest = {key: x for line in lines for key, x in line.items() if x is not None}
+        names = frozenset(key for key, x in latest.items() if isinstance(x, int | float))
         if to_plot is None:
             to_plot = (*PLOTTED, *sorted(filter(logged.is_of_a_part, names)))
         plotted = tuple(name for name in to_plot if name in names - {"iteration"})
@@ -159,10 +160,7 @@ def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> 
             plotted=plotted,
         )
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
-        reason = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise UserError(
-            f"{folder.path} has a damaged run.json or metrics.jsonl ({reason})."
-        ) from error
+        raise UserError(f"{folder.path} has a damaged record or metrics ({error!r}).") from error
 
 
 def _datasets(
@@ -179,14 +177,6 @@ def _datasets(
         for name, each in records.items()
         if each
     }
-
-
-def _numbers_in(lines: list[dict[str, Any]]) -> frozenset[str]:
-    """The names whose latest value is a number."""
-    latest: dict[str, Any] = {}
-    for line in lines:
-        latest |= {name: value for name, value in line.items() if value is not None}
-    return frozenset(name for name, value in latest.items() if isinstance(value, int | float))
 
 
 def _number(settings: dict[str, str], name: str) -> float:

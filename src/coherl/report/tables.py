@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from coherl.report.analysis import METRICS, Analysis
-from coherl.report.groups import Group
-from coherl.report.run import LoggedRun
 
 Row = tuple[object, ...]
 _BOUNDS = ("low", "high")
@@ -19,12 +17,6 @@ def all_of(analysis: Analysis) -> dict[str, str]:
     """Each file's name and text. A table without rows still has its header."""
     tables = (_runs, _curves, _iqm, _final, _profiles, _improvement, _correlation, _normalization)
     return {f"{table.__name__.lstrip('_')}.csv": _text(table(analysis)) for table in tables}
-
-
-def status(run: LoggedRun) -> str:
-    if run.is_unfinished:
-        return "unfinished"
-    return "finished" if run.planned_iterations else ""
 
 
 def _text(rows: Iterable[Row]) -> str:
@@ -46,10 +38,6 @@ def _cell(value: object) -> object:
     return value
 
 
-def _kind(group: Group) -> str:
-    return group.returns.removesuffix("_return")
-
-
 def _runs(analysis: Analysis) -> Iterator[Row]:
     yield (
         "run", "group", "game", "seed", "alpha", "status", "iterations", "planned_iterations", "data_fingerprint",
@@ -58,8 +46,8 @@ def _runs(analysis: Analysis) -> Iterator[Row]:
     for group in analysis.groups:
         for row, run in enumerate(group.runs):
             yield (
-                run.name, group.label, run.game, run.seed, group.alpha, status(run), run.iterations,
-                run.planned_iterations, run.data, run.probe_data, run.probe_states, _kind(group), analysis.window[-1],
+                run.name, group.label, run.game, run.seed, group.alpha, run.status, run.iterations,
+                run.planned_iterations, run.data, run.probe_data, run.probe_states, group.kind, analysis.window[-1],
                 *(analysis.finals[metric][group][row] for metric in METRICS),
             )  # fmt: skip
 
@@ -70,7 +58,7 @@ def _curves(analysis: Analysis) -> Iterator[Row]:
         table = np.stack([curves[group] for curves in analysis.run_curves.values()], axis=-1)
         for run, lines in zip(group.runs, table, strict=True):
             for iteration, values in enumerate(lines[: run.iterations].tolist()):
-                yield run.name, group.label, run.game, _kind(group), iteration, *values
+                yield run.name, group.label, run.game, group.kind, iteration, *values
 
 
 def _iqm(analysis: Analysis) -> Iterator[Row]:
@@ -78,7 +66,7 @@ def _iqm(analysis: Analysis) -> Iterator[Row]:
     for metric, curves in analysis.curves.items():
         for group, curve in curves.items():
             for iteration, values in enumerate(zip(*curve.estimate, strict=True)):
-                yield group.label, _kind(group), metric, len(curve.games), iteration, *values
+                yield group.label, group.kind, metric, len(curve.games), iteration, *values
 
 
 def _final(analysis: Analysis) -> Iterator[Row]:
@@ -87,7 +75,7 @@ def _final(analysis: Analysis) -> Iterator[Row]:
     first, last = analysis.window[0], analysis.window[-1]
     for metric, finals in analysis.final_iqms.items():
         for group, final in finals.items():
-            about_group = (group.label, group.alpha, _kind(group))
+            about_group = (group.label, group.alpha, group.kind)
             yield *about_group, metric, len(final.games), first, last, *final.estimate
 
 
@@ -115,6 +103,6 @@ def _correlation(analysis: Analysis) -> Iterator[Row]:
 
 def _normalization(analysis: Analysis) -> Iterator[Row]:
     yield "game", "reference", "return_at_0", "return_at_1"
-    reference = analysis.scale.reference
-    for game, anchors in analysis.scale.anchors.items():
+    reference = analysis.reference
+    for game, anchors in analysis.anchors.items():
         yield game, reference.label if reference else "human", *anchors

@@ -16,15 +16,11 @@ def folder_of(out: Path) -> Path:
 
 
 def require_writable(out: Path) -> None:
-    require(
-        out.suffix.lower() in (".html", ".htm") and not out.is_dir(),
-        f"--out {out} must name an HTML file, such as report.html.",
-    )
+    is_html = out.suffix.lower() in (".html", ".htm") and not out.is_dir()
+    require(is_html, f"--out {out} must name an HTML file, such as report.html.")
     existing = next(path for path in (folder_of(out), *out.parents) if path.exists())
-    require(
-        existing.is_dir() and os.access(existing, os.W_OK),
-        f"{existing} is not a folder that can be written to. Choose another --out.",
-    )
+    is_writable = existing.is_dir() and os.access(existing, os.W_OK)
+    require(is_writable, f"{existing} is not a folder that can be written to. Change --out.")
 
 
 def write(analysis: Analysis, notes: list[str], out: Path) -> None:
