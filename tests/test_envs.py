@@ -161,9 +161,13 @@ def test_images_get_their_channels_last_also_alone_in_a_dict(shape, axes, read_a
 
 
 def test_what_may_be_misread_draws_a_notice():
-    assert "move them in a wrapper" in observations.layout("It", toy_envs.pixels(2, 6, 7)).notice
-    assert "only uint8" in next(observations.notices("It", spaces.Box(0, 255, (84, 84)), "auto"))
-    assert observations.layout("It", toy_envs.pixels(84, 84, 3)).notice is None
+    def told(space):
+        return " ".join(observations.notices("It", space, "auto"))
+
+    assert "read as uint8 (2, 6, 7)" in told(toy_envs.pixels(2, 6, 7))
+    assert "read as uint8 (84, 84, 4)" in told(toy_envs.pixels(4, 84, 84))
+    assert "only uint8" in told(spaces.Box(0, 255, (84, 84)))
+    assert told(toy_envs.pixels(84, 84, 3)) == told(spaces.Discrete(3)) == ""
 
 
 def test_pixels_beside_other_entries_are_scaled():
@@ -258,10 +262,10 @@ def test_a_loaded_run_gives_its_environments_own_actions_without_importing_it(tm
 @pytest.mark.parametrize(
     ("game", "message"),
     [
-        ("Mission", "observation['mission'] is a MissionSpace"),
-        ("Abyss", "a reward of -inf at step 3"),
-        ("NanReward", "a reward of nan at step 3"),
-        ("NanState", "an observation that holds nan at step 3"),
+        ("Mission", "MissionSpace"),
+        ("Abyss", "a reward that is NaN or infinite"),
+        ("NanReward", "a reward that is NaN or infinite"),
+        ("NanState", "an observation that is NaN or infinite"),
         ("Misfit", "does not fit its observation_space"),
     ],
 )

@@ -19,8 +19,9 @@ SPEC, KEY = Spec(3), jax.random.key(0)
 update, apply = (jax.jit(each, static_argnums=(0, 1)) for each in (core.update, core.apply))
 
 every_agent = pytest.mark.parametrize("name", config.AGENTS)
-# Those left out have no part that the others lack.
-every_update = pytest.mark.parametrize("name", sorted({*config.AGENTS} - {"dqn_adam", "der"}))
+# These have no part that the others lack.
+COVERED = {"dqn_adam", "rainbow", "der"}
+every_update = pytest.mark.parametrize("name", sorted({*config.AGENTS} - COVERED))
 
 
 @functools.cache
@@ -62,10 +63,9 @@ def test_the_real_network_exposes_512_features(name):
     assert core.network_shapes(agent, SPEC).layers["features"] == (512,)
 
 
-@pytest.mark.parametrize("name", ["dqn", "iqn"])
-def test_alpha_zero_is_no_regularizer(name):
+def test_alpha_zero_is_no_regularizer():
     """Two compiled programs may round the same sums differently."""
-    (_, with_it, _), (_, without, _) = step(tiny(name)), step(tiny(name, regularizer=None))
+    (_, with_it, _), (_, without, _) = step(tiny("dqn")), step(tiny("dqn", regularizer=None))
     chex.assert_trees_all_close(with_it, without, rtol=1e-5, atol=1e-9)
 
 

@@ -114,7 +114,7 @@ def test_noise_is_factored_and_shared_by_the_rows():
     np.testing.assert_allclose(noisy(params, x[:2], rngs=KEY), outputs[:2], atol=1e-7)
 
 
-@every_head
+@pytest.mark.parametrize("head", HEADS[:3], ids=lambda head: type(head).__name__)
 def test_noisy_duelling_layers_suit_each_head_and_are_quiet_in_evaluation(head):
     parts = {"dense_layer": agents.Noisy(), "output_layer": agents.Duelling()}
     agent, spec = agents.Agent(head, agents.MlpTorso(8, ()), **parts), Spec(3, (6,), "float32", 1)

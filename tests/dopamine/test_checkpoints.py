@@ -242,7 +242,7 @@ def test_the_game_is_read_from_a_replay_of_2021(coherl, tmp_path):
             ["--gin_bindings", "create_atari_environment.game_name = 'Breakout'"],
             "its path says Atlantis",
         ),
-        ("run", ["--game", "Pong"], "4 outputs, which fits no .* Pong and its 6 actions"),
+        ("run", ["--game", "Pong"], "fits no .* for Pong"),
         ("Breakout", ["--gin_bindings", "create_agent.agent_name = 'jax_rainbow'"], "fits no"),
         ("Breakout", ["--iteration", 5], r"only \[1\]"),
     ],

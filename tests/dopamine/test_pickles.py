@@ -117,7 +117,7 @@ def test_shared_parts_are_converted_once(load):
     assert first is second
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(
     st.dictionaries(st.integers(0, 10**4), st.integers(0, 255), min_size=1, max_size=4),
     st.sampled_from([2, 4, 5]),

@@ -4,19 +4,21 @@ Gin knows each part in `__all__` by its name. docs/extending.md shows how to wri
 """
 
 from coherl.agents.definition import Agent, Params, TrainState
-from coherl.agents.double_q import DoubleQ
-from coherl.agents.duelling import Duelling
-from coherl.agents.fixed_quantile import FixedQuantile
-from coherl.agents.heads import Categorical, Munchausen, Quantile, Scalar
-from coherl.agents.hl_gauss import HLGauss
-from coherl.agents.hooks import HookInputs
-from coherl.agents.impala import ImpalaTorso
+from coherl.agents.heads import (
+    Categorical,
+    DoubleQ,
+    FixedQuantile,
+    HLGauss,
+    Munchausen,
+    Quantile,
+    Scalar,
+)
+from coherl.agents.hooks import HookInputs, RandomShift
 from coherl.agents.layers import Layers
-from coherl.agents.networks import Outputs
+from coherl.agents.networks import Duelling, Outputs
 from coherl.agents.noisy import Noisy
 from coherl.agents.optimizers import Adam, RAdam, RMSProp
-from coherl.agents.random_shift import RandomShift
-from coherl.agents.torsos import GridTorso, MlpTorso, NatureTorso, TinyTorso
+from coherl.agents.torsos import GridTorso, ImpalaTorso, MlpTorso, NatureTorso, TinyTorso
 from coherl.agents.wiring import Wiring
 from coherl.batch import Batch
 from coherl.losses import PenaltyInputs

@@ -141,11 +141,8 @@ class Agent:
 
     def for_updates(self, *spans: range) -> "Agent":
         """Without the rare hooks that follow none of these updates, so that most calls do not pay for them."""
-        if not self.hooks:
-            return self
-        return replace(
-            self, hooks=tuple(hook if _is_due(hook, spans) else IDLE for hook in self.hooks)
-        )
+        hooks = tuple(hook if _is_due(hook, spans) else IDLE for hook in self.hooks)
+        return replace(self, hooks=hooks) if hooks else self
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from coherl.agents.wiring import Wiring
 from coherl.backend import compiling
 from coherl.batch import Batch
 from coherl.errors import require, suggest
-from coherl.support import contracts
+from coherl.support import contracts, ranges
 from coherl.support.contracts import Contract, Scalars
 
 _AUGMENTATION = Contract("Agent.augmentation", "batch, key", "a batch of the same shapes and types")
@@ -57,6 +58,46 @@ class HookInputs(NamedTuple):
             )
 
 
+InputsFor = Callable[[TrainState, Array], HookInputs]  # from the state and a key
+Changed = tuple[TrainState, Scalars]
+
+
+@dataclass(frozen=True)
+class RandomShift:
+    """DrQ's (Kostrikov et al. 2021): shifts each image and scales its brightness. Vectors are left as they are."""
+
+    pad_pixels: int = 4
+    intensity: float = 0.05  # the brightness factor's standard deviation
+
+    def __post_init__(self) -> None:
+        ranges.at_least(self, pad_pixels=0, intensity=0)
+
+    def __call__(self, batch: Batch, key: Array) -> Batch:
+        if batch.state.ndim < 4 or min(batch.state.shape[1:3]) < 3:
+            return batch
+        corners, normals = self.draws(key, len(batch.state))
+        return batch._replace(
+            state=jax.vmap(self._changed)(batch.state, corners[0], normals[0]),
+            next_state=jax.vmap(self._changed)(batch.next_state, corners[1], normals[1]),
+        )
+
+    def draws(self, key: Array, batch_size: int) -> tuple[Array, Array]:
+        """For the states and the next states: each crop's corner [2, B, 2], and normal noise [2, B]."""
+        corner_key, normal_key = jax.random.split(key)
+        # As in Dopamine, the farthest corner is never drawn: a padding of 4 shifts by -4 to 3.
+        corners = jax.random.randint(corner_key, (2, batch_size, 2), 0, 2 * self.pad_pixels)
+        return corners, jax.random.normal(normal_key, (2, batch_size))
+
+    def _changed(self, state: Array, corner: Array, normal: Array) -> Array:
+        image, pad = state.reshape(*state.shape[:2], -1), (self.pad_pixels, self.pad_pixels)
+        padded = jnp.pad(image, (pad, pad, (0, 0)), "edge")
+        shifted = jax.lax.dynamic_slice(padded, (corner[0], corner[1], 0), image.shape)
+        scaled = shifted * (1 + self.intensity * jnp.clip(normal, -2, 2))
+        if state.dtype == jnp.uint8:  # they stay pixels, so any torso reads them as it does in play
+            scaled = jnp.clip(jnp.round(scaled), 0, 255)
+        return scaled.astype(state.dtype).reshape(state.shape)
+
+
 def augmented(agent: Agent, batch: Batch, key: Array) -> tuple[Batch, Scalars]:
     if agent.augmentation is None:
         return batch, {}
@@ -66,44 +107,32 @@ def augmented(agent: Agent, batch: Batch, key: Array) -> tuple[Batch, Scalars]:
 
 
 def after_update(
-    agent: Agent,
-    state: TrainState,
-    inputs_for: Callable[[TrainState, Array], HookInputs],
-    updates: Array,
-    key: Array,
+    agent: Agent, state: TrainState, inputs_for: InputsFor, updates: Array, key: Array
 ) -> tuple[TrainState, Scalars, Scalars]:
     """Applies the hooks that are due after so many `updates`. Also gives their scalars, and which count."""
-    before, state = state.before_hooks, state._replace(before_hooks=None)
-    if before is not None and agent.rare_hook_periods:
-        before, _, _ = _applied(agent.for_updates(), state, inputs_for, updates, key)
-    state, scalars, measured = _applied(agent, state, inputs_for, updates, key)
-    return state._replace(before_hooks=before), scalars, measured
 
-
-def _applied(
-    agent: Agent,
-    state: TrainState,
-    inputs_for: Callable[[TrainState, Array], HookInputs],
-    updates: Array,
-    key: Array,
-) -> tuple[TrainState, Scalars, Scalars]:
-    logged: list[Scalars] = []
-    measured: Scalars = {}
-
-    def run(hook: Hook, key: Array, state: TrainState) -> tuple[TrainState, Scalars]:
+    def run(hook: Hook, key: Array, state: TrainState) -> Changed:
         changed, scalars = _HOOK.call(hook, state, inputs_for(state, key))
         _require_alike(_HOOK, hook, changed, state)
         return changed, {name: jnp.float32(value) for name, value in scalars.items()}
 
-    for number, hook in enumerate(agent.hooks):
-        if hook is IDLE:
-            continue
-        is_due = hook.period_updates == 1 or updates % hook.period_updates == 0
-        change = functools.partial(run, hook, key_for(key, f"hook {number}"))
-        state, scalars = _when(is_due, change, state)
-        logged.append(scalars)
-        measured |= dict.fromkeys(scalars, is_due)
-    return state, contracts.merged(*logged), measured
+    def applied(hooks: tuple[Hook, ...], state: TrainState) -> tuple[TrainState, Scalars, Scalars]:
+        logged: Scalars = {}
+        measured: Scalars = {}
+        for number, hook in enumerate(hooks):
+            if hook is not IDLE:
+                is_due = hook.period_updates == 1 or updates % hook.period_updates == 0
+                change = functools.partial(run, hook, key_for(key, f"hook {number}"))
+                state, scalars = _when(is_due, change, state)
+                logged = contracts.merged(logged, scalars)
+                measured |= dict.fromkeys(scalars, is_due)
+        return state, logged, measured
+
+    before, state = state.before_hooks, state._replace(before_hooks=None)
+    if before is not None and agent.rare_hook_periods:
+        before, _, _ = applied(agent.for_updates().hooks, state)
+    state, scalars, measured = applied(agent.hooks, state)
+    return state._replace(before_hooks=before), scalars, measured
 
 
 def _require_alike(contract: Contract, part: Any, found: Any, wanted: Any) -> None:
@@ -114,16 +143,11 @@ def _require_alike(contract: Contract, part: Any, found: Any, wanted: Any) -> No
     for (path, new), old in pairs:
         now, before = (f"{x.dtype}{list(x.shape)}" for x in (jax.typeof(new), jax.typeof(old)))
         if now != before:
-            contract.refuse(
-                part, f"turned {jax.tree_util.keystr(path)[1:]} from {before} into {now}"
-            )
+            name = jax.tree_util.keystr(path)[1:]
+            contract.refuse(part, f"turned {name} from {before} into {now}")
 
 
-def _when(
-    is_due: Array | bool,
-    change: Callable[[TrainState], tuple[TrainState, Scalars]],
-    state: TrainState,
-) -> tuple[TrainState, Scalars]:
+def _when(is_due: Array | bool, change: Callable[..., Changed], state: TrainState) -> Changed:
     if is_due is True:
         return change(state)
     unchanged = state, dict.fromkeys(jax.eval_shape(change, state)[1], jnp.float32(0))

@@ -61,31 +61,19 @@ class Layers:
 
     def dense(self, units: int) -> Layer:
         """A layer from [rows, any] to [rows, units], in float32."""
-        if self.dense_layer is not None:
-            layer, _ = _DENSE.call(self.dense_layer, units, replace(self, dense_layer=None))
-
-            def checked(x: Array) -> Array:
-                result = _DENSE.run(self.dense_layer, layer, x)
-                _DENSE.require_shape(self.dense_layer, result, (*x.shape[:-1], units))
-                return result
-
-            return checked
 
         def product(x: Array, kernel: Array, *_: object, **__: object) -> Array:
             return products.dense(x, kernel, self.precision)
 
-        return nn.Dense(units, kernel_init=self.kernel_init, dot_general=product)
+        if (part := self.dense_layer) is None:
+            return nn.Dense(units, kernel_init=self.kernel_init, dot_general=product)
+        layer, _ = _DENSE.call(part, units, replace(self, dense_layer=None))
+        return lambda x: _DENSE.checked(part, _DENSE.run(part, layer, x), (*x.shape[:-1], units))
 
     def conv(self, channels: int, size: int, stride: int = 1, padding: str = "SAME") -> nn.Conv:
         """A layer from [B, H, W, any] to [B, H / stride, W / stride, channels], rounded up, or less if 'VALID'."""
-        return nn.Conv(
-            channels,
-            (size, size),
-            stride,
-            padding,
-            dtype=self.precision,
-            kernel_init=self.kernel_init,
-        )
+        window, init = (size, size), self.kernel_init
+        return nn.Conv(channels, window, stride, padding, dtype=self.precision, kernel_init=init)
 
     def small_conv(self, channels: int, size: int) -> nn.Conv:
         """Unpadded, with stride 1. On a few input channels it is several times faster than `conv`."""

@@ -62,6 +62,18 @@ def plain_outputs(features: Array, actions: int, outputs_per_action: int, layers
     return flat.reshape(-1, actions, outputs_per_action)
 
 
+@dataclass(frozen=True)
+class Duelling:
+    """A state's value plus each action's centred advantage (Wang et al. 2016). As in Dopamine, they share features."""
+
+    def __call__(
+        self, features: Array, actions: int, outputs_per_action: int, layers: Layers
+    ) -> Array:
+        advantages = plain_outputs(features, actions, outputs_per_action, layers)
+        value = layers.dense(outputs_per_action)(features)[:, None]
+        return value + (advantages - advantages.mean(axis=1, keepdims=True))
+
+
 class Network(nn.Module):
     torso: Torso
     num_actions: int

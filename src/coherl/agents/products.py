@@ -1,28 +1,31 @@
-"""The network's large products. An accelerator takes them as written here, and a CPU from `cpu_products`."""
+"""The network's large products, written so that they and their gradients reach a device's fastest routines."""
 
 import functools
 import itertools
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from coherl.agents import cpu_products
-from coherl.agents.cpu_products import Precision
 from coherl.backend import compiling
+
+Precision = Literal["float32", "bfloat16"]
+Pair = tuple[Array, Array]  # two operands, or the gradients by them
+
+_FEW_ROWS = 64
 
 
 def dense(x: Array, kernel: Array, precision: Precision) -> Array:
     """[R, U] from `x` [R, F] and `kernel` [F, U], which are first rounded to `precision`. Sums are float32."""
     if compiling.for_cpu():
-        return cpu_products.dense(x, kernel, precision)
+        return _cpu_dense(x, kernel, precision)
     return x @ kernel if precision == "float32" else _in_bfloat16(x.astype(jnp.bfloat16), kernel)
 
 
 def pairwise(x: Array, y: Array) -> Array:
     """[B, N, F] elementwise products of each row of `x` [B, F] with each row of `y` [N, F]."""
-    return cpu_products.pairwise(x, y) if compiling.for_cpu() else _pairwise(x, y)
+    return _cpu_pairwise(x, y) if compiling.for_cpu() else _pairwise(x, y)
 
 
 def norm(arrays: Any) -> Array:
@@ -51,7 +54,7 @@ def _in_bfloat16(x: Array, kernel: Array) -> Array:
     return jnp.matmul(x, kernel.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
 
 
-def _in_bfloat16_backward(operands: tuple[Array, Array], slopes: Array) -> tuple[Array, Array]:
+def _in_bfloat16_backward(operands: Pair, slopes: Array) -> Pair:
     x, kernel, slopes = (array.astype(jnp.bfloat16) for array in (*operands, slopes))
     return slopes @ kernel.T, jnp.matmul(x.T, slopes, preferred_element_type=jnp.float32)
 
@@ -62,12 +65,85 @@ def _pairwise(x: Array, y: Array) -> Array:
     return x[:, None, :] * y
 
 
-def _pairwise_backward(operands: tuple[Array, Array], slopes: Array) -> tuple[Array, Array]:
+def _pairwise_backward(operands: Pair, slopes: Array) -> Pair:
     x, y = operands
     by_x = functools.reduce(jnp.add, (slopes[:, n] * y[n] for n in range(len(y))))
     by_y = functools.reduce(jnp.add, (slopes[b] * x[b] for b in range(len(x))))
     return by_x, by_y
 
 
-_in_bfloat16.defvjp(lambda x, kernel: (_in_bfloat16(x, kernel), (x, kernel)), _in_bfloat16_backward)
-_pairwise.defvjp(lambda x, y: (_pairwise(x, y), (x, y)), _pairwise_backward)
+def _multiply(left: Array, right: Array, precision: Precision, axes: str = "ij,jk->ik") -> Array:
+    """A product of two matrices that are first rounded to `precision`, summed in float32."""
+    # The same numbers, sooner than by emulation.
+    if precision == "bfloat16" and not compiling.cpu_has_bfloat16():
+        left, right = (jax.lax.reduce_precision(x.astype(jnp.float32), 8, 7) for x in (left, right))
+    else:
+        left, right = left.astype(precision), right.astype(precision)
+    return jnp.einsum(axes, left, right, preferred_element_type=jnp.float32)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _cpu_dense(x: Array, kernel: Array, precision: Precision) -> Array:
+    """The barriers keep the compiler from undoing the transposes."""
+    if _streams_kernel(x, kernel, precision):
+        return _multiply(_transposed(x), kernel, precision, "fr,fu->ru")
+    return _multiply(x, kernel, precision)
+
+
+def _cpu_dense_backward(precision: Precision, operands: Pair, slopes: Array) -> Pair:
+    x, kernel = operands
+    if _streams_kernel(x, kernel, precision):
+        by_x = jax.lax.optimization_barrier(_multiply(kernel, slopes, precision, "fu,ru->fr")).T
+        return by_x, _multiply(_transposed(x), slopes, precision)
+    by_kernel = jax.lax.optimization_barrier(_multiply(_transposed(slopes), x, precision))
+    return _multiply(slopes, kernel, precision, "ru,fu->rf"), _transposed(by_kernel)
+
+
+def _streams_kernel(x: Array, kernel: Array, precision: Precision) -> bool:
+    """The usual routine repacks the kernel, which a few rows do not repay. But only it has bfloat16 instructions."""
+    if precision == "bfloat16" and compiling.cpu_has_bfloat16():
+        return False
+    return 1 < len(x) <= _FEW_ROWS and kernel.size > 2**20
+
+
+def _transposed(matrix: Array) -> Array:
+    """Flattening writes it out row by row.
+
+    The compiler would otherwise only relabel the axes. The optimizer then reads in strides, and a product in bfloat16
+    falls back to float32.
+    """
+    return jax.lax.optimization_barrier(matrix.T.ravel()).reshape(matrix.shape[::-1])
+
+
+@jax.custom_vjp
+def _cpu_pairwise(x: Array, y: Array) -> Array:
+    """Without the barrier, each is computed anew for every row of the other."""
+    x, y = jax.lax.optimization_barrier((x, y))
+    return x[:, None, :] * y
+
+
+def _cpu_pairwise_backward(operands: Pair, slopes: Array) -> Pair:
+    x, y = operands
+    return _weighted_sum(slopes, y, axis=1), _weighted_sum(slopes, x, axis=0)
+
+
+def _weighted_sum(slopes: Array, weights: Array, axis: int) -> Array:
+    """The sum over i of slice i of `slopes` along `axis` times `weights[i]` [F]. `sum` takes several times as long."""
+
+    def add(i: Array, total: Array) -> Array:
+        one = jax.lax.dynamic_index_in_dim(slopes, i, axis, keepdims=False)
+        return total + one * jnp.asarray(weights)[i]
+
+    zeros = jnp.zeros((slopes.shape[1 - axis], slopes.shape[2]), slopes.dtype)
+    # More slices at once collide in the cache.
+    return jax.lax.fori_loop(0, len(weights), add, zeros, unroll=4)
+
+
+def _define_gradient(product: jax.custom_vjp, backward: Any) -> None:
+    product.defvjp(lambda x, y, *static: (product(x, y, *static), (x, y)), backward)
+
+
+_define_gradient(_in_bfloat16, _in_bfloat16_backward)
+_define_gradient(_pairwise, _pairwise_backward)
+_define_gradient(_cpu_dense, _cpu_dense_backward)
+_define_gradient(_cpu_pairwise, _cpu_pairwise_backward)

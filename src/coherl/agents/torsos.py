@@ -4,16 +4,17 @@ They are plain callables that create their layers inside `Network`, so parameter
 Dopamine's have (Conv_0, ..., Dense_0, ...).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol, runtime_checkable
 
+import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from coherl.agents.layers import Layers
+from coherl.agents.layers import INITIALIZERS, Layers
 from coherl.batch import Spec
 from coherl.errors import require
-from coherl.support.ranges import MAX_SIZE
+from coherl.support import ranges
 
 
 @runtime_checkable
@@ -42,6 +43,40 @@ class NatureTorso:
 
 
 @dataclass(frozen=True)
+class ImpalaTorso:
+    """Espeholt et al. 2018. Each stack is a convolution, a pooling that halves the image, and residual blocks."""
+
+    width: int = 512
+    channels: tuple[int, ...] = (16, 32, 32)  # of each stack
+    scale: int = 1  # multiplies the channels
+    blocks: int = 2  # in each stack
+
+    def __post_init__(self) -> None:
+        require(
+            self.channels and min(self.channels) >= 1,
+            f"ImpalaTorso.channels must be a list of positive numbers, not {self.channels}.",
+        )
+        ranges.at_least(self, scale=1, blocks=0)
+
+    def __call__(self, states: Array, layers: Layers) -> Array:
+        x = as_image(states)
+        for stack, channels in enumerate(self.channels, 1):
+            x = layers.conv(channels * self.scale, size=3)(x)
+            x = nn.max_pool(x, (3, 3), strides=(2, 2), padding="SAME")
+            for block in range(1, self.blocks + 1):
+                x = x + _residual(f"stack{stack}_block{block}", x, layers)
+        return layers.activate("stacks", x).reshape(len(x), -1)
+
+
+def _residual(name: str, x: Array, layers: Layers) -> Array:
+    # Dopamine leaves these two convolutions at Flax's default initializer.
+    layers, channels = replace(layers, kernel_init=INITIALIZERS["lecun"]), x.shape[-1]
+    x = layers.activate(f"{name}_input", x)
+    x = layers.activate(name, layers.conv(channels, size=3)(x))
+    return layers.conv(channels, size=3)(x)
+
+
+@dataclass(frozen=True)
 class GridTorso:
     """One convolution, for small grids (Young and Tian 2019, MinAtar)."""
 
@@ -63,8 +98,8 @@ class MlpTorso:
 
     def __post_init__(self) -> None:
         require(
-            all(1 <= units <= MAX_SIZE for units in self.hidden),
-            f"Each layer in MlpTorso.hidden must have 1 to {MAX_SIZE:,} units, not {self.hidden}.",
+            all(1 <= units <= ranges.MAX_SIZE for units in self.hidden),
+            f"Each layer in MlpTorso.hidden must have 1 to {ranges.MAX_SIZE:,} units, not {self.hidden}.",
         )
 
     def __call__(self, states: Array, layers: Layers) -> Array:

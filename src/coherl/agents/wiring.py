@@ -6,7 +6,7 @@ traces the network once, to a list of operations, and follows the arrays through
 
 import collections
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -50,23 +50,15 @@ class Wiring:
         return any(path[: len(layer)] == layer for layer in self.outgoing)
 
 
-@jax.tree_util.register_static
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Layer:
-    """A Flax layer with weights."""
+class _Call:
+    """Of a Flax layer with weights of these `shapes`."""
 
-    path: Path
-    shapes: tuple[tuple[int, ...], ...]
-
-    @property
-    def has_kernel(self) -> bool:
-        return any(len(shape) > 1 for shape in self.shapes)
-
-
-class _Call(NamedTuple):
-    layer: _Layer
     input: Any
     output: Any
+    path: Path = field(metadata={"static": True})
+    shapes: tuple[tuple[int, ...], ...] = field(metadata={"static": True})
 
 
 class _Pass(NamedTuple):
@@ -102,8 +94,9 @@ def _run(network: Network, head: heads.Head, spec: Spec) -> _Pass:
         # A variable of its own tells this use of the array from any other.
         given, earlier = checkpoint_name(arguments[0], "input"), len(calls)
         output = method(given, *arguments[1:], **keywords)
-        layer = _Layer(context.module.path, tuple(each.shape for each in jax.tree.leaves(weights)))
-        calls[earlier:] = [_Call(layer, given, output)]  # it stands for any layers within it
+        shapes = tuple(each.shape for each in jax.tree.leaves(weights))
+        # It stands for any layers within it.
+        calls[earlier:] = [_Call(given, output, context.module.path, shapes)]
         return output
 
     params = network.init(key, states, taus)
@@ -112,9 +105,9 @@ def _run(network: Network, head: heads.Head, spec: Spec) -> _Pass:
     return _Pass(calls, record.activated, record.scaled, outputs.values)
 
 
-def _wiring(jaxpr: Jaxpr, seen: _Pass, result: Var) -> Wiring | None:
+def _wiring(jaxpr: Jaxpr, seen: _Pass, result: Any) -> Wiring | None:
     """None unless one layer makes `result` and feeds nothing else, and only kernels read `result`."""
-    kernels = [call for call in seen.calls if call.layer.has_kernel]
+    kernels = [call for call in seen.calls if any(len(shape) > 1 for shape in call.shapes)]
     ends = {*(call.input for call in kernels), *seen.activated.values(), seen.values}
     fed = [_downstream(jaxpr, jax.tree.leaves(call.output), ends) for call in kernels]
     makers = [(call, arrays) for call, arrays in zip(kernels, fed, strict=True) if result in arrays]
@@ -126,26 +119,22 @@ def _wiring(jaxpr: Jaxpr, seen: _Pass, result: Var) -> Wiring | None:
     readers = [call for call in kernels if _origin(jaxpr, seen, call.input, result) is result]
     is_private = made & ends == {result}
     is_only_read = _downstream(jaxpr, [result], ends) & ends == {call.input for call in readers}
-    uses = collections.Counter(call.layer for call in seen.calls)
-    is_shared = any(uses[call.layer] > 1 for call in (maker, *between, *readers))
-    if not (readers and is_private and is_only_read) or is_shared:
+    uses = collections.Counter(call.path for call in seen.calls)
+    is_shared = any(uses[call.path] > 1 for call in (maker, *between, *readers))
+    fits = _shapes_fit(result.aval.shape[-1], [maker, *between], readers)
+    if not (readers and is_private and is_only_read and fits) or is_shared:
         return None
-    if not _shapes_fit(_width(result), [maker, *between], readers):
-        return None
-    return Wiring(
-        maker.layer.path,
-        tuple(call.layer.path for call in readers),
-        tuple(call.layer.path for call in between),
-    )
+    outgoing = tuple(call.path for call in readers)
+    return Wiring(maker.path, outgoing, tuple(call.path for call in between))
 
 
 def _shapes_fit(units: int, makers: list[_Call], readers: list[_Call]) -> bool:
     """A grouped convolution, for one, has no row for each of its inputs."""
-    has_columns = all(shape[-1:] == (units,) for call in makers for shape in call.layer.shapes)
+    has_columns = all(shape[-1:] == (units,) for call in makers for shape in call.shapes)
     has_rows = all(
-        shape[-2] == _width(call.input) and shape[-2] % units == 0
+        shape[-2] == call.input.aval.shape[-1] and shape[-2] % units == 0
         for call in readers
-        for shape in call.layer.shapes
+        for shape in call.shapes
         if len(shape) > 1
     )
     return has_columns and has_rows
@@ -170,7 +159,3 @@ def _origin(jaxpr: Jaxpr, seen: _Pass, array: Any, wanted: Var) -> Any:
     while array is not wanted and isinstance(array, Var) and array in before:
         array = before[array]
     return array
-
-
-def _width(array: Any) -> int:
-    return array.aval.shape[-1]

@@ -46,16 +46,11 @@ def read(path: Path, iteration: int | None = None) -> DopamineWeights:
     """The checkpoint of `iteration`, by default the newest, at a recognized path."""
     if path.is_dir():
         kept = _finished(path)
-        require(
-            iteration in (None, *kept),
-            f"{path} has not kept iteration {iteration}, only {sorted(kept)}.",
-        )
-        path = kept[max(kept) if iteration is None else iteration]
+        iteration = max(kept) if iteration is None else iteration
+        require(iteration in kept, f"{path} has no iteration {iteration}, only {sorted(kept)}.")
+        path = kept[iteration]
     else:
-        require(
-            iteration is None,
-            f"--iteration goes with a run's folder, and {path} is one checkpoint.",
-        )
+        require(iteration is None, f"--iteration goes with a run's folder, and {path} is a file.")
     bundle = pickles.load(path)
     require(
         isinstance(bundle, dict) and isinstance(bundle.get("online_params"), dict),

@@ -1,8 +1,14 @@
-"""What each of Dopamine's agents does where a gin file is silent. `translation.py` puts it below the file."""
+"""What Dopamine's agents and scripts settle where a gin file is silent. `translation.py` puts it below the file."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from coherl.dopamine.table import DQN, FULL, IQN, QR, RAINBOW
+from coherl.dopamine.table import AGENT_NAME, DQN, FULL, IQN, QR, RAINBOW
+from coherl.gin_text import macros
+from coherl.gin_text.syntax import Binding, Import, Statement
+
+AUTHORS_PACKAGE = "generalization_representations_rl_aistats22"  # of Le Lan et al.
+ATARI_100K_PACKAGE = "dopamine.labs.atari_100k"
 
 
 def defaults(agent: str, *, is_todays: bool) -> dict[str, Any]:
@@ -67,3 +73,44 @@ PLAIN = {
     "Online.terminal_on_life_loss": False,
     "Online.exact_steps": False,
 }
+
+
+class Script(NamedTuple):
+    """Atari-100k's files, the offline ones and those of Le Lan et al. each have their own, in place of `train.py`."""
+
+    defaults: dict[str, Any]  # by Dopamine's names
+    built_in: dict[str, Any]  # by ours
+    unread: tuple[str, ...] = ()  # Dopamine's names
+
+
+_DATA = {"Offline.data": macros.REQUIRED}
+STOCK = Script({}, {})
+ATARI_100K = Script(
+    {"MaxEpisodeEvalRunner.num_eval_episodes": 100, "MaxEpisodeEvalRunner.max_noops": 30},
+    {"Online.exact_steps": True},
+    ("Runner.evaluation_steps", "create_runner.schedule", f"{FULL}.mse_loss", f"{FULL}.network"),
+)
+OFFLINE = Script({f"{DQN}.update_period": 1, f"{DQN}.loss_type": "mse"}, _DATA)
+DR3 = Script({f"{DQN}.update_period": 1, f"{DQN}.loss_type": "huber"}, _DATA, (f"{DQN}.loss_type",))
+AUTHORS = Script({}, _DATA | {"Agent.penalty_scale": 0.0625})
+
+
+def imports(statement: Statement, *packages: str) -> bool:
+    """Whether it imports from one of `packages`, by default Dopamine or the authors' code."""
+    prefixes = tuple(f"{package}." for package in packages or ("dopamine", AUTHORS_PACKAGE))
+    return isinstance(statement, Import) and f"{statement.module}.".startswith(prefixes)
+
+
+def script_of(given: list[Statement], last: Mapping[str, Binding]) -> Script:
+    """`last` has the last binding of each of Dopamine's names."""
+    if AGENT_NAME not in last:
+        return STOCK
+    name, selectors = last[AGENT_NAME].value, {binding.selector for binding in last.values()}
+    if name == "jax_dr3":
+        return DR3
+    if "JaxFixedReplayBuffer" in selectors:
+        return OFFLINE
+    if "FixedReplayBuffer" in selectors:
+        return AUTHORS
+    is_100k = name == "full_rainbow" and any(imports(s, ATARI_100K_PACKAGE) for s in given)
+    return ATARI_100K if is_100k else STOCK

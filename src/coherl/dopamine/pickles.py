@@ -17,7 +17,7 @@ import numpy as np
 from coherl.errors import UserError, require
 
 MAX_FILE_BYTES = 1 << 30
-_NUMBER_TYPE = re.compile(r"b1|[iu][1248]|f[248]")
+Imitation = Callable[[tuple[Any, ...], Any], Any]  # (arguments, state) -> plain value
 
 
 def load(path: Path) -> Any:
@@ -28,21 +28,19 @@ def load(path: Path) -> Any:
     )
     content = path.read_bytes()
     try:
-        _check_sizes(content)
+        # The unpickler allocates what a file claims before it reads. This pass allocates only what is there.
+        for opcode, claimed, _ in pickletools.genops(content):
+            if opcode.name in ("FRAME", "PUT", "LONG_BINPUT") and int(claimed or 0) > len(content):
+                raise ValueError("it claims more than it holds")
         return _plain(_Recorder(io.BytesIO(content), encoding="latin-1").load(), {})
-    except _RefusedError as error:
+    except UserError as error:
         raise UserError(
-            f"{path} holds {error}, which Dopamine's own files do not. A pickle can run code, so only plain data "
-            "is read from one."
+            f"{path} holds {error}. A pickle can run code, so only plain data is read from one."
         ) from None
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise UserError(
             f"{path} is cut off, damaged or not a pickle ({error!s:.100}). Copy it again."
         ) from error
-
-
-class _RefusedError(Exception):
-    """Its argument names what the file asked for."""
 
 
 class _Call:
@@ -68,13 +66,6 @@ class _Recorder(pickle.Unpickler):
         return type("Call", (_Call,), {"name": f"{module}.{name}"})
 
 
-def _check_sizes(content: bytes) -> None:
-    """The unpickler allocates what a file claims before it reads. This pass allocates only what is there."""
-    for opcode, argument, _ in pickletools.genops(content):
-        if opcode.name in ("FRAME", "PUT", "LONG_BINPUT") and int(argument or 0) > len(content):
-            raise ValueError("it claims more than it holds")
-
-
 def _plain(value: Any, done: dict[int, Any]) -> Any:
     """`done` maps ids to results, so that what the file shares is converted once."""
     if isinstance(value, type) and issubclass(value, _Call):
@@ -83,9 +74,8 @@ def _plain(value: Any, done: dict[int, Any]) -> Any:
         return value
     if id(value) not in done:
         if isinstance(value, _Call):
-            result = _imitation(value.name)(
-                _plain(value.arguments, done), _plain(value.state, done)
-            )
+            imitate = _imitation(value.name)
+            result = imitate(_plain(value.arguments, done), _plain(value.state, done))
         elif isinstance(value, dict):
             result = {_plain(key, done): _plain(item, done) for key, item in value.items()}
         else:
@@ -95,14 +85,12 @@ def _plain(value: Any, done: dict[int, Any]) -> Any:
 
 
 def _dtype(arguments: tuple[Any, ...], state: Any) -> np.dtype:
-    if not _NUMBER_TYPE.fullmatch(arguments[0]):
-        raise _RefusedError(f"an array of the type {arguments[0]!r:.20}")
-    return np.dtype(arguments[0]).newbyteorder(state[1])
+    code = arguments[0]
+    require(re.fullmatch(r"b1|[iu][1248]|f[248]", code), f"an array of the type {code!r:.20}")
+    return np.dtype(code).newbyteorder(state[1])
 
 
-def _array(
-    content: bytes | str, dtype: np.dtype, shape: tuple[int, ...], order: Any = "C"
-) -> np.ndarray:
+def _array(content: bytes | str, dtype: np.dtype, shape: Any, order: Any = "C") -> np.ndarray:
     if not isinstance(dtype, np.dtype):
         raise TypeError("an array has no type")
     if isinstance(content, str):  # Python 2 did not tell bytes from text
@@ -115,15 +103,11 @@ def _array_from_state(state: tuple[Any, ...]) -> np.ndarray:
     return _array(content, dtype, shape, "F" if is_fortran else "C")
 
 
-Imitation = Callable[[tuple[Any, ...], Any], Any]  # (arguments, state) -> plain value
-
 _IMITATIONS: dict[str, Imitation] = {
     r"numpy\.dtype": _dtype,
     r"numpy\.(ndarray|_?core\.multiarray\._reconstruct)": lambda _, state: _array_from_state(state),
     r"numpy\._?core\.numeric\._frombuffer": lambda arguments, _: _array(*arguments),
-    r"numpy\._?core\.multiarray\.scalar": lambda arguments, _: _array(
-        arguments[1], arguments[0], ()
-    ).item(),
+    r"numpy\._?core\.multiarray\.scalar": lambda given, _: _array(given[1], given[0], ()).item(),
     # JAX wraps NumPy's pickle since 2022. Before, a DeviceArray was pickled as a NumPy array.
     r"jax\._src\.(array\._reconstruct_array|device_array\.reconstruct_device_array)": (
         lambda arguments, _: _array_from_state(arguments[2])
@@ -140,4 +124,4 @@ def _imitation(name: str) -> Imitation:
     for pattern, imitation in _IMITATIONS.items():
         if re.fullmatch(pattern, name):
             return imitation
-    raise _RefusedError(f"{name!r:.100}")
+    raise UserError(f"{name!r:.100}")

@@ -1,14 +1,14 @@
 """The one table from Dopamine's gin names to ours. `translation.py` applies it; docs/dopamine.md explains it.
 
-Values are plain. One of Dopamine's references reads "@name", without its module; one of ours is a `Part`.
+Values are plain. One of Dopamine's references reads "@name", without its module; one of ours is a `Reference`.
 """
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from coherl.errors import UserError, require
+from coherl.errors import require
+from coherl.gin_text.syntax import Macro, Reference
 
 DQN, RAINBOW, IQN = "JaxDQNAgent", "JaxRainbowAgent", "JaxImplicitQuantileAgent"
 QR, FULL = "JaxQuantileAgent", "JaxFullRainbowAgent"
@@ -41,19 +41,13 @@ BUFFERS = {
 _FIXED_BUFFERS = ("JaxFixedReplayBuffer", "FixedReplayBuffer")  # Dopamine's, and Le Lan et al.'s
 SHARD_ROWS = 1_000_000  # in DQN-Replay
 
-
-@dataclass(frozen=True)
-class Part:
-    """Our `@name()`."""
-
-    name: str
-
-
 # From a value, and the values in force by parameter, to our settings. Its UserError says why there are none.
 Rule = Callable[[Any, Mapping[str, Any]], dict[str, Any]]
 
 
 def shown(value: Any) -> str:
+    if isinstance(value, Macro):
+        return f"%{value.name}"
     return value if str(value).startswith("@") else repr(value)
 
 
@@ -63,10 +57,8 @@ def _to(*settings: str) -> Rule:
 
 def _choice(options: dict[Any, dict[str, Any]], fix: str = "") -> Rule:
     def rule(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
-        require(
-            value in list(options),
-            f"coherl has only {' or '.join(map(shown, options))}. {fix}".strip(),
-        )
+        known = " or ".join(map(shown, options))
+        require(value in list(options), f"coherl has only {known}. {fix}".strip() if known else fix)
         return options[value]
 
     return rule
@@ -74,6 +66,10 @@ def _choice(options: dict[Any, dict[str, Any]], fix: str = "") -> Rule:
 
 def _only(value: Any, fix: str = "") -> Rule:
     return _choice({value: {}}, fix)
+
+
+def _one_of(setting: str, ours: dict[Any, Any]) -> Rule:
+    return _choice({theirs: {setting: value} for theirs, value in ours.items()})
 
 
 def _count(value: Any, name: str) -> int:
@@ -85,10 +81,7 @@ def _count(value: Any, name: str) -> int:
 def _target_period(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
     period = _count(bound["update_period"], "update_period")
     updates, rest = divmod(_count(value, "It"), period)
-    require(
-        not rest,
-        f"The target is copied only after an update. Use a multiple of update_period, which is {period}.",
-    )
+    require(not rest, f"It must be a multiple of update_period, which is {period}.")
     return {"Agent.target_period_updates": updates * _repeats(bound)}
 
 
@@ -102,10 +95,8 @@ def _training_steps(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _evaluation_steps(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        "Evaluation.steps": 0 if bound["schedule"] == "continuous_train" else value,
-        "Evaluation.episodes": None,
-    }
+    steps = 0 if bound["schedule"] == "continuous_train" else value
+    return {"Evaluation.steps": steps, "Evaluation.episodes": None}
 
 
 def _decay_period(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,11 +107,11 @@ def _decay_period(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
 def _agent_name(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
     _choice({name: {} for name in AGENT_NAMES}, _NOT_JAX)(value, bound)
     head = HEADS[AGENT_NAMES[value]]
-    return {"Agent.head": Part(head if bound.get("distributional", True) else "Scalar")}
+    return {"Agent.head": Reference(head if bound.get("distributional", True) else "Scalar")}
 
 
 def _part_if(setting: str, part: str) -> Rule:
-    return _choice({True: {setting: Part(part)}, False: {setting: None}})
+    return _one_of(setting, {True: Reference(part), False: None})
 
 
 def _noisy(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
@@ -133,14 +124,14 @@ def _distributional(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
         value or bound.get("num_atoms", 1) == 1,
         f"Dopamine would sum several outputs for each action. Bind {FULL}.num_atoms = 1.",
     )
-    heads = {True: {"Agent.head": Part("Categorical")}, False: {"Agent.head": Part("Scalar")}}
-    return _choice(heads)(value, bound)
+    heads = {True: Reference("Categorical"), False: Reference("Scalar")}
+    return _one_of("Agent.head", heads)(value, bound)
 
 
 def _coefficients(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
     """Dopamine adds these terms to the TD loss, where alpha would take a share of it."""
     weights = {name: bound.get(f"{name.lower()}_coefficient", 0) for name in ("DR3", "CQL")}
-    return {"Agent.losses": tuple((Part(name), w) for name, w in weights.items() if w != 0)}
+    return {"Agent.losses": tuple((Reference(name), w) for name, w in weights.items() if w != 0)}
 
 
 def _leading_rows(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,9 +140,8 @@ def _leading_rows(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
 
 def _vmax(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
     require(type(value) in (int, float), f"vmax must be a number, not {value!r}.")
-    return {"Categorical.v_max": value} | (
-        {} if bound.get("vmin") else {"Categorical.v_min": -value}
-    )
+    mirrored = {} if bound.get("vmin") else {"Categorical.v_min": -value}
+    return {"Categorical.v_max": value} | mirrored
 
 
 def _vmin(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
@@ -165,31 +155,15 @@ def _switch(other: str, rule: Rule, options: tuple[str, ...]) -> Rule:
     return lambda value, bound: check(value, bound) | rule(bound[other], bound)
 
 
-def _refused(reason: str) -> Rule:
-    def rule(value: Any, _: Mapping[str, Any]) -> dict[str, Any]:
-        raise UserError(reason)
-
-    return rule
-
-
-def _no_effect(selector: str, parameters: str) -> dict[str, Rule]:
-    return {f"{selector}.{parameter}": _to() for parameter in parameters.split()}
-
-
-_ATARI_ONLY = (
-    "Dopamine's names cover Atari only. Elsewhere use --agent and --game, "
-    "with --gin_files cartpole.gin or minatar.gin."
-)
+_ATARI_ONLY = "Dopamine's names cover Atari only. Elsewhere use --agent and --game."
 _OWN_NETWORK = f"Bind Agent.torso for another. {_ATARI_ONLY}"
 _NOT_JAX = "Use a file for one of those, or a preset by --agent: its dqn is the TensorFlow dqn.gin."
-_LACKS_OFFLINE = "coherl lacks that agent. The nearest is"
-_WITH_CQL = "and 'Agent.losses = [(@CQL(), 0.1)]'."
+_WITH_CQL = "--data and 'Agent.losses = [(@CQL(), 0.1)]'."
 
-_SCHEME = _choice(
-    {"uniform": {"Online.prioritized": False}, "prioritized": {"Online.prioritized": True}}
-)
-_MSE = _choice({True: {"Scalar.loss": "mse"}, False: {"Scalar.loss": "huber"}})
-_PREPROCESSING = _choice({None: {}, "@preprocess_atari_inputs": {}})
+_OPTIMIZERS = {"adam": Reference("Adam"), "rmsprop": Reference("RMSProp")}
+_SCHEME = _one_of("Online.prioritized", {"uniform": False, "prioritized": True})
+_STICKY = _one_of("Environment.sticky", {True: 0.25, False: 0.0})
+_MSE = _one_of("Scalar.loss", {True: "mse", False: "huber"})
 
 # Each agent but FULL takes these itself, and so overrides what is bound on JaxDQNAgent.
 BASE: dict[str, Rule] = {
@@ -204,12 +178,32 @@ BASE: dict[str, Rule] = {
     "epsilon_train": _to("Online.epsilon"),
     "epsilon_eval": _to("Evaluation.epsilon"),
     "epsilon_decay_period": _decay_period,
-    "optimizer": _choice(
-        {"adam": {"Agent.optimizer": Part("Adam")}, "rmsprop": {"Agent.optimizer": Part("RMSProp")}}
-    ),
+    "optimizer": _one_of("Agent.optimizer", _OPTIMIZERS),
     "observation_shape": _only((84, 84), _ATARI_ONLY),
-    "observation_dtype": _refused(f"Frames are always uint8. {_ATARI_ONLY}"),
+    "observation_dtype": _choice({}, f"Frames are always uint8. {_ATARI_ONLY}"),
     "stack_size": _only(4, _ATARI_ONLY),
+}
+
+# These change no result. The runner sets eval_mode for each phase.
+_IGNORED = {
+    DQN: "summary_writing_frequency allow_partial_reload collector_allowlist use_new_replay_buffer eval_mode",
+    RAINBOW: "summary_writing_frequency allow_partial_reload use_new_replay_buffer",
+    IQN: "summary_writing_frequency use_new_replay_buffer",
+    QR: "summary_writing_frequency allow_partial_reload",
+    "create_agent": "debug_mode",
+    "create_optimizer": "anneal_steps",
+    "create_atari_environment": "use_legacy_gym",
+    "AtariPreprocessing": "use_legacy_gym",
+    "Runner": "checkpoint_file_prefix logging_file_prefix log_every_n use_legacy_logger fine_grained_print_to_console",
+    "Checkpointer": "checkpoint_file_prefix sentinel_file_identifier checkpoint_frequency",
+    "get_latest_checkpoint_number": "sentinel_file_identifier",
+    "Logger": "logs_duration",
+    "CollectorDispatcher": "collectors",
+    "ConsoleCollector": "save_to_file",
+    "OutOfGraphReplayBuffer": "max_sample_attempts checkpoint_duration keep_every",
+    "OutOfGraphPrioritizedReplayBuffer": "max_sample_attempts",
+    "ReplayBuffer": "checkpoint_duration compress",
+    "PrioritizedSamplingDistribution": "max_capacity",
 }
 
 RULES: dict[str, Rule] = {
@@ -223,14 +217,14 @@ RULES: dict[str, Rule] = {
         {
             "@NatureDQNNetwork": {},
             "@JAXDQNNetworkWithRepresentations": {},
-            "@ImpalaDQNNetwork": {"Agent.torso": Part("ImpalaTorso")},
+            "@ImpalaDQNNetwork": {"Agent.torso": Reference("ImpalaTorso")},
         },
         _OWN_NETWORK,
     ),
     "ImpalaDQNNetwork.nn_scale": _to("ImpalaTorso.scale"),
     "ImpalaDQNNetwork.inputs_preprocessed": _only(False),
     f"{DQN}.loss_type": _to("Scalar.loss"),
-    f"{DQN}.preprocess_fn": _PREPROCESSING,
+    f"{DQN}.preprocess_fn": _choice({None: {}, "@preprocess_atari_inputs": {}}),
     f"{RAINBOW}.network": _only("@RainbowNetwork", _OWN_NETWORK),
     **{f"{agent}.num_atoms": _to("Categorical.atoms") for agent in (RAINBOW, FULL)},
     **{f"{agent}.vmin": _vmin for agent in (RAINBOW, FULL)},
@@ -271,9 +265,7 @@ RULES: dict[str, Rule] = {
     "create_optimizer.centered": _to("RMSProp.centered"),
     "create_optimizer.anneal_learning_rate": _only(False),
     "create_atari_environment.game_name": _to("Environment.game"),
-    "create_atari_environment.sticky_actions": _choice(
-        {True: {"Environment.sticky": 0.25}, False: {"Environment.sticky": 0.0}}
-    ),
+    "create_atari_environment.sticky_actions": _STICKY,
     "create_atari_environment.use_ppo_preprocessing": _only(False),
     "create_atari_environment.continuous_action_threshold": _only(None),
     "AtariPreprocessing.frame_skip": _only(4),
@@ -300,64 +292,23 @@ RULES: dict[str, Rule] = {
     "OutOfGraphPrioritizedReplayBuffer.replay_capacity": _to("Online.replay_frames"),
     "ReplayBuffer.max_capacity": _to("Online.replay_frames"),
     "PrioritizedSamplingDistribution.priority_exponent": _only(1.0),
-    # These change no result.
-    **_no_effect(
-        DQN,
-        "summary_writing_frequency allow_partial_reload collector_allowlist use_new_replay_buffer",
-    ),
-    **_no_effect(DQN, "eval_mode"),  # the runner sets it for each phase
-    **_no_effect(RAINBOW, "summary_writing_frequency allow_partial_reload use_new_replay_buffer"),
-    **_no_effect(IQN, "summary_writing_frequency use_new_replay_buffer"),
-    **_no_effect(QR, "summary_writing_frequency allow_partial_reload"),
-    **_no_effect("create_agent", "debug_mode"),
-    **_no_effect("create_optimizer", "anneal_steps"),
-    **_no_effect("create_atari_environment", "use_legacy_gym"),
-    **_no_effect("AtariPreprocessing", "use_legacy_gym"),
-    **_no_effect("Runner", "checkpoint_file_prefix logging_file_prefix log_every_n"),
-    **_no_effect("Runner", "use_legacy_logger fine_grained_print_to_console"),
-    **_no_effect(
-        "Checkpointer", "checkpoint_file_prefix sentinel_file_identifier checkpoint_frequency"
-    ),
-    **_no_effect("get_latest_checkpoint_number", "sentinel_file_identifier"),
-    **_no_effect("Logger", "logs_duration"),
-    **_no_effect("CollectorDispatcher", "collectors"),
-    **_no_effect("ConsoleCollector", "save_to_file"),
-    **_no_effect("OutOfGraphReplayBuffer", "max_sample_attempts checkpoint_duration keep_every"),
-    **_no_effect("OutOfGraphPrioritizedReplayBuffer", "max_sample_attempts"),
-    **_no_effect("ReplayBuffer", "checkpoint_duration compress"),
-    **_no_effect("PrioritizedSamplingDistribution", "max_capacity"),
+    **{f"{owner}.{name}": _to() for owner, names in _IGNORED.items() for name in names.split()},
 }
 
 # Dopamine's classes of which no setting can be honoured, and what to do instead.
-FOREIGN = {
-    **{
-        name: f"It is a setting of Dopamine's TensorFlow agents. Use {instead}."
-        for name, instead in {
-            "DQNAgent": f"--agent dqn, which has the settings of their dqn.gin, and the name {DQN}",
-            "RainbowAgent": f"--agent rainbow, and the name {RAINBOW}",
-            "ImplicitQuantileAgent": f"--agent iqn, and the name {IQN}",
-            "WrappedReplayBuffer": "Online.replay_frames and Agent.batch_size",
-            "WrappedPrioritizedReplayBuffer": "Online.replay_frames and Agent.batch_size",
-        }.items()
-    },
-    **dict.fromkeys(("PPOAgent", "SACAgent"), "coherl has only value-based agents."),
-    "SPRAgent": "coherl lacks SPR. For Atari-100k it has --agent der and --agent drq_eps.",
-    "DataEfficientAtariRunner": "Bind Evaluation.episodes, Environment.noop_frames or Environment.game.",
-    "OfflineJaxRainbowAgent": f"{_LACKS_OFFLINE} --agent full_rainbow with --data, {_WITH_CQL}",
-    "OfflineClassyCQLAgent": f"{_LACKS_OFFLINE} --agent dqn_adam with --data, 'Agent.head = @HLGauss()' {_WITH_CQL}",
-    **dict.fromkeys(
-        ("RecycledDQNAgent", "RecycledRainbowAgent"),
-        "Use --agent with coherl's own ReDo, as docs/remedies.md shows.",
+_INSTEAD = {
+    "DQNAgent RainbowAgent ImplicitQuantileAgent WrappedReplayBuffer WrappedPrioritizedReplayBuffer": (
+        "It is a setting of Dopamine's TensorFlow agents. Use --agent dqn, rainbow or iqn."
     ),
-    **dict.fromkeys(
-        ("IncoherentImplicitQuantileAgent", "IncoherentDQNAgent"),
-        "Give the penalty's weight as --alpha. coherl has no orthogonality term.",
-    ),
-    **dict.fromkeys(
-        ("create_gym_environment", "ClassicControlDQNNetwork", "ClassicControlRainbowNetwork"),
-        _ATARI_ONLY,
-    ),
+    "PPOAgent SACAgent": "coherl has only value-based agents.",
+    "SPRAgent DataEfficientAtariRunner": "coherl lacks SPR. For Atari-100k, use --agent der or drq_eps.",
+    "OfflineJaxRainbowAgent": f"Use --agent full_rainbow with {_WITH_CQL}",
+    "OfflineClassyCQLAgent": f"Use --agent dqn_adam with 'Agent.head = @HLGauss()', {_WITH_CQL}",
+    "RecycledDQNAgent RecycledRainbowAgent": "Use --agent with coherl's own ReDo, as docs/remedies.md shows.",
+    "IncoherentImplicitQuantileAgent IncoherentDQNAgent": "Use --alpha. coherl has no orthogonality term.",
+    "create_gym_environment ClassicControlDQNNetwork ClassicControlRainbowNetwork": _ATARI_ONLY,
 }
+FOREIGN = {name: advice for names, advice in _INSTEAD.items() for name in names.split()}
 
 # Those that work, and so may be suggested for a misspelt name.
 SELECTORS = frozenset(name.partition(".")[0] for name in RULES)

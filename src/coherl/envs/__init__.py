@@ -110,9 +110,7 @@ def resolve(name: str) -> str:
         elif env_id.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gymnasium.registry:
             importlib.import_module("minatar.gym").register_envs()
     except ImportError as error:
-        fix = "Install the extra: pip install '.[minatar]'."
-        if module:
-            fix = "Put the module on PYTHONPATH."
+        fix = "Put it on PYTHONPATH." if module else "Install the extra: pip install '.[minatar]'."
         raise UserError(f"Cannot load {name}: {error}. {fix}") from error
     # The user's own may be named Pong-v0.
     if module and env_id in gymnasium.registry and not _maker_module(env_id).startswith("ale_py"):

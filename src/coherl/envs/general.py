@@ -1,7 +1,7 @@
 """Any Gymnasium environment but Atari, wrapped to show frames and to take actions that count from 0."""
 
 import contextlib
-from typing import Any, NoReturn
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -21,8 +21,10 @@ def make(environment: Environment, **options: Any) -> gymnasium.Env:
     env = wrappers.TransformAction(
         env, lambda action: int(action + own.first_action), spaces.Discrete(own.num_actions)
     )
-    env = wrappers.TransformObservation(env, layout.stack_of_one, layout.space)
-    return _Finite(wrappers.TimeLimit(env, environment.max_episode_steps), name)
+    low, high = {"u": (0, 255), "b": (0, 1), "f": (-np.inf, np.inf)}[layout.dtype.kind]
+    frames = spaces.Box(low, high, (1, *layout.shape), layout.dtype.type)
+    env = wrappers.TransformObservation(env, layout.stack_of_one, frames)
+    return _Finite(wrappers.TimeLimit(env, environment.max_episode_steps))
 
 
 def own_spaces(environment: Environment) -> OwnSpaces:
@@ -49,31 +51,19 @@ def _unwrapped(environment: Environment, **options: Any) -> gymnasium.Env:
 class _Finite(gymnasium.Wrapper):
     """Stops at a NaN or an infinity, which would otherwise show much later as a loss that diverged."""
 
-    def __init__(self, env: gymnasium.Env, name: str) -> None:
-        super().__init__(env)
-        self._name, self._steps = name, 0
-
     def reset(self, **options: Any) -> tuple[np.ndarray, dict[str, Any]]:
         observation, info = self.env.reset(**options)
-        self._steps = 0
-        self._check(observation)
+        _require_finite("an observation", observation)
         return observation, info
 
     def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        self._steps += 1
-        if not np.isfinite(np.asarray(reward, float)).all():
-            self._refuse(f"a reward of {reward}")
+        _require_finite("a reward", np.asarray(reward, float))
         if not terminated:  # no agent sees the observation after a terminal step
-            self._check(observation)
+            _require_finite("an observation", observation)
         return observation, reward, terminated, truncated, info
 
-    def _check(self, observation: np.ndarray) -> None:
-        if observation.dtype == np.float32 and not np.isfinite(observation).all():
-            self._refuse(f"an observation that holds {observation[~np.isfinite(observation)][0]}")
 
-    def _refuse(self, what: str) -> NoReturn:
-        raise UserError(
-            f"{self._name} gave {what} at step {self._steps:,} of an episode. Rewards and observations must be "
-            "finite: fix the environment, or clip them in a wrapper."
-        )
+def _require_finite(what: str, values: np.ndarray) -> None:
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        raise UserError(f"The environment gave {what} that is NaN or infinite. Fix it, or wrap it.")

@@ -15,6 +15,7 @@ from gymnasium import spaces
 
 from coherl.errors import UserError
 
+_UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 _MIN_PICTURE_SIDE = 36  # no image has so many channels, and the Nature torso starts here
 
 # "pixels" is as "auto", but takes any uint8 grid for pixels. "as_given" does too, and moves or scales nothing else.
@@ -28,13 +29,6 @@ class Layout:
     shape: tuple[int, ...]
     dtype: np.dtype
     arrange: Callable[[Any], Any]  # from an observation to its numbers, in the order of `shape`
-    notice: str | None = None
-
-    @property
-    def space(self) -> spaces.Box:
-        """Of `stack_of_one`."""
-        bounds = {"uint8": (0, 255), "bool": (0, 1), "float32": (-np.inf, np.inf)}
-        return spaces.Box(*bounds[self.dtype.name], (1, *self.shape), self.dtype.type)
 
     def stack_of_one(self, observation: Any) -> np.ndarray:
         try:
@@ -48,7 +42,7 @@ class Layout:
 def layout(name: str, space: spaces.Space, kind: LayoutName = "auto") -> Layout:
     """Images get their channels last. Anything else is flattened, with any pixels in it scaled to [0, 1]."""
     plain = _plain(name, space, scales_boards=kind != "auto")
-    entries = list(dict(_entries(space)).values())
+    entries = [entry for _, entry in _entries(space)]
     if kind == "as_given":
         return plain
     if isinstance(space, spaces.Box):
@@ -56,33 +50,22 @@ def layout(name: str, space: spaces.Space, kind: LayoutName = "auto") -> Layout:
     if not any(map(is_pixels, entries)):
         return plain
     if len(entries) == 1:
-        shape = entries[0].shape or ()
-        return _with_channels_last(dataclasses.replace(plain, shape=shape, dtype=np.dtype("uint8")))
+        return _with_channels_last(Layout(name, entries[0].shape or (), _UINT8, plain.arrange))
     sizes = [spaces.flatdim(entry) for entry in entries]
     divisors = np.repeat([255 if is_pixels(e) else 1 for e in entries], sizes).astype(np.float32)
-    return Layout(
-        name,
-        (1, *plain.shape),  # a row, so that a `Spec` tells it from the unscaled vector
-        plain.dtype,
-        lambda observation: plain.arrange(observation) / divisors,
-        f"{name} shows pixels beside other entries, so all are flattened, with the pixels divided by 255. "
-        "For convolutions, wrap it to show the image alone.",
-    )
+    # A row, so that a `Spec` tells it from the unscaled vector.
+    return Layout(name, (1, *plain.shape), plain.dtype, lambda seen: plain.arrange(seen) / divisors)
 
 
 def notices(name: str, space: spaces.Space, kind: LayoutName) -> Iterator[str]:
     """What a user should check about how these observations are read."""
     found, usual = layout(name, space, kind), layout(name, space)
-    if found.notice:
-        yield found.notice
-    if (found.shape, found.dtype) != (usual.shape, usual.dtype):
-        yield (
-            f"With Environment.layout = {kind!r}, {name} is read as {found.dtype} {found.shape}. "
-            f"By default it is {usual.dtype} {usual.shape}, so the results do not compare."
-        )
-    is_picture = (
-        isinstance(space, spaces.Box) and len(space.shape) > 1 and (space.high == 255).all()
-    )
+    shape, read = found.shape, f"{name} is read as {found.dtype} {found.shape}"
+    if (shape, found.dtype) != (usual.shape, usual.dtype):
+        yield f"With Environment.layout = {kind!r}, {read}. Results do not compare with the default's."
+    elif len(shape) > 1 and (shape != space.shape or _starts_shortest(shape)):
+        yield f"{read}, with any channels last. If that is wrong, rearrange it in a wrapper."
+    is_picture = isinstance(space, spaces.Box) and len(shape) > 1 and (space.high == 255).all()
     if is_picture and found.dtype == np.float32:
         yield f"{name} shows values up to 255 as {space.dtype}, and only uint8 is scaled to [0, 1]."
 
@@ -117,57 +100,38 @@ def _plain(name: str, space: spaces.Space, *, scales_boards: bool) -> Layout:
         kept = (np.bool_, np.uint8) if scales_boards or is_pixels(space) else (np.bool_,)
         dtype = space.dtype if len(space.shape) > 1 and space.dtype in kept else np.float32
         return Layout(name, space.shape or (1,), np.dtype(dtype), np.asarray)
-    for keys, entry in _entries(space):
-        if not _has_fixed_size(entry):
-            place = "".join(f"[{key!r}]" for key in keys)
-            raise UserError(
-                f"{name}'s observation{place} is a {type(entry).__name__}, which has no fixed size in numbers.\n"
-                "Register it in a wrapper that drops that, such as FilterObservation or MiniGrid's ImgObsWrapper."
-            )
-    return Layout(
-        name,
-        (spaces.flatdim(space),),
-        np.dtype(np.float32),
-        lambda shown: spaces.flatten(space, shown),
-    )
+    try:
+        size = spaces.flatdim(space)
+    except (NotImplementedError, ValueError) as error:
+        raise UserError(
+            f"{name}'s observations have no fixed size in numbers: {space!s:.300}\n"
+            "Register it in a wrapper that drops that part, such as FilterObservation or MiniGrid's ImgObsWrapper."
+        ) from error
+    return Layout(name, (size,), _FLOAT32, lambda seen: spaces.flatten(space, seen))
 
 
 def _with_channels_last(plain: Layout) -> Layout:
     """Moves a first axis of channels or stacked frames to the end, as PyTorch's layout and frame stacks need."""
-    shape = plain.shape
-    if len(shape) not in (3, 4) or shape[0] >= min(shape[1:3]):
+    if not _starts_shortest(plain.shape):
         return plain
-    first, height, width, *colours = shape
-    is_picture = min(height, width) >= _MIN_PICTURE_SIDE
-    if not is_picture and (height != width or colours):
-        notice = (
-            f"{plain.name}'s observations of {shape} are taken as they are, with any channels last. "
-            "If the channels come first, move them in a wrapper."
-        )
-        return dataclasses.replace(plain, notice=notice)
-    return Layout(
-        plain.name,
-        (height, width, first * math.prod(colours)),
-        plain.dtype,
-        lambda observation: np.moveaxis(np.reshape(plain.arrange(observation), shape), 0, 2),
-        f"Reading {plain.name}'s observations of {shape} as images of {height} x {width}, with the channels first.",
-    )
+    first, height, width, *colours = plain.shape
+    if min(height, width) < _MIN_PICTURE_SIDE and (height != width or colours):
+        return plain
+
+    def arrange(observation: Any) -> np.ndarray:
+        return np.moveaxis(np.reshape(plain.arrange(observation), plain.shape), 0, 2)
+
+    return Layout(plain.name, (height, width, first * math.prod(colours)), plain.dtype, arrange)
+
+
+def _starts_shortest(shape: tuple[int, ...]) -> bool:
+    return len(shape) in (3, 4) and shape[0] < min(shape[1:3])
 
 
 def _entries(space: spaces.Space, keys: Keys = ()) -> Iterator[tuple[Keys, spaces.Space]]:
     """The spaces within nested Dicts and Tuples, in the order that Gymnasium flattens them."""
-    if isinstance(space, spaces.Dict):
-        for key, inner in space.spaces.items():
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from _entries(inner, (*keys, key))
-    elif isinstance(space, spaces.Tuple):
-        for index, inner in enumerate(space.spaces):
-            yield from _entries(inner, (*keys, index))
     else:
         yield keys, space
-
-
-def _has_fixed_size(space: spaces.Space) -> bool:
-    try:
-        return space.is_np_flattenable and spaces.flatdim(space) >= 0
-    except NotImplementedError:  # a library's own kind of space, such as MiniGrid's mission
-        return False

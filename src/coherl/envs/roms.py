@@ -66,10 +66,9 @@ def playable(game: str, rom: RomPath = None) -> Path:
     path = file_for(game, rom)
     if path is None:
         return _bundled(game)
-    require(path.is_file(), f"The ROM {path} is not a file. Name the game's .bin file.")
     require(
-        path.stat().st_size in _SIZES_BYTES,
-        f"{path} has {path.stat().st_size:,} bytes, and an Atari ROM has 2 to 64 kB. Name the game's .bin file.",
+        path.is_file() and path.stat().st_size in _SIZES_BYTES,
+        f"The ROM {path} is not a file of 2 to 64 kB. Name the game's .bin file.",
     )
     return _checked(game, path.absolute(), path.read_bytes())[0]
 
@@ -103,10 +102,7 @@ def _checked(game: str, path: Path, content: bytes) -> tuple[Path, object]:
     if path.name != (name := f"{games.rom(game)}.bin"):
         folder = tempfile.TemporaryDirectory(prefix="coherl-rom-")
         (file := Path(folder.name, name)).write_bytes(content)
-    require(
-        owners or _starts(file),
-        f"The emulator cannot start {path}. Name a ROM of {game}, unzipped.",
-    )
+    require(owners or _starts(file), f"The emulator cannot start {path}. Name an unzipped ROM.")
     return file, folder
 
 

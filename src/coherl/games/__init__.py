@@ -20,27 +20,27 @@ _ID = re.compile(
     r"(ale_py:)?(ALE/)?(?P<game>.*?)((?P<skip>NoFrameskip|Deterministic)?-v(?P<version>\d+))?",
     re.IGNORECASE | re.DOTALL,
 )
+_parts_of_id: Any = functools.cache(_ID.fullmatch)  # never None, since every part is optional
 ANY = "*"  # stands for a game in a path
 _MAX_WORDS_IN_A_NAME = 3
 _WITHOUT_FIRE = ("LostLuggage", "Skiing")  # even in the full action set
 
 
-@functools.cache
-def _table(name: str) -> dict[str, Any]:
-    return json.loads((resources.files(__name__) / f"{name}.json").read_text())
+def _read(name: str) -> dict[str, Any]:
+    return json.loads((resources.files(__name__) / name).read_text())
 
 
 def _letters(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
-@functools.cache
-def _by_letters() -> dict[str, str]:
-    return {_letters(game): game for game in names()}
+_GAMES, _SCORES = _read("games.json"), _read("scores.json")["scores"]
+_BY_LETTERS = {_letters(game): game for game in _GAMES}
+_BY_OPENING = {crc: game for game, facts in _GAMES.items() for crc in facts["openings"]}
 
 
 def names() -> list[str]:
-    return list(_table("games"))
+    return list(_GAMES)
 
 
 def find(name: str) -> str | None:
@@ -51,7 +51,7 @@ def find(name: str) -> str | None:
     """
     parts = _parts_of_id(name)
     is_ales = parts["version"] in (None, *_STICKY_BY_VERSION)
-    return _by_letters().get(_letters(parts["game"])) if is_ales else None
+    return _BY_LETTERS.get(_letters(parts["game"])) if is_ales else None
 
 
 def sticky_of_id(name: str) -> float | None:
@@ -69,31 +69,24 @@ def id_skips_at_random(name: str) -> bool:
     return bool(find(name)) and parts["version"] in ("0", "4") and not parts["skip"]
 
 
-@functools.cache
-def _parts_of_id(name: str) -> re.Match[str]:
-    match = _ID.fullmatch(name)
-    assert match  # every part is optional
-    return match
-
-
 def rom(game: str) -> str:
-    return _table("games")[game]["rom"]
+    return _GAMES[game]["rom"]
 
 
 def public_rom_md5(game: str) -> str | None:
     """The ROM that made DQN-Replay and RL Unplugged, which is atari-py 0.2.5's, if that had the game."""
-    return _table("games")[game].get("public_md5")
+    return _GAMES[game].get("public_md5")
 
 
 def public_rom_looks_different(game: str) -> bool:
     """Whether that ROM and ale-py's differ in over 3% of the pixels of random play."""
-    return _table("games")[game].get("public_looks_different", False)
+    return _GAMES[game].get("public_looks_different", False)
 
 
 def spec(game: str, *, full_action_set: bool = False) -> Spec:
     if full_action_set:
         return Spec(num_actions=9 if game in _WITHOUT_FIRE else 18)
-    return Spec(num_actions=_table("games")[game]["actions"])
+    return Spec(num_actions=_GAMES[game]["actions"])
 
 
 def named_in(path: Path, levels: int = 4, *, among_words: bool = False) -> str | None:
@@ -121,7 +114,7 @@ def split_off(folder_name: str) -> tuple[str | None, str]:
     words = list(re.finditer(r"[A-Za-z0-9]+", name))
     for length in range(_MAX_WORDS_IN_A_NAME, 0, -1):
         for first, last in zip(words, words[length - 1 :], strict=False):
-            game = _by_letters().get(_letters(name[first.start() : last.end()]))
+            game = _BY_LETTERS.get(_letters(name[first.start() : last.end()]))
             before, after = name[: first.start()], name[last.end() :]
             # "Et" may be part of "et al".
             is_only_a_word = game == "Et" and not re.fullmatch(r"([\W_]|\d|seed|run)*", after)
@@ -132,15 +125,12 @@ def split_off(folder_name: str) -> tuple[str | None, str]:
 
 def opened_by(frames: Iterable[np.ndarray]) -> str | None:
     """The game whose episodes open with one of these [84, 84] frames, pixel for pixel."""
-    owners = {
-        checksum: game for game, facts in _table("games").items() for checksum in facts["openings"]
-    }
-    return next(filter(None, (owners.get(zlib.crc32(frame.tobytes())) for frame in frames)), None)
+    return next(filter(None, (_BY_OPENING.get(zlib.crc32(f.tobytes())) for f in frames)), None)
 
 
 def random_and_human(game: str) -> tuple[float, float] | None:
     """The scores of a random policy and of the human tester. scores.json names their source."""
-    scores = _table("scores")["scores"].get(game)
+    scores = _SCORES.get(game)
     return scores and (scores["random"], scores["human"])
 
 

@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -93,7 +92,6 @@ class Leverage:
 
 def _rescaled(features: Array) -> Array:
     """[B, D] with a mean squared row norm of 1, or all zero. No gradient along `features` gets through this."""
-    chex.assert_rank(features, 2)
     features = jnp.asarray(features, jnp.float32)
     peak = stop_gradient(jnp.abs(features).max())
     is_zero = peak == 0

@@ -97,6 +97,45 @@ class LogSumExp:
         return feature_penalty(inputs.features)
 
 
+@dataclass(frozen=True)
+class FeatureNorm:
+    """The mean of |phi(s)|^2: it shrinks features as `LogSumExp` does, without singling out the largest."""
+
+    def __call__(self, inputs: PenaltyInputs) -> Array:
+        return _mean_dot(inputs.features, inputs.features)
+
+
+@dataclass(frozen=True)
+class DR3:
+    """The mean of phi(s) . phi(s') (Kumar et al. 2022). The gradient flows through both.
+
+    As in Dopamine's DR3 agent, a pair that ends an episode counts like any other.
+    """
+
+    def __call__(self, inputs: PenaltyInputs) -> Array:
+        return _mean_dot(inputs.features, inputs.next_features)
+
+
+@dataclass(frozen=True)
+class CQL:
+    """Conservative Q-learning: the mean of logsumexp_a Q(s, a) less Q of the action taken.
+
+    >>> inputs = PenaltyInputs(None, None, jnp.array([[7.0, 7.0]]), jnp.array([1]))
+    >>> round(float(CQL()(inputs)), 3)  # log 2
+    0.693
+    """
+
+    def __call__(self, inputs: PenaltyInputs) -> Array:
+        # The gradient of a gather is a slow scatter.
+        is_taken = jnp.arange(inputs.q_values.shape[1]) == inputs.actions[:, None]
+        return -jnp.where(is_taken, jax.nn.log_softmax(inputs.q_values), 0).sum(axis=1).mean()
+
+
+def _mean_dot(left: Array, right: Array) -> Array:
+    """Over the rows of two [B, D]."""
+    return (left.astype(jnp.float32) * right.astype(jnp.float32)).sum(axis=1).mean()
+
+
 def gated(arrays: Tree, is_active: Array | bool) -> Tree:
     """The same values, through which a gradient passes only if `is_active`.
 

@@ -44,8 +44,7 @@ class Contract:
     ) -> tuple[Any, Scalars]:
         """As `call`, for a part that must return an array of this shape."""
         result, scalars = self.call(function, *arguments, part=part)
-        self.require_shape(function if part is None else part, result, shape)
-        return result, scalars
+        return self.checked(function if part is None else part, result, shape), scalars
 
     def run(self, part: Any, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Calls a function of `part`. An error that passed through our own code keeps its traceback."""
@@ -71,15 +70,14 @@ class Contract:
                 self.refuse(part, f"logs {name!r} as {_in_words(value)}, where a number is needed")
         return dict(scalars)
 
-    def require_shape(self, part: Any, found: Any, shape: Shape) -> None:
+    def checked(self, part: Any, found: Any, shape: Shape) -> Any:
+        """`found`, which must have this shape."""
         actual = _shape(found)
-        if (
-            actual is None
-            or len(actual) != len(shape)
-            or any(wanted not in (None, n) for wanted, n in zip(shape, actual, strict=True))
-        ):
+        has_rank = actual is not None and len(actual) == len(shape)
+        if not has_rank or any(size not in (None, found.shape[n]) for n, size in enumerate(shape)):
             lengths = ", ".join("any" if length is None else str(length) for length in shape)
             self.refuse(part, f"returned {_in_words(found)}, not [{lengths}]")
+        return found
 
     def refuse(self, part: Any, fault: str) -> NoReturn:
         kind = RuntimeError if _is_ours(_module(part)) else UserError
@@ -100,16 +98,13 @@ def merged(*several: Scalars) -> Scalars:
 
 
 def name_of(part: Any) -> str:
-    owner = _owner(part)
+    owner = part.__self__ if inspect.ismethod(part) else part
     return str(getattr(owner, "__name__", type(owner).__name__)).strip("<>")
 
 
-def _owner(part: Any) -> Any:
-    return part.__self__ if inspect.ismethod(part) else part
-
-
 def _module(part: Any) -> str:
-    return getattr(_owner(part), "__module__", None) or ""
+    owner = part.__self__ if inspect.ismethod(part) else part
+    return getattr(owner, "__module__", None) or ""
 
 
 def _is_ours(module: str) -> bool:

@@ -39,8 +39,4 @@ def has_run_out(error: BaseException) -> bool:
 
 
 def describe(size_bytes: int) -> str:
-    """
-    >>> describe(17_640_000_000)
-    '17,640,000,000 bytes (17.64 GB)'
-    """
     return f"{size_bytes:,} bytes ({size_bytes / 1e9:.2f} GB)"

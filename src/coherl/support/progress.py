@@ -18,9 +18,7 @@ QUIET_SECONDS = 2.0  # work that ends sooner shows nothing
 
 Advance = Callable[[int], object]
 
-_cancelled: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar(
-    "cancelled", default=None
-)
+_cancelled = contextvars.ContextVar[threading.Event | None]("cancelled", default=None)
 
 
 @contextlib.contextmanager
@@ -39,32 +37,22 @@ def track(label: str, total: int, unit: str, in_bursts: bool = False) -> Iterato
 
     The rate is the recent one, since a warm-up is far faster. For work that ends `in_bursts`, it is the mean so far.
     """
-    cancelled = _cancelled.get()
+    cancelled, bar = _cancelled.get(), None
+    if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+        style = {"leave": False, "delay": 0.5, "dynamic_ncols": True}
+        bar = tqdm(None, label, total, unit=f" {unit}", smoothing=0 if in_bursts else 0.3, **style)
+    show = _lines(label, total, unit, in_bursts) if bar is None else bar.update
 
     def advance(amount: int) -> None:
         if cancelled and cancelled.is_set():
             raise CancelledError
         show(amount)
 
-    with _shown(label, total, unit, in_bursts) as show:
+    with contextlib.nullcontext() if bar is None else bar:
         yield advance
 
 
-@contextlib.contextmanager
-def _shown(label: str, total: int, unit: str, in_bursts: bool) -> Iterator[Advance]:
-    if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
-        with tqdm(
-            desc=label,
-            total=total,
-            unit=f" {unit}",
-            leave=False,
-            delay=0.5,
-            dynamic_ncols=True,
-            smoothing=0 if in_bursts else 0.3,
-        ) as bar:
-            yield bar.update
-        return
-
+def _lines(label: str, total: int, unit: str, in_bursts: bool) -> Advance:
     done, start = 0, (0, time.monotonic())
     last_line = start
     next_line = last_line[1] + QUIET_SECONDS
@@ -83,4 +71,4 @@ def _shown(label: str, total: int, unit: str, in_bursts: bool) -> Iterator[Advan
             log.info(f"{label}: {done:,}/{total:,} {unit}{'' if is_only_set_up else estimate}")
             last_line, next_line = (done, now), now + LINE_PERIOD_SECONDS
 
-    yield advance
+    return advance

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,11 +15,12 @@ from coherl.agents import Agent, Categorical, FixedQuantile, core
 from coherl.batch import Spec
 from coherl.config import building, parts
 from coherl.data import formats
-from coherl.dopamine import labs, table, translation
+from coherl.dopamine import defaults, table, translation
 from coherl.dopamine.checkpoints import DopamineWeights, Layers, for_scaled_pixels
 from coherl.errors import UserError, require
 from coherl.gin_text import syntax
-from coherl.settings import Environment, Settings
+from coherl.gin_text.syntax import Binding, Statement
+from coherl.settings import Settings
 from coherl.support.messages import log
 
 _WHERE = "the checkpoint"
@@ -28,47 +29,34 @@ _MAX_STEPS_OF_ATARI_100K = 200_000
 _DER_WARMUP = range(1300, 1602)  # steps; it is of 1,600 rows, which include each episode's padding
 
 
-class Fitted(NamedTuple):
-    settings: Settings
-    spec: Spec
-    layers: Layers
-    cannot_play: str | None  # why not, if the rules that it was trained under are in doubt
-
-
 def fit(
-    checkpoint: DopamineWeights,
-    gin: list[syntax.Statement],
-    game: str | None,
-    likely_game: str | None,
-) -> Fitted:
-    """Tries each of Dopamine's agents at its defaults, with `gin` on top.
+    checkpoint: DopamineWeights, gin: list[Statement], game: str | None, likely_game: str | None
+) -> tuple[Settings, Spec, Layers, str | None]:
+    """Tries each of Dopamine's agents at its defaults, with the user's `gin` and `game` on top.
 
-    Args:
-        checkpoint: the weights to fit.
-        gin: the user's word on how the agent was trained.
-        game: the user's word on its game.
-        likely_game: the game of the data that it is about to be probed on.
+    `likely_game` is that of the probe's data. The last result says why it cannot be played, if that is so.
     """
     if game:  # as a binding, so that an id such as PongNoFrameskip-v4 sets sticky actions
-        gin = [*gin, syntax.Binding.of("Environment.game", game, syntax.FLAGS)]
-    gin = [*gin, syntax.Binding.of("Offline.data", None, _WHERE)]  # an offline file asks for it
+        gin = [*gin, Binding.of("Environment.game", game, syntax.FLAGS)]
+    gin = [*gin, Binding.of("Offline.data", None, _WHERE)]  # an offline file asks for it
     bound_game = _built("jax_dqn", {}, gin).settings.environment.game
     game = envs.resolve(game or _unstated_game(checkpoint.path, bound_game, likely_game))
     settings, spec = _by_shapes(checkpoint, gin, game)
     environment, agent, doubt = settings.environment, settings.agent, None
-    if _tells_protocol(gin, bound_game) or _is_of_usual_protocol(checkpoint, agent):
-        pass
-    elif _is_of_der(checkpoint, agent):
-        environment = dataclasses.replace(environment, sticky=0.0, noop_frames=30)
-    else:
-        doubt = (
-            f"{checkpoint.path} may be of Atari-100k, which has no sticky actions, and does not tell.\n"
-            "Give the --gin_files that it was trained with, such as DrQ_eps.gin, or bind Environment.sticky."
-        )
+    if not (_tells_protocol(gin, bound_game) or _is_of_usual_protocol(checkpoint, agent)):
+        # DER has noisy layers and its warm-up. DrQ.gin and DrQ_eps.gin differ in epsilon, which leaves no trace.
+        steps, updates = checkpoint.steps or 0, checkpoint.updates or 0
+        if agent.dense_layer and updates and steps - updates in _DER_WARMUP:
+            environment = dataclasses.replace(environment, sticky=0.0, noop_frames=30)
+        else:
+            doubt = (
+                f"{checkpoint.path} may be of Atari-100k, which has no sticky actions, and does not tell.\n"
+                "Give the --gin_files that it was trained with, such as DrQ_eps.gin, or bind Environment.sticky."
+            )
     sticky = "" if doubt else f", with sticky actions at {environment.sticky}"
     log.info(f"Taking {checkpoint.path} as a {_kind(agent)} on {game}{sticky}.")
     settings = dataclasses.replace(settings, environment=environment)
-    return Fitted(settings, spec, _layers(checkpoint, gin, agent), doubt)
+    return settings, spec, _layers(checkpoint, gin, agent), doubt
 
 
 def require_fit_as_parent(checkpoint: DopamineWeights, config: building.Config) -> None:
@@ -84,20 +72,18 @@ def require_fit_as_parent(checkpoint: DopamineWeights, config: building.Config) 
         "Give this run that head, or the --gin_files that the checkpoint was trained with.",
     )
     settings = config.settings
-    is_sticky_by_default = settings.environment.sticky and not config.is_chosen(
-        "Environment.sticky"
-    )
     # An offline run has its data's protocol.
-    if is_sticky_by_default and not settings.is_offline:
-        require(
-            _is_of_usual_protocol(checkpoint, settings.agent),
-            f"--init_from {checkpoint.path} may be of Atari-100k, which has no sticky actions. "
-            "Add --gin_files atari_100k_protocol.gin, or bind Environment.sticky.",
-        )
+    is_settled = settings.is_offline or config.is_chosen("Environment.sticky")
+    is_usual = _is_of_usual_protocol(checkpoint, settings.agent)
+    require(
+        is_settled or is_usual or not settings.environment.sticky,
+        f"--init_from {checkpoint.path} may be of Atari-100k, which has no sticky actions. "
+        "Add --gin_files atari_100k_protocol.gin, or bind Environment.sticky.",
+    )
 
 
 def _by_shapes(
-    checkpoint: DopamineWeights, gin: list[syntax.Statement], game: str
+    checkpoint: DopamineWeights, gin: list[Statement], game: str
 ) -> tuple[Settings, Spec]:
     for name, changes in _networks():
         try:
@@ -110,19 +96,17 @@ def _by_shapes(
         params = core.network_shapes(settings.agent, spec).params["params"]
         if jax.tree.map(np.shape, params) == jax.tree.map(np.shape, checkpoint.layers):
             return settings, spec
-    outputs = [layer["bias"].size for layer in checkpoint.layers.values() if "bias" in layer][-1:]
     raise UserError(
-        f"{checkpoint.path} has {len(checkpoint.layers)} layers and {sum(outputs)} outputs, which fits no network "
-        f"of Dopamine's for {game} and its {envs.spec(Environment(game)).num_actions} actions.\n"
+        f"{checkpoint.path} fits no network of Dopamine's for {game}. "
         "Check --game, or give the --gin_files and --gin_bindings that it was trained with."
     )
 
 
-def _tells_protocol(gin: list[syntax.Statement], game: str | None) -> bool:
+def _tells_protocol(gin: list[Statement], game: str | None) -> bool:
     """Whether the user has given a whole file of Dopamine's, or has set sticky actions."""
     telling = ("agent_name", "sticky_actions", "sticky")
     return games.sticky_of_id(game or "") is not None or any(
-        labs.is_theirs(s) if isinstance(s, syntax.Import) else s.parameter in telling for s in gin
+        s.parameter in telling if isinstance(s, Binding) else defaults.imports(s) for s in gin
     )
 
 
@@ -134,15 +118,9 @@ def _is_of_usual_protocol(checkpoint: DopamineWeights, agent: Agent) -> bool:
     return _kind(agent) != table.FULL and (updates <= steps / 2 or updates == steps)
 
 
-def _is_of_der(checkpoint: DopamineWeights, agent: Agent) -> bool:
-    """By its noisy layers and its warm-up. DrQ.gin and DrQ_eps.gin differ in epsilon, which leaves no trace."""
-    steps_without_update = (checkpoint.steps or 0) - (checkpoint.updates or 0)
-    return bool(agent.dense_layer and checkpoint.updates) and steps_without_update in _DER_WARMUP
-
-
-def _layers(checkpoint: DopamineWeights, gin: list[syntax.Statement], agent: Agent) -> Layers:
+def _layers(checkpoint: DopamineWeights, gin: list[Statement], agent: Agent) -> Layers:
     """The IQN of Le Lan et al. does not divide pixels by 255. Adam's state shows that, and so does their file."""
-    is_theirs = any(isinstance(s, syntax.Import) and labs.is_authors(s) for s in gin)
+    is_theirs = any(defaults.imports(s, defaults.AUTHORS_PACKAGE) for s in gin)
     if checkpoint.took_raw_pixels or not (is_theirs and _kind(agent) == table.IQN):
         return checkpoint.layers
     require(
@@ -163,9 +141,9 @@ def _networks() -> Iterator[tuple[str, dict[str, Any]]]:
     yield "jax_dqn", {f"{table.DQN}.network": syntax.Reference("ImpalaDQNNetwork", called=False)}
 
 
-def _built(name: str, changes: dict[str, Any], gin: list[syntax.Statement]) -> building.Config:
+def _built(name: str, changes: dict[str, Any], gin: list[Statement]) -> building.Config:
     values = {table.AGENT_NAME: name} | changes
-    first = [syntax.Binding.of(setting, value, _WHERE) for setting, value in values.items()]
+    first = [Binding.of(setting, value, _WHERE) for setting, value in values.items()]
     return building.build(translation.translate([], [*first, *gin])[0])
 
 
@@ -178,13 +156,11 @@ def _kind(agent: Agent) -> str:
 
 def _unstated_game(path: Path, bound: str | None, likely: str | None) -> str:
     """Many games share their number of actions, so all the evidence must agree."""
-    in_path = games.named_in(path.parent, among_words=True)
-    evidence = {
-        "gin": bound,
-        "the data": likely,
-        "its replay": _game_of_replay(path),
-        "its path": in_path,
-    }
+    evidence = {"gin": bound, "the data": likely}
+    evidence["its path"] = games.named_in(path.parent, among_words=True)
+    # Until 2024 Dopamine saved its replay beside the checkpoint, in the format of DQN-Replay.
+    with contextlib.suppress(UserError):
+        evidence["its replay"] = formats.open_source(path.parent).game
     named = {source: games.find(game) or game for source, game in evidence.items() if game}
     require(named, f"{path} does not tell its game. Add --game.")
     said = ", ".join(f"{source} says {game}" for source, game in named.items())
@@ -195,10 +171,3 @@ def _unstated_game(path: Path, bound: str | None, likely: str | None) -> str:
         f"The data is from {game}, which is no Atari game. Add --game if that is right.",
     )
     return game
-
-
-def _game_of_replay(path: Path) -> str | None:
-    """Until 2024 Dopamine saved its replay beside the checkpoint, in the format of DQN-Replay."""
-    with contextlib.suppress(UserError):
-        return formats.open_source(path.parent).game
-    return None
