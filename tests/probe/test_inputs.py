@@ -14,6 +14,7 @@ from scipy import sparse
 
 from coherl import probe
 from coherl.errors import UserError
+from coherl.probe import matrix
 
 FEATURES = np.maximum(np.random.default_rng(0).standard_normal((9000, 12), np.float32), 0)
 
@@ -114,7 +115,6 @@ def test_tensors_keep_their_precision(wrap):
         ([np.ones((4, 2)), np.ones((4, 3))], "Batch 1 has 3 units"),
         ([np.ones(4)], "Batch 0 .* shape"),
         ([(np.ones((4, 2)), np.ones(4))], "Batch 0 must be one array"),
-        ([np.ones((4, 2), np.float32), np.full((4, 2), 0.1)], "Batch 1 needs float64"),
         ([np.ones((4, 2)), np.array([[1, 1], [1, np.nan]]), None], "Row 5 .* NaN, in column 1"),
         ([np.ones((2, 8))] * 3, "6 states for 8 features"),
     ],
@@ -164,3 +164,8 @@ def test_edits_to_a_memory_map_survive(tmp_path, mode):
     mapped[:, 0] = 0
     assert probe.effective_dimension(mapped).rank == 11
     np.testing.assert_array_equal(mapped, FEATURES * (np.arange(12) > 0))
+
+
+def test_batches_of_several_types_keep_their_values():
+    batches = [np.full((4, 2), 0.3, np.float32), np.full((4, 2), 0.1), np.ones((1, 2), np.uint8)]
+    assert np.array_equal(matrix.of(batches).array, np.concatenate(batches))

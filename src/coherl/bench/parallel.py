@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ def measure(context: Context) -> Iterator[Figure]:
 
 
 def _tiny_dqn(context: Context) -> Iterator[Figure]:
+    variants: tuple[dict[str, Any], ...]
     variants = {"Online.num_envs": _EMULATORS}, {}, {"Online.compress_replay": False}
     rates = [Rig(context, "dqn_adam", TINY, SMALL_REPLAY | values).rate for values in variants]
     emulators = functools.partial(_emulator_rate, _team(GAME, _EMULATORS), context.seconds)

@@ -80,19 +80,23 @@ def scratch_file() -> Iterator[IO[bytes]]:
 
 def _spool(stream: Iterable[Any]) -> Matrix:
     """Even a stream that can start again is read once: shuffling or dropout would change its second pass."""
-    types, rows = set(), 0
+    types, rows, units, dtype = set(), 0, 0, "f4"
     with scratch_file() as file:
         for index, batch in enumerate(stream):
             name = f"Batch {index}"
             array = _on_host(_checked(batch, name))
-            if not rows:
-                units, dtype = array.shape[1], "f4" if np.can_cast(array.dtype, "f4") else "f8"
+            units = units if rows else array.shape[1]
+            if dtype == "f4" and not np.can_cast(
+                array.dtype, dtype
+            ):  # what is there is widened too
+                file.seek(0)
+                so_far, dtype = np.frombuffer(file.read(), dtype), "f8"
+                file.seek(0)
+                file.write(so_far.astype(dtype).data)
             require(array.shape[1] == units, f"{name} has {array.shape[1]} units, not {units}.")
             stored = np.ascontiguousarray(array, dtype)
             # Checked before the model runs any longer.
             dimension.require_finite(stored, range(rows, rows + len(array)))
-            is_exact = dtype == "f8" or np.array_equal(stored, array)
-            require(is_exact, f"{name} needs float64, and the first did not. Give all one type.")
             file.write(stored.data)
             types.add(_type_name(batch))
             rows += len(array)
