@@ -125,7 +125,6 @@ def test_files_as_editors_save_them(tmp_path, encoding):
         ("Agent.gamma = [1", "left open"),
         ("train/Agent.gamma = 1", "scopes"),
         ("import no_such_module", "cannot import no_such_module"),
-        ("include '\"miqn.gin\"'", "the quotes are part of its name. Give miqn.gin."),
         ("A = [%B]\nB = %A\nAgent.gamma = %A", "%A is defined by itself"),
         (f"Agent.gamma = {10**400}", "must be a finite number"),
         ("include 'iqn_ofline.gin'", "Did you mean iqn_offline.gin?"),
@@ -156,7 +155,7 @@ def test_a_binding_reaches_the_default_torso(tmp_path, game, binding, torso):
     loaded = config.load(bindings=[binding], values={"Environment.game": game, "Probe.states": 512})
     job = launch.request(loaded, tmp_path)
     assert job.inputs.settings.agent.torso == torso
-    assert config.load(bindings=[job.config_text]).settings.agent.torso == torso
+    assert config.load(bindings=[job.inputs.config.text()]).settings.agent.torso == torso
 
 
 @pytest.mark.parametrize(
@@ -228,7 +227,7 @@ class TestSubclasses:
         assert dataclasses.astuple(loaded.settings.agent.optimizer) == (0.5, 2, 0.9, 0.999)
         launch.request(loaded, tmp_path / "run")
         assert capsys.readouterr().err == (
-            "Warning: Adam.eps has no effect: subparts.Fast.eps has a binding or a default of its own, so bind that.\n"
+            "Warning: Adam.eps has no effect: Agent.optimizer is @subparts.Fast().\n"
         )
 
     def test_say_what_their_own_init_cannot_take(self, load, capsys):

@@ -20,7 +20,7 @@ import numpy as np
 from coherl import games
 from coherl.errors import UserError
 from coherl.gin_text import presets
-from coherl.gin_text.syntax import from_text, references_in
+from coherl.gin_text.syntax import from_text, is_literal, references_in
 from coherl.support import contracts, files, user_code
 
 Content = dict[str, Any]  # of a JSON file
@@ -91,14 +91,14 @@ ADDED_IN_2: Bindings = {
     "Probe.layers": "()",
     "Probe.play": "'random'",  # but 'own' for a run that used it
 }
+_PROTOCOL = "sticky", "noop_frames", "full_action_set", "max_episode_steps", "max_pool", "env_spec"
 
 
 def _completed(settings: Bindings) -> Bindings:
     """With the added settings of the sections and the parts that the run has."""
     parts = {name.partition(".")[0] for name in settings}
-    return {
-        name: text for name, text in ADDED_IN_2.items() if name.partition(".")[0] in parts
-    } | settings
+    added = {name: text for name, text in ADDED_IN_2.items() if name.partition(".")[0] in parts}
+    return added | settings
 
 
 def _defaults_of_1(settings: Bindings) -> Bindings:
@@ -109,15 +109,7 @@ def _defaults_of_1(settings: Bindings) -> Bindings:
         for head in references_in(from_text(settings["Agent.head"])):
             names += [f"{head.name}.v_min", f"{head.name}.v_max"]
     if settings["Offline.data"] != "None":
-        rules = [
-            "sticky",
-            "noop_frames",
-            "full_action_set",
-            "max_episode_steps",
-            "max_pool",
-            "env_spec",
-        ]
-        names += ["Offline.align_rewards", *(f"Environment.{rule}" for rule in rules)]
+        names += ["Offline.align_rewards", *(f"Environment.{rule}" for rule in _PROTOCOL)]
         if settings["Run.iterations"] == "200":  # as alpha_sweep.gin had it
             names.append("Run.iterations")
     return {name: settings[name] for name in names if name in settings}
@@ -160,9 +152,8 @@ def _for_data_of_1(content: Content) -> Bindings:
 
 def _run_from_1(record: Content, path: Path) -> Content:
     layout = "auto" if games.find(record["game"]) else _layout_of_1(record["spec"])
-    record = {"id": None, "preset": None, "spaces": None} | _with_settings_of_2(
-        record, repr(layout)
-    )
+    unnamed = dict.fromkeys(["id", "preset", "spaces"])
+    record = unnamed | _with_settings_of_2(record, repr(layout))
     for used in filter(None, (record["dataset"], record["probe_dataset"])):
         is_public = used.get("format") in ("dqn-replay", "rl-unplugged", "tfds")
         used["rom_md5"] = games.public_rom_md5(record["game"]) if is_public else None
@@ -205,7 +196,7 @@ def digest_in(settings_text: str, part: Any) -> str | None:
 
 
 def _contents_in_1(value: Any, seen: dict[int, Any]) -> Iterator[str]:
-    if _is_literal(value) or isinstance(value, float | bytes):
+    if is_literal(value) or isinstance(value, float | bytes):
         yield repr(value)
     elif isinstance(value, frozenset | set):
         yield from sorted(map(repr, value))
@@ -218,12 +209,6 @@ def _contents_in_1(value: Any, seen: dict[int, Any]) -> Iterator[str]:
         yield contracts.name_of(value)
         for held in _held_in_1(value):
             yield from _contents_in_1(held, seen)
-
-
-def _is_literal(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_literal, value))
-    return isinstance(value, int | str | None) or (isinstance(value, float) and np.isfinite(value))
 
 
 def _held_in_1(value: Any) -> list[Any]:
@@ -287,9 +272,7 @@ def _job_from_1(job: Content, path: Path) -> Content:
 
 
 RUN = Format((_run_from_1,))  # run.json
-CHECKPOINT = Format(
-    (_checkpoint_from_1,)
-)  # checkpoint.json has the version, notes.json the content
+CHECKPOINT = Format((_checkpoint_from_1,))  # notes.json, whose version is in checkpoint.json
 DATASET = Format((_dataset_from_1,))  # dataset.json
 JOB = Format((_job_from_1,))  # job.json
 ATTEMPT = Format()  # attempt.json

@@ -202,6 +202,16 @@ def test_an_edit_does_not_reach_the_waiting_runs_of_a_sweep(coherl, tmp_path, mo
     assert len(pooled(base)) == 1
 
 
+def test_an_installed_module_that_registers_the_game_is_imported_to_score(coherl, brief, tmp_path):
+    sys.path.append(str(write(tmp_path / "site-packages", 3).parent))
+    (tmp_path / "game.gin").write_text("import mine\ninclude 'cartpole.gin'")
+    run = brief("run", game="Paid-v0", gin_files=tmp_path / "game.gin")
+    assert not (run.path / "saved_code").exists()
+    del gymnasium.registry["Paid-v0"], sys.modules["mine"]
+    assert "--allow_imports" in coherl("eval", run.path, status=2).err
+    assert library.load(run.path, allow_imports=True).evaluate(1) == [3]
+
+
 def test_objects_that_differ_have_different_digests():
     aliases = "adam adamw nadam nadamw adabelief adamax adamaxw amsgrad radam yogi lamb lion sgd rmsprop adagrad"
     different = [getattr(optax, name)(1e-3) for name in aliases.split()]

@@ -15,7 +15,7 @@ from coherl.bench import rig, steps
 from coherl.data import tiles
 from coherl.learners import offline, replays, tuning
 from coherl.training import launch
-from coherl.training.run import Data
+from coherl.training.inputs import Data
 
 from support import assert_alike
 

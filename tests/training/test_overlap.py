@@ -8,7 +8,6 @@ import pytest
 from coherl.play import evaluate
 from coherl.support import progress, signals
 from coherl.training import packs
-from coherl.training.background import Background
 
 from support import metrics, same_arrays, watched_run
 
@@ -38,7 +37,7 @@ def after_training(monkeypatch, action):
 @pytest.mark.parametrize("mode", ["offline", "online"])
 def test_overlapping_changes_no_number(train, tmp_path, monkeypatch, mode):
     with monkeypatch.context() as patch:
-        patch.setattr(Background, "start", lambda self, key, work: work())
+        patch.setattr(packs, "may_overlap", lambda *_: False)
         train(mode, "in turn")
 
     trained = [threading.Event() for _ in range(3)]

@@ -42,8 +42,9 @@ def train(
     on_iteration: Callable[[dict[str, Any]], object] | None = None,
     **parts: Any,
 ) -> "Run":
-    """Trains an agent as `coherl train` does. The same call again resumes the run, and so does `base_dir` alone.
+    """Trains an agent as `coherl train` does, and returns the run with its newest weights.
 
+    The same call again resumes the run, and so does `base_dir` alone.
     A keyword that is None leaves its setting to the preset and the gin files.
 
     Args:
@@ -69,9 +70,6 @@ def train(
         on_iteration: is called with each new line of metrics, once that iteration is saved.
         **parts: objects for the agent's parts, by the names of its settings, such as `optimizer=`.
 
-    Returns:
-        The run, with its newest weights.
-
     Raises:
         UserError: for a mistake in the inputs, or if `base_dir` holds a run with other settings or code.
     """
@@ -81,19 +79,14 @@ def train(
         from coherl.api.run import Run
         from coherl.backend import compiling
         from coherl.config import objects
-        from coherl.training import launch, packs, saved
+        from coherl.training import launch, packs, recorded, saved
 
         folder = Path(base_dir).expanduser()
-        given = objects.statements(parts, saved.recorded_text(folder))
+        given = objects.statements(parts, recorded.text(folder))
         values = short_flags.values({name: objects.plain(value) for name, value in flags.items()})
+        files, bindings = _texts(gin_files), _texts(gin_bindings)
         loaded = launch.configure(
-            folder,
-            agent,
-            _texts(gin_files),
-            _texts(gin_bindings),
-            values,
-            allow_imports=allow_imports,
-            objects=given,
+            folder, agent, files, bindings, values, allow_imports=allow_imports, objects=given
         )
         if loaded.user_parts:  # they may read a value that has changed since they were traced
             compiling.forget()
@@ -128,9 +121,6 @@ def load(
         gin_bindings: likewise, one or more lines of gin.
         **parts: any parts of the network that `train` was given as objects.
 
-    Returns:
-        The run, with those weights.
-
     Raises:
         UserError: if there are no such weights, or the network needs code that was not given or allowed.
     """
@@ -138,7 +128,7 @@ def load(
         from coherl.api.run import Run
         from coherl.backend import compiling
         from coherl.config import objects
-        from coherl.training import saved
+        from coherl.training import recorded, saved
 
         if parts or allow_imports or gin_files or gin_bindings:  # any may bring a user's part
             compiling.forget()
@@ -150,7 +140,7 @@ def load(
             game=game,
             rom=os.fspath(rom) if rom else None,
             gin=syntax.read(_texts(gin_files), _texts(gin_bindings)),
-            objects=objects.statements(parts, saved.recorded_text(folder)),
+            objects=objects.statements(parts, recorded.text(folder)),
         )
         compiling.make_room((opened.settings.agent, opened.spec))
         return Run(opened)

@@ -1,19 +1,21 @@
 """A trained run, as `coherl.train` and `coherl.load` return it."""
 
+import copy
 import functools
 import numbers
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from coherl.agents import inspecting
+from coherl.agents import core, inspecting
 from coherl.agents.networks import FEATURES
 from coherl.api import states as reading
-from coherl.api.network import Network
 from coherl.api.states import States
-from coherl.backend import seeds
+from coherl.backend import compiling, seeds
 from coherl.envs import observations
 from coherl.envs.own_spaces import OwnSpaces
 from coherl.errors import require
@@ -36,7 +38,12 @@ class Run:
     """
 
     def __init__(self, saved: SavedRun) -> None:
-        self._saved, self._network = saved, Network(saved)
+        agent, spec = saved.settings.agent, saved.spec
+        self._saved, self._layers = saved, core.network_shapes(agent, spec).layers
+        self._view: Callable[..., Any] = functools.partial(inspecting.view, agent, spec)
+        self._greedy: Callable[..., Any] = functools.partial(core.greedy, agent, spec)
+        if saved.has_users_parts:
+            self._view, self._greedy = _frozen(saved, tuple(self._layers))
 
     def __repr__(self) -> str:
         return f"<coherl.Run {self.path} on {self.game}, iteration {self.iteration}>"
@@ -66,65 +73,38 @@ class Run:
     @property
     def layers(self) -> tuple[str, ...]:
         """The names that `features` takes, from the input on."""
-        return tuple(self._network.layers)
+        return tuple(self._layers)
 
     def q_values(self, states: States) -> np.ndarray:
-        """The Q-values. For IQN, each is the mean over fixed, evenly spaced quantiles.
-
-        Args:
-            states: B states, as the class describes.
-
-        Returns:
-            [B, A] float32. Column 0 is the environment's first action.
-        """
-        return self._each(states, (), lambda view: view.q_values, self._saved.spec.num_actions)
+        """[B, A] float32; for IQN, the mean over fixed quantiles. Column 0 is the environment's first action."""
+        return self._each(states, None, self._saved.spec.num_actions)
 
     def actions(self, states: States) -> np.ndarray:
-        """The actions with the highest Q-values.
-
-        Args:
-            states: B states, as the class describes.
-
-        Returns:
-            [B] integers, as the environment's `step` takes them.
-        """
+        """[B] actions with the highest Q-values, as the environment's `step` takes them."""
         first = self._own_spaces.first_action if self._own_spaces else 0
         return first + self.q_values(states).argmax(axis=1)
 
     def features(self, states: States, layer: str = FEATURES) -> np.ndarray:
-        """A layer's activations, as the probe sees them.
+        """[B, units] of one of `layers`, as the probe sees them. By default, of the last hidden one.
 
-        Args:
-            states: B states, as the class describes.
-            layer: one of `layers`. By default, the last hidden one.
-
-        Returns:
-            [B, units]. A convolution's are flattened, and IQN's are the mean over quantiles.
+        A convolution's are flattened, and IQN's are the mean over quantiles.
         """
-        units = inspecting.units_among(self._network.layers, layer)
-        return self._each(states, (layer,), lambda view: view.layers[layer], units)
+        return self._each(states, layer, inspecting.units_among(self._layers, layer))
 
     def evaluate(
         self, episodes: int = 10, *, epsilon: float | None = None, seed: int = 0
     ) -> list[float]:
-        """Plays in the run's environment, as `coherl eval` does.
+        """Plays as `coherl eval` does, and gives each episode's unclipped return.
 
-        Args:
-            episodes: how many to play.
-            epsilon: the chance of a random action. By default, that of the run's evaluation.
-            seed: of the environments and of the random actions.
-
-        Returns:
-            Each episode's return, unclipped.
+        `epsilon` is the chance of a random action: by default, that of the run's evaluation.
+        `seed` is that of the environments and of the random actions.
         """
         for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0)):
-            require(
-                isinstance(value, numbers.Integral) and value >= least,
-                f"{name} must be a whole number of at least {least}, not {value!r}.",
-            )
+            is_valid = isinstance(value, numbers.Integral) and value >= least
+            require(is_valid, f"{name} must be a whole number of at least {least}, not {value!r}.")
         rng = seeds.generator(int(seed), seeds.Purpose.EVALUATION)
         evaluation = self._saved.evaluation(int(episodes), epsilon)
-        policy = functools.partial(self._network.greedy, self._saved.params)
+        policy = functools.partial(self._greedy, self._saved.params)
         with user_code.scope():
             return evaluate.evaluate(policy, self._saved.environment(), evaluation, rng).returns
 
@@ -140,17 +120,41 @@ class Run:
         space, kind = self._own_spaces.observation, self._saved.settings.environment.layout
         return space, observations.layout(str(self.game), space, kind)
 
-    def _each(
-        self,
-        states: States,
-        layers: tuple[str, ...],
-        pick: Callable[[inspecting.View], Any],
-        width: int,
-    ) -> np.ndarray:
+    def _each(self, states: States, layer: str | None, width: int) -> np.ndarray:
+        """A layer's activations, or with None the Q-values."""
         saved, found = self._saved, [np.empty((0, width), np.float32)]
         for batch in reading.batches(states, saved.spec, lambda: self._shown, _BATCH_STATES):
             # Padding to a power of two bounds the number of shapes to compile.
             padded = np.resize(batch, (1 << (len(batch) - 1).bit_length(), *batch.shape[1:]))
-            view = self._network.view(layers, saved.params, padded)
-            found.append(np.asarray(pick(view))[: len(batch)])
+            view = self._view((layer,) if layer else (), saved.params, padded)
+            found.append(np.asarray(view.layers[layer] if layer else view.q_values)[: len(batch)])
         return np.concatenate(found)
+
+
+def _frozen(saved: SavedRun, layers: tuple[str, ...]) -> tuple[Any, Any]:
+    """`view` and `greedy` as they are now, whatever becomes of the code and values behind the user's parts."""
+    agent, spec = saved.settings.agent, saved.spec
+    state = np.zeros((1, *spec.state_shape), spec.dtype)
+    whole = functools.partial(inspecting.view.function, agent, spec, layers)
+    traced = _traced_now(whole, saved.params, state)
+
+    def view(names: tuple[str, ...], params: Any, states: Any) -> inspecting.View:
+        seen = traced(params, states)
+        return seen._replace(layers={name: seen.layers[name] for name in names})
+
+    greedy = functools.partial(core.greedy.function, agent, spec)
+    greedy_now = _traced_now(greedy, saved.params, np.moveaxis(state, -1, 1), np.uint32(0))
+    return compiling.jit(static=1)(view), compiling.jit(static=0)(greedy_now)
+
+
+def _traced_now(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
+    """`function(params, states, ...)` for any number of states, from a trace with one. It reads no global again."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*example)
+    # NumPy's arrays can change in place.
+    evaluate = jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, copy.deepcopy(traced.consts)))
+
+    def batched(params: Any, states: Any, *rest: Any) -> Any:
+        leaves = jax.vmap(lambda one: evaluate(*jax.tree.leaves([params, one[None], rest])))(states)
+        return jax.tree.unflatten(jax.tree.structure(shapes), [leaf[:, 0] for leaf in leaves])
+
+    return batched

@@ -92,14 +92,9 @@ def _arranged(states: np.ndarray, spec: Spec) -> np.ndarray:
 
 def _typed(states: np.ndarray, spec: Spec) -> Any:
     require(states.dtype.kind in "biuf", f"States must be numbers, not {states.dtype}.")
-    if spec.dtype == "uint8":
-        require(
-            states.dtype.kind in "iu",
-            f"The pixels are {states.dtype}, which could run to 1 or to 255. Pass uint8 from 0 to 255, as "
-            "the environment gives them.",
-        )
-    if np.dtype(spec.dtype).kind == "f":
-        return states.astype(spec.dtype)
+    if spec.dtype == "uint8" and states.dtype.kind not in "iu":
+        raise UserError(f"Pixels of {states.dtype} could run to 1 or to 255. Pass uint8.")
     typed = states.astype(spec.dtype)
-    require(np.array_equal(typed, states), f"The states hold values that do not fit {spec.dtype}.")
+    fits = typed.dtype.kind == "f" or np.array_equal(typed, states)
+    require(fits, f"The states hold values that do not fit {spec.dtype}.")
     return typed

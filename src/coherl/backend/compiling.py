@@ -101,9 +101,7 @@ def _options(platform: str) -> dict[str, Any] | None:
         trial = jax.jit(jax.lax.optimization_barrier, compiler_options=OPTIONS.get(platform))
         trial.lower(0.0).compile()
     except jax.errors.JaxRuntimeError:
-        log.info(
-            f"JAX {jax.__version__} refuses coherl's compiler options, so training will be slower."
-        )
+        log.info(f"JAX {jax.__version__} refuses our compiler options, so training will be slower.")
         return None
     return OPTIONS.get(platform)
 

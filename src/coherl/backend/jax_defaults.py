@@ -21,11 +21,8 @@ def apply() -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         # Without a home to write in, every run compiles.
         with contextlib.suppress(OSError, RuntimeError):
-            cache = (
-                Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-                / "coherl"
-                / "compiled"
-            )
+            caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+            cache = Path(caches, "coherl", "compiled")
             cache.mkdir(mode=0o700, parents=True, exist_ok=True)
             if os.access(cache, os.W_OK):
                 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)

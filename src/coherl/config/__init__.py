@@ -43,9 +43,7 @@ def read(
     """
     preset = [] if agent is None else list(presets.get(agent).statements)
     given = syntax.read(files, bindings)
-    given += [
-        syntax.Binding.of(name, value, syntax.FLAGS) for name, value in (values or {}).items()
-    ]
+    given += [syntax.Binding.of(*item, syntax.FLAGS) for item in (values or {}).items()]
     statements, surprises = translation.translate(preset, given)
     for notice in surprises:
         log.warning(notice)

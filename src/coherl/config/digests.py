@@ -15,6 +15,8 @@ import numpy as np
 
 from coherl.support import user_code
 
+_SETS = (set, frozenset)
+
 
 def of(value: Any) -> str:
     # Each object is kept alive with its digest, so that no id comes twice.
@@ -26,19 +28,15 @@ def of(value: Any) -> str:
         if id(value) not in known:
             known[id(value)] = value, "itself"
             held = [digest(each) for each in _contents(value)]
-            text = repr([type(value).__name__, sorted(held) if _is_set(value) else held])
+            text = repr([type(value).__name__, sorted(held) if type(value) in _SETS else held])
             known[id(value)] = value, hashlib.sha256(text.encode()).hexdigest()
         return known[id(value)][1]
 
     return digest([value])[:12]
 
 
-def _is_set(value: Any) -> bool:
-    return type(value) in (set, frozenset)
-
-
 def _contents(value: Any) -> list[Any]:
-    if type(value) in (list, tuple) or _is_set(value):
+    if type(value) in (list, tuple, *_SETS):
         return list(value)
     if type(value) in (dict, types.MappingProxyType):
         return list(value.items())
@@ -106,11 +104,7 @@ def _of_class(kind: type) -> list[Any]:
     if not is_users(kind):
         return [kind.__module__.partition(".")[0], kind.__qualname__]
     # Python keeps its own notes under names such as __dict__ and __slotnames__.
-    own = {
-        name: each
-        for name, each in vars(kind).items()
-        if not name.startswith("__") or inspect.isfunction(each)
-    }
+    own = {n: v for n, v in vars(kind).items() if not n.startswith("__") or inspect.isfunction(v)}
     return [kind.__name__, kind.__bases__, own]
 
 

@@ -8,8 +8,7 @@ cannot resume with another.
 import dataclasses
 import os
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,10 +16,10 @@ import optax
 
 from coherl import upgrade
 from coherl.agents.definition import ACTING_PARTS, TRAINING_PARTS
-from coherl.config import digests, parts, values
-from coherl.errors import require, suggest
+from coherl.config import digests, parts
+from coherl.errors import UserError, require, suggest
 from coherl.gin_text import short_flags
-from coherl.gin_text.syntax import FLAGS, Binding, Reference, Statement
+from coherl.gin_text.syntax import FLAGS, Binding, Reference, Statement, is_literal
 from coherl.support import contracts
 
 UNNAMED = "python_object"  # stands as the module of whatever is not a dataclass
@@ -28,23 +27,35 @@ UNNAMED = "python_object"  # stands as the module of whatever is not a dataclass
 
 def statements(given: Mapping[str, Any], recorded: str = "") -> list[Statement]:
     """For parts by the names of `Agent`'s settings. `recorded` has the settings of the run that they are for."""
-    known, found = (*ACTING_PARTS, *TRAINING_PARTS), _Found(recorded)
+    bindings: dict[str, Binding] = {}
+    makers: list[parts.Maker] = []
+
+    def bind(name: str, value: Any) -> None:
+        binding = Binding.of(name, in_gin(value), FLAGS)
+        is_same = bindings.setdefault(name, binding) == binding
+        require(is_same, f"Two parts of one class differ in {name}. Make one a subclass.")
+
+    def in_gin(value: Any) -> Any:
+        value = plain(value)
+        if type(value) in (list, tuple):
+            return tuple(map(in_gin, value))
+        if is_literal(value):
+            return value
+        if isinstance(value, type) and dataclasses.is_dataclass(value):
+            raise UserError(f"{value.__name__} is a class. Pass an instance: {value.__name__}().")
+        maker = type(value) if _is_its_fields(value) else _giving(value, recorded)
+        for parameter in parts.parameters(maker):
+            bind(f"{parts.gin_name(maker)}.{parameter}", getattr(value, parameter))
+        if not parts.is_built_in(maker):
+            makers.append(maker)
+        return Reference(parts.gin_name(maker))
+
+    known = (*ACTING_PARTS, *TRAINING_PARTS)
     for name, part in given.items():
-        require(
-            name in known,
-            f"There is no flag or part named {name}.{suggest(name, [*known, *short_flags.SHORT_FLAGS])} "
-            "Other settings go in gin_bindings.",
-        )
-        found.bind(f"Agent.{name}", part)
-    return [*defined(found.makers), *found.bindings.values()]
-
-
-def defined(makers: Sequence[parts.Maker]) -> list[parts.Defined]:
-    """The statements by which gin's names reach these makers."""
-    return [
-        parts.Defined(m, m, Path.cwd(), FLAGS, tuple(e for e in makers if e.__module__ == m))
-        for m in dict.fromkeys(maker.__module__ for maker in makers)
-    ]
+        hint = suggest(name, [*known, *short_flags.SHORT_FLAGS]) or " Settings go in gin_bindings."
+        require(name in known, f"There is no flag or part named {name}.{hint}")
+        bind(f"Agent.{name}", part)
+    return [*parts.defined(makers), *bindings.values()]
 
 
 def plain(value: Any) -> Any:
@@ -52,40 +63,6 @@ def plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.item() if isinstance(value, np.generic) else value
-
-
-class _Found:
-    def __init__(self, recorded: str) -> None:
-        self._recorded = recorded
-        self.bindings: dict[str, Binding] = {}
-        self.makers: list[parts.Maker] = []
-
-    def bind(self, name: str, value: Any) -> None:
-        binding = Binding.of(name, self._in_gin(value), FLAGS)
-        require(
-            self.bindings.setdefault(name, binding) == binding,
-            f"Two parts of one class differ in {name}, and a run records one value. Make one a subclass.",
-        )
-
-    def _in_gin(self, value: Any) -> Any:
-        value = plain(value)
-        if type(value) in (list, tuple):
-            return tuple(map(self._in_gin, value))
-        if values.is_literal(value):
-            return value
-        require(
-            not (isinstance(value, type) and dataclasses.is_dataclass(value)),
-            f"{contracts.name_of(value)} is a class. Pass an instance: {contracts.name_of(value)}().",
-        )
-        maker: Any = type(value)
-        if _is_its_fields(value):
-            for parameter in parts.parameters(maker):
-                self.bind(f"{parts.gin_name(maker)}.{parameter}", getattr(value, parameter))
-        else:
-            maker = _giving(value, self._recorded)
-        if not parts.is_built_in(maker):
-            self.makers.append(maker)
-        return Reference(parts.gin_name(maker))
 
 
 def _is_its_fields(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What gin's names refer to: our sections and parts, a user's classes, and the settings of each."""
+"""What gin's names refer to: our sections and parts, a user's classes, and the settings of each, with their types."""
 
 import dataclasses
 import difflib
@@ -7,25 +7,36 @@ import inspect
 import sys
 import types
 import typing
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
 
 from coherl import agents, losses, remedies
 from coherl.dopamine import table
 from coherl.errors import UserError, suggest
-from coherl.gin_text.syntax import Import
+from coherl.gin_text.syntax import FLAGS, Import
 from coherl.settings import Rollouts, Settings
 from coherl.support import user_code
 
 SECTIONS: dict[str, type] = typing.get_type_hints(Settings)
-_PUBLIC = [
-    getattr(module, name) for module in (agents, losses, remedies) for name in module.__all__
-]
+_PUBLIC = [vars(module)[name] for module in (agents, losses, remedies) for name in module.__all__]
 _PARTS = [each for each in _PUBLIC if isinstance(each, type) and each not in agents.INPUTS]
-BUILT_IN: dict[str, type] = {
-    part.__name__: part for part in (*SECTIONS.values(), Rollouts, *_PARTS)
-}
-_BUILT_IN_CLASSES = frozenset(BUILT_IN.values())
+BUILT_IN: dict[str, type] = {p.__name__: p for p in (*SECTIONS.values(), Rollouts, *_PARTS)}
+
+# What to write for a type, and for the settings whose type would not tell.
+_FORMS: dict[Any, str] = {
+    int: "a whole number",
+    float: "a finite number",
+    str: "a quoted string",
+    bool: "True or False",
+    types.NoneType: "None",
+    tuple: "a list",
+    "Agent.head": "@Scalar(), @Quantile() or another part with outputs_per_action, q_values and td_loss",
+    "Agent.torso": "None, or a part such as @NatureTorso() that has a width and is called with (states, layers)",
+    "Agent.losses": "a list of losses with their weights, such as [(@CQL(), 1.0)]",
+    "Agent.hooks": "a list of parts, each of which has a period_updates and is called with (state, inputs)",
+} | {part: f"@{name}()" for name, part in BUILT_IN.items()}
+_hints = functools.cache(typing.get_type_hints)
 
 Maker = Callable[..., Any]  # a class, or a user's function that returns a part
 Modules = dict[str, types.ModuleType]  # the user's, by the prefix that reaches each
@@ -38,8 +49,16 @@ class Defined(Import):
     makers: tuple[Maker, ...]
 
 
+def defined(makers: Sequence[Maker]) -> list[Defined]:
+    """The statements by which gin's names reach these makers."""
+    return [
+        Defined(m, m, Path.cwd(), FLAGS, tuple(each for each in makers if each.__module__ == m))
+        for m in dict.fromkeys(maker.__module__ for maker in makers)
+    ]
+
+
 def is_built_in(maker: Maker) -> bool:
-    return maker in _BUILT_IN_CLASSES
+    return BUILT_IN.get(getattr(maker, "__name__", "")) is maker
 
 
 def is_users(statement: Import) -> bool:
@@ -55,10 +74,8 @@ def import_module(statement: Import) -> types.ModuleType:
     try:
         return user_code.load(statement.module, statement.folder)
     except (ImportError, SyntaxError) as error:
-        raise UserError(
-            f"In {statement.where}: cannot import {statement.module} ({error}). It must lie beside the gin file "
-            "or on PYTHONPATH."
-        ) from error
+        cause = f"In {statement.where}: cannot import {statement.module} ({error})."
+        raise UserError(f"{cause} It must lie beside the gin file or on PYTHONPATH.") from error
 
 
 def lookup(selector: str, modules: Modules, where: str) -> Maker:
@@ -69,15 +86,8 @@ def lookup(selector: str, modules: Modules, where: str) -> Maker:
     for module in reached:
         if callable(maker := getattr(module, name, None)):
             return maker
-    known = [
-        *BUILT_IN,
-        *table.SELECTORS,
-        *(attribute for module in reached for attribute in vars(module)),
-    ]
-    hint = (
-        suggest(name, known)
-        or " Import your own module in the gin file; docs/settings.md lists the rest."
-    )
+    known = [*BUILT_IN, *table.SELECTORS, *(each for module in reached for each in vars(module))]
+    hint = suggest(name, known) or " A module of your own needs an import in the gin file."
     raise UserError(f"In {where}: there is nothing named {selector}.{hint}")
 
 
@@ -115,17 +125,35 @@ def lineage(maker: Maker, parameter: str) -> tuple[Maker, ...]:
     return tuple(found)
 
 
-def nearest_setting(parameter: str, preferred: list[str]) -> str:
-    """Suggests a setting by its last part: the same name elsewhere, a near one here, a near one elsewhere."""
-    everything = [
-        f"{name}.{setting}" for name, part in BUILT_IN.items() for setting in parameters(part)
-    ]
-    for names in (
-        [name for name in everything if name.endswith(f".{parameter}")],
-        preferred,
-        everything,
-    ):
-        by_last_part = {name.rpartition(".")[2]: name for name in reversed(names)}
-        if nearest := difflib.get_close_matches(parameter, by_last_part, n=1):
-            return f" Did you mean {by_last_part[nearest[0]]}?"
+def nearest_setting(parameter: str, maker: Maker | None = None) -> str:
+    """Suggests a setting by its last part. Of several with that name, it prefers that of `maker`."""
+    owners = [*reversed(BUILT_IN.values()), *filter(None, [maker])]
+    known = {name: gin_name(owner) for owner in owners for name in parameters(owner)}
+    if nearest := difflib.get_close_matches(parameter, known, n=1):
+        return f" Did you mean {known[nearest[0]]}.{nearest[0]}?"
     return " docs/settings.md lists them all."
+
+
+def typed(value: Any, maker: Maker, parameter: str, where: str, hint: Any = None) -> Any:
+    """`value` as the type that a setting of ours declares, or else as `hint`: 1e6 may be an int, and 1 a float."""
+    if not is_built_in(maker):
+        return value
+    hint, forms = hint or _hints(maker)[parameter], []
+    is_union = typing.get_origin(hint) in (types.UnionType, typing.Union)
+    is_number = type(value) in (int, float) and abs(value) <= sys.float_info.max
+    for option in typing.get_args(hint) if is_union else [hint]:
+        kind, held = typing.get_origin(option) or option, typing.get_args(option)
+        if kind in (int, float):
+            if is_number and (kind is float or value == int(value)):
+                return kind(value)
+        elif kind is tuple and type(value) is tuple:
+            held = held[:1] * len(value) if held[-1] is ... else held
+            if len(held) == len(value):
+                pairs = zip(value, held, strict=True)
+                return tuple(typed(item, maker, parameter, where, each) for item, each in pairs)
+        elif value in held if kind is Literal else isinstance(value, kind):
+            return value
+        forms += map(repr, held) if kind is Literal else [_FORMS.get(kind, "a part, as @Name()")]
+    setting = f"{gin_name(maker)}.{parameter}"
+    wanted = _FORMS.get(setting) or " or ".join(dict.fromkeys(forms))
+    raise UserError(f"In {where}: {setting} must be {wanted}, not {value!r}.")

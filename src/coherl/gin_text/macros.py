@@ -32,7 +32,8 @@ def expand_known(value: Any, defined: Definitions) -> Any:
     ((1,), Macro(name='C'))
     """
     if isinstance(value, Macro) and value.name in defined:
-        return expand_known(defined[value.name], _without(value.name, defined))
+        others = dict(defined)
+        return expand_known(others.pop(value.name), others)
     if isinstance(value, list | tuple):
         return tuple(expand_known(item, defined) for item in value)
     if isinstance(value, dict):
@@ -52,14 +53,6 @@ def written_in(value: Any) -> list[str]:
 def used_by(value: Any, defined: Definitions) -> set[str]:
     """The names of the macros that `value` needs, directly or through other macros."""
     used: set[str] = set()
-    pending = written_in(value)
-    while pending:
-        name = pending.pop()
-        if name not in used:
-            used.add(name)
-            pending += written_in(defined.get(name))
+    while unseen := set(written_in([value, *map(defined.get, used)])) - used:
+        used |= unseen
     return used
-
-
-def _without(name: str, defined: Definitions) -> Definitions:
-    return {other: value for other, value in defined.items() if other != name}

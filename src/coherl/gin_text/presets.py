@@ -52,18 +52,11 @@ class Preset:
         """The names of the `settings` that have this preset's value."""
         return (self.values.keys() & settings.keys()) - self.departures(settings).keys()
 
-    def is_same_kind(self, settings: Texts) -> bool:
-        return all(
-            from_text(settings.get(name, "None")) == self.values.get(name) for name in DEFINING
-        )
-
 
 @functools.cache
 def get(name: str) -> Preset:
-    require(
-        name in NAMES,
-        f"There is no agent {name!r}.{suggest(name, NAMES)} Choose from {', '.join(NAMES)}.",
-    )
+    hint = f"{suggest(name, NAMES)} Choose from {', '.join(NAMES)}."
+    require(name in NAMES, f"There is no agent {name!r}.{hint}")
     path = syntax.SHIPPED / f"{name}.gin"
     first_line = path.read_text(encoding="utf-8").partition("\n")[0]
     title = first_line.removeprefix("# ").partition(":")[0]
@@ -92,7 +85,8 @@ def nearest(
     same parts, the run stays of the one that it `started_from`, unless another tells all of it.
     """
     allowed = [get(name) for name in NAMES if among is None or name in among]
-    alike = [preset for preset in allowed if preset.is_same_kind(settings)]
+    kind = [from_text(settings.get(name, "None")) for name in DEFINING]
+    alike = [preset for preset in allowed if list(map(preset.values.get, DEFINING)) == kind]
     candidates = [each for each in alike if _OPTIMIZER not in each.departures(settings)] or alike
     if not candidates:
         return None

@@ -11,39 +11,23 @@ class ShortFlag(NamedTuple):
     help: str
 
 
+_LENGTHS = ("Online.iteration_steps", "Offline.iteration_updates")
 SHORT_FLAGS = {
     "game": ShortFlag(str, "G", ("Environment.game",), "an Atari game or a Gymnasium id"),
     "data": ShortFlag(str, "DIR", ("Offline.data",), "train offline on this dataset"),
     "percent": ShortFlag(float, "P", ("Offline.percent",), "keep the leading P%% of each shard"),
-    "selection": ShortFlag(
-        str, "RULE", ("Offline.selection",), "what --percent counts; default rows"
-    ),
-    "rom": ShortFlag(
-        str, "PATH", ("Environment.rom",), "play this ROM, or the game's in this folder"
-    ),
+    "selection": ShortFlag(str, "RULE", ("Offline.selection",), "what --percent counts"),
+    "rom": ShortFlag(str, "PATH", ("Environment.rom",), "a ROM to play, or a folder that has it"),
     "alpha": ShortFlag(float, "A", ("Run.alpha",), "the penalty's share of the loss, in [0, 1]"),
     "seed": ShortFlag(int, "S", ("Run.seed",), "the random seed"),
     "iterations": ShortFlag(int, "N", ("Run.iterations",), "iterations in the run"),
-    "steps": ShortFlag(
-        int,
-        "N",
-        ("Online.iteration_steps", "Offline.iteration_updates"),
-        "agent steps or, offline, updates in an iteration",
-    ),
-    "num_envs": ShortFlag(
-        int, "N", ("Online.num_envs",), "environments that an online run plays at once"
-    ),
-    "eval_steps": ShortFlag(
-        int, "N", ("Evaluation.steps",), "agent steps in an evaluation; 0 turns it off"
-    ),
+    "steps": ShortFlag(int, "N", _LENGTHS, "agent steps or, offline, updates in an iteration"),
+    "num_envs": ShortFlag(int, "N", ("Online.num_envs",), "environments to play at once"),
+    "eval_steps": ShortFlag(int, "N", ("Evaluation.steps",), "steps to evaluate; 0 turns it off"),
     "probe_states": ShortFlag(int, "N", ("Probe.states",), "states to probe; 0 turns it off"),
-    "probe_data": ShortFlag(
-        str, "DIR", ("Probe.data",), "draw the probe's states from this dataset"
-    ),
+    "probe_data": ShortFlag(str, "DIR", ("Probe.data",), "a dataset for the probe's states"),
     "init_from": ShortFlag(str, "RUN", ("Run.init_from",), "start from this run's weights"),
-    "wandb": ShortFlag(
-        str, "PROJECT", ("Run.wandb",), "send settings and metrics to Weights & Biases"
-    ),
+    "wandb": ShortFlag(str, "PROJECT", ("Run.wandb",), "send settings and metrics to W&B"),
 }
 
 

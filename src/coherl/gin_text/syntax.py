@@ -22,7 +22,6 @@ from coherl.support.messages import log
 SHIPPED = Path(str(resources.files("coherl") / "gin_configs"))
 MAX_FILE_BYTES = 1 << 20
 FLAGS = "the flags"  # where a short flag's binding is from
-_QUOTES = "'\"\u2018\u2019\u201c\u201d"
 # A string or a comment, or else a space that only looks like one, as web pages and word processors leave.
 _ODD_SPACE = re.compile(
     r"""('(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*"|#.*)|[\xa0\u2000-\u200b\u202f\u3000\ufeff]"""
@@ -119,6 +118,13 @@ def from_text(text: str) -> Any:
     return value
 
 
+def is_literal(value: Any) -> bool:
+    """Whether `value` comes back unchanged from its gin text."""
+    if isinstance(value, tuple):
+        return all(map(is_literal, value))
+    return math.isfinite(value) if isinstance(value, float) else isinstance(value, int | str | None)
+
+
 def references_in(value: Any) -> list[Reference]:
     if isinstance(value, tuple | list):
         return [reference for item in value for reference in references_in(item)]
@@ -135,46 +141,27 @@ def read_file(name: str | Path, including: tuple[Path, ...] = ()) -> list[Statem
 
     A relative name is looked for beside the including file, in the working folder, then among the shipped files.
     """
-    path = _find(Path(name).expanduser(), including)
+    given = Path(name).expanduser()
+    candidates = [*(file.parent / given for file in including[-1:]), given]
+    if given.parent in (Path(), Path("gin_configs")):
+        candidates.append(SHIPPED / given.name)
+    if not (path := next(filter(Path.is_file, candidates), None)):
+        hint = suggest(given.name, (file.name for file in SHIPPED.glob("*.gin")))
+        raise UserError(f"The gin file {given} does not exist.{hint}")
     require(path.resolve() not in including, f"{path} includes itself.")
-    require(
-        path.stat().st_size <= MAX_FILE_BYTES,
-        f"{path} is over 1 MiB, which is too large for a gin file.",
-    )
-    text = _text(path)
+    require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over 1 MiB, too large for gin.")
+    # Code is not prose, so no reading is refused for looking untidy.
+    encodings = ["utf_8", "utf_16", "cp1252"]
+    reading = charset_normalizer.from_path(path, cp_isolation=encodings, threshold=math.inf).best()
+    require(reading is not None, f"{path} is not text in a usual encoding. Save it as UTF-8.")
+    text = re.sub(r"\r\n?", "\n", str(reading))
     if not text.strip():
         log.warning(f"the gin file {path} is empty.")
-    return list(_statements(text, str(path), (*including, path.resolve())))
+    return list(_statements(text, path, (*including, path.resolve())))
 
 
 def read_binding(text: str) -> list[Statement]:
     return list(_statements(text, None, ()))
-
-
-def _find(path: Path, including: tuple[Path, ...]) -> Path:
-    candidates = [*(file.parent / path for file in including[-1:]), path]
-    if path.parent in (Path(), Path("gin_configs")):
-        candidates.append(SHIPPED / path.name)
-    for candidate in candidates:
-        if candidate.is_file():
-            return candidate
-    if (unquoted := str(path).strip(_QUOTES)) != str(path):
-        raise UserError(
-            f"The gin file {path} does not exist: the quotes are part of its name. Give {unquoted}."
-        )
-    shipped = (file.name for file in SHIPPED.glob("*.gin"))
-    raise UserError(f"The gin file {path} does not exist.{suggest(path.name, shipped)}")
-
-
-def _text(path: Path) -> str:
-    """Code is not prose, so no reading is refused for looking untidy."""
-    encodings = ["utf_8", "utf_16", "cp1252"]
-    reading = charset_normalizer.from_path(path, cp_isolation=encodings, threshold=math.inf).best()
-    require(
-        reading is not None,
-        f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.",
-    )
-    return re.sub(r"\r\n?", "\n", str(reading))
 
 
 class _Delegate(config_parser.ParserDelegate):
@@ -185,11 +172,9 @@ class _Delegate(config_parser.ParserDelegate):
         return Macro(macro_name)
 
 
-def _statements(
-    text: str, file_name: str | None, including: tuple[Path, ...]
-) -> Iterator[Statement]:
+def _statements(text: str, path: Path | None, including: tuple[Path, ...]) -> Iterator[Statement]:
     def where(line: int | None) -> str:
-        return f"{file_name}, line {line}" if file_name else f"the binding {text.strip()!r}"
+        return f"{path}, line {line}" if path else f"the binding {text.strip()!r}"
 
     spaced = _ODD_SPACE.sub(lambda match: match[1] or " ", text)
     try:
@@ -197,9 +182,7 @@ def _statements(
     except SyntaxError as error:
         raise UserError(f"Cannot read {where(error.lineno)}: {_explain(error)}") from error
     except (tokenize.TokenError, ValueError, TypeError, RecursionError) as error:
-        raise UserError(
-            f"Cannot read {file_name or where(None)}: a bracket or a quote is left open."
-        ) from error
+        raise UserError(f"In {path or where(None)}: a bracket or a quote is left open.") from error
     file = including[-1] if including else None
     is_shipped = file is not None and file.parent == SHIPPED.resolve()
     for statement in parsed:
@@ -211,13 +194,9 @@ def _statements(
             bound_to = statement.bound_name() if has_own_name else statement.module
             yield Import(statement.module, bound_to, file.parent if file else Path.cwd(), place)
         elif isinstance(statement, config_parser.BindingStatement):
-            require(
-                not statement.scope,
-                f"In {place}: coherl has no gin scopes. Drop '{statement.scope}/'.",
-            )
-            yield Binding(
-                statement.selector, statement.arg_name, statement.value, place, file, is_shipped
-            )
+            scope, selector, parameter, value, _ = statement
+            require(not scope, f"In {place}: coherl has no gin scopes. Drop '{scope}/'.")
+            yield Binding(selector, parameter, value, place, file, is_shipped)
 
 
 def _explain(error: SyntaxError) -> str:

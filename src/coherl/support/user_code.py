@@ -84,9 +84,8 @@ def scope() -> Iterator[None]:
         sys.meta_path.remove(importer)
         _importers.remove(importer)
         _forget(importer.replaced)
-        sys.modules.update(
-            {name: each for name, each in importer.before.items() if name not in sys.modules}
-        )
+        for name, module in importer.before.items():
+            sys.modules.setdefault(name, module)
         _registry().update(games)
 
 
@@ -167,10 +166,8 @@ def as_imported(module: str) -> Sources:
 
 def is_imported(module: str) -> bool:
     """Whether Python has the module, from the source that `as_imported` gives."""
-    if module not in sys.modules:
-        return False
-    sources = as_imported(module)
-    return not any(_is_stale(name, sources) for name in sources)
+    sources = as_imported(module) if module in sys.modules else None
+    return sources is not None and not any(_is_stale(name, sources) for name in sources)
 
 
 def write_copy(sources: Sources, folder: Path) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from coherl import envs
 from coherl.config import digests, objects, parts
@@ -23,8 +23,7 @@ from coherl.support.user_code import Sources
 _AS_WRITTEN = "as written"  # in place of a digest, for a part that is just what its files say
 
 
-@dataclasses.dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):
     parts: dict[str, Checksums]  # by gin name
     environment: dict[str, Checksums]  # by each module that defines or registers it
     sources: Sources  # to copy
@@ -52,9 +51,9 @@ def of(config: Config) -> Code:
         else:
             code.parts[name] = {name: digests.of(maker)}
     for name in _modules_of(config.settings.environment):
-        if sources := user_code.as_imported(name):
-            code.environment[name] = checksums(sources)
-            code.sources.update(sources)
+        sources = user_code.as_imported(name)  # none if it is installed, but its name is needed
+        code.environment[name] = checksums(sources)
+        code.sources.update(sources)
     return code
 
 
@@ -84,31 +83,25 @@ def use_copy(folder: RunFolder, record: dict[str, Any]) -> None:
 def require_as_recorded(now: Code, before: dict[str, Any], folder: RunFolder) -> None:
     """`before` is the "code" that is on record for the run in `folder`."""
     changed = identity.changed_code(before, now.record())
-    if changed_parts := [name for name in changed if name in now.parts]:
+    path, names = folder.path, ", ".join(changed)
+    if parts_changed := [name for name in changed if name in now.parts]:
         raise UserError(
-            f"{folder.path} was trained with another {changed_parts[0]}: its code, or a value that it reads, "
-            "differed.\nPass it to coherl.load or coherl.train as it was then, or choose a new --base_dir."
+            f"{path} was trained with another {parts_changed[0]}. Pass it from Python as it was then."
         )
     if changed and before["is_copied"]:
         raise UserError(
-            f"{folder.path} has other code in {', '.join(changed)}.\nTo go on with its copy in "
-            f"{folder.saved_code.name}/, add --allow_imports. To train the new code, choose a new --base_dir."
+            f"{path} has other code in {names}. To use its copy, add --allow_imports, or else choose a new --base_dir."
         )
     if changed:
-        log.warning(
-            f"your code has changed (in {', '.join(changed)}), and {folder.path} has no copy of what it trained with."
-        )
+        log.warning(f"your code has changed (in {names}), and {path} has no copy of its own.")
 
 
-def is_loaded(environment: dict[str, Checksums]) -> bool:
+def is_loaded(recorded: dict[str, Any]) -> bool:
     """Whether this process has the modules of a recorded environment, as they were then."""
-    for module, recorded in environment.items():
-        if not user_code.is_imported(module):
-            return False
-        now = checksums(user_code.as_imported(module))
-        if any(now[name] != recorded[name] for name in now.keys() & recorded.keys()):
-            return False
-    return True
+    if not all(map(user_code.is_imported, recorded["environment"])):
+        return False
+    now = {name: checksums(user_code.as_imported(name)) for name in recorded["environment"]}
+    return not identity.changed_code(recorded, Code({}, now, {}).record())
 
 
 def _modules_of(environment: Environment) -> list[str]:
@@ -128,9 +121,7 @@ def _is_as_written(maker: parts.Maker, sources: Sources) -> bool:
 
 
 @functools.lru_cache(64)
-def _digest_as_written(
-    module: str, name: str, sources: tuple[tuple[str, user_code.Source], ...]
-) -> Any:
+def _digest_as_written(module: str, name: str, sources: tuple[tuple[str, Any], ...]) -> Any:
     with contextlib.suppress(Exception), user_code.scope():  # the file may be half edited
         user_code.use_copy({n: dataclasses.replace(s, is_copy=True) for n, s in sources})
         return digests.of(getattr(user_code.load(module), name))

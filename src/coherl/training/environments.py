@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from coherl import envs, games
 from coherl.batch import Spec
@@ -10,25 +10,20 @@ from coherl.config.building import Config
 from coherl.data.formats.minari_data import Minari
 from coherl.data.formats.source import Source
 from coherl.envs import env_specs, general, observations, roms
-from coherl.errors import require
+from coherl.errors import UserError, require
 from coherl.settings import Environment
 from coherl.support.messages import log
 
-_ALLOW = (
-    "If you trust the data, add --allow_imports (in Python, allow_imports=True). "
-    "To train without evaluation, add --eval_steps 0."
-)
+_ALLOW = "If you trust the data, add --allow_imports. To train without evaluation: --eval_steps 0."
 
 
-class Settled(NamedTuple):
-    config: Config  # with the game's standard name, the data's protocol and the ROM's file
-    spec: Spec
-    spaces: dict[str, Any] | None  # see `OwnSpaces.record`
-    data: Source | None
+def settle(
+    config: Config, data: Source | None, *, allow_imports: bool
+) -> tuple[Config, Spec, dict[str, Any] | None, Source | None]:
+    """Settles the game's standard name, its protocol and its ROM. Also gives the spec, the spaces' record and the data.
 
-
-def settle(config: Config, data: Source | None, *, allow_imports: bool) -> Settled:
-    """A run on data that does not evaluate needs no environment, so nothing is imported for it."""
+    A run on data that does not evaluate needs no environment, so nothing is imported for it.
+    """
     typed = config.settings.environment.game
     require(typed or data, "Name a --game, or give --data.")
     game = data.game if data and typed in (None, data.game) else envs.resolve(str(typed))
@@ -52,9 +47,13 @@ def settle(config: Config, data: Source | None, *, allow_imports: bool) -> Settl
             log.warning(notice)
     if data:
         data = for_game(data, environment, spec)
-        _require_same_actions(data, environment, spec)
+        require(
+            data.spec.num_actions == spec.num_actions,
+            f"{data.path} has {data.spec.num_actions} actions, and the run {spec.num_actions}. "
+            f"Bind Environment.full_action_set = {not environment.full_action_set}.",
+        )
     settings = dataclasses.replace(config.settings, environment=environment)
-    return Settled(dataclasses.replace(config, settings=settings), spec, spaces, data)
+    return dataclasses.replace(config, settings=settings), spec, spaces, data
 
 
 def with_rom(environment: Environment, data_md5: str | None, *, may_differ: bool) -> Environment:
@@ -73,21 +72,15 @@ def for_game(source: Source, environment: Environment, spec: Spec) -> Source:
     source = _in_layout(_of_game(source, environment.game), environment)
     # The probe reads no actions, so Atari's may be from either set.
     actions = source.spec.num_actions if environment.is_atari else spec.num_actions
-    require(
-        source.spec == dataclasses.replace(spec, num_actions=actions),
-        f"The data in {source.path} has {source.spec}, but the run has {spec}. Record the data again.",
-    )
+    if source.spec != dataclasses.replace(spec, num_actions=actions):
+        raise UserError(f"The data in {source.path} has {source.spec}, but the run has {spec}.")
     return source
 
 
 def _of_game(source: Source, game: str | None) -> Source:
-    if game is None:
-        return source
-    require(
-        source.game is None or source.game.rpartition(":")[2] == game.rpartition(":")[2],
-        f"The data in {source.path} is from {source.game}, not {game}. Change --game or the data.",
-    )
-    return source.of_game(game)
+    if game and source.game and source.game.rpartition(":")[2] != game.rpartition(":")[2]:
+        raise UserError(f"The data in {source.path} is from {source.game}, not {game}.")
+    return source.of_game(game) if game else source
 
 
 def _in_layout(source: Source, environment: Environment) -> Source:
@@ -103,9 +96,7 @@ def _with_protocol(config: Config, data: Source, game: str | None) -> Config:
     if game is None:
         is_atari = data.spec.stack > 1
         require(not is_atari, f"The data in {data.path} does not tell its game. Add --game.")
-        log.info(
-            f"{data.path} names no environment, so the run has no evaluation. --game names one."
-        )
+        log.info(f"{data.path} names no environment, so without --game there is no evaluation.")
         config = config.with_values({"Evaluation.steps": 0}, where)
     if protocol.get("sticky", 0) is None:
         del protocol["sticky"]
@@ -121,34 +112,17 @@ def _with_protocol(config: Config, data: Source, game: str | None) -> Config:
     for name, value in protocol.items():
         if (used := getattr(after, name)) != value:
             log.warning(f"the data has Environment.{name} = {value!r}, and this run {used!r}.")
-        elif getattr(before, name) != value:
-            shown = "" if name == "env_spec" else f" = {value!r}"  # too long to show
-            log.info(f"Taking Environment.{name}{shown} from the data.")
+        elif getattr(before, name) != value and name != "env_spec":  # which is too long to show
+            log.info(f"Taking Environment.{name} = {value!r} from the data.")
     return fitted
 
 
 def _require_playable(environment: Environment, *, is_typed: bool, allow_imports: bool) -> None:
     """What a dataset names is not the user's own word, so it imports nothing unasked."""
-    require(
-        is_typed or allow_imports or ":" not in str(environment.game),
-        f"The data is from {environment.game}, which needs a module imported. {_ALLOW}",
-    )
+    if ":" in str(environment.game) and not (is_typed or allow_imports):
+        raise UserError(f"The data's {environment.game} needs a module imported. {_ALLOW}")
     envs.register(environment)
-    foreign = env_specs.foreign(environment.env_spec)
-    require(
-        allow_imports or not foreign,
-        f"The data's environment needs {', '.join(foreign)}, which is not Gymnasium's own. {_ALLOW}",
-    )
+    if (foreign := env_specs.foreign(environment.env_spec)) and not allow_imports:
+        raise UserError(f"The data's environment needs {', '.join(foreign)} imported. {_ALLOW}")
     if environment.is_atari:
         env_specs.require_playable_on_atari(environment.env_spec)
-
-
-def _require_same_actions(data: Source, environment: Environment, spec: Spec) -> None:
-    advice = "Record the data again."
-    if environment.is_atari:
-        advice = f"Bind Environment.full_action_set = {not environment.full_action_set}."
-    require(
-        data.spec.num_actions == spec.num_actions,
-        f"The data in {data.path} has {data.spec.num_actions} actions, but the run gives "
-        f"{environment.game} {spec.num_actions}. {advice}",
-    )

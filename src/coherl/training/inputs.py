@@ -1,42 +1,76 @@
-"""Checking a run's game and data against each other, before any long work."""
+"""A run's game and data: checked against each other before any long work, and then loaded."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from coherl import games, probe
+from coherl import games, probe, replay
 from coherl.agents import RandomShift, core, torsos
 from coherl.batch import Spec
 from coherl.config import notices, parts
 from coherl.config.building import Config
 from coherl.data import alignment, formats
+from coherl.data.dataset import from_source
 from coherl.data.formats.source import Source
 from coherl.errors import UserError, require
 from coherl.gin_text import presets
 from coherl.gin_text.syntax import FLAGS
 from coherl.runs import logged, tracking
 from coherl.settings import Settings
-from coherl.training import code, environments, probing
-from coherl.training.code import Code
+from coherl.training import code, environments, played_states, probing
 
 _ATARI_SUPPORT = (-10, 10)
 
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    config: (
-        Config  # with the game's standard name, the data's protocol, the torso, and absolute paths
-    )
+    config: Config  # with the game's standard name, its protocol, the torso, and absolute paths
     spec: Spec
     spaces: dict[str, Any] | None  # see `OwnSpaces.record`
     data: Source | None
     probe_data: Source | None
-    code: Code
+    code: code.Code
 
     @property
     def settings(self) -> Settings:
         return self.config.settings
+
+    @property
+    def units(self) -> int:
+        """Of the widest layer that is probed."""
+        return probing.most_units(self.settings.agent, self.spec, self.settings.probe)
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """What runs that train together load once."""
+
+    inputs: Inputs
+    dataset: replay.Dataset | None
+    probe_states: probing.ProbeStates | None  # if they come from data
+
+    @functools.cached_property
+    def random_play(self) -> probing.ProbeStates:
+        environment, count = self.inputs.settings.environment, self.inputs.settings.probe.states
+        return played_states.of_random_play(environment, count, self.inputs.units)
+
+    @staticmethod
+    def load(inputs: Inputs) -> "Data":
+        offline, probe = inputs.settings.offline, inputs.settings.probe
+        dataset = states = None
+        if inputs.data:
+            aligns, rom = bool(offline.align_rewards), inputs.settings.environment.rom
+            source = alignment.settled(
+                inputs.data, align=aligns, rom=rom, undecided=offline.undecided_rewards
+            )
+            rule, seed = offline.selection, offline.selection_seed
+            dataset = from_source(source, offline.percent, selection=rule, selection_seed=seed)
+        if inputs.probe_data:
+            states = probing.choose_in(inputs.probe_data, probe.percent, probe.states, inputs.units)
+        elif probe.states and dataset is not None:
+            states = probing.choose(dataset, probe.states, inputs.units)
+        return Data(inputs, dataset, states)
 
 
 def check(
@@ -45,19 +79,11 @@ def check(
     *,
     allow_imports: bool = False,
 ) -> Inputs:
-    """Opens the data's headers, settles what depends on the game or the data, and refuses whatever cannot work.
-
-    Args:
-        config: as the user gave it, with any defaults that a stored run keeps.
-        open_source: opens a dataset.
-        allow_imports: whether the data's environment may be of any module.
-    """
+    """Opens the data's headers, settles what depends on the game or the data, and refuses whatever cannot work."""
     settings = config.settings
     offline, probed = settings.offline, settings.probe
-    require(
-        offline.data or offline.percent == 100,
-        "--percent selects part of --data, and this run has none. For the probe's data, bind Probe.percent.",
-    )
+    if offline.percent != 100 and not offline.data:
+        raise UserError("--percent needs --data. For the probe's data, bind Probe.percent.")
     open_source = open_source or functools.partial(
         formats.open_source, prefer_first_run=settings.run.prefer_first_run
     )
@@ -65,9 +91,8 @@ def check(
     probe_data = open_source(probed.data) if probed.data and probed.states else None
     is_allowed = settings.run.allow_missing_shards or "Run.allow_missing_shards" in config.defaults
     for source in filter(None, (data, probe_data)):
-        formats.require_all_shards(
-            source, "bind Run.allow_missing_shards = True", is_allowed=is_allowed
-        )
+        advice = "bind Run.allow_missing_shards = True"
+        formats.require_all_shards(source, advice, is_allowed=is_allowed)
     code.import_environment(settings.environment, data)
     config, spec, spaces, data = environments.settle(config, data, allow_imports=allow_imports)
     settings, own_code = config.settings, code.of(config)
@@ -80,7 +105,7 @@ def check(
     agent = config.with_torso(spec).settings.agent
     _require_support(config, settings.environment.game or "this data")
     settings.require_countable()
-    if _has_users_parts(agent):  # ours need no trial, which would slow the check of a large sweep
+    if config.user_parts:  # ours need no trial, which would slow the check of a large sweep
         logged.require_new(core.scalar_names(agent, spec))
     if probed.states:
         probe.require_enough_states(probed.states, probing.most_units(agent, spec, probed))
@@ -137,14 +162,6 @@ def _require_support(config: Config, game: str) -> None:
         f"{name} can only predict values in [{head.v_min:g}, {head.v_max:g}], a range that was not chosen for {game}.\n"
         f"Bind {name}.v_min and {name}.v_max to the lowest and the highest discounted return.",
     )
-
-
-def _has_users_parts(value: object) -> bool:
-    if type(value) is tuple:
-        return any(map(_has_users_parts, value))
-    if type(value).__module__.startswith("coherl."):
-        return _has_users_parts(tuple(vars(value).values()))
-    return not isinstance(value, int | float | str | None)
 
 
 def _absolute(path: str | None) -> str | None:

@@ -9,11 +9,11 @@ from typing import Any
 from coherl import config
 from coherl.config import notices
 from coherl.config.building import Config
-from coherl.errors import UserError, require
+from coherl.errors import UserError
 from coherl.gin_text.syntax import Binding, Statement
 from coherl.runs import checkpoints
 from coherl.runs.folder import Metrics, RunFolder
-from coherl.training import code, inputs, packs, saved
+from coherl.training import code, inputs, packs, recorded
 from coherl.training.run import Request
 
 
@@ -35,7 +35,14 @@ def configure(
         given = config.read(None, (), bindings, values)
         named = {statement.name for statement in given if isinstance(statement, Binding)}
         if not named & {"Environment.game", "Offline.data"}:
-            return saved.own_config(folder, [*given, *objects], allow_imports=allow_imports)
+            given += objects
+            own = recorded.config(folder, given, allow_imports=allow_imports)
+            record, environment = folder.record(), own.settings.environment
+            plays = not own.settings.is_offline or own.settings.evaluation.steps
+            if plays or ":" in (environment.game or ""):
+                recorded.import_game(environment, folder, record, allow_imports=allow_imports)
+            typed = tuple(notices.typed(given))
+            return dataclasses.replace(own, typed=typed, defaults=record["defaults"])
     return config.load(agent, files, bindings, values, objects)
 
 
@@ -48,7 +55,7 @@ def train(
 ) -> list[Metrics]:
     """Checks the inputs, then starts or resumes the run in `base_dir`."""
     asked = request(loaded, base_dir, allow_imports=allow_imports)
-    (outcome,) = packs.train([dataclasses.replace(asked, on_iteration=on_iteration)])
+    (outcome,) = packs.train([asked._replace(on_iteration=on_iteration)])
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
@@ -60,31 +67,24 @@ def train_together(runs: Sequence[tuple[Config, Path]]) -> list[list[Metrics] | 
     What would stop all of them, such as unreadable data, may be raised instead.
     """
     # The sweep has checked what each run's data would import.
-    requests = [request(loaded, base_dir, allow_imports=True) for loaded, base_dir in runs]
-    require(
-        len({packs.pack_key(each.inputs.settings) for each in requests}) == 1,
-        "Runs that train together may differ only in the settings of Run, such as the seed and alpha.",
-    )
-    return packs.train(requests)
+    return packs.train([request(loaded, folder, allow_imports=True) for loaded, folder in runs])
 
 
 def request(loaded: Config, base_dir: Path, *, allow_imports: bool = False) -> Request:
     folder = RunFolder(base_dir)
-    stored = _stored(folder)
-    if stored:
+    if stored := _stored(folder):
         loaded = loaded.keeping(stored["defaults"])
     else:
         inputs.require_named_agent(loaded)
     checked = inputs.check(loaded, allow_imports=allow_imports)
     in_force, is_offline = checked.config, checked.settings.is_offline
     notices.warn_of_idle([notices.reasons(in_force, loaded.typed, is_offline=is_offline)])
-    return Request(checked, folder, in_force.bindings(), in_force.text(), in_force.preset())
+    return Request(checked, folder)
 
 
 def _stored(folder: RunFolder) -> Any:
     """The record of the run in `folder`, or None if it has not trained."""
-    # Resuming reports a damaged record, for that run alone.
-    with contextlib.suppress(UserError):
+    with contextlib.suppress(UserError):  # resuming reports a damaged record, for that run alone
         if checkpoints.kept(folder.checkpoints):
             return folder.whole_record()
     return None

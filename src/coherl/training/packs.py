@@ -7,23 +7,26 @@ as far as they can go side by side. `Pack.iterate` trains them for one iteration
 import contextlib
 import dataclasses
 import functools
+import threading
 import traceback
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
+from concurrent import futures
 
 import jax
 
-from coherl import games, learners
+from coherl import learners
 from coherl.agents import TrainState
 from coherl.backend import lanes
+from coherl.errors import require
 from coherl.learners import devices, tuning
 from coherl.learners.learner import Learner, Outcome
 from coherl.runs.claim import claim
 from coherl.runs.folder import Metrics, RunFolder
 from coherl.settings import Run, Settings
 from coherl.support import memory, progress
-from coherl.training.background import Background
-from coherl.training.run import ActiveRun, Data, Request
+from coherl.training.inputs import Data
+from coherl.training.run import ActiveRun, Request, Snapshot
 
 Failures = dict[RunFolder, Exception]
 
@@ -35,7 +38,8 @@ def pack_key(settings: Settings) -> Hashable:
 
 def train(requests: Sequence[Request]) -> list[list[Metrics] | Exception]:
     """Runs the iterations that each folder still lacks. Returns each run's metrics, or what stopped it."""
-    assert len({pack_key(request.inputs.settings) for request in requests}) == 1
+    keys = {pack_key(request.inputs.settings) for request in requests}
+    require(len(keys) == 1, "Runs that train together may differ only in the settings of Run.")
     settings = requests[0].inputs.settings
     data = functools.cache(lambda: Data.load(requests[0].inputs))
     runs: dict[RunFolder, ActiveRun] = {}
@@ -47,12 +51,13 @@ def train(requests: Sequence[Request]) -> list[list[Metrics] | Exception]:
                 label = f"{folder.path}: " if len(requests) > 1 else ""
                 runs[folder] = ActiveRun(request, claims.enter_context(claim(folder)), data, label)
                 claims.callback(runs[folder].close)
-        while pending := [
-            run for run in runs.values() if not (run.is_finished or run.folder in failures)
-        ]:
-            behind, iterations = _furthest_behind(pending)
+        while pending := [r for r in runs.values() if not (r.is_finished or r.folder in failures)]:
+            # Those that have done the least go on, until one ends or they catch up with another.
+            done = min(len(run.history) for run in pending)
+            behind = [run for run in pending if len(run.history) == done]
+            stops = [r.settings.run.iterations if r in behind else len(r.history) for r in pending]
             try:
-                failures |= _train_together(behind, data(), iterations)
+                failures |= _train_together(behind, data(), range(done, min(stops)))
             except Exception as error:
                 if not memory.has_run_out(error):
                     raise
@@ -61,20 +66,13 @@ def train(requests: Sequence[Request]) -> list[list[Metrics] | Exception]:
                 run.announce()
             for failure in failures.values():
                 _forget_variables(failure)
-    return [
-        devices.explained(failures[request.folder], settings, len(requests))
-        if request.folder in failures
-        else runs[request.folder].history
-        for request in requests
-    ]
+    errors = {f: devices.explained(error, settings, len(requests)) for f, error in failures.items()}
+    return [errors.get(request.folder) or runs[request.folder].history for request in requests]
 
 
-def _furthest_behind(runs: list[ActiveRun]) -> tuple[list[ActiveRun], range]:
-    """Those that have done the least, and their iterations until one ends or they catch up with another."""
-    done = min(len(run.history) for run in runs)
-    behind = [run for run in runs if len(run.history) == done]
-    stop = min(run.settings.run.iterations if run in behind else len(run.history) for run in runs)
-    return behind, range(done, stop)
+def may_overlap(settings: Settings, learner: Learner) -> bool:
+    """Environments written in Python may share state, such as NumPy's global seed, so no two of them run at once."""
+    return settings.environment.is_atari or not learner.plays
 
 
 def _train_together(runs: list[ActiveRun], data: Data, iterations: range) -> Failures:
@@ -92,23 +90,41 @@ def _train_together(runs: list[ActiveRun], data: Data, iterations: range) -> Fai
         with _noting(failures, run.folder):
             run.start(*pack.places[run])
 
-    # Environments written in Python may share state, such as NumPy's global seed, so no two of them run at once.
-    learner, is_atari = pack.learners[0], bool(games.find(str(runs[0].settings.environment.game)))
-    threads = len(runs) if is_atari else 0 if learner.plays else 1
-    budget = len(runs) * learner.iteration_length
-    with Background[RunFolder](threads) as background:
+    # Each iteration is finished in threads while the next one trains.
+    learner, settings = pack.learners[0], runs[0].settings
+    pool = futures.ThreadPoolExecutor(len(runs) if settings.environment.is_atari else 1)
+    finishing: dict[RunFolder, futures.Future[None]] = {}
+    cancelled, budget = threading.Event(), len(runs) * learner.iteration_length
+
+    def finish(run: ActiveRun, snapshot: Snapshot) -> None:
+        with progress.cancelled_by(cancelled):
+            run.finish(snapshot)
+
+    def wait() -> Failures:
+        errors = {folder: future.exception() for folder, future in finishing.items()}
+        return {folder: error for folder, error in errors.items() if isinstance(error, Exception)}
+
+    try:
         for iteration in iterations:
             if failures:
                 break
             with progress.track(f"Iteration {iteration}", budget, learner.unit) as advance:
                 outcomes = pack.iterate(iteration, advance)
-            failures |= background.wait()  # for the iteration before, which was measured meanwhile
-            for run in runs:
-                if run.folder not in failures:
-                    with _noting(failures, run.folder):
-                        snapshot = run.snapshot(outcomes[run], *pack.places[run])
-                        background.start(run.folder, functools.partial(run.finish, snapshot))
-        return failures | background.wait()
+            failures |= wait()
+            for run in [run for run in runs if run.folder not in failures]:
+                with _noting(failures, run.folder):
+                    snapshot = run.snapshot(outcomes[run], *pack.places[run])
+                    if may_overlap(settings, learner):
+                        finishing[run.folder] = pool.submit(finish, run, snapshot)
+                    else:
+                        run.finish(snapshot)
+        return failures | wait()
+    except Exception:
+        wait()  # which saves the iteration before. Only a signal cuts that short
+        raise
+    finally:
+        cancelled.set()
+        pool.shutdown(cancel_futures=True)
 
 
 class Pack:

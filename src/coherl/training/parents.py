@@ -1,11 +1,9 @@
 """Starting a run from the weights of another, its parent."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from coherl.agents import Params, core
 from coherl.agents.definition import ACTING_PARTS, LOSS_PARAMS
@@ -20,8 +18,7 @@ from coherl.runs.folder import RunFolder
 from coherl.training import fitting
 
 
-@dataclass(frozen=True)
-class Parent:
+class Parent(NamedTuple):
     params: Params  # the network's variables
     record: dict[str, Any]  # for the child's run.json
 
@@ -39,9 +36,7 @@ def read(config: Config, spec: Spec) -> Parent:
         own = folder.whole_record()
         newest = checkpoints.newest(folder.checkpoints, own["id"], arrays_only=True)
         if newest is None:
-            raise UserError(
-                f"--init_from {path} has no checkpoint yet. Let it finish an iteration."
-            )
+            raise UserError(f"--init_from {path} has no checkpoint yet.")
         stored = {
             name.removeprefix("params/"): array
             for name, array in newest.stored().items()
@@ -52,12 +47,9 @@ def read(config: Config, spec: Spec) -> Parent:
     like = core.network_shapes(agent, spec).params
     wanted = checkpoints.by_name(like)
     for name in sorted(wanted.keys() | stored.keys()):
-        there, here = (_in_words(arrays.get(name)) for arrays in (stored, wanted))
-        require(
-            there == here,
-            f"--init_from {path} has another network: {name} is {there} there, and {here} here.\n"
-            "Give this run the same --agent, game and network as that one.",
-        )
+        there, here = (list(a[name].shape) if name in a else "absent" for a in (stored, wanted))
+        if there != here:
+            raise UserError(f"{path} does not fit: {name} is {there} there, and {here} here.")
     if record.get("settings"):
         _require_same_outputs(path, record["settings"], config)
     else:
@@ -75,12 +67,8 @@ def _require_same_outputs(path: str, parents: identity.Bindings, config: Config)
     if base and getattr(head, "q_values", None) is base.q_values:
         ours = {name: ours.get(name, "unset") for name in theirs}
         ours["Agent.head"] = theirs["Agent.head"]
-    changed = identity.differences(theirs, ours)
-    require(
-        not changed,
-        f"The weights of --init_from {path} would give other Q-values here: {identity.in_words(changed)}.\n"
-        "Give this run the same values as that one.",
-    )
+    if changes := identity.in_words(identity.differences(theirs, ours)):
+        raise UserError(f"The weights of --init_from {path} would give other Q-values: {changes}.")
 
 
 def _meaning(settings: identity.Bindings) -> identity.Bindings:
@@ -94,7 +82,3 @@ def _meaning(settings: identity.Bindings) -> identity.Bindings:
         elif part in used and part not in parts.BUILT_IN:
             found[name] = text
     return found
-
-
-def _in_words(array: np.ndarray | None) -> str:
-    return "absent" if array is None else str(list(array.shape))

@@ -15,14 +15,13 @@ import numpy as np
 
 from coherl import envs, probe, replay
 from coherl.backend import seeds
-from coherl.batch import Spec
 from coherl.data import cache, dataset, rows, store
 from coherl.data.formats import native
 from coherl.errors import require
 from coherl.play import collect
 from coherl.replay import Dataset
 from coherl.runs.folder import RunFolder
-from coherl.settings import Environment, Settings
+from coherl.settings import Environment
 from coherl.support import files
 from coherl.support.messages import log
 from coherl.training import probing
@@ -47,34 +46,28 @@ def of_random_play(environment: Environment, count: int, units: int) -> ProbeSta
         collect.record(writer, standard, steps, rng)
         writer.commit({"policy": "random"} | collect.protocol(standard))
 
-    if ":" in game or envs.users_modules(
-        standard
-    ):  # its code may have changed since it was last played
+    if ":" in game or envs.users_modules(standard):  # its code may have changed since
         stored = store.temporary(spec, game, write)
     else:
         packages = ["ale-py", "gymnasium", "numpy"] + (["minatar"] if "MinAtar/" in game else [])
         maker = [repr(gymnasium.registry.get(game)), *map(metadata.version, packages)]
         made_of = [collect.protocol(standard), steps, maker]
         stored = cache.rows(f"{game}: {steps:,} random steps to probe", made_of, spec, game, write)
-    log.info(
-        f"The probe's {count:,} states come from {steps:,} steps of seeded random play, the same for every run of "
-        f"{game}. They cover only what random play reaches. For later states, name a dataset to probe."
-    )
-    return _fewest_repeats(
-        dataset.from_source(native.of_stored(Path("random play"), stored), 100), count
-    )
+    log.info(f"The probe's states cover only what {steps:,} seeded steps of random play reach.")
+    play = dataset.from_source(native.of_stored(Path("random play"), stored), 100)
+    return _fewest_repeats(play, count)
 
 
 def keep_random_play(states: ProbeStates, folder: RunFolder, run_id: str | None) -> None:
     play = states.dataset
-    with _keeping(play.spec, play.game, folder, run_id) as writer:
+    with _keeping(play, folder, run_id) as writer:
         writer.merge(store.Stored({}, play.spec, play.frames, play.columns))
 
 
-def keep_own_play(play: Dataset, settings: Settings, folder: RunFolder, run_id: str | None) -> None:
+def keep_own_play(play: Dataset, count: int, folder: RunFolder, run_id: str | None) -> None:
     """Keeps some of a replay's states, as a dataset in which each is a fragment of its own."""
-    drawn, spec = probing.draw(play.state_rows(), settings.probe.states), play.spec
-    with _keeping(spec, settings.environment.game, folder, run_id) as writer:
+    drawn, spec = probing.draw(play.state_rows(), count), play.spec
+    with _keeping(play, folder, run_id) as writer:
         for start in range(0, len(drawn), _CHUNK_ROWS):
             stacks = np.moveaxis(play.states(drawn[start : start + _CHUNK_ROWS]), -1, 1)
             flags = np.zeros(stacks.shape[:2], np.uint8)
@@ -84,14 +77,10 @@ def keep_own_play(play: Dataset, settings: Settings, folder: RunFolder, run_id: 
 
 
 @contextlib.contextmanager
-def _keeping(
-    spec: Spec, game: str | None, folder: RunFolder, run_id: str | None
-) -> Iterator[store.Writer]:
-    files.remove_folder(folder.probe_states)  # from an iteration that was not saved
-    with (
-        files.staged_folder(folder.probe_states) as draft,
-        store.Writer(draft, spec, game) as writer,
-    ):
+def _keeping(play: Dataset, folder: RunFolder, run_id: str | None) -> Iterator[store.Writer]:
+    path = folder.probe_states
+    files.remove_folder(path)  # from an iteration that was not saved
+    with files.staged_folder(path) as draft, store.Writer(draft, play.spec, play.game) as writer:
         yield writer
         writer.commit({"run_id": run_id})
 
@@ -102,10 +91,8 @@ def kept(
     """The states in a run's folder. `play` is its `Probe.play`."""
     path = folder.probe_states
     require(path.is_dir(), f"{path} is missing, and held the run's probe states. Put it back.")
-    require(
-        store.read(path).manifest["origin"].get("run_id") == run_id,
-        f"{path} holds the states of another run. Put this run's own back, or start a new run.",
-    )
+    owner = store.read(path).manifest["origin"].get("run_id")
+    require(owner == run_id, f"{path} holds the states of another run. Put this run's own back.")
     if play == "own":
         return probing.choose(replay.load(path, percent), count, units)
     probe.require_enough_states(count, units)

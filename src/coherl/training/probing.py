@@ -61,7 +61,10 @@ class ProbeStates:
     def examine(
         self, agent: Agent, spec: Spec, params: Params, cutoff: float | None, layer: str = FEATURES
     ) -> Findings:
-        paired, units = self._paired(), inspecting.units(agent, spec, layer)
+        # Positions in `rows`, evenly spread, of states whose successor was recorded.
+        going_on = np.flatnonzero(self.dataset.columns.flags[self.rows] & LAST == 0)
+        paired = going_on[np.linspace(0, len(going_on) - 1, min(len(going_on), _PAIRS)).astype(int)]
+        units = inspecting.units(agent, spec, layer)
         with progress.track("Probing", len(self.rows) + len(paired), "states") as advance:
 
             def look_at(decode: Decode, rows: np.ndarray) -> tuple[np.ndarray, Activity]:
@@ -89,11 +92,6 @@ class ProbeStates:
         """The states of some of `self.rows_in_whole`."""
         return self.dataset.states(self.rows[np.searchsorted(self.rows_in_whole, rows_in_whole)])
 
-    def _paired(self) -> np.ndarray:
-        """Positions in `rows`, evenly spread, of states whose successor was recorded."""
-        going_on = np.flatnonzero(self.dataset.columns.flags[self.rows] & LAST == 0)
-        return going_on[np.linspace(0, len(going_on) - 1, min(len(going_on), _PAIRS)).astype(int)]
-
     def _next_states(self, rows: np.ndarray) -> np.ndarray:
         data = self.dataset
         return transitions(data.frames.get, data.columns, rows, Window(data.spec.stack)).next_state
@@ -120,9 +118,7 @@ def _enough(states: ProbeStates, count: int, units: int) -> ProbeStates:
     found = len(states.rows)
     probe.require_enough_states(found, units)
     if found < count:
-        log.info(
-            f"The probe asked for {count:,} states, but the data has only {found:,}: using them all."
-        )
+        log.info(f"The data has only {found:,} of the probe's {count:,} states: using them all.")
     return states
 
 

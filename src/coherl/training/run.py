@@ -1,11 +1,12 @@
 """One run: its folder and history, and what follows each iteration of training: evaluate, probe, save and log."""
 
 import contextlib
-import dataclasses
-import functools
+import math
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,8 +14,6 @@ import numpy as np
 from coherl import replay
 from coherl.agents import Params, TrainState, core
 from coherl.backend import lanes, seeds
-from coherl.data import alignment
-from coherl.data.dataset import from_source
 from coherl.errors import require
 from coherl.learners import devices
 from coherl.learners.learner import Lane, Learner, Outcome, initial_state
@@ -25,61 +24,19 @@ from coherl.runs.claim import Claim
 from coherl.runs.folder import Metrics, RunFolder
 from coherl.support import user_code
 from coherl.support.messages import log
-from coherl.training import code, parents, played_states, probing, resuming
-from coherl.training.inputs import Inputs
+from coherl.training import parents, played_states, probing, resuming
+from coherl.training.inputs import Data, Inputs
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """A run to start or resume."""
 
     inputs: Inputs
     folder: RunFolder
-    bindings: identity.Bindings  # to hold a resumed run to
-    config_text: str  # the same as a gin file
-    preset: str | None = None  # that the settings are of
     on_iteration: Callable[[Metrics], object] | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Data:
-    """What runs that train together load once."""
-
-    inputs: Inputs
-    dataset: replay.Dataset | None
-    probe_states: probing.ProbeStates | None  # if they come from data
-
-    @functools.cached_property
-    def random_play(self) -> probing.ProbeStates:
-        settings, units = self.inputs.settings, _units(self.inputs)
-        return played_states.of_random_play(settings.environment, settings.probe.states, units)
-
-    @staticmethod
-    def load(inputs: Inputs) -> "Data":
-        settings, offline = inputs.settings, inputs.settings.offline
-        dataset = None
-        if inputs.data:
-            aligns, rom = bool(offline.align_rewards), settings.environment.rom
-            dataset = from_source(
-                alignment.settled(
-                    inputs.data, align=aligns, rom=rom, undecided=offline.undecided_rewards
-                ),
-                offline.percent,
-                selection=offline.selection,
-                selection_seed=offline.selection_seed,
-            )
-        states, probe = None, settings.probe
-        if inputs.probe_data:
-            states = probing.choose_in(
-                inputs.probe_data, probe.percent, probe.states, _units(inputs)
-            )
-        elif probe.states and dataset is not None:
-            states = probing.choose(dataset, probe.states, _units(inputs))
-        return Data(inputs, dataset, states)
-
-
-@dataclasses.dataclass(frozen=True)
-class Snapshot:
+class Snapshot(NamedTuple):
     """All that is needed of an iteration once its training is over, so that the learner can go on."""
 
     line: Metrics  # training's part of it
@@ -97,18 +54,16 @@ class ActiveRun:
         self, request: Request, claim: Claim, load: Callable[[], Data], label: str = ""
     ) -> None:
         """Reads the folder, and refuses it if it holds another run. Writes nothing of a new run yet."""
-        self._request, self._claim, self._label = request, claim, label
-        self.settings, self.spec = request.inputs.settings, request.inputs.spec
-        self.folder = request.folder
+        self._inputs, self.folder, self._on_iteration = request
+        self._claim, self._label = claim, label
+        self.settings, self.spec = self._inputs.settings, self._inputs.spec
         self._has_started = False
         self._live_iteration: int | None = None  # whose file of live values has been begun
         self._trained = 0  # iterations, of which the last may not be in the history yet
         self._connections = contextlib.ExitStack()
         self._send: tracking.Send | None = None
-        self._earlier = resuming.earlier_record(self.folder, self.settings, request.bindings)
-        if self._earlier:
-            code.require_as_recorded(request.inputs.code, self._earlier["code"], self.folder)
-        self._id = resuming.run_id(self._earlier)
+        self._earlier = resuming.earlier_record(self.folder, self._inputs)
+        self._id = self._earlier["id"] if self._earlier else secrets.token_hex(8)  # marks its files
         self._checkpoint = checkpoints.newest(self.folder.checkpoints, self._id)
         self.history: list[Metrics] = self._checkpoint.notes["metrics"] if self._checkpoint else []
         self._announced = len(self.history)
@@ -120,7 +75,7 @@ class ActiveRun:
         if self.settings.run.init_from and not self.history:
             self._parent = parents.read(request.inputs.config, self.spec)
         self._probe_states = self._choose_probe_states(load())
-        self._inputs = self._describe(load(), self._probe_states)
+        self._described = self._describe(load(), self._probe_states)
 
     @property
     def is_finished(self) -> bool:
@@ -153,29 +108,24 @@ class ActiveRun:
         if self._has_started:
             return
         (device,) = learner.state.alpha.devices()
-        own_code = self._request.inputs.code
-        record = resuming.with_attempt(
-            self._earlier, self._inputs, own_code, self._id, len(self.history), device, self._label
+        start = resuming.with_attempt(
+            self._earlier, self._inputs, self._trained, device, self._label
         )
-        # A resumed run keeps its label, whatever presets there are by now.
-        record["preset"] = self._earlier["preset"] if self._earlier else self._request.preset
+        record = {"id": self._id} | self._described | start
         if parent := self._parent.record if self._parent else (self._earlier or {}).get("parent"):
             record["parent"] = parent
-            if not self.history:
-                log.info(f"{self._label}Starting from the weights of {parent['path']}.")
         self._claim.require_held()
-        user_code.write_copy(own_code.sources, self.folder.saved_code)
-        self._claim.write_start(self._request.config_text, record)
+        user_code.write_copy(self._inputs.code.sources, self.folder.saved_code)
+        self._claim.write_start(self._inputs.config.text(), record)
         self.folder.write_metrics(self.history)
         self._has_started = True
         self._connect()
 
     def announce(self) -> None:
         """Gives the caller's `on_iteration` each new line, in the caller's own thread."""
-        while self._announced < len(self.history):
+        while self._on_iteration and self._announced < len(self.history):
             self._announced += 1
-            if self._request.on_iteration:
-                self._request.on_iteration(dict(self.history[self._announced - 1]))
+            self._on_iteration(dict(self.history[self._announced - 1]))
 
     def close(self) -> None:
         self._connections.close()
@@ -190,16 +140,15 @@ class ActiveRun:
         if any(trained["updates"] % period == 0 for period in periods):
             measured, after_hooks = state.before_hooks, jax.device_get(measured)
         on_host = jax.device_get(measured)
-        require(
-            all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(on_host.params)),
-            diverged(iteration),
-        )
+        is_finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(on_host.params))
+        require(is_finite, diverged(iteration))
         self._claim.require_held()
         with self._cleaning_up():
             draft = checkpoints.begin(self.folder.checkpoints, iteration)
             notes = learner.save(lane, draft)
         line = dict.fromkeys(logged.ALWAYS) | {"iteration": iteration} | trained
-        line["weight_norm"] = _weight_norm(on_host.params)
+        weights = jax.tree.leaves(on_host.params["params"])
+        line["weight_norm"] = math.sqrt(sum(np.square(w, dtype=np.float64).sum() for w in weights))
         self._trained = iteration + 1
         return Snapshot(line, on_host, after_hooks, measured.params, draft, notes)
 
@@ -233,35 +182,30 @@ class ActiveRun:
 
     def _connect(self) -> None:
         if project := self.settings.run.wandb:
-            connection = tracking.connected(project, self.folder, self._id, self._request.bindings)
+            bindings = self._inputs.config.bindings()
+            connection = tracking.connected(project, self.folder, self._id, bindings)
             self._send = self._connections.enter_context(connection)
             self._send(self.history)
 
     def _leave_finished(self, load: Callable[[], Data]) -> None:
         assert self._earlier is not None
-        earlier, bindings = self._earlier["settings"], self._request.bindings
-        if resuming.may_have_other_data(self._earlier, self._request.inputs, bindings):
+        earlier, bindings = self._earlier["settings"], self._inputs.config.bindings()
+        if resuming.may_have_other_data(self._earlier, self._inputs):
             # Only the new paths go on record: no iteration has run under any other change.
             moved = earlier | {name: bindings[name] for name in identity.DATA_PATHS}
             described = self._describe(load(), load().probe_states)
             record = self._earlier | described | {"settings": moved}
-            self._claim.write_start(identity.rewritten(self._request.config_text, moved), record)
+            self._claim.write_start(identity.rewritten(self._inputs.config.text(), moved), record)
         self._tidy()
         self._connect()
-        log.info(
-            f"{self.folder.path} already has its {len(self.history)} iterations. Raise --iterations to go on."
-        )
+        log.info(f"{self.folder.path} already has its {len(self.history)} iterations.")
         if any(earlier[name] != bindings[name] for name in identity.EVALUATION):
-            log.info(
-                "Other evaluation settings apply only to further iterations. `coherl eval` scores the last."
-            )
+            log.info("Evaluation settings apply only to further iterations. Try `coherl eval`.")
 
     def _describe(self, data: Data, states: probing.ProbeStates | None) -> dict[str, object]:
         is_own = self.settings.probe.play == "own"  # then they are no input
         probed = None if states is None or is_own else states.dataset
-        described = resuming.describe(
-            self._request.inputs, data.dataset, probed, self._request.bindings
-        )
+        described = resuming.describe(self._inputs, data.dataset, probed)
         if self._earlier:
             resuming.require_same_inputs(self._earlier, described, self.folder)
         return described
@@ -281,10 +225,8 @@ class ActiveRun:
         }
 
     def _probe(self, params: Params) -> Metrics:
-        if self._probe_states is None:
-            return {}
-        agent, probe = self.settings.agent, self.settings.probe
-        return self._probe_states.measure(agent, self.spec, params, probe)
+        agent, probe, states = self.settings.agent, self.settings.probe, self._probe_states
+        return states.measure(agent, self.spec, params, probe) if states else {}
 
     @property
     def _has_probed(self) -> bool:
@@ -304,15 +246,15 @@ class ActiveRun:
         if self._probe_states:
             played_states.keep_random_play(self._probe_states, self.folder, self._id)
             return
-        own_play, units = replay.load(draft / checkpoints.REPLAY), _units(self._request.inputs)
+        own_play, units = replay.load(draft / checkpoints.REPLAY), self._inputs.units
         if len(own_play.state_rows()) < units:
             log.info(f"The probe waits until the replay holds {units:,} states, one per feature.")
             return
-        played_states.keep_own_play(own_play, self.settings, self.folder, self._id)
+        played_states.keep_own_play(own_play, self.settings.probe.states, self.folder, self._id)
         self._probe_states = self._kept_states()
 
     def _kept_states(self) -> probing.ProbeStates:
-        probe, units = self.settings.probe, _units(self._request.inputs)
+        probe, units = self.settings.probe, self._inputs.units
         return played_states.kept(self.folder, self._id, probe.play, probe.states, units)
 
     def _save(self, history: list[Metrics], snapshot: Snapshot) -> None:
@@ -348,14 +290,3 @@ class ActiveRun:
                 checkpoints.remove_drafts(self.folder.checkpoints)
                 checkpoints.remove_drafts(self.folder.weights)
             raise
-
-
-def _units(inputs: Inputs) -> int:
-    return probing.most_units(inputs.settings.agent, inputs.spec, inputs.settings.probe)
-
-
-def _weight_norm(params: Params) -> float:
-    squares = [
-        np.square(leaf, dtype=np.float64).sum() for leaf in jax.tree.leaves(params["params"])
-    ]
-    return float(np.sqrt(sum(squares)))

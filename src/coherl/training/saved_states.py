@@ -20,7 +20,8 @@ def choose(
     if source:
         source = environments.for_game(source, trained.settings.environment, trained.spec)
         return probing.choose_in(source, 100.0 if percent is None else percent, count, units)
-    record = trained.record
+    # An export has neither the run's data nor its states.
+    record = None if trained.record and trained.record.get("is_export") else trained.record
     if record and record["probe_source"] == "own play":
         return played_states.kept(trained.folder, record["id"], "own", count, units, percent or 100)
     if record and (record["dataset"] or record["probe_source"] == "dataset"):
@@ -36,24 +37,17 @@ def _of_its_data(
 ) -> probing.ProbeStates:
     used = record["probe_dataset"] or record["dataset"]
     folder = used["path"]
-    require(
-        formats.exists(folder),
-        f"The run has no states to probe at {folder}. Name a dataset with --data.",
-    )
-    source = environments.for_game(
-        formats.open_source(folder), trained.settings.environment, trained.spec
-    )
+    require(formats.exists(folder), f"The run has no states to probe at {folder}. Give --data.")
+    environment = trained.settings.environment
+    source = environments.for_game(formats.open_source(folder), environment, trained.spec)
     share = used["percent"] if percent is None else percent
     if used == record["dataset"]:  # training has left it in the cache
         offline, source = trained.settings.offline, alignment.as_recorded(source, used["rewards"])
-        data = dataset.from_source(
-            source, share, selection=offline.selection, selection_seed=offline.selection_seed
-        )
+        rule, seed = offline.selection, offline.selection_seed
+        data = dataset.from_source(source, share, selection=rule, selection_seed=seed)
         states = probing.choose(data, count, units)
     else:
         states = probing.choose_in(source, share, count, units)
-    require(
-        percent or states.dataset.fingerprint == used["fingerprint"],
-        f"The data in {folder} has changed since the run used it. To probe it all the same, name it with --data.",
-    )
+    is_same = percent or states.dataset.fingerprint == used["fingerprint"]
+    require(is_same, f"{folder} has changed since the run used it. Name the data with --data.")
     return states
