@@ -19,7 +19,8 @@ from coherl.learners.learner import Lane
 from coherl.replay import Dataset
 from coherl.runs.claim import claim
 from coherl.training import launch, packs
-from coherl.training.run import ActiveRun, Data, Request
+from coherl.training.inputs import Data
+from coherl.training.run import ActiveRun, Request
 
 FULL_FRAMES = 2_500_000  # 5% of a replay log
 TINY = ("tiny_network.gin",)

@@ -43,7 +43,7 @@ def statements(given: Mapping[str, Any], recorded: str = "") -> list[Statement]:
             return value
         if isinstance(value, type) and dataclasses.is_dataclass(value):
             raise UserError(f"{value.__name__} is a class. Pass an instance: {value.__name__}().")
-        maker = type(value) if _is_its_fields(value) else _giving(value, recorded)
+        maker: Any = type(value) if _is_its_fields(value) else _giving(value, recorded)
         for parameter in parts.parameters(maker):
             bind(f"{parts.gin_name(maker)}.{parameter}", getattr(value, parameter))
         if not parts.is_built_in(maker):

@@ -127,7 +127,7 @@ def lineage(maker: Maker, parameter: str) -> tuple[Maker, ...]:
 
 def nearest_setting(parameter: str, maker: Maker | None = None) -> str:
     """Suggests a setting by its last part. Of several with that name, it prefers that of `maker`."""
-    owners = [*reversed(BUILT_IN.values()), *filter(None, [maker])]
+    owners: list[Any] = [*reversed(BUILT_IN.values()), *filter(None, [maker])]
     known = {name: gin_name(owner) for owner in owners for name in parameters(owner)}
     if nearest := difflib.get_close_matches(parameter, known, n=1):
         return f" Did you mean {known[nearest[0]]}.{nearest[0]}?"
@@ -138,7 +138,8 @@ def typed(value: Any, maker: Maker, parameter: str, where: str, hint: Any = None
     """`value` as the type that a setting of ours declares, or else as `hint`: 1e6 may be an int, and 1 a float."""
     if not is_built_in(maker):
         return value
-    hint, forms = hint or _hints(maker)[parameter], []
+    hint = hint or _hints(maker)[parameter]
+    forms: list[str] = []
     is_union = typing.get_origin(hint) in (types.UnionType, typing.Union)
     is_number = type(value) in (int, float) and abs(value) <= sys.float_info.max
     for option in typing.get_args(hint) if is_union else [hint]:
