@@ -54,7 +54,7 @@ def test_the_run_folder(run, breakout):
         assert min(line["td_loss"], line["steps_per_second"]) > 0
         assert line["eval_return"] >= 0
     record = json.loads((run / "run.json").read_text())
-    assert (record["format_version"], record["game"]) == (1, "Breakout")
+    assert (record["format_version"], record["game"]) == (2, "Breakout")
     assert record["device"]["platform"] == "cpu"
     assert record["rom_md5"] == "f34f08e5eb96e500e851a80be3277a56"
     assert record["dataset"]["fingerprint"] == replay.load(breakout).fingerprint
