@@ -35,7 +35,7 @@ FINDINGS = FIXTURES / "fuzz"
 def _read_all(folder):
     source = formats.open_source(folder)
     for span in source.select(100):
-        list(source.read(span))
+        list(source.frames(span.shard, source.outline(span)[0]))
 
 
 def _write(path, content):

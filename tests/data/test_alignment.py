@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from coherl import replay
-from coherl.data.checking import flashes
-from coherl.data.checking.pictures import Camera
+from coherl.data.checking import shifts
 from coherl.data.checking.retracing import Console
 from coherl.errors import UserError
 from coherl.report import finding, groups
@@ -89,11 +88,11 @@ def test_the_long_look_reaches_episodes_that_the_short_one_passes_over(hidden):
 
 def test_the_screen_places_the_rewards_of_episodes_that_do_not_replay():
     episodes = [writers.emulated("asterix", 1000, seed=seed) for seed in range(3)]
-    emulated = list(itertools.islice(Console("Asterix", None, Camera()).random_play(2000), 4))
+    emulated = list(itertools.islice(Console("Asterix", None, ("pooled",)).random_play(2000), 4))
 
     def shift_found(rows_early):
         logged = [(each.frames, np.roll(each.rewards, -rows_early)) for each in episodes]
-        return (found := flashes.compare(logged, emulated)) and found.shift
+        return (found := shifts.by_flashes(logged, emulated)) and found.shift
 
     assert [shift_found(rows) for rows in (0, 1, -1, 40)] == [0, 1, -1, None]
 

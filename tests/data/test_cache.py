@@ -16,7 +16,7 @@ import pytest
 
 from coherl import replay
 from coherl.data import cache, checking, copying, formats, store
-from coherl.data.formats import episodes
+from coherl.data.formats import rl_unplugged
 from coherl.errors import UserError
 from coherl.support.messages import log
 from coherl.training import probing
@@ -56,7 +56,7 @@ def no_locks(monkeypatch):
 def test_a_second_start_neither_lists_nor_checks_nor_decodes(early, monkeypatch):
     first = replay.load(early, 50).record()
     for module, name in (
-        (episodes, "parse"),
+        (rl_unplugged, "_parse"),
         (checking.rewards, "check_rewards"),
         (copying, "copy"),
     ):

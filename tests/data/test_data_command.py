@@ -31,14 +31,14 @@ def reads(monkeypatch):
     class Reads(list):
         interrupt = ()
 
-    def read(source, span, original=DqnReplay.read):
-        if span.shard in shards.interrupt:
+    def frames(source, shard, numbers, original=DqnReplay.frames):
+        if shard in shards.interrupt:
             raise signals.Stopped(signal.SIGINT)
-        shards.append(span.shard)
-        return original(source, span)
+        shards.append(shard)
+        return original(source, shard, numbers)
 
     shards = Reads()
-    monkeypatch.setattr(DqnReplay, "read", read)
+    monkeypatch.setattr(DqnReplay, "frames", frames)
     return shards
 
 

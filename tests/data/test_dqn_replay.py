@@ -162,6 +162,11 @@ def test_shards_of_different_play_are_all_kept_whatever_their_add_count(logs):
     assert [(span.start, span.stop) for span in replay.load(logs).spans[:2]] == [(0, 999), (0, 999)]
 
 
+def test_a_share_of_a_shard_may_be_only_padding(tmp_path):
+    logs = writers.dqn_replay(tmp_path / "logs", writers.play([30]), 20)
+    assert writers.steps_of(replay.load(logs, 10)) == [18, 19]
+
+
 def test_a_closing_shard_with_no_new_rows_adds_nothing(tmp_path):
     dataset = replay.load(writers.dqn_replay(tmp_path / "logs", writers.play([36]), 20))
     assert writers.steps_of(dataset) == [*range(1, 17), *range(18, 37)]
@@ -224,7 +229,7 @@ def _claim(path, shape):
         (lambda logs: _claim(logs / OBSERVATIONS, (npy.MAX_ROWS, 84, 84)), "its header promises"),
         (
             lambda logs: [path.rename(logs / ".0.gz") for path in logs.glob("$store$*")],
-            "single quotes",
+            "Shard 0 .* lacks its observation",
         ),
     ],
 )

@@ -11,22 +11,14 @@ _EPSILON = 0.01
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--game", metavar="G", help="an Atari game or a Gymnasium id; default the policy's"
-    )
-    parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
-    parser.add_argument(
-        "--steps", required=True, type=flags.positive, metavar="N", help="agent steps to record"
-    )
-    parser.add_argument("--policy", metavar="RUN", help="play with this run's weights")
-    parser.add_argument(
-        "--epsilon",
-        type=float,
-        metavar="E",
-        help=f"the policy's share of random actions; default {_EPSILON}",
-    )
-    parser.add_argument("--rom", metavar="PATH", help="play this ROM, or the game's in this folder")
-    parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="default 0")
+    add = parser.add_argument
+    add("--game", metavar="G", help="an Atari game or a Gymnasium id; default the policy's")
+    add("--out", required=True, metavar="DIR", help="a new folder")
+    add("--steps", required=True, type=flags.positive, metavar="N", help="agent steps to record")
+    add("--policy", metavar="RUN", help="play with this run's weights")
+    add("--epsilon", type=float, metavar="E", help=f"its random share; default {_EPSILON}")
+    add("--rom", metavar="PATH", help="play this ROM, or the game's in this folder")
+    add("--seed", type=flags.natural, default=0, metavar="S", help="default 0")
     flags.add_saved_run(parser)
 
 

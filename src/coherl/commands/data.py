@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from coherl.commands import flags
-from coherl.errors import require, suggest
+from coherl.errors import UserError, require, suggest
 from coherl.support.messages import log
 
 if TYPE_CHECKING:
@@ -16,89 +16,33 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
-    info = actions.add_parser(
-        "info", help="show a dataset's format, game, size, returns and memory"
-    )
-    info.add_argument(
-        "--verify",
-        action="store_true",
-        help="read every file to its end, and measure memory exactly",
-    )
-    check = actions.add_parser(
-        "check", help="replay Atari episodes in the emulator, and say what does not agree"
-    )
-    check.add_argument(
-        "--episodes", type=flags.positive, default=3, metavar="N", help="how many; default 3"
-    )
-    check.add_argument(
-        "--steps",
-        type=flags.positive,
-        default=5000,
-        metavar="N",
-        help="the most to replay of each; default 5000",
-    )
-    convert = actions.add_parser(
-        "convert", help="write a dataset in coherl's format; run it again to resume"
-    )
-    for action in (info, check, convert):
-        action.add_argument("source", metavar="DATA", help="a folder, tfds:NAME or minari:ID")
-    convert.add_argument("destination", metavar="DST", help="a new folder")
-    convert.add_argument(
-        "--workers",
-        type=flags.positive,
-        metavar="N",
-        help="shards read at once; default one a core, up to 8",
-    )
-    convert.add_argument(
-        "--stored_rewards",
-        action="store_true",
-        help="keep RL Unplugged's rewards as stored, even if they are one row early",
-    )
-    convert.add_argument(
-        "--undecided_rewards",
-        choices=("move", "keep"),
-        help="what to do with them if the emulator cannot tell",
-    )
+    info = actions.add_parser("info", help="show a dataset's game, size, returns and memory")
+    check = actions.add_parser("check", help="replay Atari episodes, and say what does not agree")
+    convert = actions.add_parser("convert", help="write a dataset in coherl's format; resumable")
     cache = actions.add_parser("cache", help="list the data that is kept decoded between runs")
-    cache.add_argument("--clear", action="store_true", help="remove all that is not in use")
-    for action in (info, convert):
-        _add_selection(action)
-    for action in (info, check, convert):
-        action.add_argument(
-            "--game", metavar="G", help="the Atari game, for data that does not tell"
-        )
-        action.add_argument(
-            "--allow_missing_shards",
-            action="store_true",
-            help="accept an unfinished download or log",
-        )
-    for action in (check, convert):
-        action.add_argument("--rom", metavar="PATH", help="the ROM to replay on, or its folder")
+    for add in (info.add_argument, check.add_argument, convert.add_argument):
+        add("source", metavar="DATA", help="a folder, tfds:NAME or minari:ID")
+        add("--game", metavar="G", help="the Atari game, for data that does not tell")
+        add("--allow_missing_shards", action="store_true", help="accept unfinished data")
+    for add in (info.add_argument, convert.add_argument):
+        add("--percent", type=float, default=100.0, metavar="P", help="keep P%% of each shard")
+        rules = "rows (the default), episodes, random_episodes or random_shards"
+        add("--selection", default="rows", metavar="RULE", help=f"what --percent counts: {rules}")
+        add("--selection_seed", type=flags.natural, default=0, metavar="S", help="of random rules")
+    for add in (check.add_argument, convert.add_argument):
+        add("--rom", metavar="PATH", help="the ROM to replay on, or its folder")
     for action in (info, check, cache):
         flags.add_json(action)
-
-
-def _add_selection(action: argparse.ArgumentParser) -> None:
-    action.add_argument(
-        "--percent",
-        type=float,
-        default=100.0,
-        metavar="P",
-        help="keep the leading P%% of each shard",
-    )
-    action.add_argument(
-        "--selection",
-        default="rows",
-        metavar="RULE",
-        help="what --percent counts: rows (the default), episodes, random_episodes or random_shards",
-    )
-    action.add_argument(
-        "--selection_seed",
-        type=flags.natural,
-        default=0,
-        metavar="S",
-        help="of the random rules; default 0",
-    )
+    info.add_argument("--verify", action="store_true", help="read all files; measure exactly")
+    cache.add_argument("--clear", action="store_true", help="remove all that is not in use")
+    add = check.add_argument
+    add("--episodes", type=flags.positive, default=3, metavar="N", help="how many; default 3")
+    add("--steps", type=flags.positive, default=5000, metavar="N", help="of each; default 5000")
+    add = convert.add_argument
+    add("destination", metavar="DST", help="a new folder")
+    add("--workers", type=flags.positive, metavar="N", help="default one a core, up to 8")
+    add("--stored_rewards", action="store_true", help="keep RL Unplugged's, even if a row early")
+    add("--undecided_rewards", choices=("move", "keep"), help="if the emulator cannot place them")
 
 
 def run(args: argparse.Namespace) -> int | None:
@@ -120,11 +64,11 @@ def _check(args: argparse.Namespace) -> int:
 
     report = checking.check(_source(args), args.episodes, args.steps, args.rom)
     if args.json:
-        flags.show(report.fields | {"is_sound": report.is_sound, "findings": report.findings}, args)
+        flags.show(report, args)
     else:
-        flags.show(report.fields, args)
-        print("", *report.findings, sep="\n")
-    return 0 if report.is_sound else 1
+        flags.show({k: v for k, v in report.items() if k not in ("is_sound", "findings")}, args)
+        print("", *report["findings"], sep="\n")
+    return 0 if report["is_sound"] else 1
 
 
 def _convert(args: argparse.Namespace) -> None:
@@ -141,10 +85,7 @@ def _convert(args: argparse.Namespace) -> None:
         setting="--undecided_rewards",
     )
     if destination.resolve().is_relative_to(Path(args.source).expanduser().resolve()):
-        log.warning(
-            f"{destination} lies inside {args.source}, which will then hold two datasets. "
-            f"From now on, name the original as {source.path}."
-        )
+        log.warning(f"{destination} lies inside the source, so name the original as {source.path}.")
     copying.convert(source, selection, destination, args.workers)
     frames = steps.count(store.read(destination, verify_up_to_bytes=0).columns.flags)
     log.info(f"Wrote {frames:,} frames to {destination}.")
@@ -157,7 +98,7 @@ def _cache(args: argparse.Namespace) -> None:
     entries = cache.clear(root) if args.clear else cache.entries(root)
     total = sum(entry.size_bytes for entry in entries)
     if args.json:
-        listed = [vars(entry) | {"path": str(entry.path)} for entry in entries]
+        listed = [entry._asdict() | {"path": str(entry.path)} for entry in entries]
         whole = {"folder": str(root), "size_bytes": total, "limit_bytes": limit}
         flags.show(whole | {"entries": listed}, args)
     else:
@@ -166,10 +107,7 @@ def _cache(args: argparse.Namespace) -> None:
             print(f"{used}  {entry.size_bytes / 1e9:8.3f} GB  {entry.about}")
         print(f"{root} holds {total / 1e9:.3f} GB, and its limit is {limit / 1e9:g} GB.")
     if args.clear and entries:
-        log.info(
-            "What is left may be in use. On a file system without locks coherl cannot tell: there, remove the "
-            "folder yourself once no run is under way."
-        )
+        log.info("What is left may be in use, or this file system cannot tell.")
 
 
 def _selection(args: argparse.Namespace) -> "Selection":
@@ -185,17 +123,11 @@ def _source(args: argparse.Namespace) -> "Source":
     from coherl.data import formats
 
     game = args.game and games.find(args.game)
-    require(
-        game or not args.game,
-        f"{args.game} is not an Atari game.{suggest(args.game or '', games.names())}",
-    )
-    source = formats.open_source(args.source)
-    formats.require_all_shards(
-        source, "add --allow_missing_shards", is_allowed=args.allow_missing_shards
-    )
+    if args.game and not game:
+        raise UserError(f"{args.game} is not an Atari game.{suggest(args.game, games.names())}")
+    source, is_allowed = formats.open_source(args.source), args.allow_missing_shards
+    formats.require_all_shards(source, "add --allow_missing_shards", is_allowed=is_allowed)
     if game:
         source = source.of_game(game)
-        require(
-            source.game == game, f"The data in {source.path} is from {source.game}, not {game}."
-        )
+        require(source.game == game, f"{source.path} is from {source.game}, not {game}.")
     return source

@@ -1,6 +1,5 @@
 """RL Unplugged's published files hold each reward one row early. Loading checks for that, and moves them."""
 
-import dataclasses
 import importlib.metadata
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -27,36 +26,20 @@ def settled(
 ) -> Source:
     """The source with the rewards to train on. Says what it did, and leaves all but RL Unplugged alone.
 
-    Args:
-        source: as it was opened.
-        align: False keeps the rewards as stored, without a check.
-        rom: for the emulator.
-        undecided: None stops if the check cannot decide.
-        setting: the user's name for `undecided`.
+    `undecided` is the user's answer, under the name `setting`. With None, a check that cannot decide stops.
     """
-    require(
-        undecided in (None, *get_args(Answer)),
-        f"{setting} must be 'move' or 'keep', not {undecided!r}.",
-    )
+    is_answer = undecided in (None, *get_args(Answer))
+    require(is_answer, f"{setting} must be 'move' or 'keep', not {undecided!r}.")
     if source.rewards in (None, "aligned"):
         return source
     if source.rewards == "moved":
-        require(
-            align,
-            f"{source.path} was converted with its rewards aligned, so it cannot give them as RL Unplugged stores "
-            "them.\nUse the original data, or convert it again with --stored_rewards.",
-        )
-        log.info(f"The rewards in {source.path} were aligned when it was converted.")
+        require(align, f"{source.path} was converted with its rewards aligned. Use the original.")
         return source
     is_suspect = source.rewards != "unknown"
     if not align:
-        if not is_suspect:
-            return source
-        log.info(
-            f"Keeping the rewards in {source.path} as stored (Offline.align_rewards = False). The published files of "
-            "RL Unplugged hold each reward one row early."
-        )
-        return source.with_rewards("unchecked")
+        if is_suspect:
+            log.info(f"Keeping the rewards in {source.path} as stored, perhaps one row early.")
+        return source.with_rewards("unchecked") if is_suspect else source
     found = _checked(source, rom, persist=is_suspect and undecided != "skip")
     checked = f"Checked the rewards in {source.path} against the emulator: {found['words']}."
     if found["shift"] == 1:
@@ -100,7 +83,7 @@ def _checked(source: Source, rom: "RomPath", *, persist: bool) -> dict[str, Any]
     def check() -> dict[str, Any]:
         # A sweep waits for this before it starts.
         part = source.sample(rewards.LONG.shards, rewards.LONG.rows) if persist else source
-        return dataclasses.asdict(rewards.check_rewards(part, rom, persist=persist))
+        return rewards.check_rewards(part, rom, persist=persist)._asdict()
 
     rom_md5 = source.game and roms.md5(source.game, rom)
     made_of = [rom_md5, importlib.metadata.version("ale-py"), persist]

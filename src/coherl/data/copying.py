@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from coherl.data import store
-from coherl.data.formats import threads
+from coherl.data.formats import streams
 from coherl.data.formats.source import Source, Span
 from coherl.data.rows import CUT, FIRST, LAST, Columns, Rows
 from coherl.data.selection import Selection
@@ -23,9 +23,8 @@ from coherl.support.messages import log
 
 # A worker's encoder then takes at most 0.16 GB; merging finds the repeats that it forgot.
 _WORKER_SLOT_BITS = 21
-_PART_NAME = re.compile(
-    r"[0-9a-f]{16}-[0-9]+(\.coherl-.*)?"
-)  # of a converted shard, or of its draft
+_PART_NAME = re.compile(r"[0-9a-f]{16}-[0-9]+(\.coherl-.*)?")  # a converted shard, or its draft
+_NO_FRAMES = "The selected part of {} holds no frames. Raise --percent."
 
 
 def copy(source: Source, spans: list[Span], writer: store.Writer) -> None:
@@ -40,14 +39,9 @@ def outlines(source: Source, spans: list[Span]) -> list[Columns]:
     found = []
     with progress.track("Counting", len(spans), "shards") as advance:
         for span, cut in _with_cuts(spans):
-            found.append(source.outline(span)[1])
-            _require_valid(source, span, found[-1])
-            _mark_edges(found[-1].flags, cut)
+            found.append(_outline(source, span, cut)[1])
             advance(1)
-    require(
-        any(len(columns.flags) for columns in found),
-        f"The selected part of {source.path} holds no frames. Raise --percent.",
-    )
+    require(any(len(columns.flags) for columns in found), _NO_FRAMES.format(source.path))
     return found
 
 
@@ -84,11 +78,11 @@ def convert(
             return store.read(part, verify_up_to_bytes=0)
 
         rows_left = _total_rows(spans) - sum(parts[part][0].rows for part in finished)
+        bar = progress.track(f"Converting {source.path.name}", rows_left, "frames")
         try:
             with (
                 store.Writer(draft, source.spec, source.game) as writer,
-                progress.track(f"Converting {source.path.name}", rows_left, "frames") as advance,
-                threads.mapped(make, parts, advance, workers) as made,
+                streams.in_threads(make, parts, bar, workers) as made,
             ):
                 shard_rows = [writer.merge(part) if part else 0 for part in made]
                 of_original = dataclasses.asdict(selection.of_original(source))
@@ -101,10 +95,7 @@ def convert(
 
 def _total_rows(spans: list[Span]) -> int:
     rows = sum(span.rows for span in spans)
-    require(
-        rows <= store.MAX_ROWS,
-        f"A dataset is limited to {store.MAX_ROWS:,} rows, not {rows:,}. Lower --percent.",
-    )
+    require(rows <= store.MAX_ROWS, f"{rows:,} rows are more than 2^31 - 1. Lower --percent.")
     return rows
 
 
@@ -114,47 +105,37 @@ def _with_cuts(spans: list[Span]) -> list[tuple[Span, bool]]:
     return [(span, following is None or not following.joined) for span, following in neighbours]
 
 
-def _require_valid(source: Source, span: Span, columns: Columns) -> None:
-    action, where = columns.action, f"{span.shard} of {source.path}"
+def _outline(source: Source, span: Span, cut: bool) -> tuple[np.ndarray, Columns]:
+    """As `Source.outline`, checked. Cuts each unfinished episode that a new one follows; with `cut`, the last too."""
+    numbers, columns = source.outline(span)
+    (action, reward, flags), where = columns, f"{span.shard} of {source.path}"
+    require(np.isfinite(reward).all(), f"A reward in {where} is NaN or infinite. {streams.FIX}")
     require(
-        np.isfinite(columns.reward).all(),
-        f"A reward in {where} is NaN or infinite: the data is damaged.",
+        ((action >= 0) & (action < source.spec.num_actions)).all(),
+        f"Actions in {where} lie outside the {source.spec.num_actions} of {source.game or 'Atari'}. "
+        "Is this data of another game?",
     )
-    if len(action) and (action.min() < 0 or action.max() >= source.spec.num_actions):
-        raise UserError(
-            f"Actions in {where} run from {action.min()} to {action.max()}, but "
-            f"{source.game or 'Atari'} has {source.spec.num_actions}. Is this data of another game?"
-        )
-
-
-def _mark_edges(flags: np.ndarray, cut: bool) -> None:
-    """Cuts, in place, each unfinished episode that a new one follows; with `cut`, the last row too."""
     is_edge = np.append(flags[1:] & FIRST > 0, cut)[: len(flags)]
     flags[is_edge & (flags & LAST == 0)] |= CUT
+    return numbers, columns
 
 
 def _copy(
     source: Source, span: Span, cut: bool, writer: store.Writer, advance: progress.Advance
 ) -> int:
-    """Appends a span, checked, and returns its number of rows."""
-    rows_before = writer.rows
-    held: Rows | None = None  # until the next chunk tells whether its last row is an edge
-    chunks = (chunk for chunk in source.read(span) if len(chunk.frames))
-    for chunk in itertools.chain(chunks, [None]):
-        if held is not None:
-            _require_valid(source, span, held.columns)
-            is_edge = cut if chunk is None else bool(chunk.columns.flags[0] & FIRST)
-            _mark_edges(held.columns.flags, is_edge)
-            writer.append(held)
-            advance(len(held.frames))
-        held = chunk
-    return writer.rows - rows_before
+    """Appends a span, and returns its number of rows."""
+    (numbers, columns), done = _outline(source, span, cut), 0
+    for frames in source.frames(span.shard, numbers):
+        writer.append(Rows(frames, columns.at(slice(done, done + len(frames)))))
+        done += len(frames)
+        advance(len(frames))
+    return done
 
 
 def _commit(
     writer: store.Writer, source: Source, spans: list[Span], shard_rows: list[int], **notes: Any
 ) -> None:
-    require(writer.rows, f"The selected part of {source.path} holds no frames. Raise --percent.")
+    require(writer.rows, _NO_FRAMES.format(source.path))
     rows = [dataclasses.asdict(span) for span in spans]
     origin = source.protocol | {
         "converted_from": source.format,

@@ -153,9 +153,7 @@ def load(
         allow_missing_shards: accepts an unfinished download or log.
     """
     source = formats.open_source(path)
-    formats.require_all_shards(
-        source, "pass allow_missing_shards=True", is_allowed=allow_missing_shards
-    )
+    formats.require_all_shards(source, "set allow_missing_shards", is_allowed=allow_missing_shards)
     source = alignment.settled(
         source, align=align_rewards, undecided=undecided_rewards, setting="undecided_rewards"
     )
@@ -167,30 +165,27 @@ def from_source(
 ) -> Dataset:
     """With the rewards as `source` gives them."""
     chosen = Selection(percent, selection, selection_seed)
-    # Selecting may take a pass over all files, which a cached copy saves.
-    spans = functools.cache(lambda: chosen.spans(source))
     if isinstance(source, Native):
-        rows_selected = sum(span.rows for span in spans())
-        if rows_selected == source.stored.manifest["rows"]:
-            return _dataset(source, chosen, spans(), source.stored)
+        spans = chosen.spans(source)
+        if sum(span.rows for span in spans) == source.stored.manifest["rows"]:
+            return of_stored(source, chosen, source.stored, spans)
 
     def write(writer: store.Writer) -> None:
-        copying.copy(source, spans(), writer)
+        # Selecting may take a pass over all files, which a cached copy saves.
+        copying.copy(source, spans if isinstance(source, Native) else chosen.spans(source), writer)
 
     # The words for a selection round its percentage.
-    return of_copy(source, chosen, cache.dataset(source, str(chosen), float(percent), write))
+    return of_stored(source, chosen, cache.dataset(source, str(chosen), float(percent), write))
 
 
-def of_copy(source: Source, chosen: Selection, stored: store.Stored) -> Dataset:
-    """A copy tells which spans of the source it was made of."""
-    spans = [
+def of_stored(
+    source: Source, chosen: Selection, stored: store.Stored, spans: list[Span] | None = None
+) -> Dataset:
+    """A copy needs no `spans`: it tells which of the source it was made of."""
+    spans = spans or [
         Span(**span | {"gaps": tuple(map(tuple, span["gaps"]))})
         for span in stored.manifest["origin"]["rows"]
     ]
-    return _dataset(source, chosen, spans, stored)
-
-
-def _dataset(source: Source, chosen: Selection, spans: list[Span], stored: store.Stored) -> Dataset:
     return Dataset(
         format=source.format,
         path=source.path,

@@ -1,6 +1,7 @@
 """A few states of a large dataset, for the probe, without storing the frames of all the others."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from coherl.data import cache, copying, dataset, steps, store
 from coherl.data.dataset import Dataset
 from coherl.data.formats.native import Native
-from coherl.data.formats.source import Source, Span
+from coherl.data.formats.source import Source
 from coherl.data.rows import Columns, Rows
 from coherl.data.selection import Selection
 from coherl.support import progress
@@ -31,16 +32,15 @@ def states(source: Source, percent: float, count: int, draw: Draw) -> Excerpt:
         rows = draw(whole.state_rows(), count)
         return Excerpt(whole, rows, rows)
 
-    def write(writer: store.Writer) -> None:
-        _write(source, chosen.spans(source), count, draw, writer)
-
+    write = functools.partial(_write, source, chosen, count, draw)
     stored = cache.dataset(source, f"{count:,} states to probe, of {chosen}", float(percent), write)
     origin = stored.manifest["origin"]
-    part = dataclasses.replace(dataset.of_copy(source, chosen, stored), whole=origin["whole"])
+    part = dataclasses.replace(dataset.of_stored(source, chosen, stored), whole=origin["whole"])
     return Excerpt(part, np.array(origin["drawn"]), np.array(origin["drawn_in_whole"]))
 
 
-def _write(source: Source, spans: list[Span], count: int, draw: Draw, writer: store.Writer) -> None:
+def _write(source: Source, chosen: Selection, count: int, draw: Draw, writer: store.Writer) -> None:
+    spans = chosen.spans(source)
     outlines = copying.outlines(source, spans)
     edges = np.cumsum([0, *(len(part.flags) for part in outlines)])
     columns = Columns.joined(outlines)
@@ -58,7 +58,7 @@ def _write(source: Source, spans: list[Span], count: int, draw: Draw, writer: st
             if not len(inside):
                 continue
             numbers = source.outline(span)[0][inside - start]
-            for frames, _ in source.read(Span.of(span.shard, numbers)):
+            for frames in source.frames(span.shard, numbers):
                 rows = wanted[writer.rows :][: len(frames)]
                 is_sampled = np.isin(rows, sampled)
                 sampled_frames |= dict(zip(rows[is_sampled], frames[is_sampled], strict=True))

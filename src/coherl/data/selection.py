@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from fractions import Fraction
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -39,9 +39,7 @@ class Selection:
 
     def __post_init__(self) -> None:
         rules = get_args(Rule)
-        require(
-            0 < self.percent <= 100, f"percent must be above 0 and at most 100, not {self.percent}."
-        )
+        require(0 < self.percent <= 100, f"percent must lie in (0, 100], not {self.percent}.")
         require(
             self.rule in rules,
             f"The selection must be one of {', '.join(rules)}, not {self.rule!r}.{suggest(str(self.rule), rules)}",
@@ -51,10 +49,8 @@ class Selection:
             object.__setattr__(self, "seed", 0)
 
     def __str__(self) -> str:
-        words = f"{self.percent:g}% by {self.rule}"
-        if self.rule.startswith("random"):
-            words += f" with seed {self.seed}"
-        return words
+        seeded = f" with seed {self.seed}" if self.rule.startswith("random") else ""
+        return f"{self.percent:g}% by {self.rule}{seeded}"
 
     def spans(self, source: Source) -> list[Span]:
         if held := already_applied(source):
@@ -67,9 +63,7 @@ class Selection:
 
     def of_original(self, source: Source) -> "Selection":
         """How much of the original data this is, given that `source` may be a part already."""
-        if self.percent < 100:
-            return self
-        return already_applied(source) or self
+        return self if self.percent < 100 else already_applied(source) or self
 
     def _kept_episodes(self, source: Source, shards: list[_Shard]) -> list[_Pieces]:
         """For each shard, by one of the rules that count episodes."""
@@ -96,33 +90,23 @@ class Selection:
 
     def _spans_within(self, held: "Selection", source: Source) -> list[Span]:
         """Percent keeps counting the original, so that 5% of data converted at 5% is all of it."""
-        converted = f"{source.path} was converted at {held}"
-        if self.percent == 100 or self == held:
-            log.info(f"{converted}. Using all of it, which is {held.percent:g}% of the original.")
-            return source.select(100)
+        percent = held.percent if self.percent == 100 else self.percent
+        is_less = self.rule == held.rule == "rows" and percent < held.percent
         require(
-            self.rule == held.rule == "rows" and self.percent < held.percent,
-            f"{converted}, so it cannot give {self}.\nUse --percent 100 for all that it holds, or convert the "
-            "original again.",
+            self.percent == 100 or self == held or is_less,
+            f"{source.path} was converted at {held}, so it cannot give {self}. Use --percent 100 for all of it.",
         )
-        share = 100 * Fraction(str(self.percent)) / Fraction(str(held.percent))
-        log.info(
-            f"{converted}. Using {float(share):g}% of it, which is {self.percent:g}% of the original."
-        )
-        return source.select(share)
+        log.info(f"{source.path} was converted at {held}. Using {percent:g}% of the original.")
+        return source.select(100 * Fraction(str(percent)) / Fraction(str(held.percent)))
 
 
 def already_applied(source: Source) -> Selection | None:
     """The selection with which `source` was converted, if that left something out."""
-    if not isinstance(source, Native):
-        return None
-    recorded: Any = source.stored.manifest["origin"].get("selection") or {}
+    origin = source.stored.manifest["origin"] if isinstance(source, Native) else {}
     try:
-        held = Selection(**recorded)
+        held = Selection(**origin.get("selection") or {})
     except (TypeError, UserError) as error:
-        raise UserError(
-            f"{source.files[0]} is damaged ({error}). Restore it from a copy."
-        ) from error
+        raise UserError(f"{source.files[0]} is damaged ({error}). Restore a copy.") from error
     return held if held.percent < 100 else None
 
 
@@ -137,10 +121,7 @@ def _outlined(source: Source, span: Span) -> _Shard:
 
 
 def _up_to(episodes: _Pieces, frames: int) -> _Pieces:
-    """
-    >>> _up_to([(40, 5), (0, 10), (20, 10)], 12)
-    [(40, 5), (0, 7)]
-    """
+    """The leading episodes, with the last trimmed so that they hold at most `frames` steps."""
     before = itertools.accumulate((length for _, length in episodes), initial=0)
     return [
         (start, min(n, frames - used))
@@ -153,10 +134,7 @@ def _from_random_shards(
     episodes: list[_Pieces], frames: int, rng: np.random.Generator
 ) -> list[_Pieces]:
     kept: list[_Pieces] = [[] for _ in episodes]
-    while frames:
-        unspent = [n for n, pieces in enumerate(episodes) if len(kept[n]) < len(pieces)]
-        if not unspent:
-            break
+    while frames and (unspent := [n for n, each in enumerate(episodes) if kept[n] != each]):
         shard = rng.choice(unspent)
         drawn = _up_to(episodes[shard][len(kept[shard]) :][:_EPISODES_PER_DRAW], frames)
         kept[shard] += drawn

@@ -7,7 +7,7 @@ import math
 import os
 import tempfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -20,13 +20,14 @@ from coherl.data.rows import Columns, Rows
 from coherl.errors import UserError, require
 from coherl.support import files
 
-FORMAT_VERSION = upgrade.DATASET.version
 MANIFEST = "dataset.json"
 MAX_ROWS = 2**31 - 1  # row numbers are int32
+_FIX = "Copy or record the data again."
 _MERGE_ROWS = 1 << 16
 _COLUMN_TYPES = {"action": "<i4", "reward": "<f4", "flags": "u1"}
 
 Manifest = dict[str, Any]
+Write = Callable[["Writer"], object]  # appends rows, and commits them
 
 
 class Writer:
@@ -34,21 +35,36 @@ class Writer:
 
     def __init__(
         self,
-        folder: Path,
+        folder: Path | None,
         spec: Spec,
         game: str | None,
         resume: Manifest | None = None,
-        *,
         slot_bits: int = tiles.SLOT_BITS,
     ) -> None:
-        """`resume`, the result of an earlier `commit`, drops whatever was appended after it."""
+        """`resume`, the result of an earlier `commit`, drops whatever was appended after it.
+
+        Without a folder, the files lie in TMPDIR and have no name. So a killed process leaves nothing behind, and
+        nothing has to be removed while mapped, which NFS refuses.
+        """
         self._folder, self._spec, self._game = folder, spec, game
         self.rows: int = resume["rows"] if resume else 0
         self._tiles: int = resume["tiles"] if resume else 0
         self._encoder = tiles.Encoder(self._tiles, slot_bits) if tiles.suits(spec) else None
         layout = _layout(spec, self.rows, self._tiles)
         self._checksums = dict(resume["crc32"]) if resume else dict.fromkeys(layout, 0)
-        self._files = self._open(layout, resume)
+        self._files: dict[str, IO[bytes]]
+        if folder is None:
+            self._files = {name: tempfile.TemporaryFile(prefix="coherl-") for name in layout}  # noqa: SIM115
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        if resume:
+            require_resumable(folder, spec, resume)
+            files.write_json(folder / MANIFEST, resume)
+        else:
+            (folder / MANIFEST).unlink(missing_ok=True)
+        self._files = {name: (folder / f"{name}.bin").open("ab") for name in layout}
+        for name, (dtype, shape) in layout.items():
+            self._files[name].truncate(dtype.itemsize * math.prod(shape))
 
     def __enter__(self) -> Self:
         return self
@@ -91,17 +107,12 @@ class Writer:
         return len(other.columns.flags)
 
     def commit(self, origin: dict[str, Any], shard_rows: list[int] | None = None) -> Manifest:
-        """Makes the rows so far durable.
-
-        Args:
-            origin: how the rows came about, for people to read.
-            shard_rows: the length of each shard, if the data has shards that `--percent` should respect.
-        """
+        """Makes the rows so far durable. `origin` tells how they came about, and `--percent` respects `shard_rows`."""
         for file in self._files.values():
             file.flush()
-        manifest = {
+        self._manifest = {
             "format": "coherl",
-            "format_version": FORMAT_VERSION,
+            "format_version": upgrade.DATASET.version,
             "game": self._game,
             "spec": dataclasses.asdict(self._spec),
             "rows": self.rows,
@@ -110,27 +121,15 @@ class Writer:
             "crc32": dict(self._checksums),
             "origin": origin,
         }
-        self._save(manifest)
-        return manifest
+        if self._folder:
+            for file in self._files.values():
+                os.fsync(file.fileno())
+            files.write_json(self._folder / MANIFEST, self._manifest)
+        return self._manifest
 
-    def _open(self, layout: "_Layout", resume: Manifest | None) -> dict[str, IO[bytes]]:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        if resume:
-            _require_sizes(self._folder, layout)
-            files.write_json(self._folder / MANIFEST, resume)
-        else:
-            (self._folder / MANIFEST).unlink(missing_ok=True)
-        opened: dict[str, IO[bytes]] = {
-            name: (self._folder / f"{name}.bin").open("ab") for name in layout
-        }
-        for name, (dtype, shape) in layout.items():
-            opened[name].truncate(dtype.itemsize * math.prod(shape))
-        return opened
-
-    def _save(self, manifest: Manifest) -> None:
-        for file in self._files.values():
-            os.fsync(file.fileno())
-        files.write_json(self._folder / MANIFEST, manifest)
+    def stored(self) -> "Stored":
+        """Maps what was committed to nameless files. The maps outlive this writer."""
+        return _mapped(self._manifest, self._spec, self._files)
 
     def _write_columns(self, columns: Columns) -> None:
         for name, column in columns._asdict().items():
@@ -141,30 +140,6 @@ class Writer:
         content = array.tobytes()
         self._files[name].write(content)
         self._checksums[name] = zlib.crc32(content, self._checksums[name])
-
-
-class TemporaryWriter(Writer):
-    """Writes to files in TMPDIR that have no name, which the system frees with their last map.
-
-    So a killed process leaves nothing behind, and nothing has to be removed while mapped, which NFS refuses.
-    """
-
-    def __init__(self, spec: Spec, game: str | None) -> None:
-        super().__init__(Path(tempfile.gettempdir()), spec, game)
-
-    def stored(self) -> "Stored":
-        """Maps what was committed. The maps outlive this writer."""
-        layout = _layout(self._spec, self._manifest["rows"], self._manifest["tiles"])
-        arrays = {
-            name: _map(self._files[name], dtype, shape) for name, (dtype, shape) in layout.items()
-        }
-        return _stored(self._manifest, self._spec, arrays)
-
-    def _open(self, layout: "_Layout", resume: Manifest | None) -> dict[str, IO[bytes]]:
-        return {name: tempfile.TemporaryFile(prefix="coherl-") for name in layout}
-
-    def _save(self, manifest: Manifest) -> None:
-        self._manifest = manifest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,10 +156,10 @@ class Stored:
         return Rows(self.frames.get(np.arange(start, stop)), columns)
 
 
-def temporary(spec: Spec, game: str | None, write: Callable[[Writer], object]) -> Stored:
+def temporary(spec: Spec, game: str | None, write: Write) -> Stored:
     """The rows that `write` commits, in TMPDIR. They are mapped, so the system can page them out."""
     try:
-        with TemporaryWriter(spec, game) as writer:
+        with Writer(None, spec, game) as writer:
             write(writer)
             return writer.stored()
     except OSError as error:
@@ -201,45 +176,37 @@ def read(folder: Path, verify_up_to_bytes: float = 4e9) -> Stored:
         spec = Spec(**manifest["spec"])
         layout = _layout(spec, manifest["rows"], manifest["tiles"])
         checksums = {name: manifest["crc32"][name] for name in layout}
-        sound = _makes_sense(manifest, spec, layout)
+        require(_makes_sense(manifest, spec, layout), "its sizes make no sense")
     except (KeyError, TypeError, ValueError, SyntaxError) as error:
-        raise UserError(
-            f"{folder / MANIFEST} is damaged ({error!r}). Restore it from a copy."
-        ) from error
-    require(
-        sound, f"{folder / MANIFEST} is damaged: its sizes make no sense. Restore it from a copy."
-    )
+        raise UserError(f"{folder / MANIFEST} is damaged ({error}). {_FIX}") from error
     require(manifest["rows"], f"{folder} holds no rows.")
-    _require_sizes(folder, layout)
-    arrays = {}
+    require_resumable(folder, spec, manifest)
+    paths = {name: folder / f"{name}.bin" for name in layout}
     for name, (dtype, shape) in layout.items():
-        path = folder / f"{name}.bin"
-        arrays[name] = array = _map(path, dtype, shape)
-        require(
-            array.nbytes > verify_up_to_bytes or files.crc32(path, array.nbytes) == checksums[name],
-            f"{path} is damaged: its checksum is wrong. Copy or record the data again.",
-        )
-    # A device would clamp them silently.
-    if "index" in arrays and arrays["index"].nbytes <= verify_up_to_bytes:
-        require(
-            arrays["index"].view("<u4").max() < manifest["tiles"],
-            f"{folder / 'index.bin'} is damaged: it names tiles that are not there. Copy or record the data again.",
-        )
-    return _stored(manifest, spec, arrays)
+        if (size := dtype.itemsize * math.prod(shape)) <= verify_up_to_bytes:
+            is_intact = files.crc32(paths[name], size) == checksums[name]
+            require(is_intact, f"{paths[name]} is damaged: its checksum is wrong. {_FIX}")
+    stored = _mapped(manifest, spec, paths)
+    if (index := stored.frames.index) is not None and index.nbytes <= verify_up_to_bytes:
+        is_in_range = index.view("<u4").max() < manifest["tiles"]  # a device would clamp silently
+        require(is_in_range, f"{paths['index']} is damaged: it names absent tiles. {_FIX}")
+    return stored
 
 
 def require_resumable(folder: Path, spec: Spec, manifest: Manifest) -> None:
     """Refuses a folder that lacks rows which `manifest`, from an earlier `commit`, counts."""
-    _require_sizes(folder, _layout(spec, manifest["rows"], manifest["tiles"]))
+    for name, (dtype, shape) in _layout(spec, manifest["rows"], manifest["tiles"]).items():
+        path, needed = folder / f"{name}.bin", dtype.itemsize * math.prod(shape)
+        require(path.is_file(), f"{path} is missing. {_FIX}")
+        require(path.stat().st_size >= needed, f"{path} is cut off before byte {needed:,}. {_FIX}")
 
 
-def _map(file: Path | IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    return np.asarray(np.memmap(file, dtype, "r", shape=shape))
-
-
-def _stored(manifest: Manifest, spec: Spec, arrays: dict[str, np.ndarray]) -> Stored:
-    table = arrays["tiles" if "index" in arrays else "frames"]
-    frames = tiles.Frames(table, arrays.get("index"))
+def _mapped(manifest: Manifest, spec: Spec, sources: Mapping[str, Path | IO[bytes]]) -> Stored:
+    arrays = {
+        name: np.asarray(np.memmap(sources[name], dtype, "r", shape=shape))
+        for name, (dtype, shape) in _layout(spec, manifest["rows"], manifest["tiles"]).items()
+    }
+    frames = tiles.Frames(arrays["tiles" if "index" in arrays else "frames"], arrays.get("index"))
     return Stored(manifest, spec, frames, Columns(*(arrays[name] for name in Columns._fields)))
 
 
@@ -270,14 +237,3 @@ def _makes_sense(manifest: Manifest, spec: Spec, layout: _Layout) -> bool:
         and isinstance(manifest["game"], str | None)
         and isinstance(manifest["origin"], dict)
     )
-
-
-def _require_sizes(folder: Path, layout: _Layout) -> None:
-    for name, (dtype, shape) in layout.items():
-        path, needed = folder / f"{name}.bin", dtype.itemsize * math.prod(shape)
-        require(path.is_file(), f"{path} is missing. Copy or record the data again.")
-        size = path.stat().st_size
-        require(
-            size >= needed,
-            f"{path} is cut off: {size:,} of {needed:,} bytes. Copy or record it again.",
-        )

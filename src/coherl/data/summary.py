@@ -1,6 +1,5 @@
 """What `coherl data info` shows. Counts come from the columns alone, since frames are a thousand times larger."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -54,25 +53,18 @@ def _frame_bytes(source: Source, spans: list[Span], frames: int, exact: bool) ->
     if not tiles.suits(source.spec):
         return frames * source.spec.frame_bytes, False
     is_estimate = not exact and frames > SAMPLE_ROWS
-    if is_estimate:
-        spans = [_start_of(span, max(SAMPLE_ROWS // len(spans), 10)) for span in spans]
-        spans = spans[::2] + spans[1::2]  # so that both halves cover all of training
+    most = max(SAMPLE_ROWS // len(spans), 10) if is_estimate else frames  # rows of each span
     encoder = tiles.Encoder()
     sampled, distinct = 0, 0  # frames so far, and their distinct tiles
     history = [(sampled, distinct)]
-    chunks = (chunk.frames for span in spans for chunk in source.read(span) if len(chunk.frames))
-    with progress.track("Measuring memory", sum(span.rows for span in spans), "frames") as advance:
-        for chunk in chunks:
-            new_tiles, _ = encoder.encode(chunk)
-            sampled += len(chunk)
-            distinct += len(new_tiles)
-            history.append((sampled, distinct))
-            advance(len(chunk))
+    with progress.track("Measuring memory", min(most * len(spans), frames), "frames") as advance:
+        for span in spans[::2] + spans[1::2] if is_estimate else spans:  # both halves span all play
+            for chunk in source.frames(span.shard, source.outline(span)[0][:most]):
+                sampled += len(chunk)
+                distinct += len(encoder.encode(chunk)[0])
+                history.append((sampled, distinct))
+                advance(len(chunk))
     # New tiles grow ever rarer, so going on at the rate of the sample's second half errs on the high side.
     half_frames, half_tiles = history[(len(history) - 1) // 2]
     distinct += (frames - sampled) * (distinct - half_tiles) // max(sampled - half_frames, 1)
     return distinct * tiles.TILE_BYTES + frames * tiles.TILES_PER_FRAME * 4, is_estimate
-
-
-def _start_of(span: Span, rows: int) -> Span:
-    return dataclasses.replace(span, stop=min(span.pieces[0][1], span.start + rows), gaps=())

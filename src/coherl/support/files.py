@@ -152,11 +152,8 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     import numpy as np
     import safetensors.numpy
 
-    path.write_bytes(
-        safetensors.numpy.save(
-            {name: np.asarray(array, order="C") for name, array in arrays.items()}
-        )
-    )
+    in_row_order = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    path.write_bytes(safetensors.numpy.save(in_row_order))
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

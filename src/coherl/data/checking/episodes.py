@@ -33,8 +33,8 @@ class Episode:
 
     def frames(self, source: Source) -> np.ndarray:
         shards = dict.fromkeys(self.shards.tolist())
-        spans = (Span.of(shard, self.numbers[self.shards == shard]) for shard in shards)
-        return np.concatenate([chunk.frames for span in spans for chunk in source.read(span)])
+        parts = (source.frames(shard, self.numbers[self.shards == shard]) for shard in shards)
+        return np.concatenate(list(itertools.chain(*parts)))
 
 
 def by_shard(source: Source, num_shards: int, max_rows: int) -> list[list[Episode]]:

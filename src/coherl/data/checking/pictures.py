@@ -1,6 +1,5 @@
 """Turning the console's screens into 84 x 84 grey frames, outside ale-py's own environments."""
 
-import dataclasses
 import functools
 import io
 from collections.abc import Collection
@@ -12,24 +11,15 @@ SIDE = 84
 _LUMINANCE = np.array([0.2989, 0.587, 0.114], np.float32)  # as ale-py weighs red, green and blue
 
 
-@dataclasses.dataclass(frozen=True)
-class Camera:
-    """How a dataset's frames were made of the screens. The defaults are Dopamine's way."""
+def frame(screen: np.ndarray, camera: Collection[str]) -> np.ndarray:
+    """[84, 84] of a screen [H, W] or [H, W, 3], made as a dataset made its frames. `camera` lists which of these hold:
 
-    pooled: bool = True  # each pixel is the brighter of a step's last two screens
-    colour: bool = False  # colour screens were stored, and turned grey afterwards
-    jpeg_before: bool = False  # stored as JPEG at the screen's size
-    jpeg_after: bool = False  # stored as JPEG at 84 x 84
-
-    @staticmethod
-    def having(traits: Collection[str]) -> "Camera":
-        """The camera of which just the fields with these names are true."""
-        return Camera(*(field.name in traits for field in dataclasses.fields(Camera)))
-
-    def frame(self, screen: np.ndarray) -> np.ndarray:
-        """[84, 84] of a screen [H, W], or [H, W, 3] if in colour."""
-        small = shrunk(_through_jpeg(screen) if self.jpeg_before else screen)
-        return _through_jpeg(small) if self.jpeg_after else small
+    pooled: each pixel is the brighter of a step's last two screens. This alone is Dopamine's way.
+    colour: colour screens were stored, and turned grey afterwards.
+    jpeg_before, jpeg_after: they were stored as JPEG, at the screen's size or at 84 x 84.
+    """
+    small = shrunk(_through_jpeg(screen) if "jpeg_before" in camera else screen)
+    return _through_jpeg(small) if "jpeg_after" in camera else small
 
 
 def shrunk(screen: np.ndarray) -> np.ndarray:

@@ -4,7 +4,6 @@ Atari is deterministic but for sticky actions: where the action changes, the old
 of the step's frames. That delay is not logged, so we search for the delays that give the logged pictures.
 """
 
-import dataclasses
 import heapq
 import itertools
 import math
@@ -15,7 +14,7 @@ import ale_py
 import numpy as np
 
 from coherl import games
-from coherl.data.checking.pictures import Camera
+from coherl.data.checking import pictures
 from coherl.envs import FRAMES_PER_STEP, roms
 from coherl.envs.roms import RomPath
 
@@ -44,8 +43,7 @@ class Step(NamedTuple):
     lost_life: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class Trace:
+class Trace(NamedTuple):
     """As much of an episode as the emulator could follow."""
 
     end: "_Point | None"  # None if no episode opens with the first frame
@@ -74,14 +72,19 @@ class _Point(NamedTuple):
 class Console:
     """An emulator that is stepped frame by frame. Its actions are the joystick's 18."""
 
-    def __init__(self, game: str, rom: RomPath, camera: Camera) -> None:
-        self._camera, self._rom_md5 = camera, roms.md5(game, rom)
+    def __init__(self, game: str, rom: RomPath, camera: tuple[str, ...]) -> None:
+        self._camera = camera
         self._ale = ale_py.ALEInterface()
         self._ale.setFloat("repeat_action_probability", 0)
         self._ale.loadROM(roms.playable(game, rom))
         # The joystick's action for each of the game's own.
         self.minimal_actions = np.array([a.value for a in self._ale.getMinimalActionSet()])
-        self._openings = list(self._open())
+        # Each distinct state in which an episode may start, and its screen.
+        self._openings: dict[bytes, tuple[ale_py.ALEState, np.ndarray]] = {}
+        for _ in range(_RESETS):
+            self._ale.reset_game()
+            opening = self._ale.cloneState(), self._screen()
+            self._openings.setdefault(self._ale.getRAM().tobytes(), opening)
 
     def retrace(
         self,
@@ -107,8 +110,8 @@ class Console:
         starts = [
             _Point(state, int(held))
             for held in self.minimal_actions  # a reset does not let go of the last action
-            for state, frame in self._openings
-            if self._is_alike(frame, frames[0])
+            for state, screen in self._openings.values()
+            if self._shows(screen, frames[0])
         ]
         if not starts:
             return Trace(None, [], 0)
@@ -134,7 +137,7 @@ class Console:
             if step.is_over and count < len(frames) - 1:
                 continue
             is_last = step.is_over or count == len(frames)
-            if not is_last and not self._is_alike(self._camera.frame(screen), frames[count]):
+            if not is_last and not self._shows(screen, frames[count]):
                 continue
             held = point.held if delay == FRAMES_PER_STEP else action
             reached = _Point(self._ale.cloneState(), held, count, step, point.start)
@@ -151,7 +154,11 @@ class Console:
             if not is_last and count < wanted and key not in seen:
                 seen.add(key)
                 add(reached, cost - _STEP_GAIN * (point.held != action))
-        return Trace(best, _unrolled(best.last), tries)
+        steps, last = [], best.last
+        while last is not None:
+            steps.append(last._replace(before=None))
+            last = last.before
+        return Trace(best, steps[::-1], tries)
 
     def sticky_evidence(self, trace: Trace, frames: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """[rates] the log-likelihood of each of `RATES`, from which delays give each step's picture."""
@@ -163,7 +170,7 @@ class Console:
             # What was held before the first step is unknown, and a game over shows nothing.
             if point.held != action and count and not step.is_over:
                 screens = (self._play(point, action, delay)[1] for delay in _DELAYS)
-                fits = [self._is_alike(self._camera.frame(screen), frame) for screen in screens]
+                fits = [self._shows(screen, frame) for screen in screens]
                 with np.errstate(divide="ignore"):
                     evidence += np.log(_CHANCES[fits].sum(axis=0))
             self._play(point, action, step.delay)
@@ -176,10 +183,9 @@ class Console:
         rng = np.random.default_rng(0)
         self._ale.reset_game()
         screen, frames, rewards = self._screen(), [], []
-        for action in rng.choice(self.minimal_actions, num_steps // _HELD_STEPS).repeat(
-            _HELD_STEPS
-        ):
-            frames.append(self._camera.frame(screen))
+        actions = rng.choice(self.minimal_actions, num_steps // _HELD_STEPS)
+        for action in actions.repeat(_HELD_STEPS):
+            frames.append(pictures.frame(screen, self._camera))
             step, screen = self._play(_Point(self._ale.cloneState(), 0), int(action), 0)
             rewards.append(step.reward)
             if step.is_over or len(frames) == _STRETCH_STEPS:
@@ -188,9 +194,6 @@ class Console:
             if step.is_over:
                 self._ale.reset_game()
                 screen = self._screen()
-
-    def is_other_rom(self, rom_md5: str | None) -> bool:
-        return rom_md5 not in (None, self._rom_md5)
 
     def is_about_to_end(self, trace: Trace) -> bool:
         """Whether one more step ends the game."""
@@ -201,7 +204,7 @@ class Console:
         ale = self._ale
         ale.restoreState(point.state)
         reward, lives, screens = 0, ale.lives(), []
-        shown_frames = 2 if self._camera.pooled else 1
+        shown_frames = 2 if "pooled" in self._camera else 1
         for frame in range(FRAMES_PER_STEP):
             reward += ale.act(point.held if frame < delay else action)
             if frame >= FRAMES_PER_STEP - shown_frames:
@@ -209,31 +212,16 @@ class Console:
         step = Step(point.last, delay, reward, ale.game_over(), ale.lives() < lives)
         return step, np.maximum(screens[0], screens[-1])
 
-    def _open(self) -> Iterator[tuple[ale_py.ALEState, np.ndarray]]:
-        """Each distinct state in which an episode may start, and its frame."""
-        seen = set()
-        for _ in range(_RESETS):
-            self._ale.reset_game()
-            if (memory := self._ale.getRAM().tobytes()) not in seen:
-                seen.add(memory)
-                yield self._ale.cloneState(), self._camera.frame(self._screen())
-
     def _wipe_screen(self) -> None:
         """A saved state lacks the screen, and Qbert's first frames do not draw over all of the old one."""
         self._ale.reset_game()
 
     def _screen(self) -> np.ndarray:
-        return self._ale.getScreenRGB() if self._camera.colour else self._ale.getScreenGrayscale()
+        return (
+            self._ale.getScreenRGB() if "colour" in self._camera else self._ale.getScreenGrayscale()
+        )
 
-    def _is_alike(self, frame: np.ndarray, logged: np.ndarray) -> bool:
-        is_lossy = self._camera.jpeg_before or self._camera.jpeg_after
-        allowed = _JPEG_ROUNDING if is_lossy else _ROUNDING
-        return bool(np.abs(frame.astype(np.int16) - logged).max() <= allowed)
-
-
-def _unrolled(last: Step | None) -> list[Step]:
-    steps = []
-    while last is not None:
-        steps.append(last._replace(before=None))
-        last = last.before
-    return steps[::-1]
+    def _shows(self, screen: np.ndarray, logged: np.ndarray) -> bool:
+        is_lossy = "jpeg_before" in self._camera or "jpeg_after" in self._camera
+        errors = np.abs(pictures.frame(screen, self._camera).astype(np.int16) - logged)
+        return bool(errors.max() <= (_JPEG_ROUNDING if is_lossy else _ROUNDING))

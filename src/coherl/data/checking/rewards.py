@@ -3,23 +3,21 @@
 It is bounded by work and not by the clock, so that every machine comes to the same answer.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from coherl.data.checking import episodes, flashes, shifts
+from coherl.data.checking import episodes, shifts
 from coherl.data.checking.episodes import Episode
-from coherl.data.checking.pictures import Camera
 from coherl.data.checking.retracing import Console
 from coherl.data.checking.shifts import RewardCheck
 from coherl.data.formats.source import Source
 from coherl.envs.roms import RomPath
 
 
-@dataclasses.dataclass(frozen=True)
-class Effort:
+class Effort(NamedTuple):
     shards: int  # in which we look for episodes that are soon rewarded
     rows: int  # of each
     episodes: int
@@ -40,7 +38,7 @@ def check_rewards(source: Source, rom: RomPath = None, *, persist: bool = False)
     """
     if not source.game:
         return RewardCheck(None, 0, "the data does not tell its game (add --game)")
-    console = Console(source.game, rom, Camera.having(source.camera))
+    console = Console(source.game, rom, source.camera)
     lists = episodes.by_shard(source, SHORT.shards, SHORT.rows)
     found = _replayed(source, console, _soon_rewarded(lists), SHORT)
     if found.shift is not None or found.differ or not persist:
@@ -53,7 +51,7 @@ def check_rewards(source: Source, rom: RomPath = None, *, persist: bool = False)
         return found
     rewarded = (each for each in episodes.in_turn(lists) if each.columns.reward.any())
     logged = ((episode.frames(source), episode.columns.reward) for episode in rewarded)
-    return flashes.compare(logged, console.random_play(_RANDOM_STEPS)) or found
+    return shifts.by_flashes(logged, console.random_play(_RANDOM_STEPS)) or found
 
 
 def _replayed(
@@ -73,10 +71,7 @@ def _replayed(
         is_lost |= not trace.reaches(len(episode))
     found = shifts.compare(pairs)
     if is_lost and found.rewards < shifts.MIN_REWARDS:
-        why = "the emulator cannot replay its episodes"
-        if console.is_other_rom(source.rom_md5):
-            why += ", perhaps because it was made with another ROM (add --rom FILE)"
-        return dataclasses.replace(found, words=why)
+        return found._replace(words="its episodes do not replay (if on another ROM, add --rom)")
     return found
 
 

@@ -9,37 +9,25 @@ from collections.abc import Collection
 from pathlib import Path
 
 from coherl import games
-from coherl.data.formats import (
-    dqn_replay,
-    minari_data,
-    minari_ids,
-    native,
-    rl_unplugged,
-    streams,
-    tfds,
-)
+from coherl.data.formats import dqn_replay, minari_folders, native, rl_unplugged, streams, tfds
 from coherl.data.formats.source import Source, listed
 from coherl.errors import UserError, require
 from coherl.support.messages import log
 
 __all__ = ["absolute", "exists", "open_source", "preferred_run", "require_all_shards"]
 
-_READERS = (native, dqn_replay, minari_data, rl_unplugged)
+_READERS = (native, dqn_replay, minari_folders, rl_unplugged)
 _SEARCH_DEPTH = 4  # as in DOWNLOAD/dqn/Pong/1/replay_logs
 _RUN_FOLDER = re.compile(r"(|(?:.*_)?run_?)([0-9]+)")
-_EXPECTED = (
-    "Expected DQN-Replay files (<Game>/<run>/replay_logs/$store$_observation_ckpt.0.gz, ...), RL Unplugged's episodes, "
-    "a Minari dataset, or a folder with dataset.json, which `coherl collect --game GAME --out DIR --steps N` records."
-)
+_EXPECTED = "Name a folder of DQN-Replay, RL Unplugged, Minari or `coherl collect`, or write tfds:NAME or minari:ID."
 
 
 def open_source(path: str | os.PathLike[str], *, prefer_first_run: bool = False) -> Source:
     """Finds the dataset in or below a folder and recognizes its format. `tfds:NAME` or `minari:ID` names one."""
-    source = _recognize(path, prefer_first_run)
+    source = _recognize(_folder(os.fspath(path)), prefer_first_run)
     if _is_first_run_of_asterix(source):
         log.warning(
-            f"{source.path} seems to be run 1 of Asterix. Users report that agents learn next to nothing "
-            "from that run of DQN-Replay, from which RL Unplugged's was made "
+            f"{source.path} seems to be run 1 of Asterix, from which agents reportedly learn next to nothing "
             "(github.com/google-research/batch_rl/issues/28). If this is the public data, prefer run 2."
         )
     return source
@@ -53,11 +41,7 @@ def require_all_shards(source: Source, how_to_allow: str, *, is_allowed: bool = 
 
 
 def preferred_run(folder: Path, runs: Collection[str], prefer_first_run: bool = False) -> str:
-    """Of the names of a game's runs in `folder`, the lowest. Asterix's bad run 1 comes last.
-
-    >>> preferred_run(Path("Pong"), ["10", "2"]), preferred_run(Path(), ["Asterix_run_1", "Asterix_run_3"])
-    ('2', 'Asterix_run_3')
-    """
+    """Of the names of a game's runs in `folder`, the lowest. Asterix's bad run 1 comes last."""
 
     def rank(name: str) -> tuple[bool, int]:
         prefix = name.rstrip("0123456789")
@@ -79,30 +63,20 @@ def _is_first_run_of_asterix(source: Source) -> bool:
 
 
 def _folder(path: str) -> Path:
-    if path.startswith(tfds.PREFIX):
-        return tfds.prepare(path)
-    if path.startswith(minari_ids.PREFIX):
-        return minari_ids.prepare(path)
+    for library in (tfds, minari_folders):
+        if path.startswith(library.PREFIX):
+            return library.prepare(path.removeprefix(library.PREFIX))
     folder = Path(path).expanduser()
-    if not folder.exists() and (by_id := minari_ids.local(path)):
-        return by_id
-    return folder
+    return folder if folder.exists() else minari_folders.local(path) or folder
 
 
-def _recognize(path: str | os.PathLike[str], prefer_first_run: bool) -> Source:
-    folder = _folder(os.fspath(path))
+def _recognize(folder: Path, prefer_first_run: bool) -> Source:
     if folder.is_dir():
         folder = _descend(folder, prefer_first_run)
     if _names_a_run(folder) and (run := rl_unplugged.recognize(folder.parent, folder.name)):
         return run
-    if not folder.is_dir():
-        hint = _EXPECTED
-        if str(path).startswith("rlu_atari"):
-            hint = f"To fetch a dataset by name, write {tfds.PREFIX}{path}."
-        elif minari_ids.ID.fullmatch(str(path)):
-            hint += f"\nTo fetch a Minari dataset by its id, write {minari_ids.PREFIX}{path}."
-        problem = "is a file" if folder.exists() else "does not exist"
-        raise UserError(f"The data folder {folder} {problem}.\n{hint}")
+    problem = "is a file" if folder.exists() else "does not exist"
+    require(folder.is_dir(), f"The data folder {folder} {problem}.\n{_EXPECTED}")
     for reader in _READERS:
         if source := reader.recognize(folder):
             return source
@@ -111,7 +85,7 @@ def _recognize(path: str | os.PathLike[str], prefer_first_run: bool) -> Source:
 
 def absolute(path: str) -> str:
     """What `open_source` takes for the same data from any working folder."""
-    is_name = path.startswith((tfds.PREFIX, minari_ids.PREFIX))
+    is_name = path.startswith((tfds.PREFIX, minari_folders.PREFIX))
     return path if is_name else str(_folder(path).absolute())
 
 

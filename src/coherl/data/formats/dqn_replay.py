@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from coherl import games
-from coherl.data.formats import npy, streams, threads
+from coherl.data.formats import npy, streams
 from coherl.data.formats.snapshot import ARRAYS, EPISODE_ENDS, PADDING_ROWS, Snapshot, open_snapshot
 from coherl.data.formats.source import Source, Span, leading, listed, published, states_of
-from coherl.data.rows import FIRST, Columns, Rows
-from coherl.errors import require
+from coherl.data.rows import FIRST, Columns
 from coherl.support import progress
 from coherl.support.messages import log
 
@@ -26,9 +25,9 @@ _OPENING_ROWS = 4096  # how far into a file we look for the start of an episode
 _NAMES = "|".join((*ARRAYS, "add_count", "invalid_range", EPISODE_ENDS))
 _FILE_NAME = re.compile(rf"(?:\$?store\$?_)?({_NAMES})_ckpt\.([0-9]{{1,9}})(?:\.npy)?(?:\.gz)?")
 _D4RL_FILE_NAME = re.compile(rf"({'|'.join(ARRAYS)})(?:\.npy)?(?:\.gz)?")
-_NAME_THAT_A_SHELL_ATE = re.compile(r"(\$store)?\.[0-9]+\.gz")
 
-_Paths = dict[int, dict[str, list[Path]]]  # shard -> array -> its copies
+# Shard -> array -> file. Of two copies, the gzipped one wins, since an interrupted gunzip leaves a short one beside it.
+_Paths = dict[int, dict[str, Path]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,13 +65,14 @@ class DqnReplay(Source):
         numbers = numbers[~padding[numbers - shard.oldest]]
         return numbers, columns.at(numbers - shard.oldest)
 
-    def read(self, span: Span) -> Iterator[Rows]:
-        shard, row = self.shards[span.shard], span.start
-        numbers, columns = self.outline(span)
-        for frames in shard.frames(span.start, span.stop, verify=span.stop == shard.add_count):
-            kept = slice(*np.searchsorted(numbers, [row, row + len(frames)]))
-            real = frames if len(numbers[kept]) == len(frames) else frames[numbers[kept] - row]
-            yield Rows(real, columns.at(kept))
+    def frames(self, shard: str, numbers: np.ndarray) -> Iterator[np.ndarray]:
+        if not len(numbers):  # a span may hold only padding
+            return
+        snapshot, row, stop = self.shards[shard], int(numbers[0]), int(numbers[-1]) + 1
+        for frames in snapshot.frames(row, stop, verify=stop + PADDING_ROWS >= snapshot.add_count):
+            kept = numbers[slice(*np.searchsorted(numbers, [row, row + len(frames)]))]
+            if len(kept):
+                yield frames if len(kept) == len(frames) else frames[kept - row]
             row += len(frames)
 
     def verify(self) -> None:
@@ -82,10 +82,8 @@ class DqnReplay(Source):
 
         arrays = [array for shard in self.found.values() for array in shard.arrays.values()]
         total = sum(array.dtype.itemsize * int(np.prod(array.shape)) for array in arrays)
-        with (
-            progress.track("Verifying", total, "bytes") as advance,
-            threads.mapped(inflate, arrays, advance) as done,
-        ):
+        bar = progress.track("Verifying", total, "bytes")
+        with streams.in_threads(inflate, arrays, bar) as done:
             list(done)
 
 
@@ -103,11 +101,8 @@ def _first_new_row(shard: Snapshot, before: Snapshot) -> int:
     """Rows that two snapshots of one buffer share are kept once."""
     if shard.add_count < before.add_count:
         # DQN-Replay's closing shard stores its cursor as add_count. It is new unless no row was added.
-        is_copy = (
-            shard.add_count == before.add_count % before.capacity
-            and shard.agrees_with(before).all()
-        )
-        return shard.add_count if is_copy else shard.oldest
+        is_same_row = shard.add_count == before.add_count % before.capacity
+        return shard.add_count if is_same_row and shard.agrees_with(before).all() else shard.oldest
     shared = np.arange(shard.oldest, max(before.add_count, shard.oldest)) % shard.capacity
     # With less overlap than this, the later snapshot cannot tell its padding.
     same_play = len(shared) >= PADDING_ROWS and shard.agrees_with(before)[shared].all()
@@ -115,23 +110,13 @@ def _first_new_row(shard: Snapshot, before: Snapshot) -> int:
 
 
 def holds(folder: Path) -> bool:
-    names = [file.name for file in folder.iterdir()]
-    patterns = (_FILE_NAME, _NAME_THAT_A_SHELL_ATE)
-    has_checkpoints = any(pattern.fullmatch(name) for pattern in patterns for name in names)
-    return has_checkpoints or bool(_d4rl_paths(folder))
+    return bool(_checkpoint_paths(folder) or _d4rl_paths(folder))
 
 
 def recognize(folder: Path) -> DqnReplay | None:
     paths = _checkpoint_paths(folder)
     counted = bool(paths)
     paths = paths or _d4rl_paths(folder)
-    names = sorted(file.name for file in folder.iterdir())
-    eaten = list(filter(_NAME_THAT_A_SHELL_ATE.fullmatch, names))
-    require(
-        not eaten or any("observation" in arrays for arrays in paths.values()),
-        f"{folder} holds {listed(eaten)}: a shell expanded $store$ in the files' names, and they overwrote each other."
-        "\nCopy them again with single quotes, as in '$store$_observation_ckpt.0.gz'.",
-    )
     if not paths:
         return None
     shards = {
@@ -139,11 +124,10 @@ def recognize(folder: Path) -> DqnReplay | None:
         for n in sorted(paths)
     }
     if not counted and max(shards) == _PUBLIC_SHARDS and _PUBLIC_SHARDS - 1 not in shards:
-        log.warning(
-            "Shard 50 ends with older rows, which cannot be told from its own without shard 49."
-        )
+        log.warning("Shard 50 ends with older rows, which only shard 49 can tell from its own.")
     # Any file counts, even a temporary one.
-    begun = {int(match[2]) for name in names if (match := _FILE_NAME.search(name))}
+    matches = (_FILE_NAME.search(file.name) for file in folder.iterdir())
+    begun = {int(match[2]) for match in matches if match}
     return DqnReplay(
         format="dqn-replay",
         path=folder,
@@ -173,9 +157,7 @@ def _shortfall(shards: dict[int, Snapshot], begun: set[int], counted: bool) -> s
     shard = (shards if counted else _with_closing_cursor(shards))[last]
     laps, rest = divmod(shard.add_count + 1, shard.capacity)
     if laps > last and not rest:
-        return (
-            f"ends at shard {last}, before its closing shard. Finish the download, or the logging."
-        )
+        return f"ends at shard {last}, before its closing shard. Finish the download or logging."
     return None
 
 
@@ -183,7 +165,7 @@ def _checkpoint_paths(folder: Path) -> _Paths:
     paths: _Paths = {}
     for file in sorted(folder.iterdir()):
         if match := _FILE_NAME.fullmatch(file.name):
-            paths.setdefault(int(match[2]), {}).setdefault(match[1], []).append(file)
+            paths.setdefault(int(match[2]), {})[match[1]] = file
     return paths
 
 
@@ -196,7 +178,7 @@ def _d4rl_paths(folder: Path) -> _Paths:
         for file in sorted(shard.iterdir()):
             if match := _D4RL_FILE_NAME.fullmatch(file.name):
                 number = int(shard.name) if shard.name.isdecimal() and len(shard.name) < 10 else 1
-                paths.setdefault(number, {}).setdefault(match[1], []).append(file)
+                paths.setdefault(number, {})[match[1]] = file
     if paths and len(shards) > 1:  # an empty folder is a shard that lacks its files
         return {int(shard.name): {} for shard in shards if len(shard.name) < 3} | paths
     return paths

@@ -9,7 +9,6 @@ from google.protobuf import descriptor_pb2, message, message_factory, text_forma
 from PIL import PngImagePlugin
 
 MAX_VALUES = 1 << 17  # in one list; an episode has at most 27,000 steps
-_MAX_BYTES_PER_NUMBER = 11
 
 # TensorFlow's messages, but that a feature stays as bytes until it is asked for: the frames are nearly all of a record.
 _SCHEMA = """
@@ -37,59 +36,36 @@ _MESSAGES = message_factory.GetMessages(
 
 
 class Example:
-    """Features by name.
-
-    >>> Example(bytes.fromhex("0a0e 0a0c 0a0161 1207 1a05 0a03 01ac02")).integers("a").tolist()
-    [1, 300]
-    """
+    """Features by name."""
 
     def __init__(self, record: bytes) -> None:
-        entries = _parse("Example", record).features.entries
-        if len(entries) > MAX_VALUES:
-            raise ValueError(f"it has more than {MAX_VALUES:,} features")
-        self._entries = {entry.name: entry for entry in entries}
+        self._entries = {entry.name: entry for entry in _parse("Example", record).features.entries}
 
     def __contains__(self, name: str) -> bool:
         return name.encode() in self._entries
 
-    def strings(self, name: str) -> Sequence[bytes]:
-        return self._values(name, "strings")
-
     def floats(self, name: str) -> np.ndarray:
-        return np.array(self._values(name, "floats"), np.float32)
+        return np.array(self.values(name, "floats"), np.float32)
 
     def integers(self, name: str) -> np.ndarray:
-        return np.array(self._values(name, "integers"), np.int64)
+        return np.array(self.values(name, "integers"), np.int64)
 
-    def _values(self, name: str, kind: str) -> Sequence[Any]:
-        content = self._entries[name.encode()].feature if name in self else b""
-        too_many = ValueError(f"{name} has more than {MAX_VALUES:,} values")
-        if kind != "strings" and len(content) > (MAX_VALUES + 1) * _MAX_BYTES_PER_NUMBER:
-            raise too_many  # before they take eight times the memory
-        feature = _parse("Feature", content)
+    def values(self, name: str, kind: str) -> Sequence[Any]:
+        feature = _parse("Feature", self._entries[name.encode()].feature if name in self else b"")
         if not feature.HasField(kind):
             raise ValueError(f"{name} is missing or of another type")
-        values = getattr(feature, kind).value
-        if len(values) > MAX_VALUES:
-            raise too_many
+        if len(values := getattr(feature, kind).value) > MAX_VALUES:
+            raise ValueError(f"{name} has more than {MAX_VALUES:,} values")
         return values
 
 
 def serialized(features: Mapping[str, tuple[str, Iterable[Any]]]) -> bytes:
-    """A record of these features, each given as its kind and its values.
-
-    >>> Example(serialized({"a": ("floats", [0.5])})).floats("a").tolist()
-    [0.5]
-    """
-    entries = [
-        {"name": name.encode(), "feature": _serialized("Feature", {kind: {"value": list(values)}})}
-        for name, (kind, values) in features.items()
-    ]
-    return _serialized("Example", {"features": {"entries": entries}})
-
-
-def _serialized(kind: str, fields: dict[str, Any]) -> bytes:
-    return _MESSAGES[kind](**fields).SerializeToString()
+    """A record of these features, each given as its kind and its values."""
+    example = _MESSAGES["Example"]()
+    for name, (kind, values) in features.items():
+        feature = _MESSAGES["Feature"](**{kind: {"value": list(values)}})
+        example.features.entries.add(name=name.encode(), feature=feature.SerializeToString())
+    return example.SerializeToString()
 
 
 def _parse(kind: str, content: bytes) -> Any:

@@ -6,200 +6,207 @@ Rows are numbered straight through the episodes. The observation after a time li
 import contextlib
 import dataclasses
 import functools
-import importlib
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from coherl import games
-from coherl.data.formats.source import Source, Span, by_episode, in_chunks, leading_blocks
-from coherl.data.formats.streams import FIX
-from coherl.data.rows import CUT, FINAL, FIRST, TERMINAL, Columns, Rows
+from coherl.data import steps
+from coherl.data.checking import pictures
+from coherl.data.formats import source
+from coherl.data.formats.minari_folders import INSTALL, METADATA
+from coherl.data.formats.source import Source, Span
+from coherl.data.formats.streams import FIX, first_line
+from coherl.data.rows import CUT, FINAL, FIRST, TERMINAL, Columns
+from coherl.envs import env_specs, observations
+from coherl.envs.own_spaces import OwnSpaces
 from coherl.errors import UserError, require
 from coherl.support import progress
+from coherl.support.messages import log
 
-if TYPE_CHECKING:
-    from coherl.data.formats.minari_views import View
-    from coherl.envs.observations import LayoutName
-
-METADATA = "metadata.json"
-_INSTALL = "Install the extra: pip install '.[minari]'."
+_SCREEN_WIDTH = 160
 # minari checks its files with assertions, and lets the errors of h5py, pyarrow and Pillow through.
 _LIBRARY_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError, AssertionError)
+_ONE_READER = threading.Lock()  # minari decodes whole episodes, of up to gigabytes
 
 
-class _Episodes:
-    """minari decodes whole episodes, of up to gigabytes. So one thread reads at a time, and the last is kept."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Minari(Source):
+    storage: Any  # minari's own
+    layout: observations.LayoutName
+    frame_of: Callable[[Any], np.ndarray]  # from an observation
+    newest: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # one episode's frames
 
-    def __init__(self, storage: Any, view: "View") -> None:
-        self.storage, self.view, self._lock = storage, view, threading.Lock()
-        self._last_frames = functools.lru_cache(1)(self._read_frames)
+    def of_game(self, game: str) -> "Minari":
+        return self if self.game else _open(self.path, self.storage, game, self.layout)
 
-    def frames(self, number: int) -> np.ndarray:
-        with self._lock:
-            return self._last_frames(number)
+    def in_layout(self, layout: observations.LayoutName) -> "Minari":
+        return _open(self.path, self.storage, self.game, layout)
+
+    def select(self, percent: float | Fraction) -> list[Span]:
+        flags = self._listing[1].flags
+        return source.leading_spans(source.equal_blocks(steps.count(flags)), percent, flags)
+
+    def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
+        numbers = span.numbers()
+        return numbers, self._listing[1].at(numbers)
+
+    def frames(self, shard: str, numbers: np.ndarray) -> Iterator[np.ndarray]:
+        edges = self._listing[0]
+        for number, rows in source.by_episode(numbers, edges):
+            with _ONE_READER, _reading(self.path):
+                if number not in self.newest:
+                    self.newest.clear()
+                    self.newest[number] = self._decoded(number, edges[number + 1] - edges[number])
+                frames = self.newest[number]
+            yield from (frames[chunk] for chunk in source.in_chunks(rows))
+
+    def _decoded(self, number: int, rows: int) -> np.ndarray:
+        (episode,) = self.storage.get_episodes([number])
+        frames = np.array([self.frame_of(_at(episode["observations"], n)) for n in range(rows)])
+        if not np.isfinite(frames).all():
+            raise ValueError(f"an observation of episode {number} is NaN or infinite")
+        return frames
 
     @functools.cached_property
-    def listing(self) -> tuple[np.ndarray, Columns]:
+    def _listing(self) -> tuple[np.ndarray, Columns]:
         """The row at which each episode starts, with the number of rows last; and the columns of all."""
-        path, parts = self.storage.data_path, []
-        total = self.storage.total_episodes
-        with progress.track(f"Listing {path.parent.name}", total, "episodes") as advance:
+        parts, total = [], self.storage.total_episodes
+        with progress.track(f"Listing {self.path.name}", total, "episodes") as advance:
             for number in range(total):
-                with self._lock, _reading(path):
-                    parts.append(self._columns(self._read(number)))
+                with _ONE_READER, _reading(self.path):
+                    parts.append(self._columns(*self.storage.get_episodes([number])))
                 advance(1)
         edges = np.cumsum([0, *(len(part.flags) for part in parts)])
-        require(edges[-1], f"{path.parent} holds no episodes.")
+        require(edges[-1], f"{self.path} holds no episodes.")
         return edges, Columns.joined(parts)
-
-    def _read(self, number: int) -> dict[str, Any]:
-        (episode,) = self.storage.get_episodes([number])
-        return episode
-
-    def _read_frames(self, number: int) -> np.ndarray:
-        with _reading(self.storage.data_path):
-            episode = self._read(number)
-            rows = len(episode["rewards"]) + self._has_final_row(episode)
-            shown = episode["observations"]
-            frames = np.array([self.view.frame_at(shown, step) for step in range(rows)])
-            if not np.isfinite(frames).all():
-                raise ValueError(f"an observation of episode {number} is NaN or infinite")
-            return frames
 
     def _columns(self, episode: dict[str, Any]) -> Columns:
         reward = np.asarray(episode["rewards"], np.float32).ravel()
         action = np.reshape(episode["actions"], len(reward)) - self.storage.action_space.start
         end = TERMINAL if np.any(episode["terminations"][-1:]) else CUT
-        if self._has_final_row(episode):
-            action, reward, end = np.append(action, 0), np.pad(reward, (0, 1)), CUT | FINAL
+        # On Atari, Dopamine drops the observation after a time limit. Elsewhere it may be missing or unusable.
+        if end == CUT and np.any(episode["truncations"][-1:]) and not games.find(self.game or ""):
+            with contextlib.suppress(IndexError):
+                if np.isfinite(self.frame_of(_at(episode["observations"], len(reward)))).all():
+                    action, reward, end = np.append(action, 0), np.pad(reward, (0, 1)), CUT | FINAL
         flags = np.zeros(len(reward), np.uint8)
         flags[:1] = FIRST
         flags[-1:] |= end
         return Columns(action.astype(np.int32), reward, flags)
 
-    def _has_final_row(self, episode: dict[str, Any]) -> bool:
-        """Whether a time limit ended it, and the observation after that is usable. On Atari, Dopamine drops it."""
-        is_cut = np.any(episode["truncations"][-1:]) and not np.any(episode["terminations"][-1:])
-        if not is_cut or games.find(self.view.game or ""):
-            return False
-        try:
-            last = self.view.frame_at(episode["observations"], len(episode["rewards"]))
-        except IndexError:
-            return False
-        return bool(np.isfinite(last).all())
 
+def open_data(folder: Path) -> Minari:
+    with _reading(folder):
+        import minari
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Minari(Source):
-    episodes: _Episodes
-    layout: "LayoutName"
-
-    def of_game(self, game: str) -> "Minari":
-        return self if self.game else _open(self.path, self.episodes.storage, game, self.layout)
-
-    def in_layout(self, layout: "LayoutName") -> "Minari":
-        return _open(self.path, self.episodes.storage, self.game, layout)
-
-    def select(self, percent: float | Fraction) -> list[Span]:
-        return leading_blocks(self.episodes.listing[1].flags, percent)
-
-    def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
-        numbers = span.numbers()
-        return numbers, self.episodes.listing[1].at(numbers)
-
-    def read(self, span: Span) -> Iterator[Rows]:
-        starts, columns = self.episodes.listing
-        for number, rows in by_episode(span, starts):
-            frames = self.episodes.frames(number)
-            for chunk in in_chunks(rows):
-                yield Rows(frames[chunk], columns.at(starts[number] + chunk))
-
-
-def holds(folder: Path) -> bool:
-    return _is_data(folder / "data") or (folder.name == "data" and _is_data(folder))
-
-
-def _is_data(data: Path) -> bool:
-    """Other programs have a metadata.json too."""
-    with contextlib.suppress(OSError):
-        is_beside = (data / "main_data.hdf5").is_file() or (data / "0" / METADATA).is_file()
-        return b'"minari_version"' in (data / METADATA).read_bytes() or is_beside
-    return False
-
-
-def recognize(folder: Path) -> Minari | None:
-    if not holds(folder):
-        return None
-    folder = folder if _is_data(folder / "data") else folder.absolute().parent
-    minari, data = library(folder), folder / "data"
-    with _reading(data):
-        metadata = json.loads((data / METADATA).read_bytes())
+        metadata = json.loads((folder / "data" / METADATA).read_bytes())
         # To find them, minari would import and run whatever environment the file names.
         require(
             "observation_space" in metadata and "action_space" in metadata,
-            f"{data / METADATA} does not give its observation and action spaces. Write it with a newer minari.",
+            f"{folder} does not give its observation and action spaces. Write it with a newer minari.",
         )
-        storage = minari.MinariDataset(data).storage
+        storage = minari.MinariDataset(folder / "data").storage
+        # minari takes images for JPEG unless the metadata says otherwise. Its older versions stored them raw.
         if "jpeg_encoding" not in metadata:
-            storage = _as_raw_images(storage) or storage
+            space = storage.observation_space
+            raw = type(storage)(storage.data_path, space, storage.action_space, jpeg_encoding=False)
+            with contextlib.suppress(*_LIBRARY_ERRORS):
+                (first,) = raw.get_episodes([0])
+                if observations.is_observation(_at(first["observations"], 0), space):
+                    storage = raw
     return _open(folder, storage, None, "auto")
 
 
-def _open(folder: Path, storage: Any, told_game: str | None, layout: "LayoutName") -> Minari:
-    from coherl.data.formats import minari_views  # it loads Gymnasium, which other formats spare
-
-    with _reading(folder / "data"):
-        view = minari_views.view(folder, storage, told_game, layout)
+def _open(folder: Path, storage: Any, name: str | None, layout: observations.LayoutName) -> Minari:
+    """`name` counts only if the data names no environment."""
     data = folder / "data"
+    files = sorted([data / METADATA, *data.glob("*.hdf5"), *data.glob("[0-9]*/[!.]*")])
+    with _reading(folder):
+        metadata, own = storage.metadata, OwnSpaces.of(str(folder), storage)
+        played = json.loads(metadata.get("env_spec") or "{}")
+        scored = json.loads(metadata.get("eval_env_spec") or "{}") or played
+        if env := played or scored:
+            name = str(env["id"])
+            if games.find(name) and not env_specs.is_atari(env):  # a user's own Tennis-v0, say
+                name = f"{env['entry_point'].partition(':')[0]}:{name}"
+        elif not name and len(own.observation.shape or ()) > 1:
+            name = games.named_in(folder)
+        if game := games.find(name or ""):
+            fields = _atari(folder, game, played, scored, storage)
+        else:
+            shown = observations.layout(name or folder.name, own.observation, layout)
+            fields = {
+                "game": name,
+                "spec": own.spec(name or folder.name, layout),
+                "frame_of": lambda observation: shown.stack_of_one(observation)[0],
+                "protocol": env_specs.protocol(scored) if scored else {},
+                "spaces": own.record(),
+                "camera": (),
+            }
     return Minari(
-        format="minari",
-        path=folder,
-        files=sorted([data / METADATA, *data.glob("*.hdf5"), *data.glob("[0-9]*/[!.]*")]),
-        game=view.game,
-        spec=view.spec,
-        protocol=view.protocol,
-        spaces=view.spaces,
-        camera=view.camera,
-        episodes=_Episodes(storage, view),
-        layout=layout,
+        format="minari", path=folder, files=files, storage=storage, layout=layout, **fields
     )
 
 
-def _as_raw_images(storage: Any) -> Any:
-    """minari takes images for JPEG unless the metadata says otherwise. Its older versions stored them raw."""
-    from coherl.data.formats import minari_views
-    from coherl.envs import observations
+def _atari(folder: Path, game: str, played: dict, scored: dict, storage: Any) -> dict[str, Any]:
+    from minari.dataset.minari_storage import is_image_space
 
-    space = storage.observation_space
-    raw = type(storage)(storage.data_path, space, storage.action_space, jpeg_encoding=False)
-    with contextlib.suppress(*_LIBRARY_ERRORS):
-        (first,) = raw.get_episodes([0])
-        if observations.is_observation(minari_views.at(first["observations"], 0), space):
-            return raw
-    return None
+    space, num_actions = storage.observation_space, storage.action_space.n
+    is_full_set = bool(num_actions != games.spec(game).num_actions)
+    spec = games.spec(game, full_action_set=is_full_set)
+    require(num_actions == spec.num_actions, f"{folder} has {num_actions} actions, unlike {game}.")
+    require(
+        games.find(scored.get("id", game)) == game,
+        f"{folder} holds play of {game}, but its eval_env is {scored.get('id')}. Record it without one.",
+    )
+    shape = tuple(space.shape or ())
+    is_screen = shape[1:] in ((_SCREEN_WIDTH,), (_SCREEN_WIDTH, 3))
+    is_stack = shape[1:] == spec.frame_shape
+    is_frame = shape in (spec.frame_shape, (*spec.frame_shape, 1))
+    require(
+        space.dtype == np.uint8 and (is_screen or is_stack or is_frame),
+        f"{folder} shows {game} as {space.dtype} {shape}. coherl needs uint8 screens, or 84 x 84 grey frames.",
+    )
+    if is_jpeg := storage.jpeg_encoding and is_image_space(space):
+        log.warning(f"{folder} holds JPEG pictures, which differ a little from the game's.")
+    traits = {
+        "pooled": played and env_specs.protocol(played)["max_pool"],
+        "colour": shape[1:] == (_SCREEN_WIDTH, 3),
+        "jpeg_before": is_jpeg and is_screen,
+        "jpeg_after": is_jpeg and not is_screen,
+    }
+    rules = env_specs.protocol(scored) if scored else {"sticky": None}  # unknown
+    return {
+        "game": game,
+        "spec": spec,
+        "frame_of": pictures.shrunk if is_screen else lambda stack: stack.reshape(-1, 84, 84)[-1],
+        "protocol": {**rules, "full_action_set": is_full_set},
+        "camera": tuple(trait for trait, is_so in traits.items() if is_so),
+    }
 
 
-def library(what: object) -> Any:
-    try:
-        return importlib.import_module("minari")
-    except ImportError as error:
-        raise UserError(f"{what} is a Minari dataset. {_INSTALL}") from error
+def _at(shown: Any, step: int) -> Any:
+    """One observation of an episode's, which minari nests as their space is nested."""
+    if isinstance(shown, dict):
+        return {key: _at(inner, step) for key, inner in shown.items()}
+    if isinstance(shown, tuple):
+        return tuple(_at(inner, step) for inner in shown)
+    return shown[step]
 
 
 @contextlib.contextmanager
-def _reading(data: Path) -> Iterator[None]:
+def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
     except ImportError as error:
-        raise UserError(f"{data} cannot be read ({error}). {_INSTALL}") from error
+        raise UserError(f"{folder} is a Minari dataset ({error}). {INSTALL}") from error
     except _LIBRARY_ERRORS as error:
-        reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
-        raise UserError(f"{data} is damaged, or minari cannot read it: {reason}. {FIX}") from error
+        raise UserError(f"{folder / 'data'} is damaged: {first_line(error)}. {FIX}") from error

@@ -12,15 +12,9 @@ import numpy as np
 
 from coherl import games, upgrade
 from coherl.data import steps, store
-from coherl.data.formats.source import (
-    Rewards,
-    Source,
-    Span,
-    in_chunks,
-    leading_blocks,
-    leading_spans,
-)
-from coherl.data.rows import Columns, Rows, one_row_later
+from coherl.data.formats import source
+from coherl.data.formats.source import Rewards, Source, Span
+from coherl.data.rows import Columns, one_row_later
 from coherl.errors import UserError
 
 
@@ -44,26 +38,24 @@ class Native(Source):
         if self.game or not games.find(game):
             return self
         spec = replace(self.spec, num_actions=games.spec(game).num_actions)
-        return replace(
-            self, game=game, spec=spec, protocol=_protocol(game, self.stored.manifest["origin"])
-        )
+        protocol = _protocol(game, self.stored.manifest["origin"])
+        return replace(self, game=game, spec=spec, protocol=protocol)
 
     def select(self, percent: float | Fraction) -> list[Span]:
-        flags, shard_rows = self.stored.columns.flags, self.stored.manifest["shard_rows"]
-        if not shard_rows:
-            return leading_blocks(flags, percent)
-        shards = enumerate(np.split(flags, np.cumsum(shard_rows)[:-1]))
-        return leading_spans(
-            {f"shard {n}": steps.count(each) for n, each in shards}, percent, flags
-        )
+        flags = self.stored.columns.flags
+        if shard_rows := self.stored.manifest["shard_rows"]:
+            shards = np.split(flags, np.cumsum(shard_rows)[:-1])
+            counts = {f"shard {n}": steps.count(each) for n, each in enumerate(shards)}
+        else:
+            counts = source.equal_blocks(steps.count(flags))
+        return source.leading_spans(counts, percent, flags)
 
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
         numbers = span.numbers()
         return numbers, self.stored.columns.at(numbers)
 
-    def read(self, span: Span) -> Iterator[Rows]:
-        for rows in in_chunks(span.numbers()):
-            yield Rows(self.stored.frames.get(rows), self.stored.columns.at(rows))
+    def frames(self, shard: str, numbers: np.ndarray) -> Iterator[np.ndarray]:
+        return map(self.stored.frames.get, source.in_chunks(numbers))
 
     def verify(self) -> None:
         store.read(self.path, verify_up_to_bytes=math.inf)
@@ -115,7 +107,5 @@ def _of_growing_log(path: Path, run_id: str | None) -> str | None:
         planned = int(record["settings"]["Run.iterations"])
         done = (path.parent / "metrics.jsonl").read_bytes().count(b'{"iteration"')
         if record["id"] == run_id and done < planned:
-            return (
-                f"is still growing: its run has done {done} of {planned} iterations. Let it finish."
-            )
+            return f"is still growing: its run has done {done} of {planned} iterations."
     return None

@@ -6,8 +6,8 @@ import os
 import re
 import tokenize
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +24,7 @@ _MAX_GZIP_RATIO = 1032  # deflate cannot shrink anything further
 _HEADER_READERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
 
 
-@dataclass(frozen=True)
-class ArrayFile:
+class ArrayFile(NamedTuple):
     path: Path
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -50,7 +49,7 @@ class ArrayFile:
 
 def open_array(path: Path) -> ArrayFile:
     """Reads the header, and checks that the file is as long as the header says."""
-    gzipped = streams.is_gzipped(path)
+    gzipped = streams.starts_with(path, streams.GZIP_MAGIC)
     with path.open("rb") as raw:
         file_bytes = raw.seek(0, os.SEEK_END)
         raw.seek(max(file_bytes - 4, 0))
@@ -75,13 +74,9 @@ def _from_header(path: Path, content: bytes) -> ArrayFile:
         shape, fortran_order, dtype = _HEADER_READERS[version](header)
     except (ValueError, LookupError, TypeError, *_PARSER_ERRORS) as error:
         raise UserError(f"{path} is cut off or is not a NumPy array. {FIX}") from error
-    is_in_row_order = not fortran_order or len(shape) <= 1
+    has_sizes = all(0 < size <= MAX_ROWS for size in shape)
     require(
-        dtype.kind in "buif" and min(shape, default=1) > 0 and is_in_row_order,
-        f"{path} holds {dtype} of shape {shape}, where plain numbers in row order belong.",
-    )
-    require(
-        max(shape, default=1) <= MAX_ROWS,
-        f"{path} claims the shape {shape}, and a shard is limited to {MAX_ROWS:,} rows. {FIX}",
+        dtype.kind in "buif" and has_sizes and not (fortran_order and len(shape) > 1),
+        f"{path} holds {dtype} {shape}, where plain numbers in row order belong, limited to {MAX_ROWS:,} rows.",
     )
     return ArrayFile(path, dtype, shape, header.tell())

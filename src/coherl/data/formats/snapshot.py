@@ -91,54 +91,26 @@ class Snapshot:
         return cursor if cursor < last else None
 
 
-def open_snapshot(where: str, paths: dict[str, list[Path]], lap: int | None = None) -> Snapshot:
-    """Checks a snapshot's headers.
-
-    Args:
-        where: how errors name it.
-        paths: the copies of each array.
-        lap: for a snapshot that comes without add_count, which of the ring's laps it ends.
-    """
-    needed = ARRAYS if lap is not None else (*ARRAYS, "add_count")
-    for name in needed:
+def open_snapshot(where: str, paths: dict[str, Path], lap: int | None = None) -> Snapshot:
+    """Checks the headers. One that comes without add_count needs `lap`: which of the ring's laps it ends."""
+    for name in ARRAYS if lap is not None else (*ARRAYS, "add_count"):
         require(name in paths, f"{where} lacks its {name} file. {FIX}")
-    arrays = {name: _open_any(paths[name]) for name in needed}
-    frames = arrays["observation"]
-    is_atari = frames.shape[1:] == (84, 84) and frames.dtype == np.uint8
+    arrays = {name: npy.open_array(paths[name]) for name in ARRAYS}
+    frames, action, *others = arrays.values()
     require(
-        is_atari and frames.shape[0] > PADDING_ROWS,
+        frames.shape[1:] == (84, 84) and frames.dtype == "u1" and frames.shape[0] > PADDING_ROWS,
         f"{where} holds {frames.dtype} observations of shape {frames.shape}, not 84 x 84 uint8 frames.",
     )
-    for name in ARRAYS[1:]:
-        require(
-            arrays[name].shape == frames.shape[:1],
-            f"{where} has {frames.shape[0]:,} frames, but {arrays[name].path.name} has shape {arrays[name].shape}. "
-            f"{FIX}",
-        )
-    require(
-        arrays["action"].dtype.kind in "iu",
-        f"{arrays['action'].path} holds actions that are not whole numbers.",
-    )
+    capacity = frames.shape[0]
+    for path, _, shape, _ in (action, *others):
+        require(shape == (capacity,), f"{path} has shape {shape}, for {capacity:,} frames. {FIX}")
+    require(action.dtype.kind in "iu", f"{action.path} holds actions that are not whole numbers.")
     if lap is not None:
-        return Snapshot(arrays, (lap + 1) * frames.shape[0] - 1)
-    counter = arrays.pop("add_count")
-    require(
-        counter.shape == () and counter.dtype.kind in "iu",
-        f"{counter.path} is not one whole number.",
-    )
-    add_count = int(counter.whole()[0])
-    require(0 <= add_count < 2**62, f"{counter.path} is damaged: it counts {add_count} rows.")
-    return Snapshot(arrays, add_count, paths[EPISODE_ENDS][-1] if EPISODE_ENDS in paths else None)
-
-
-def _open_any(copies: list[Path]) -> npy.ArrayFile:
-    """An interrupted gunzip leaves a short copy beside the whole one."""
-    try:
-        return npy.open_array(copies[0])
-    except UserError:
-        if len(copies) == 1:
-            raise
-        return _open_any(copies[1:])
+        return Snapshot(arrays, (lap + 1) * capacity - 1)
+    counter = npy.open_array(paths["add_count"])
+    count = int(counter.whole()[0]) if counter.shape == () and counter.dtype.kind in "iu" else -1
+    require(0 <= count < 2**62, f"{counter.path} is not a number of rows. {FIX}")
+    return Snapshot(arrays, count, paths.get(EPISODE_ENDS))
 
 
 def read_episode_ends(path: Path, capacity: int) -> list[int]:
@@ -146,10 +118,9 @@ def read_episode_ends(path: Path, capacity: int) -> list[int]:
     with streams.opened(path) as file:
         content = file.read(_MAX_PICKLE_BYTES)
     problem = f"{path} is damaged, or is not a set of row numbers in at most {_MAX_PICKLE_BYTES:,} bytes. {FIX}"
+    values: list[tuple[str, Any]]
     try:
-        values: list[tuple[str, Any]] = [
-            (code.name, value) for code, value, _ in pickletools.genops(content)
-        ]
+        values = [(code.name, value) for code, value, _ in pickletools.genops(content)]
     except ValueError as error:
         raise UserError(problem) from error
     # A NumPy integer is pickled as its bytes, and brings plain integers along that only describe its type.

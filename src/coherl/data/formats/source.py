@@ -15,7 +15,7 @@ import numpy as np
 from coherl import games
 from coherl.batch import Spec
 from coherl.data import steps
-from coherl.data.rows import Columns, Rows
+from coherl.data.rows import Columns
 
 CHUNK_ROWS = 512  # readers hold about this many raw frames at a time
 BLOCKS = 50  # stand in for DQN-Replay's 50 shards where data has none
@@ -37,24 +37,9 @@ class Span:
     # (start, stop) of rows left out, ascending; an episode starts after each.
     gaps: tuple[tuple[int, int], ...] = ()
 
-    @staticmethod
-    def of(shard: str, numbers: np.ndarray) -> "Span":
-        """For reading just the rows with these ascending numbers.
-
-        >>> Span.of("shard 0", np.array([3, 4, 9])).pieces
-        [(3, 5), (9, 10)]
-        """
-        before = np.flatnonzero(np.diff(numbers) > 1)
-        gaps = zip((numbers[before] + 1).tolist(), numbers[before + 1].tolist(), strict=True)
-        return Span(shard, int(numbers[0]), int(numbers[-1]) + 1, gaps=tuple(gaps))
-
     @property
     def pieces(self) -> list[tuple[int, int]]:
-        """(start, stop) of each unbroken run of rows.
-
-        >>> Span("shard 0", 10, 50, gaps=((20, 30),)).pieces
-        [(10, 20), (30, 50)]
-        """
+        """(start, stop) of each unbroken run of rows."""
         edges = [self.start, *itertools.chain(*self.gaps), self.stop]
         return list(zip(edges[::2], edges[1::2], strict=True))
 
@@ -77,7 +62,7 @@ class Source(abc.ABC):
             says that it is unknown, and may not be the usual.
         spaces: its environment's own observations and actions, as `envs.own_spaces` records them.
         rewards: None unless the play came from RL Unplugged.
-        camera: which fields of `checking.pictures.Camera` are true of Atari's frames here.
+        camera: how Atari's frames were made of the screens: see `checking.pictures.frame`.
         shortfall: how the data is unfinished, as words to follow its path. Whoever trains on it must allow that.
     """
 
@@ -99,11 +84,11 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def outline(self, span: Span) -> tuple[np.ndarray, Columns]:
-        """The numbers and columns of the rows that `read` yields. Decodes no frames."""
+        """The numbers and columns of a span's rows, without padding. The caller cuts the last row."""
 
     @abc.abstractmethod
-    def read(self, span: Span) -> Iterator[Rows]:
-        """The span's rows in chunks, without padding. The caller cuts the last row."""
+    def frames(self, shard: str, numbers: np.ndarray) -> Iterator[np.ndarray]:
+        """In chunks, the frames of some of the rows that `outline` gave. `numbers` ascend."""
 
     def verify(self) -> None:
         """Checks every file whole. In a format of episodes, listing them does that."""
@@ -169,10 +154,7 @@ def leading_spans(
 ) -> list[Span]:
     """`Source.select` for shards that are numbered straight through, and whose flags already cut real edges.
 
-    Args:
-        shard_steps: the number of steps in each shard.
-        percent: of each shard's steps.
-        flags: of all rows, if the format has FINAL rows.
+    `flags` are those of all rows, if the format has FINAL rows.
     """
     filled = {shard: count for shard, count in shard_steps.items() if count}
     starts = np.cumsum([0, *filled.values()])[:-1]
@@ -185,14 +167,8 @@ def leading_spans(
     ]
 
 
-def leading_blocks(flags: np.ndarray, percent: float | Fraction) -> list[Span]:
-    """`Source.select` for data that has no shards of its own, from the flags of all its rows."""
-    return leading_spans(equal_blocks(steps.count(flags)), percent, flags)
-
-
-def by_episode(span: Span, starts: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """The number of each episode that a span touches, and which of its rows. `starts` has each one's first row."""
-    numbers = span.numbers()
+def by_episode(numbers: np.ndarray, starts: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """The number of each episode that these rows touch, and which of its rows. `starts` has each one's first row."""
     episodes, firsts = np.unique(np.searchsorted(starts, numbers, "right") - 1, return_index=True)
     for episode, rows in zip(episodes.tolist(), np.split(numbers, firsts[1:]), strict=True):
         yield episode, rows - starts[episode]
@@ -203,11 +179,5 @@ def in_chunks(rows: np.ndarray) -> list[np.ndarray]:
 
 
 def listed(items: Sequence[object], most: int = 6) -> str:
-    """
-    >>> listed([1, 2]), listed(range(50), most=2)
-    ('1, 2', '0, 1 and 48 more')
-    """
     shown = ", ".join(map(str, items[:most]))
-    if len(items) <= most:
-        return shown
-    return f"{shown} and {len(items) - most:,} more"
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
