@@ -86,8 +86,8 @@ def test_the_long_look_reaches_episodes_that_the_short_one_passes_over(hidden):
     assert replay.load(hidden).rewards == "moved"
 
 
-def test_the_screen_places_the_rewards_of_episodes_that_do_not_replay():
-    episodes = [writers.emulated("asterix", 1000, seed=seed) for seed in range(3)]
+def test_the_screen_places_the_rewards_of_episodes_that_do_not_replay(asterix):
+    episodes = [*(writers.emulated("asterix", 1000, seed=seed) for seed in range(2)), asterix]
     emulated = list(itertools.islice(Console("Asterix", None, ("pooled",)).random_play(2000), 4))
 
     def shift_found(rows_early):

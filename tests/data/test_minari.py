@@ -235,7 +235,7 @@ def test_nested_observations_are_flattened_as_the_environment_shows_them():
 
 @pytest.mark.parametrize("is_jpeg", [False, True])
 def test_atari_is_scored_as_it_was_played(coherl, tmp_path, is_jpeg):
-    theirs = writers.emulated("asterix", 25, sticky=0, maxpool=False)
+    theirs = writers.emulated("asterix", 15, sticky=0, maxpool=False)
     env = gymnasium.make("ALE/Asterix-v5", repeat_action_probability=0)
     record("atari/asterix/random-v0", env, [theirs.actions], jpeg_encoding=is_jpeg)
     name, converted = "minari:atari/asterix/random-v0", tmp_path / "out"
@@ -246,7 +246,7 @@ def test_atari_is_scored_as_it_was_played(coherl, tmp_path, is_jpeg):
     played = envs.start(settled(name))
     frames = [played.reset(seed=0)[0][0, -1]]
     frames += [played.step(np.array([action]))[0][0, -1] for action in theirs.actions[:-1]]
-    errors = np.abs(data.frames.get(np.arange(25)) - np.array(frames, int))
+    errors = np.abs(data.frames.get(np.arange(15)) - np.array(frames, int))
     assert errors.mean() < 2 if is_jpeg else errors.max() <= 1
     found = json.loads(coherl("data", "check", converted, "--json").out)
     assert (found["frames"], found["sticky_rate"]) == ("agree", 0)

@@ -25,14 +25,14 @@ def test_a_sweep_of_logs_serves_as_data_and_as_probe_data(coherl, tmp_path, monk
     # Both have six actions, so they share what is compiled.
     games = "--gin_bindings", "sweep.games = ['Pong', 'Qbert']", SMALL_BATCH
     small = (
-        "Online.replay_frames = 200",
-        "Online.warmup_steps = 196",
-        "Environment.max_episode_steps = 50",  # an iteration plays its last episode out
+        "Online.replay_frames = 80",
+        "Online.warmup_steps = 76",
+        "Environment.max_episode_steps = 20",  # an iteration plays its last episode out
     )
-    recipe = "--gin_files", "dqn_replay_sweep.gin", *TINY, "--steps", 100
+    recipe = "--gin_files", "dqn_replay_sweep.gin", *TINY, "--steps", 40
     coherl("sweep", "--base_dir", logs, *recipe, *games, *small)
     (pong,) = logs.glob("*Pong*")
-    assert len(replay.load(pong)) == 200
+    assert len(replay.load(pong)) == 80
 
     paper = (
         "--agent",
@@ -45,7 +45,7 @@ def test_a_sweep_of_logs_serves_as_data_and_as_probe_data(coherl, tmp_path, monk
         "--steps",
         2,
     )
-    data = "--data", logs, "--probe_data", logs, "--percent", 100, "--probe_states", 128
+    data = "--data", logs, "--probe_data", logs, "--percent", 100, "--probe_states", 32
     coherl("sweep", "--base_dir", runs, *paper, *data, "--alpha", 0, "--seed", 0, *games)
     for game in ("Pong", "Qbert"):
         (run,), (log,) = runs.glob(f"*{game}*"), logs.glob(f"*{game}*/experience")

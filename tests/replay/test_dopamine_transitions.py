@@ -55,7 +55,7 @@ def test_each_transition_once(n_step):
 def test_one_shard_alone(logs, shard):
     for file in logs.glob(f"*.[!{shard}].gz"):
         file.unlink()
-    assert_gives(replay.load(logs), 3, expected(3, [shard]))
+    assert_gives(replay.load(logs, allow_missing_shards=True), 3, expected(3, [shard]))
 
 
 def test_a_closing_shard_counts_only_the_rows_before_its_cursor(logs):

@@ -19,7 +19,10 @@ __all__ = ["absolute", "exists", "open_source", "preferred_run", "require_all_sh
 _READERS = (native, dqn_replay, minari_folders, rl_unplugged)
 _SEARCH_DEPTH = 4  # as in DOWNLOAD/dqn/Pong/1/replay_logs
 _RUN_FOLDER = re.compile(r"(|(?:.*_)?run_?)([0-9]+)")
-_EXPECTED = "Name a folder of DQN-Replay, RL Unplugged, Minari or `coherl collect`, or write tfds:NAME or minari:ID."
+_EXPECTED = (
+    "Name a folder of DQN-Replay (<Game>/<run>/replay_logs), RL Unplugged, Minari or `coherl collect`. "
+    "To fetch a dataset, write tfds:NAME or minari:ID."
+)
 
 
 def open_source(path: str | os.PathLike[str], *, prefer_first_run: bool = False) -> Source:
