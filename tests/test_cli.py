@@ -79,14 +79,21 @@ def test_a_mistake_is_named_and_leaves_nothing(coherl, breakout, tmp_path, flags
         (["--game", "Pong", "--percent", "5"], "bind Probe.percent"),
         (["--gin_files", "iqn_offline.gin", "--game", "Pong"], "Give --data"),
         (
-            ["--game", "Pong", "--gin_bindings", "Online.replay_frames=1e9"],
-            "needs 7,069,000,000,000 bytes",
+            [
+                "--game",
+                "Pong",
+                "--gin_bindings",
+                "Online.replay_frames=1e9",
+                "Online.compress_replay=False",
+            ],
+            "needs 7,069,125,000,012 bytes",
         ),
         (["--game", "CartPole-v1", "--gin_files", "tiny_network.gin"], "needs images"),
     ],
 )
 def test_online_mistakes(coherl, tmp_path, flags, message):
-    assert message in coherl("train", "--base_dir", tmp_path / "run", *flags, status=2).err
+    command = "train", "--base_dir", tmp_path / "run", "--probe_states", 0
+    assert message in coherl(*command, *flags, status=2).err
     assert list(tmp_path.iterdir()) == []
 
 

@@ -18,19 +18,7 @@ from coherl.backend import jax_defaults
 from coherl.errors import UserError, suggest
 from coherl.support import memory, signals, user_code
 
-COMMANDS = {
-    "train": "coherl.commands.train",
-    "eval": "coherl.commands.eval",
-    "probe": "coherl.commands.probe",
-    "export": "coherl.commands.export",
-    "collect": "coherl.commands.collect",
-    "data": "coherl.commands.data",
-    "report": "coherl.commands.report",
-    "sweep": "coherl.commands.sweep",
-    "theory": "coherl.commands.theory",
-    "bilin": "coherl.commands.bilin",
-    "bench": "coherl.commands.bench",
-}
+COMMANDS = "train eval probe export collect data report sweep theory bilin bench"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,13 +28,10 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        namespace, unknown = super().parse_known_args(
-            [_with_underscores(word) for word in args], namespace
-        )
+        namespace, unknown = super().parse_known_args(list(map(_with_underscores, args)), namespace)
         if unknown:
-            self.error(
-                f"unknown argument {unknown[0]}.{suggest(unknown[0].split('=')[0], self._option_string_actions)}"
-            )
+            hint = suggest(unknown[0].partition("=")[0], self._option_string_actions)
+            self.error(f"unknown argument {unknown[0]}.{hint}")
         return namespace, unknown
 
     def error(self, message: str) -> NoReturn:
@@ -59,17 +44,14 @@ def _with_underscores(word: str) -> str:
 
 
 def _parser() -> _Parser:
-    parser = _Parser(
-        prog="coherl",
-        description="Value-based Atari agents and the effective dimension of their features.",
-    )
+    about = "Value-based Atari agents and the effective dimension of their features."
+    parser = _Parser(prog="coherl", description=about)
     parser.add_argument("--version", action="version", version=f"coherl {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, module_name in COMMANDS.items():
-        module = importlib.import_module(module_name)
-        subparser = subparsers.add_parser(
-            name, help=(module.__doc__ or "").partition("\n")[0], description=module.__doc__
-        )
+    for name in COMMANDS.split():
+        module = importlib.import_module(f"coherl.commands.{name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        subparser = subparsers.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(subparser)
         subparser.set_defaults(command_function=module.run)
     return parser
@@ -102,9 +84,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not memory.has_run_out(error):
             raise
         cause = str(error).partition("\n")[0] or type(error).__name__
-        message, status = (
-            f"error: out of memory ({cause}). Ask for more, or stop what else is using the device.",
-            2,
-        )
+        status = 2
+        message = f"error: out of memory ({cause}). Ask for more, or stop what else is using it."
     print(f"coherl {args.command}: {message}", file=sys.stderr)
     return status

@@ -15,7 +15,7 @@ from coherl.backend import gpus, jax_defaults
 from coherl.batch import Spec
 from coherl.data import store
 from coherl.data.rows import Columns, Rows
-from coherl.learners import devices, online
+from coherl.learners import devices, online, replays
 from coherl.play import evaluate
 from coherl.support import files, memory
 from coherl.training import launch
@@ -133,7 +133,7 @@ def test_cuda_13_on_a_v100_is_refused(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(online, "_empty_rings"), (online, "update"), (evaluate, "evaluate")]
+    ("owner", "name"), [(replays, "_empty_rings"), (replays, "update"), (evaluate, "evaluate")]
 )
 def test_running_out_of_memory_names_the_settings(train, monkeypatch, owner, name):
     def fail(*_):
@@ -162,11 +162,11 @@ def test_a_run_may_use_its_card_and_workers_share_it(monkeypatch):
 
     for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
         monkeypatch.delenv(name, raising=False)
-    settings = config.load("dqn").settings
-    devices.require_room_for_replays(settings, Spec(18), 5, Card(processes=1))
-    devices.require_room_for_replays(settings, Spec(18), 2, Card(processes=2))
+    settings, replay_bytes = config.load("dqn").settings, 7_069_000_000
+    devices.require_room_for_replays(settings, replay_bytes, 5, Card(processes=1))
+    devices.require_room_for_replays(settings, replay_bytes, 2, Card(processes=2))
     with pytest.raises(ValueError, match="pack fewer runs"):
-        devices.require_room_for_replays(settings, Spec(18), 3, Card(processes=2))
+        devices.require_room_for_replays(settings, replay_bytes, 3, Card(processes=2))
     assert 4 * memory.available_on(Card(processes=4)) < 0.9 * 40 * 2**30
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
     assert jax_defaults.card_share() == {}  # JAX would refuse both

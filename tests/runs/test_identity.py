@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from coherl.learners import online
+from coherl.learners import replays
 from coherl.play import evaluate
 from coherl.report import finding
 from coherl.runs import checkpoints
@@ -37,7 +37,7 @@ def once_before(monkeypatch, owner, name, action):
     monkeypatch.setattr(owner, name, interrupted)
 
 
-MOMENTS = [(online, "update"), (evaluate, "evaluate"), (probing.ProbeStates, "measure")]
+MOMENTS = [(replays, "update"), (evaluate, "evaluate"), (probing.ProbeStates, "measure")]
 
 
 @pytest.mark.parametrize("moment", MOMENTS, ids=lambda moment: moment[1])
@@ -69,7 +69,7 @@ def test_without_locks_the_later_process_takes_over(train, tmp_path, monkeypatch
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
     train(name="unbroken")
     train("--iterations", 1)
-    once_before(monkeypatch, online, "update", train)
+    once_before(monkeypatch, replays, "update", train)
     assert "taken over" in train(status=2)
     assert same_arrays(tmp_path / "run", tmp_path / "unbroken")
 

@@ -64,7 +64,7 @@ def test_data_may_move_but_not_change(sweep, started, coherl, tmp_path):
         coherl("collect", *flags, "--out", tmp_path / name / "cartpole_v1")
     game = ["--game", "CartPole-v1", "--steps", 5]
     sweep(flags=[*game, "--data", tmp_path / "data"])
-    assert "which is other data" in sweep(flags=[*game, "--data", tmp_path / "other"], status=2).err
+    assert "holds other data" in sweep(flags=[*game, "--data", tmp_path / "other"], status=2).err
     assert "the mode was offline, is now online" in sweep(flags=game, status=2).err
     (tmp_path / "data").rename(tmp_path / "moved")
     sweep(flags=[*game, "--data", tmp_path / "moved"])
@@ -79,7 +79,9 @@ def test_data_may_move_but_not_change(sweep, started, coherl, tmp_path):
 
 
 def test_a_run_that_saved_nothing_takes_the_mended_settings(sweep, started):
-    assert "Online.replay_frames must be above" in sweep("Online.replay_frames = 1", status=1).out
+    assert (
+        "Online.replay_frames must be at least" in sweep("Online.replay_frames = 1", status=1).out
+    )
     assert sweep.states() == [("failed", 0)]
     sweep()
     assert sweep.states() == [("finished", 2)]

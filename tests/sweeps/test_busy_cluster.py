@@ -14,7 +14,7 @@ import types
 import pytest
 from submitit.core import core, utils
 
-from coherl.sweeps import squeue, waiting
+from coherl.sweeps import squeue, status
 from coherl.sweeps.jobs import Attempt, under
 
 SLURM = ["--executor", "slurm"]
@@ -90,9 +90,9 @@ def cluster(sweep, monkeypatch):
     monkeypatch.setattr(
         squeue, "subprocess", types.SimpleNamespace(**vars(subprocess) | {"run": cluster.run})
     )
-    monkeypatch.setattr(
-        waiting, "time", types.SimpleNamespace(monotonic=time.monotonic, sleep=cluster.sleep)
-    )
+    clock = types.SimpleNamespace(monotonic=time.monotonic, sleep=cluster.sleep)
+    for module in (squeue, status):
+        monkeypatch.setattr(module, "time", clock)
     return cluster
 
 

@@ -57,7 +57,6 @@ def test_a_flag_or_a_later_binding_narrows_an_axis_and_keeps_the_names(sweep):
         name for name in whole if "Pong" in name and "seed=3_Agent.n_step=1" in name
     ]
     assert len(narrowed) == 4
-    assert "narrows" in sweep("sweep.seeds = [1, 2]", "Run.seed = 1", flags=["--dry_run"]).err
 
 
 def test_arms_move_settings_together_on_top_of_the_axes():
@@ -171,11 +170,13 @@ def test_a_subclass_of_the_presets_head_is_still_that_agent(tmp_path):
         "sweep.games = ['Pong']", "sweep.agents = ['iqn', 'miqn']", files=[tmp_path / "own.gin"]
     )
     assert [cell.bindings["own_head.Own.munchausen"] for cell in found] == ["None", "@Munchausen()"]
+    with pytest.raises(UserError, match="runs named dqn would be of another agent"):
+        cells("sweep.games = ['Pong']", "sweep.agents = ['dqn']", files=[tmp_path / "own.gin"])
 
 
-def test_ids_that_differ_in_sticky_actions_are_different_runs(sweep):
-    names = sweep.names("sweep.games = ['PongNoFrameskip-v0', 'PongNoFrameskip-v4']", files=[])
-    assert names == ["iqn_Pong_alpha=0_seed=0", "iqn_Pong_alpha=0_seed=0_Environment.sticky=0"]
+def test_ids_that_differ_in_sticky_actions_never_share_a_folder(sweep):
+    both = "sweep.games = ['PongNoFrameskip-v0', 'PongNoFrameskip-v4']"
+    assert "Two runs would be named" in sweep(both, files=[], status=2).err
 
 
 @pytest.mark.parametrize(
@@ -221,8 +222,8 @@ def test_any_text_makes_a_distinct_safe_name(sweep):
 @pytest.mark.parametrize(
     ("bindings", "message"),
     [
-        (["sweep.alpha = [0.1]"], "Did you mean alphas?"),
-        (["sweep.seeds = 5"], "must be a list with at least one value, such as [0, 1, 2]"),
+        (["sweep.alpha = [0.1]"], "There are sweep.agents, sweep.games, sweep.alphas"),
+        (["sweep.seeds = 5"], "must be a list with at least one value"),
         (["sweep.seeds = []"], "at least one value"),
         (["sweep.seeds = %SEEDS"], "%SEEDS is not defined"),
         (["sweep.seeds = [0, 1.5]"], "Run.seed must be a whole number"),
@@ -249,7 +250,8 @@ def test_any_text_makes_a_distinct_safe_name(sweep):
             "a setting of another agent",
         ),
         (["Slurm.partiton = 'a'"], "Did you mean partition?"),
-        (["Slurm.gpus = -1"], "Slurm.gpus must be a whole number of at least 0"),
+        (["Slurm.gpus = -1"], "Slurm.gpus must be at least 0"),
+        (["Slurm.cpus = 1.5"], "Slurm.cpus must be a whole number"),
         (["Slurm.partition = 'a\\nb'"], "Slurm.partition must be"),
         (["Slurm.options = ['--job-name=x']"], "Slurm.options must be"),
         (["include 'offline.gin'"], "Give --data"),
@@ -335,12 +337,14 @@ class TestData:
             "iqn_Breakout_alpha=0_seed=0"
         ]
         shutil.copytree(root / "break_out", root / "Pong")
-        assert "sweep.games or --game" in sweep(files=[], flags=["--data", root], status=2).err
+        refusal = sweep(files=[], flags=["--data", root], status=2).err
+        assert "break_out" in refusal
+        assert "Pong" in refusal
 
     @pytest.mark.parametrize("flags", [(), ("--dry_run",)])
     def test_every_missing_game_is_named(self, sweep, root, flags):
         assert "no dataset for Asterix, Pong, Qbert, Seaquest" in self.refusal(sweep, root, *flags)
-        assert "does not exist" in self.refusal(sweep, root / "absent", *flags)
+        assert "absent has no dataset" in self.refusal(sweep, root / "absent", *flags)
 
     def test_one_dataset_never_serves_several_games(self, sweep, root):
         assert "no dataset for Asterix, Breakout" in self.refusal(sweep, root / "break_out")

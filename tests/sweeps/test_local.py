@@ -11,7 +11,7 @@ import pytest
 
 from coherl.support import memory
 from coherl.sweeps import local
-from coherl.sweeps.packs import Needs
+from coherl.sweeps.resources import Needs
 
 from support import SMALL_BATCH, TINY, metrics
 
@@ -26,13 +26,13 @@ def test_each_run_of_a_pack_has_its_own_outcome_and_text_stays_text(sweep, tmp_p
     sweep.base_dir = tmp_path / "my 'runs' $HOME; 5%"
     bindings = "sweep.alphas = [0.5, 0]", "Agent.penalty_scale = 1e39"
     output = sweep(f"lab.Noted.note = {AWKWARD!r}", *bindings, flags=["--pack", 2], status=1)
-    assert "Running 2 in 1 pack, 1 at a time" in output.err
+    assert "Running 1 at a time" in output.err
     assert sweep.states() == [("finished", 2), ("failed", 0)]
     good, diverged = sweep.status()
     assert "NaN or infinite" in diverged["note"]
     assert f"Finished {good['name']}" in output.err
     logs = [(sweep.base_dir / run["name"] / "train.log").read_text() for run in (good, diverged)]
-    assert f"their output is in {diverged['log']}" in logs[0]
+    assert f"whose output is in {diverged['log']}" in logs[0]
     assert f"{good['name']}: Iteration 1 done" in logs[1]
     assert ast.literal_eval(sweep.settings(good["name"])["lab.Noted.note"]) == AWKWARD
 
@@ -163,9 +163,9 @@ def test_each_shipped_file_runs(sweep, script, breakout, tmp_path, file):
         expected = ["iqn_Breakout_alpha=0_seed=0", "iqn_Breakout_alpha=0.1_seed=0"]
     else:
         short = "Online.replay_frames = 500", "Online.warmup_steps = 10"
-        bindings = "sweep.agents = ['dqn', 'rainbow']", "Environment.max_episode_steps = 30"
+        bindings = "sweep.agents = ['rainbow']", "Environment.max_episode_steps = 30"
         sweep(*bindings, *short, files=[], flags=["--gin_files", file, *shrunk])
-        expected = ["dqn_Breakout_alpha=0_seed=0", "rainbow_Breakout_alpha=0_seed=0"]
+        expected = ["rainbow_Breakout_alpha=0_seed=0"]
     assert [run["name"] for run in sweep.status()] == expected
     losses = [metrics(sweep.base_dir / name)[0]["td_loss"] for name in expected]
     assert min(losses) > 0
@@ -173,7 +173,7 @@ def test_each_shipped_file_runs(sweep, script, breakout, tmp_path, file):
 
 
 def slots(workers=None, packs=100, replay_gb=0):
-    return local.slots(workers, packs, Needs(2, 15 * 10**8, replay_gb * 10**9))
+    return local.slots(workers, packs, Needs(2, 35 * 10**8, 15 * 10**8 + replay_gb * 10**9))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts cores as Linux does")

@@ -3,7 +3,7 @@ import pytest
 from coherl import replay
 from coherl.sweeps import grid, local
 from coherl.sweeps.cells import Cells
-from coherl.sweeps.packs import needs
+from coherl.sweeps.costs import needs
 
 
 def test_only_seeds_and_alphas_share_a_pack_and_packs_are_even(sweep, monkeypatch):
@@ -28,7 +28,7 @@ def test_the_size_must_be_a_whole_number(sweep, value):
 def test_a_pack_needs_memory_for_one_copy_of_the_selected_data(coherl, breakout, tmp_path):
     def needed_bytes(data, percent):
         values = {"Offline.data": str(data), "Offline.percent": percent}
-        return needs(Cells(grid.read(values=values)), 5).host_bytes(has_gpu=True)
+        return needs(Cells(grid.read(values=values)), 5).gpu_host_bytes
 
     half = needed_bytes(breakout, 100) - needed_bytes(breakout, 50)
     assert half == pytest.approx(replay.load(breakout).nbytes / 2, rel=0.1)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from coherl.learners import replays
-from coherl.sweeps import costs, local, status, worker
+from coherl.sweeps import local, status, worker
 from coherl.sweeps.jobs import Job
 
 
@@ -65,7 +65,7 @@ def test_a_waiting_run_does_not_start_on_data_that_was_replaced(
     monkeypatch.setattr(local, "run", run)
     flags = ["--data", tmp_path / "data", "--game", "CartPole-v1", "--steps", 3]
     assert (
-        "have changed since the sweep checked"
+        "has changed since the sweep checked"
         in sweep("sweep.seeds = [0, 1]", flags=flags, status=1).out
     )
     assert sweep.states() == [("finished", 2), ("failed", 0)]
@@ -142,9 +142,8 @@ def test_the_time_left_goes_by_the_measured_rates(tmp_path):
     ]
     assert [each.seconds_left for each in statuses] == [3600, 3600, 0, None]
     assert (
-        costs.time_left(statuses)
-        == "At the measured rates, 5.3 h of training remain: 2.7 h with 2 runs at a time."
+        status.time_left(statuses)
+        == "At the measured rates, 5:20:00 of training remain: 2:40:00 with 2 runs at a time."
     )
-    assert "60 min" in list(status.table(statuses))[1]
-    assert costs.time_left(statuses[2:3]) is costs.time_left(statuses[3:]) is None
-    assert progress([{"updates": 100, "steps_per_second": 4.0}]).iteration_seconds == 25
+    assert "1:00:00" in status.table(statuses)[1]
+    assert status.time_left(statuses[2:3]) is status.time_left(statuses[3:]) is None

@@ -6,20 +6,12 @@ from coherl.commands import flags, trained_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "run", metavar="RUN", help="a run's folder, or a Dopamine run or checkpoint"
-    )
-    parser.add_argument(
-        "--episodes", type=flags.positive, default=10, metavar="N", help="default 10"
-    )
-    parser.add_argument("--seed", type=flags.natural, default=0, metavar="S", help="default 0")
-    parser.add_argument(
-        "--epsilon",
-        type=float,
-        metavar="E",
-        help="the chance of a random action; default the run's",
-    )
-    parser.add_argument("--video", metavar="FILE", help="also record one episode, as .gif or .mp4")
+    add = parser.add_argument
+    add("run", metavar="RUN", help="a run's folder, or a Dopamine run or checkpoint")
+    add("--episodes", type=flags.positive, default=10, metavar="N", help="default 10")
+    add("--seed", type=flags.natural, default=0, metavar="S", help="default 0")
+    add("--epsilon", type=float, metavar="E", help="chance of a random action; default the run's")
+    add("--video", metavar="FILE", help="also record one episode, as .gif or .mp4")
     trained_run.add_arguments(parser)
     flags.add_json(parser)
 

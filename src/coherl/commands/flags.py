@@ -1,6 +1,7 @@
 """Flags and output that several commands share."""
 
 import argparse
+import functools
 import json
 from typing import Any
 
@@ -11,16 +12,16 @@ from coherl.support.messages import log
 def add_settings(parser: argparse.ArgumentParser) -> None:
     agents = ", ".join(presets.NAMES)
     parser.add_argument("--agent", metavar="NAME", help=f"one of {agents}; default iqn")
-    repeated: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
-    parser.add_argument(
-        "--gin_files", metavar="F", help="gin files, by path or shipped name", **repeated
-    )
-    parser.add_argument(
-        "--gin_bindings", metavar="B", help="bindings such as 'Agent.gamma = 0.9'", **repeated
-    )
+    add_gin(parser)
     for name, flag in short_flags.SHORT_FLAGS.items():
         text = f"{flag.help} ({', '.join(flag.binds)})"
         parser.add_argument(f"--{name}", type=flag.kind, metavar=flag.placeholder, help=text)
+
+
+def add_gin(parser: argparse._ActionsContainer) -> None:
+    add = functools.partial(parser.add_argument, action="extend", nargs="+", default=[])
+    add("--gin_files", metavar="F", help="gin files, by path or shipped name")
+    add("--gin_bindings", metavar="B", help="bindings such as 'Agent.gamma = 0.9'")
 
 
 def values(args: argparse.Namespace) -> dict[str, Any]:
@@ -36,12 +37,9 @@ def warn_of_idle(args: argparse.Namespace, names: tuple[str, ...], reason: str) 
 
 
 def add_saved_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--iteration", type=natural, metavar="I", help="a kept iteration; default the newest"
-    )
-    parser.add_argument(
-        "--allow_imports", action="store_true", help="import the modules that the run names"
-    )
+    add = parser.add_argument
+    add("--iteration", type=natural, metavar="I", help="a kept iteration; default the newest")
+    add("--allow_imports", action="store_true", help="import the modules that the run names")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -65,17 +63,12 @@ def _readable(value: Any) -> str:
     return "-" if value is None else str(value)
 
 
-def natural(text: str) -> int:
-    return _whole_number(text, 0)
-
-
-def positive(text: str) -> int:
-    return _whole_number(text, 1)
-
-
 def _whole_number(text: str, minimum: int) -> int:
     if not text.replace("_", "").isdecimal() or int(text) < minimum:
-        raise argparse.ArgumentTypeError(
-            f"expected a whole number of at least {minimum}, not {text!r}"
-        )
+        message = f"expected a whole number of at least {minimum}, not {text!r}"
+        raise argparse.ArgumentTypeError(message)
     return int(text)
+
+
+natural = functools.partial(_whole_number, minimum=0)
+positive = functools.partial(_whole_number, minimum=1)

@@ -9,15 +9,14 @@ import argparse
 import dataclasses
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from coherl.commands import flags
-from coherl.errors import require
+from coherl.errors import UserError
 from coherl.support.messages import log
 
 if TYPE_CHECKING:
     from coherl.sweeps.grid import Grid
-    from coherl.sweeps.launch import Backlog
     from coherl.sweeps.status import Status
 
 # flag: (type, placeholder, help)
@@ -31,96 +30,70 @@ _SLURM_FLAGS: dict[str, tuple[type, str, str]] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--base_dir", required=True, metavar="DIR", help="gets a folder for each run"
-    )
+    add = parser.add_argument
+    add("--base_dir", required=True, metavar="DIR", help="gets a folder for each run")
     flags.add_settings(parser)
-    parser.add_argument(
-        "--allow_imports",
-        action="store_true",
-        help="import the modules that the data names, and the stored runs' copy of yours",
-    )
-    parser.add_argument(
-        "--executor", choices=("local", "slurm"), default="local", help="default local"
-    )
-    parser.add_argument(
-        "--workers",
-        type=flags.positive,
-        metavar="N",
-        help="jobs at a time; locally, one per GPU or core by default",
-    )
-    parser.add_argument(
-        "--pack",
-        type=flags.positive,
-        metavar="N",
-        help="train up to N runs that differ only in seed and alpha in one process (sweep.pack); default 1",
-    )
+    add("--allow_imports", action="store_true", help="import the data's and stored runs' modules")
+    add("--executor", choices=("local", "slurm"), default="local", help="default local")
+    add("--workers", type=flags.positive, metavar="N", help="jobs at once; locally one per device")
+    add("--pack", type=flags.positive, metavar="N", help="most runs in one process (sweep.pack)")
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument(
-        "--dry_run", action="store_true", help="check and list the runs, and write nothing"
-    )
-    mode.add_argument(
-        "--status", action="store_true", help="show the runs in --base_dir, and start none"
-    )
-    parser.add_argument(
-        "--wait",
-        action="store_true",
-        help="stay until no run is queued or running, and submit more as room appears",
-    )
+    mode.add_argument("--dry_run", action="store_true", help="only check and list the runs")
+    mode.add_argument("--status", action="store_true", help="only show the runs in --base_dir")
+    add("--wait", action="store_true", help="stay until no run is queued, running or yet to submit")
     flags.add_json(parser)
-    slurm = parser.add_argument_group("with --executor slurm")
+    add_slurm = parser.add_argument_group("with --executor slurm").add_argument
     for flag, (kind, placeholder, text) in _SLURM_FLAGS.items():
-        slurm.add_argument(
-            f"--{flag}", type=kind, metavar=placeholder, help=f"{text} (Slurm.{flag})"
-        )
+        add_slurm(f"--{flag}", type=kind, metavar=placeholder, help=f"{text} (Slurm.{flag})")
 
 
 def run(args: argparse.Namespace) -> int:
-    from coherl.sweeps import costs, status, waiting
+    from coherl.sweeps import squeue, status
 
     base_dir = Path(args.base_dir).expanduser().absolute()
     if args.dry_run:
         return _dry_run(args, base_dir)
-    if args.status:
-        narrowing = ("agent", "game", "alpha", "seed", "iterations")
-        flags.warn_of_idle(args, narrowing, "--status shows every run, as it was last started")
     if args.wait:
-        statuses, backlog = waiting.patiently(lambda: _begin(args, base_dir))
-        statuses = waiting.wait(statuses, backlog)
+        statuses = status.wait(*squeue.patiently(lambda: _begin(args, base_dir)))
     else:
         statuses, _ = _begin(args, base_dir)
 
     if args.json:
         runs = [each.as_json() for each in statuses]
-        print(json.dumps({"runs": runs, "seconds_left": costs.seconds_left(statuses)}))
+        print(json.dumps({"runs": runs, "seconds_left": status.seconds_left(statuses)}))
     else:
         table = status.table(statuses) if args.status else ()
         print(*table, *status.failures(statuses), status.count(statuses), sep="\n", flush=True)
-        if args.status and (time_left := costs.time_left(statuses)):
+        if args.status and (time_left := status.time_left(statuses)):
             log.info(time_left)
     only_looked = args.status and not args.wait
     return 0 if only_looked or not any(each.is_due for each in statuses) else 1
 
 
 def _dry_run(args: argparse.Namespace, base_dir: Path) -> int:
-    from coherl.sweeps import launch, status
+    from coherl.sweeps import costs, launch, plan, status
 
-    statuses, disk = launch.dry_run(_grid(args), base_dir)
+    cells = launch.check(_grid(args), base_dir, allow_no_data=True)
+    if cells.lacks_data:
+        log.info("No data was checked. To run this sweep, add --data with a dataset for each game.")
+    statuses = plan.place(cells, base_dir)
+    disk_bytes, disk_in_words = costs.disk(cells.cells)
     if args.json:
-        runs = [each.as_json() for each in statuses]
-        print(json.dumps({"runs": runs, "disk_bytes": disk.total_bytes}))
+        print(json.dumps({"runs": [run.as_json() for run in statuses], "disk_bytes": disk_bytes}))
     else:
         lines = [f"{run.job.path.name}  {run.state}".removesuffix("  waiting") for run in statuses]
         print(*lines, status.count(statuses), sep="\n", flush=True)
-        log.info(str(disk))
+        log.info(disk_in_words)
     return 0
 
 
-def _begin(args: argparse.Namespace, base_dir: Path) -> tuple[list["Status"], "Backlog | None"]:
-    """Where the runs stand once they are started, and those for which Slurm had no room."""
+def _begin(args: argparse.Namespace, base_dir: Path) -> tuple[list["Status"], Any]:
+    """Where the runs stand once they are started, and how to submit those for which Slurm had no room."""
     from coherl.sweeps import status
 
     if args.status:
+        narrowing = ("agent", "game", "alpha", "seed", "iterations")
+        flags.warn_of_idle(args, narrowing, "--status shows every run, as it was last started")
         return status.of_folder(base_dir), None
 
     from coherl.sweeps import launch
@@ -139,9 +112,8 @@ def _grid(args: argparse.Namespace) -> "Grid":
     from coherl.sweeps import grid
 
     given = {flag: getattr(args, flag) for flag in _SLURM_FLAGS if getattr(args, flag) is not None}
-    require(
-        args.executor == "slurm" or not given, f"--{next(iter(given), '')} needs --executor slurm."
-    )
+    if given and args.executor != "slurm":
+        raise UserError(f"--{next(iter(given))} needs --executor slurm.")
     values = flags.values(args) | {f"Slurm.{flag}": value for flag, value in given.items()}
     if args.pack:
         values["sweep.pack"] = args.pack

@@ -13,11 +13,8 @@ from coherl.commands import flags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--base_dir", required=True, metavar="RUN", help="the run's folder")
     flags.add_settings(parser)
-    parser.add_argument(
-        "--allow_imports",
-        action="store_true",
-        help="import the modules that the data names, or with --base_dir alone, the run",
-    )
+    text = "import the modules that the data names, or with --base_dir alone, the run"
+    parser.add_argument("--allow_imports", action="store_true", help=text)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from coherl.commands import flags
 
@@ -14,14 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_saved_run(parser)
     parser.add_argument("--rom", metavar="PATH", help="play this ROM, or the game's in this folder")
     group = parser.add_argument_group("for Dopamine's checkpoints, which hold no settings")
-    group.add_argument(
-        "--game", metavar="G", help="default the one that the data or the path names"
-    )
-    repeated: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
-    group.add_argument(
-        "--gin_files", metavar="F", help="the gin files that it was trained with", **repeated
-    )
-    group.add_argument("--gin_bindings", metavar="B", help="and the bindings", **repeated)
+    group.add_argument("--game", metavar="G", help="default the one that the data or path names")
+    flags.add_gin(group)
 
 
 def open_run(

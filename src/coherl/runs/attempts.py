@@ -48,18 +48,13 @@ def notices(before: Start, now: Start) -> Iterator[str]:
 def changes_in_mid_run(record: dict[str, Any]) -> Iterator[str]:
     """Those that a reader of the run's curves must know of."""
     for before, now in itertools.pairwise(record["attempts"]):
-        if edited := _edited_modules(before, now):
+        old, new = before["module_sha256"], now["module_sha256"]
+        if edited := sorted(name for name in old.keys() & new.keys() if old[name] != new[name]):
             yield f"{', '.join(edited)} edited before iteration {now['first_iteration']}"
         if scoring := _changed_evaluation(now):
             yield f"{', '.join(scoring)} changed at iteration {now['first_iteration']}"
 
 
-def _edited_modules(before: Start, now: Start) -> list[str]:
-    old, new = before["module_sha256"], now["module_sha256"]
-    return sorted(name for name in old.keys() & new.keys() if old[name] != new[name])
-
-
 def _changed_evaluation(start: Start) -> dict[str, str]:
-    return {
-        name: how for name, how in start["changed_settings"].items() if name in identity.EVALUATION
-    }
+    changes = start["changed_settings"]
+    return {name: how for name, how in changes.items() if name in identity.EVALUATION}

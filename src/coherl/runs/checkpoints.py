@@ -75,9 +75,8 @@ def finish(draft: Path, arrays: dict[str, Any], notes: dict[str, Any]) -> None:
 
 def kept(root: Path) -> list[Path]:
     """The checkpoints under `root`, oldest first."""
-    return sorted(
-        (path for path in root.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name)
-    )
+    numbered = [path for path in root.glob("*") if path.name.isdecimal()]
+    return sorted(numbered, key=lambda path: int(path.name))
 
 
 def read(path: Path, run_id: str | None, *, arrays_only: bool = False) -> Checkpoint:
@@ -86,21 +85,15 @@ def read(path: Path, run_id: str | None, *, arrays_only: bool = False) -> Checkp
     try:
         checksums = manifest["crc32"]
         for name in {_NOTES, _ARRAYS, *(() if arrays_only else checksums)}:
-            require(
-                files.crc32(path / name) == checksums[name],
-                f"{path / name} is damaged: its checksum is wrong.",
-            )
+            if files.crc32(path / name) != checksums[name]:
+                raise UserError(f"{path / name} is damaged: its checksum is wrong.")
     except (OSError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error!r}).") from error
     notes = json.loads((path / _NOTES).read_bytes())
     notes = upgrade.CHECKPOINT.migrated(notes, manifest["format_version"], path)
     if notes["run_id"] != run_id:
-        raise OtherRunError(
-            f"{path} belongs to another run than the run.json beside it. Move one of them away."
-        )
-    return Checkpoint(
-        path, notes, has_replay=any(name.startswith(f"{REPLAY}/") for name in checksums)
-    )
+        raise OtherRunError(f"{path} is from another run than its run.json. Move one of them away.")
+    return Checkpoint(path, notes, has_replay=any(map(_is_of_replay, checksums)))
 
 
 def newest(root: Path, run_id: str | None, *, arrays_only: bool = False) -> Checkpoint | None:
@@ -113,10 +106,7 @@ def newest(root: Path, run_id: str | None, *, arrays_only: bool = False) -> Chec
             raise
         except UserError as error:
             log.warning(f"{error} Falling back to the checkpoint before it.")
-    require(
-        not paths,
-        f"Every checkpoint in {root} is damaged. Restore one from a copy, or start a new run.",
-    )
+    require(not paths, f"Every checkpoint in {root} is damaged. Restore one, or start a new run.")
     return None
 
 
@@ -139,12 +129,14 @@ def drop_replays(root: Path) -> None:
     for path in kept(root):
         if (path / REPLAY).exists():
             manifest = _manifest(path)
-            rest = {
-                n: crc for n, crc in manifest["crc32"].items() if not n.startswith(f"{REPLAY}/")
-            }
+            rest = {name: crc for name, crc in manifest["crc32"].items() if not _is_of_replay(name)}
             # The manifest goes first, so that a crash in between leaves the checkpoint whole.
             files.write_json(path / _MANIFEST, manifest | {"crc32": rest})
             shutil.rmtree(path / REPLAY)
+
+
+def _is_of_replay(name: str) -> bool:
+    return name.startswith(f"{REPLAY}/")
 
 
 def _manifest(path: Path) -> dict[str, Any]:

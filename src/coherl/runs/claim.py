@@ -34,11 +34,8 @@ class Claim:
             return False
 
     def require_held(self) -> None:
-        require(
-            self.is_held(),
-            f"{self.folder.path} was deleted, moved or taken over while this process trained in it. The process has "
-            "stopped, and has written nothing more there.",
-        )
+        if not self.is_held():
+            raise UserError(f"{self.folder.path} was deleted, moved or taken over in mid-run.")
 
     def has_lock(self) -> bool:
         return self._lock.is_in_place()

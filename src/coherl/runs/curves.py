@@ -4,12 +4,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-_VERSION = "brain.Event:2"
+_HEADER = {"file_version": "brain.Event:2"}  # the fields of a file's first event
 
 
 def write(path: Path, history: list[dict[str, Any]]) -> None:
     """A running TensorBoard keeps its file open, so it sees only what is appended in place."""
-    events = _header()
+    events = _event(**_HEADER)
     for line in history:
         values = {name: line[name] for name in line if name not in ("iteration", "unix_time")}
         events += _point(line["iteration"], line["unix_time"], values)
@@ -22,7 +22,7 @@ def write(path: Path, history: list[dict[str, Any]]) -> None:
 def begin(path: Path) -> None:
     """Starts a file for `append`, in place of any that an interrupted iteration left."""
     path.parent.mkdir(exist_ok=True)
-    path.write_bytes(_header())
+    path.write_bytes(_event(**_HEADER))
 
 
 def append(path: Path, step: int, values: dict[str, Any]) -> None:
@@ -30,27 +30,19 @@ def append(path: Path, step: int, values: dict[str, Any]) -> None:
         file.write(_point(step, time.time(), values))
 
 
-def _header() -> bytes:
-    from tensorboardX.proto.event_pb2 import Event
-
-    return _framed(Event(file_version=_VERSION))
-
-
 def _point(step: int, wall_time: float, values: dict[str, Any]) -> bytes:
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.proto.summary_pb2 import Summary
-
     numbers = [
-        Summary.Value(tag=name, simple_value=value)
+        {"tag": name, "simple_value": value}
         for name, value in values.items()
         if isinstance(value, int | float)
     ]
-    return _framed(Event(step=step, wall_time=wall_time, summary=Summary(value=numbers)))
+    return _event(step=step, wall_time=wall_time, summary={"value": numbers})
 
 
-def _framed(event: Any) -> bytes:
+def _event(**fields: Any) -> bytes:
+    from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import masked_crc32c
 
-    payload = event.SerializeToString()
+    payload = Event(**fields).SerializeToString()
     parts = (len(payload).to_bytes(8, "little"), payload)
     return b"".join(part + masked_crc32c(part).to_bytes(4, "little") for part in parts)

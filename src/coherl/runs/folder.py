@@ -1,6 +1,7 @@
 """The layout of a run's folder, with its one reader and one writer. See docs/runs.md."""
 
 import contextlib
+import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,81 +20,50 @@ _RECORD_TYPES: dict[str, Any] = {
 Metrics = dict[str, Any]  # one iteration's line of metrics.jsonl
 
 
+def child(name: str) -> functools.cached_property[Path]:
+    """A folder's attribute for the path of this name in it."""
+    return functools.cached_property(lambda folder: folder.path / name)
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
 
-    @property
-    def config_path(self) -> Path:
-        return self.path / "config.gin"
-
-    @property
-    def record_path(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def metrics_path(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def weights(self) -> Path:
-        return self.path / "weights"
-
-    @property
-    def probe_states(self) -> Path:
-        return self.path / "probe_states"
-
-    @property
-    def experience(self) -> Path:
-        return self.path / "experience"
-
-    @property
-    def saved_code(self) -> Path:
-        """A copy of the user's modules."""
-        return self.path / "saved_code"
+    config_path = child("config.gin")
+    record_path = child("run.json")
+    metrics_path = child("metrics.jsonl")
+    job_path = child("job.json")  # written by a sweep, before the run starts
+    checkpoints = child("checkpoints")
+    weights = child("weights")
+    probe_states = child("probe_states")
+    experience = child("experience")
+    saved_code = child("saved_code")  # a copy of the user's modules
 
     def live_events(self, iteration: int) -> Path:
         """TensorBoard's file for the values within one iteration."""
         return self.path / "live" / f"events.out.tfevents.{iteration:06d}"
-
-    @property
-    def job_path(self) -> Path:
-        """Written by a sweep, before the run starts."""
-        return self.path / "job.json"
 
     def is_run(self) -> bool:
         return self.record_path.is_file()
 
     def record(self) -> dict[str, Any]:
         """The content of run.json."""
-        require(
-            self.is_run(),
-            f"{self.path} is not a run: it has no run.json. Name the --base_dir of a run.",
-        )
+        require(self.is_run(), f"{self.path} is not a run: it has no run.json.")
         record = upgrade.RUN.read(self.record_path)
-        require(
-            identity.is_sound(record.get("settings")),
-            f"{self.record_path} is damaged: it has no settings. Restore it from a copy.",
-        )
+        if not identity.is_sound(record.get("settings")):
+            raise self._damage("settings")
         return record
 
     def whole_record(self) -> dict[str, Any]:
         """As `record`, with all that resuming or scoring the run needs."""
         record = self.record()
-        damaged = [
-            name
-            for name, kind in _RECORD_TYPES.items()
-            if not isinstance(record.get(name, ...), kind)
-        ]
-        require(
-            not damaged,
-            f"{self.record_path} is damaged (at {', '.join(damaged)}). Restore it from a copy.",
-        )
+        for name, kind in _RECORD_TYPES.items():
+            if not isinstance(record.get(name, ...), kind):
+                raise self._damage(name)
         return record
+
+    def _damage(self, name: str) -> UserError:
+        return UserError(f"{self.record_path} is damaged (at {name}). Restore it from a copy.")
 
     def metrics(self) -> list[Metrics]:
         """A line for each iteration. One that is repeated exactly counts once."""
@@ -108,13 +78,10 @@ class RunFolder:
                 if not isinstance(line, dict) or type(line.get("iteration")) is not int:
                     raise ValueError(f"line {number} names no iteration")
                 if by_iteration.setdefault(line["iteration"], line) != line:
-                    raise ValueError(
-                        f"line {number} gives iteration {line['iteration']} again, with other values"
-                    )
+                    raise ValueError(f"line {number} repeats an iteration, with other values")
         except ValueError as error:
-            raise UserError(
-                f"{self.metrics_path} is damaged ({error}). Resuming the run rewrites it."
-            ) from error
+            message = f"{self.metrics_path} is damaged ({error}). Resuming the run rewrites it."
+            raise UserError(message) from error
         return list(by_iteration.values())
 
     def recent_metrics(self, count: int) -> tuple[int, list[Metrics]]:
@@ -125,10 +92,8 @@ class RunFolder:
             with contextlib.suppress(ValueError):
                 return len(texts), [json.loads(text) for text in texts[-count:]]
         lines = self.metrics()
-        is_whole = [line["iteration"] for line in lines] == list(range(len(lines)))
-        require(
-            is_whole, f"{self.metrics_path} lacks some iterations. Resuming the run rewrites it."
-        )
+        if [line["iteration"] for line in lines] != list(range(len(lines))):
+            raise UserError(f"{self.metrics_path} lacks some iterations.")
         return len(lines), lines[-count:]
 
     def write_start(self, config_text: str, record: dict[str, Any]) -> None:
@@ -137,7 +102,6 @@ class RunFolder:
 
     def write_metrics(self, history: list[Metrics]) -> None:
         """Writes the metrics and curves of the whole history, so that no crash can tear, lose or repeat a line."""
-        files.write_atomic(
-            self.metrics_path, "".join(json.dumps(line, allow_nan=False) + "\n" for line in history)
-        )
+        lines = [json.dumps(line, allow_nan=False) + "\n" for line in history]
+        files.write_atomic(self.metrics_path, "".join(lines))
         curves.write(self.path / "events.out.tfevents.coherl", history)

@@ -40,10 +40,7 @@ _BLOCK_BYTES, _HEADER, _WHOLE, _LAST = 32_768, struct.Struct("<IHB"), 1, 4
 
 
 def require_client() -> None:
-    require(
-        importlib.util.find_spec("wandb"),
-        "--wandb needs the client of Weights & Biases: pip install 'coherl[wandb]'.",
-    )
+    require(importlib.util.find_spec("wandb"), "--wandb needs: pip install 'coherl[wandb]'.")
 
 
 @contextlib.contextmanager
@@ -70,9 +67,8 @@ def connected(
         raise UserError(
             f"Weights & Biases refused the run ({error}). Run `wandb login`, or set WANDB_MODE=offline."
         ) from error
-    remote.config.update(
-        {setting: _shown(text) for setting, text in bindings.items()}, allow_val_change=True
-    )
+    shown = {setting: _shown(text) for setting, text in bindings.items()}
+    remote.config.update(shown, allow_val_change=True)
     # Offline, no server tells which step comes next.
     sent = _logged(folder, remote.project, remote.id) if remote.offline else remote.step
 
@@ -89,24 +85,24 @@ def connected(
 
 def _shown(text: str) -> Any:
     """A setting's value. Numbers stay numbers, so that they can be sorted and plotted. Parts stay as gin text."""
-    value = _without_folders(from_text(text))
+    value = without_folders(from_text(text))
     return value if isinstance(value, int | float | str | None) else to_text(value)
 
 
-def _without_folders(value: Any) -> Any:
+def without_folders(value: Any) -> Any:
     """An absolute path becomes its last name, and a hash that keeps two datasets of one name apart.
 
-    >>> _without_folders(("/home/ann/my data/Pong", "MinAtar/Breakout-v1"))
+    >>> without_folders(("/home/ann/my data/Pong", "MinAtar/Breakout-v1"))
     ('Pong#642b3a', 'MinAtar/Breakout-v1')
     """
 
     def shortened(path: re.Match[str]) -> str:
         return f"{PurePath(path[0]).name}#{hashlib.sha256(ascii(path[0]).encode()).hexdigest()[:6]}"
 
-    if isinstance(value, tuple):
-        return tuple(map(_without_folders, value))
+    if isinstance(value, tuple | list):
+        return type(value)(map(without_folders, value))
     if isinstance(value, dict):
-        return dict(map(_without_folders, value.items()))
+        return dict(map(without_folders, value.items()))
     if isinstance(value, Unreadable):
         value = value.text
     return _PATH.sub(shortened, value) if isinstance(value, str) else value

@@ -1,82 +1,97 @@
-"""What a sweep will cost: the disk that its runs will fill, and the time that they still need."""
+"""Estimates of the cores and memory that a sweep's processes need, and of the disk that its runs fill."""
 
 import functools
-import statistics
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
 
 from tqdm import tqdm
 
+from coherl.agents.core import num_weights
 from coherl.batch import Spec
-from coherl.data import tiles
-from coherl.sweeps.status import Status, duration
+from coherl.data import selection, tiles
+from coherl.data.formats.native import Native
+from coherl.data.formats.source import Source
+from coherl.learners import replays
+from coherl.replay import ring
+from coherl.sweeps.cells import Cell, Cells
+from coherl.sweeps.resources import Needs
+from coherl.training import probing
 
-if TYPE_CHECKING:  # they load JAX, which --status does without
-    from coherl.agents import Agent
-    from coherl.sweeps.cells import Cell
+# Allowances of host memory.
+_PROCESS_BYTES = 1_200_000_000  # Python, JAX, the compiler, and compressing frames
+_CUDA_BYTES = 2_000_000_000  # its libraries
+_RUN_BYTES = 400_000_000  # weights, emulators, and the batches of evaluation and the probe
+_ENV_BYTES = 6_000_000  # an emulator, and its part of a rollout
+_ENVS_PER_CORE = 8
 
+# Allowances of disk.
 _ATARI_FRAME_BYTES = 600  # compressed: 230 to 1,150 in random play, by game
 _ROW_BYTES = 9  # an action, a reward and flags
 _PRIORITY_BYTES = 4
 _METRICS_LINE_BYTES = 1400
 _MAX_ACTIONS = 18
 
-
-class Disk(NamedTuple):
-    total_bytes: int
-    replay_bytes: int  # the part that `Run.keep_final_replay = False` would free
-
-    def __str__(self) -> str:
-        total, replays = (tqdm.format_sizeof(size, "B") for size in self)
-        line = f"The finished sweep will take about {total} of disk."
-        if self.replay_bytes > self.total_bytes / 4:
-            line += (
-                f" Replays are {replays} of that. Run.keep_final_replay = False drops each when "
-                "its run ends, and the run can then not be given more iterations."
-            )
-        return line
+_num_weights = functools.cache(num_weights)
 
 
-def disk(cells: Sequence["Cell"]) -> Disk:
-    """Once every run has finished. A run under way holds one checkpoint more."""
-    each = [_disk_of(cell) for cell in cells]
-    return Disk(sum(one.total_bytes for one in each), sum(one.replay_bytes for one in each))
+def needs(cells: Cells, runs: int) -> Needs:
+    """Of the most demanding pack of so many runs. One core drives the updates, and the others the emulators."""
+    probe_bytes = max(map(_probe_bytes, cells.cells))
+    data_bytes, replay_bytes, most_envs = 0, 0, 1
+    kinds = {(c.config.settings.offline, c.config.settings.online, c.spec) for c in cells.cells}
+    for offline, online, spec in kinds:
+        most_envs = max(most_envs, 1 if offline.data else online.num_envs)
+        if offline.data:
+            source = cells.datasets.open(offline.data)
+            data_bytes = max(data_bytes, _data_bytes(source, offline.percent))
+        elif not online.rollouts:
+            ring_bytes = ring.bytes_needed(replays.size_of_ring(online, spec), spec)
+            replay_bytes = max(replay_bytes, ring_bytes)
+    run_bytes = _RUN_BYTES + most_envs * _ENV_BYTES + probe_bytes
+    fixed_bytes = _PROCESS_BYTES + data_bytes + runs * run_bytes
+    cores = 1 + runs * -(-most_envs // _ENVS_PER_CORE)
+    return Needs(cores, fixed_bytes + _CUDA_BYTES, fixed_bytes + runs * replay_bytes)
 
 
-def seconds_left(statuses: Sequence[Status]) -> float | None:
-    """For all runs, one after the other. One that has no rate yet is taken to be as fast as the median run."""
-    measured = [seconds for each in statuses if (seconds := each.progress.iteration_seconds)]
-    if not measured:
-        return None
-    usual = statistics.median(measured)
-    return sum(status.seconds_left or status.iterations_left * usual for status in statuses)
+def _data_bytes(source: Source, percent: float) -> int:
+    """By its size on disk, since counting frames may read all of it. Data that does not fit is streamed."""
+    converted = selection.already_applied(source)
+    share = min(percent / (converted.percent if converted else 100), 1)
+    if isinstance(source, Native):
+        return round(share * source.stored.frames.nbytes)
+    return round(share * sum(file.stat().st_size for file in source.files))
 
 
-def time_left(statuses: Sequence[Status]) -> str | None:
-    seconds = seconds_left(statuses)
-    if not seconds:
-        return None
-    line = f"At the measured rates, {duration(seconds)} of training remain"
-    running = [status for status in statuses if status.state == "running"]
-    if len(running) < 2:
-        return f"{line}."
-    longest = max(status.seconds_left or 0 for status in running)
-    return f"{line}: {duration(max(seconds / len(running), longest))} with {len(running):,} runs at a time."
+def _probe_bytes(cell: Cell) -> int:
+    """The features in float32, and a few square matrices in float64."""
+    settings = cell.config.settings
+    states = settings.probe.states
+    units = probing.most_units(settings.agent, cell.spec, settings.probe) if states else 0
+    return 4 * states * units + 4 * 8 * units**2
 
 
-def _disk_of(cell: "Cell") -> Disk:
+def disk(cells: Sequence[Cell]) -> tuple[int, str]:
+    """In bytes and in words, once every run has finished. A run under way holds one checkpoint more."""
+    rest, replay = map(sum, zip(*map(_disk_bytes, cells), strict=True))
+    line = f"The finished sweep will take about {tqdm.format_sizeof(rest + replay, 'B')} of disk."
+    if replay > rest / 3:
+        line += f" Run.keep_final_replay = False drops {tqdm.format_sizeof(replay, 'B')} of that."
+    return rest + replay, line
+
+
+def _disk_bytes(cell: Cell) -> tuple[int, int]:
+    """Of all but the replays, and of those."""
     settings, spec = cell.config.settings, cell.spec
     run, online = settings.run, settings.online
     is_atari = tiles.suits(spec)
     # Tracing a network for each number of actions would take seconds, for under 1% of its size.
-    weights_bytes = _weights_bytes(settings.agent, Spec(_MAX_ACTIONS) if is_atari else spec)
+    weights_bytes = 4 * _num_weights(settings.agent, Spec(_MAX_ACTIONS) if is_atari else spec)
     kept = min(run.keep_checkpoints, run.iterations)
     total = kept * 4 * weights_bytes  # with the target and the optimizer's two moments
     total += (kept + 2) * run.iterations * _METRICS_LINE_BYTES
     if run.keep_weights_every:
         total += run.iterations // run.keep_weights_every * weights_bytes
     if cell.is_offline:
-        return Disk(total, 0)
+        return total, 0
 
     row_bytes = _ROW_BYTES + (_ATARI_FRAME_BYTES if is_atari else spec.frame_bytes)
     steps = run.iterations * online.iteration_steps
@@ -87,11 +102,4 @@ def _disk_of(cell: "Cell") -> Disk:
     replay_bytes = 0 if online.rollouts else kept * min(online.replay_frames, steps) * row_bytes
     if online.prioritized:
         replay_bytes += kept * online.replay_frames * _PRIORITY_BYTES
-    return Disk(total + replay_bytes, replay_bytes) if run.keep_final_replay else Disk(total, 0)
-
-
-@functools.cache
-def _weights_bytes(agent: "Agent", spec: Spec) -> int:
-    from coherl.agents.core import num_weights
-
-    return 4 * num_weights(agent, spec)
+    return total, replay_bytes if run.keep_final_replay else 0

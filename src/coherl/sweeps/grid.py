@@ -10,10 +10,11 @@ from typing import Any
 from coherl import config
 from coherl.config.parts import BUILT_IN, is_users
 from coherl.dopamine import translation
-from coherl.errors import UserError, require, suggest
+from coherl.errors import UserError, require
 from coherl.gin_text import macros, syntax
 from coherl.gin_text.syntax import Binding, Import, Statement
 from coherl.support.messages import log
+from coherl.sweeps.resources import Slurm
 
 MAX_RUNS = 20_000
 AGENT, GAME, ALPHA, SEED = "sweep.agents", "Environment.game", "Run.alpha", "Run.seed"
@@ -32,7 +33,7 @@ Point = dict[str, Binding]  # one value of each axis, by the name of its setting
 class Grid:
     axes: dict[str, list[Binding]]  # by the name of their setting, or of their macro
     shared: list[Statement]
-    slurm: list[Binding]
+    slurm: Slurm
     # Each applies on top of every point of the axes; a single empty one if none are given.
     arms: list[Point]
     pack_runs: int = 1  # the most that train in one process
@@ -41,11 +42,8 @@ class Grid:
     @property
     def swept(self) -> dict[str, Binding]:
         """One of the bindings of each setting that an axis or an arm sets."""
-        return {
-            name: binding
-            for point in (*self.arms, next(self.points()))
-            for name, binding in point.items()
-        }
+        points = (*self.arms, next(self.points()))
+        return {name: binding for point in points for name, binding in point.items()}
 
     @property
     def further_axes(self) -> list[str]:
@@ -68,11 +66,7 @@ def read(
     """As `config.read`, but each run gets its agent's preset later."""
     given = syntax.read(files, bindings)
     given += [Binding.of(name, value, syntax.FLAGS) for name, value in (values or {}).items()]
-    swept = [
-        s
-        for s in given
-        if isinstance(s, Binding) and (s.selector, s.parameter) == ("sweep", "agents")
-    ]
+    swept = [s for s in given if isinstance(s, Binding) and s.name == AGENT]
     agents = [agent]
     if swept and agent is None:
         agents = [each.value for each in _axis(swept[-1], macros.definitions(given))]
@@ -92,74 +86,47 @@ def read(
 
 def _split(statements: list[Statement], agent: str | None) -> Grid:
     """As everywhere in gin, the later statement wins: a plain binding after an axis narrows it to one value."""
-    modules = {
-        statement.bound_to
-        for statement in statements
-        if isinstance(statement, Import) and is_users(statement)
-    }
+    modules = {s.bound_to for s in statements if isinstance(s, Import) and is_users(s)}
     defined = macros.definitions(statements)
     axes: dict[str, list[Binding]] = {}
     shared: list[Statement] = []
-    slurm: list[Binding] = []
-    taken: list[Binding] = []
     arms: list[Point] = [{}]
-    pack_runs = 1
+    slurm, pack_runs = Slurm(), 1
     for statement in statements:
         if isinstance(statement, Import):
             shared.append(statement)
         elif statement.selector == "Slurm":
-            slurm.append(_expanded(statement, defined))
-            taken.append(statement)
-        elif _name(statement, modules) == _ARMS:
+            slurm = slurm.with_binding(_expanded(statement, defined))
+        elif (name := _name(statement, modules)) == _ARMS:
             arms = _arms(statement, defined, modules)
-            taken.append(statement)
-        elif any(_name(statement, modules) in arm for arm in arms):
-            raise UserError(
-                f"In {statement.where}: {statement.name} comes after {_ARMS}, which sets it.\n"
-                f"Put it before them as the default, or bind {_ARMS} again to run other arms."
-            )
-        elif (statement.selector, statement.parameter) == ("sweep", "pack"):
-            pack_runs = macros.expand(statement.value, defined, statement.where)
-            require(
-                type(pack_runs) is int and pack_runs >= 1,
-                f"In {statement.where}: sweep.pack must be a whole number of at least 1, not {pack_runs!r}.",
-            )
-            taken.append(statement)
+        elif any(name in arm for arm in arms):
+            raise UserError(f"In {statement.where}: {name} comes after {_ARMS}, which sets it.")
+        elif name == "sweep.pack":
+            pack_runs = _expanded(statement, defined).value
         elif statement.selector.partition(".")[0] == "sweep":
             axis = _axis(statement, defined)
             axes[_name(axis[0], modules)] = axis
-            taken.append(statement)
-        elif (name := _name(statement, modules)) in axes and statement.value != macros.REQUIRED:
-            if len(axes[name]) > 1 and statement.where != syntax.FLAGS:
-                log.info(
-                    f"In {statement.where}: {name} comes after its axis, and narrows it to one value."
-                )
+        elif name in axes and statement.value != macros.REQUIRED:
             axes[name] = [_expanded(statement, defined)]
-            taken.append(statement)
         else:
             shared.append(statement)
+    require(type(pack_runs) is int and pack_runs > 0, "sweep.pack must be a whole number above 0.")
     if agent is not None:
         axes[AGENT] = [Binding("sweep", "agents", agent, syntax.FLAGS)]
 
-    needed = macros.used_by(
-        [s.value for s in shared if isinstance(s, Binding) and s.parameter], defined
-    )
+    settings = [s for s in shared if isinstance(s, Binding) and s.parameter]
+    needed = macros.used_by([binding.value for binding in settings], defined)
     for name, (first, *_) in axes.items():
         if not first.parameter and name not in needed:
-            hint = suggest(
-                f"{name}s", (axis.removeprefix("sweep.") for axis in (*_NAMED_AXES, _ARMS))
-            )
             raise UserError(
-                f"In {first.where}: sweep.{name} is not an axis.{hint}\nThere are {', '.join(_NAMED_AXES)}, and "
-                "any setting by its full name, such as sweep.Adam.learning_rate."
+                f"In {first.where}: sweep.{name} is not an axis. There are {', '.join(_NAMED_AXES)}, "
+                f"{_ARMS}, and any setting by its full name, such as sweep.Adam.learning_rate."
             )
     runs = len(arms) * math.prod(map(len, axes.values()))
-    require(
-        runs <= MAX_RUNS,
-        f"The grid has {runs:,} runs, and a sweep is limited to {MAX_RUNS:,}. Shorten an axis.",
-    )
+    require(runs <= MAX_RUNS, f"The grid has {runs:,} runs. A sweep is limited to {MAX_RUNS:,}.")
     # Left in, a macro that served only an axis would be refused as unused.
-    spent = macros.used_by([binding.value for binding in taken], defined) - needed
+    taken = [s.value for s in statements if isinstance(s, Binding) and s not in shared]
+    spent = macros.used_by(taken, defined) - needed
     shared = [s for s in shared if isinstance(s, Import) or s.parameter or s.selector not in spent]
     return Grid(axes, shared, slurm, arms, pack_runs)
 
@@ -171,45 +138,32 @@ def _expanded(binding: Binding, defined: macros.Definitions) -> Binding:
 def _axis(statement: Binding, defined: macros.Definitions) -> list[Binding]:
     written, where = f"{statement.selector}.{statement.parameter}".rstrip("."), statement.where
     values = macros.expand(statement.value, defined, where)
-    example = "[0, 1, 2]" if written == "sweep.seeds" else "[first, second]"
-    require(
-        isinstance(values, tuple) and values,
-        f"In {where}: {written} must be a list with at least one value, such as {example}.",
-    )
-    if written == AGENT:
-        require(
-            all(isinstance(value, str) for value in values),
-            f"In {where}: {AGENT} takes quoted names.",
-        )
-    selector, _, parameter = _NAMED_AXES.get(written, written.removeprefix("sweep.")).rpartition(
-        "."
-    )
-    if not selector:  # a macro
-        selector, parameter = parameter, ""
-    return [Binding(selector, parameter, value, where) for value in values]
+    if not (isinstance(values, tuple) and values):
+        raise UserError(f"In {where}: {written} must be a list with at least one value.")
+    if written == AGENT and not all(isinstance(value, str) for value in values):
+        raise UserError(f"In {where}: {AGENT} takes quoted names.")
+    name = _NAMED_AXES.get(written, written.removeprefix("sweep."))
+    if "." not in name:  # a macro
+        return [Binding(name, "", value, where) for value in values]
+    return [Binding.of(name, value, where) for value in values]
 
 
 def _arms(statement: Binding, defined: macros.Definitions, modules: set[str]) -> list[Point]:
     arms, where = macros.expand(statement.value, defined, statement.where), statement.where
     require(
-        isinstance(arms, tuple)
-        and arms
-        and all(
-            isinstance(arm, dict) and all(isinstance(name, str) and "." in name for name in arm)
-            for arm in arms
-        ),
-        f"In {where}: {_ARMS} must be a list of dicts from settings to values, such as "
-        "[{'Run.alpha': 0}, {'Run.alpha': 0.1, 'Agent.regularizer': @Leverage()}].",
+        isinstance(arms, tuple) and arms and all(map(_is_arm, arms)),
+        f"In {where}: {_ARMS} must be a list of dicts such as {{'Run.alpha': 0.1}}.",
     )
     bindings = ([Binding.of(name, value, where) for name, value in arm.items()] for arm in arms)
     points = [{_name(binding, modules): binding for binding in arm} for arm in bindings]
-    for name in (name for point in points for name in point):
-        is_axis = name == GAME or name.startswith("sweep.")
-        require(
-            not is_axis,
-            f"In {where}: an arm cannot set {name}. Use an axis, such as sweep.games, beside the arms.",
-        )
+    for name in itertools.chain(*points):
+        if name == GAME or name.startswith("sweep."):
+            raise UserError(f"In {where}: an arm cannot set {name}. Use an axis beside the arms.")
     return points
+
+
+def _is_arm(arm: Any) -> bool:
+    return isinstance(arm, dict) and all(isinstance(name, str) and "." in name for name in arm)
 
 
 def _name(binding: Binding, modules: set[str]) -> str:

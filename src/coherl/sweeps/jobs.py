@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from coherl import upgrade
 from coherl.errors import UserError
-from coherl.gin_text.syntax import from_text
 from coherl.runs import identity
-from coherl.runs.folder import Metrics, RunFolder
+from coherl.runs.folder import RunFolder, child
 from coherl.support import files, locks
 
 _RECENT_LINES = 6  # of the metrics, which give a run's rate
@@ -50,36 +49,30 @@ class Progress(NamedTuple):
     is_damaged: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
-    path: Path  # the run's folder
+class Job(RunFolder):
+    """The folder of a sweep's run."""
 
-    @property
-    def log_path(self) -> Path:
-        return self.path / "train.log"
+    log_path = child("train.log")
+    attempt_path = child("attempt.json")
 
     def add_to_log(self, text: str) -> None:
         with self.log_path.open("a", errors="backslashreplace") as log:
             print(text, file=log)
 
     def description(self) -> Description | None:
-        found = _read(RunFolder(self.path).job_path, upgrade.JOB, Description)
+        found = _read(self.job_path, upgrade.JOB, Description)
         if not (found and identity.is_sound(found.settings)):
             return None
-        return found if type(from_text(found.settings.get("Run.iterations", ""))) is int else None
-
-    def write_description(self, description: Description) -> None:
-        self.path.mkdir(exist_ok=True)
-        upgrade.JOB.write(RunFolder(self.path).job_path, vars(description))
+        return found if found.settings.get("Run.iterations", "").isdecimal() else None
 
     def attempt(self) -> Attempt | None:
-        return _read(self.path / "attempt.json", upgrade.ATTEMPT, Attempt)
+        return _read(self.attempt_path, upgrade.ATTEMPT, Attempt)
 
     def write_attempt(self, attempt: Attempt | None) -> None:
         if attempt:
-            upgrade.ATTEMPT.write(self.path / "attempt.json", vars(attempt))
+            upgrade.ATTEMPT.write(self.attempt_path, vars(attempt))
         else:
-            (self.path / "attempt.json").unlink(missing_ok=True)
+            self.attempt_path.unlink(missing_ok=True)
 
     def write_outcome(self, *, failure: str | None = None, is_complete: bool = False) -> None:
         attempt = self.attempt() or Attempt(time.time())
@@ -92,14 +85,16 @@ class Job:
 
     def progress(self) -> Progress:
         """Damaged metrics count as none, since resuming rewrites them."""
-        folder = RunFolder(self.path)
         try:
-            done, recent = folder.recent_metrics(_RECENT_LINES) if folder.is_run() else (0, [])
+            done, recent = self.recent_metrics(_RECENT_LINES) if self.is_run() else (0, [])
         except UserError:
             return Progress(is_damaged=True)
         if not done:
             return Progress()
-        seconds = _iteration_seconds(recent)
+        times = [line["unix_time"] for line in recent if isinstance(line.get("unix_time"), float)]
+        gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
+        # A low median, so that a wait in the queue does not count.
+        seconds = statistics.median_low(gaps) if gaps else None
         for kind in ("eval", "train"):
             if (latest := recent[-1].get(f"{kind}_return")) is not None:
                 return Progress(done, latest, kind, seconds)
@@ -108,9 +103,6 @@ class Job:
     def claim(self) -> locks.Lock | None:
         """Opens the log and locks it for as long as any process has it open. None if the run is taken."""
         return locks.acquire(self.log_path, wait_seconds=0.5)
-
-    def is_claimed(self) -> bool:
-        return locks.is_taken(self.log_path)
 
 
 def _read(path: Path, form: upgrade.Format, kind: type) -> Any:
@@ -124,19 +116,5 @@ def _read(path: Path, form: upgrade.Format, kind: type) -> Any:
         return None
 
 
-def _iteration_seconds(recent: list[Metrics]) -> float | None:
-    """A low median, so that a wait in the queue does not count. A first iteration tells only its training."""
-    times = [line["unix_time"] for line in recent if isinstance(line.get("unix_time"), float)]
-    if len(times) > 1:
-        return statistics.median_low(
-            later - earlier for earlier, later in itertools.pairwise(times)
-        )
-    work = recent[-1].get("steps") or recent[-1].get("updates")
-    rate = recent[-1].get("steps_per_second")
-    return work / rate if work and rate else None
-
-
 def under(base_dir: Path) -> list[Job]:
-    if not base_dir.is_dir():
-        return []
-    return [Job(path) for path in sorted(base_dir.iterdir()) if path.is_dir()]
+    return [Job(path) for path in sorted(base_dir.glob("*/"))]

@@ -2,14 +2,13 @@
 
 import collections
 import contextlib
-import dataclasses
 import importlib.util
 import os
-import signal
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import psutil
 
@@ -18,22 +17,20 @@ from coherl.learners import devices
 from coherl.support import cores, memory, progress
 from coherl.support.messages import log
 from coherl.sweeps.jobs import Attempt, Job
-from coherl.sweeps.packs import Needs
+from coherl.sweeps.resources import Needs
 from coherl.sweeps.status import Status
 
 _POLL_SECONDS, _PROGRESS_SECONDS, _STOP_SECONDS = 0.1, 2.0, 5.0
 
 
-@dataclasses.dataclass(frozen=True)
-class Slot:
+class Slot(NamedTuple):
     """A place in the pool."""
 
     environment: dict[str, str]
     cores: tuple[int, ...] = ()  # to which its process keeps; without any, it may use all
 
 
-@dataclasses.dataclass
-class _Running:
+class _Running(NamedTuple):
     attempts: dict[Job, Attempt]
     slot: Slot
     process: subprocess.Popen[bytes]
@@ -46,20 +43,16 @@ def slots(workers: int | None, packs: int, needs: Needs) -> list[Slot]:
     if workers is None:
         # One process takes all of a host's TPUs.
         places = len(cards) or (1 if has_tpu else len(usable))
-        fitting = memory.available_bytes() // needs.host_bytes(has_gpu=bool(cards))
-        workers = max(1, min(places, fitting))
+        needed_bytes = needs.gpu_host_bytes if cards else needs.cpu_host_bytes
+        workers = max(1, min(places, memory.available_bytes() // needed_bytes))
     workers = min(workers, packs)
     probe_threads = os.environ.get("OMP_NUM_THREADS", str(max(1, len(usable) // workers)))
     shared = {"OMP_NUM_THREADS": probe_threads}
     if cards:
         dealt = [cards[number % len(cards)] for number in range(workers)]
         shared[devices.POOL_VARIABLE] = "1"
-        return [
-            Slot(
-                shared | jax_defaults.card_share(dealt.count(card)) | {"CUDA_VISIBLE_DEVICES": card}
-            )
-            for card in dealt
-        ]
+        shares = {card: shared | jax_defaults.card_share(dealt.count(card)) for card in dealt}
+        return [Slot(shares[card] | {"CUDA_VISIBLE_DEVICES": card}) for card in dealt]
     if warning := devices.idle_gpu_warning():
         log.warning(warning)
     if sys.platform != "linux" or workers > len(usable):
@@ -72,7 +65,7 @@ def run(due: Sequence[Sequence[Status]], pool: Sequence[Slot]) -> None:
     """Runs each pack to its end. If this is interrupted, no process outlives it."""
     waiting, free = collections.deque(due), list(pool)
     running: list[_Running] = []
-    done = {status.job: status.iterations_done for pack in due for status in pack}
+    done = {status.job: status.progress.iterations for pack in due for status in pack}
     iterations = sum(status.iterations_left for pack in due for status in pack)
     next_look = 0.0
     try:
@@ -100,25 +93,24 @@ def run(due: Sequence[Sequence[Status]], pool: Sequence[Slot]) -> None:
 
 def _start(pack: Sequence[Status], slot: Slot) -> _Running | None:
     with contextlib.ExitStack() as stack:
-        taken, logs, attempts = [], [], {}
+        logs, attempts = [], {}
         for status in pack:
-            if not status.job.path.is_dir():
-                log.info(f"Skipped  {status.job.path.name}: its folder has been deleted.")
+            job = status.job
+            claim = job.claim() if job.path.is_dir() else None
+            stack.enter_context(claim or contextlib.nullcontext())
+            if claim is None or job.attempt() != status.attempt:
+                log.info(f"Skipped  {job.path.name}: it was deleted, or another command took it.")
                 continue
-            claim = stack.enter_context(status.job.claim() or contextlib.nullcontext())
-            if claim is None or status.job.attempt() != status.attempt:
-                log.info(f"Skipped  {status.job.path.name}: another command has taken it.")
-                continue
-            attempts[status.job] = Attempt(time.time())
-            status.job.write_attempt(attempts[status.job])
-            taken.append(status)
+            attempts[job] = Attempt(time.time())
+            job.write_attempt(attempts[job])
             logs.append(claim)
-        if not taken:
+            log.info(f"{'Resumed' if status.progress.iterations else 'Started'}  {job.path.name}")
+        if not attempts:
             return None
         # Without -P, a stray file in the working directory would be imported in place of a library.
         command = [sys.executable, "-P", "-u", "-m", "coherl.sweeps.worker"]
         process = subprocess.Popen(
-            [*command, *(status.job.path for status in taken)],
+            [*command, *(job.path for job in attempts)],
             stdin=subprocess.PIPE,
             stdout=logs[0],
             stderr=logs[0],
@@ -127,14 +119,13 @@ def _start(pack: Sequence[Status], slot: Slot) -> _Running | None:
         )
         if slot.cores:  # long before it has imported JAX
             psutil.Process(process.pid).cpu_affinity(list(slot.cores))
-    for status in taken:
-        log.info(f"{'Resumed' if status.iterations_done else 'Started'}  {status.job.path.name}")
     return _Running(attempts, slot, process)
 
 
 def _finish(pack: _Running) -> None:
     pack.process.communicate()  # closes the pipe
     code = pack.process.returncode
+    how = f"got signal {-code}, perhaps for lack of memory" if code < 0 else f"exited with {code}"
     for job, started in pack.attempts.items():
         if not job.is_still(started):
             log.info(f"Stopped  {job.path.name}: its folder was deleted while it trained.")
@@ -142,15 +133,8 @@ def _finish(pack: _Running) -> None:
         attempt = job.attempt() or started
         has_failed = bool(code) and not attempt.is_complete
         if has_failed and not attempt.failure:
-            job.write_outcome(failure=_how_it_ended(code))
+            job.write_outcome(failure=f"its process {how}")
         log.info(f"{'Failed  ' if has_failed else 'Finished'} {job.path.name}")
-
-
-def _how_it_ended(code: int) -> str:
-    if code > 0:
-        return f"its process ended with status {code}"
-    guess = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
-    return f"its process got signal {-code}{guess}"
 
 
 def _stop(processes: list[subprocess.Popen[bytes]]) -> None:

@@ -34,11 +34,11 @@ def of_agent(config: Config) -> str:
     """For a sweep that names no agent: the nearest preset, or else the class of the head."""
     if not config.user_parts and (preset := config.preset()):
         return preset
-    found = presets.nearest(_as_built_in(config.settings), config.started_from)
+    found = presets.nearest(as_built_in(config.settings), config.started_from)
     return found.name if found else type(config.settings.agent.head).__name__
 
 
-def _as_built_in(settings: Settings) -> dict[str, str]:
+def as_built_in(settings: Settings) -> dict[str, str]:
     """The settings by gin name, with each of a user's subclasses taken as our class behind it."""
     texts = {}
     pending = [getattr(settings, section) for section in parts.SECTIONS]
@@ -66,9 +66,8 @@ def _label(value: Any) -> str:
     ['1000000', '64,32', 'my.Penalty', 'it-s-HOME-0c9ab1', 'it-s-HOME-c3d87f']
     """
     if isinstance(value, tuple):
-        text = ",".join(
-            f"({_label(item)})" if isinstance(item, tuple) else _label(item) for item in value
-        )
+        items = [f"({_label(item)})" if isinstance(item, tuple) else _label(item) for item in value]
+        text = ",".join(items)
     elif isinstance(value, Reference):
         text = value.name
     else:

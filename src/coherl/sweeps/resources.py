@@ -4,13 +4,14 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Sequence
+import typing
 from typing import Any, NamedTuple
 
+from coherl.config import values
 from coherl.errors import UserError, require, suggest
 from coherl.gin_text.syntax import Binding
+from coherl.support.messages import log
 from coherl.sweeps import squeue
-from coherl.sweeps.packs import Needs
 
 # The options of sbatch that tracking and requeueing depend on.
 _OURS = (
@@ -40,32 +41,39 @@ class Slurm:
     time_minutes: int | None = None
     options: tuple[str, ...] = ()  # of sbatch, such as '--account=lab'
 
-    @classmethod
-    def of(cls, bindings: Sequence[Binding]) -> "Slurm":
-        values, defaults = {}, vars(cls())
-        for binding in bindings:
-            name, value, where = binding.parameter, binding.value, binding.where
+    def __post_init__(self) -> None:
+        for name, least in {"gpus": 0, "cpus": 0, "memory_gb": 0, "time_minutes": 1}.items():
+            value = getattr(self, name)
+            require(value is None or value >= least, f"Slurm.{name} must be at least {least}.")
+        require(str(self.partition).isprintable(), "Slurm.partition must be one line.")
+        for option in self.options:
+            match = re.fullmatch(r"--([a-z][a-z-]*)(=.+)?", option)
             require(
-                name in defaults,
-                f"In {where}: there is no setting Slurm.{name}.{suggest(name, defaults)}",
+                match and option.isprintable() and match[1] not in _OURS,
+                f"Slurm.options must be like '--account=lab', and none of --{', --'.join(_OURS)}. It has {option!r}.",
             )
-            is_valid, expected = _check(name, value)
-            require(
-                is_valid or value is defaults[name],
-                f"In {where}: Slurm.{name} must be {expected}, not {value!r}.",
-            )
-            values[name] = value
-        return cls(**values)
+
+    def with_binding(self, binding: Binding) -> "Slurm":
+        name, where, hints = binding.parameter, binding.where, typing.get_type_hints(Slurm)
+        require(name in hints, f"In {where}: there is no Slurm.{name}.{suggest(name, hints)}")
+        value = values.typed(binding.value, hints[name], binding.name, where)
+        return dataclasses.replace(self, **{name: value})
+
+
+class Needs(NamedTuple):
+    cores: int
+    gpu_host_bytes: int  # the host's memory, if there is a GPU
+    cpu_host_bytes: int  # if not, so that the replays lie there too
 
 
 class Request(NamedTuple):
     options: dict[str, Any]  # for the script of sbatch
     variables: dict[str, str]  # for its environment
     minutes: int
-    has_gpu: bool
+    workers: int | None  # the most jobs of one array that may run at once
 
 
-def request(settings: Slurm, needs: Needs) -> Request:
+def request(settings: Slurm, needs: Needs, workers: int | None) -> Request:
     options = _options(settings)
     # sbatch lets a variable outrank the script, so those that should not are left out.
     settled = {*_OURS, "open-mode", *map(_resource, options)}
@@ -84,12 +92,15 @@ def request(settings: Slurm, needs: Needs) -> Request:
     if not chosen & {"cores", "exclusive"}:
         options["cpus-per-task"] = min(needs.cores, node_cores)
     if "memory" not in chosen:
-        gb = math.ceil(_MEMORY_MARGIN * needs.host_bytes(has_gpu=has_gpu) / 2**30)
+        needed_bytes = needs.gpu_host_bytes if has_gpu else needs.cpu_host_bytes
+        gb = math.ceil(_MEMORY_MARGIN * needed_bytes / 2**30)
         # To Slurm, 0 is all that a node has.
         options["mem"] = f"{gb}G" if 1024 * gb < node_mb else "0"
     minutes = settings.time_minutes or _minutes(os.environ.get("SBATCH_TIMELIMIT"))
     options = {name: value for name, value in options.items() if value}
-    return Request(options, variables, minutes, has_gpu)
+    shown = " ".join(f"--{name}={value}" for name, value in options.items())
+    log.info(f"Each job asks for --time={minutes} {shown}{'' if has_gpu else ', and no GPU'}.")
+    return Request(options, variables, minutes, workers)
 
 
 def _options(settings: Slurm) -> dict[str, Any]:
@@ -126,30 +137,8 @@ def _minutes(limit: str | None) -> int:
         return _DAY_MINUTES
     form = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)
     if not form or not limit.strip("0:-"):
-        raise UserError(
-            f"SBATCH_TIMELIMIT is {limit!r}, which is no limit on time. Give --time_minutes."
-        )
+        raise UserError(f"SBATCH_TIMELIMIT={limit} is no limit on time. Give --time_minutes.")
     days, numbers = form[1], form[2].split(":")
     units = (60, 1, 1 / 60) if days or len(numbers) == 3 else (1, 1 / 60)
     minutes = sum(int(number) * unit for number, unit in zip(numbers, units, strict=False))
     return int(days or 0) * _DAY_MINUTES + math.ceil(minutes)
-
-
-def _check(name: str, value: Any) -> tuple[bool, str]:
-    if name == "partition":
-        return isinstance(value, str) and value.isprintable() and value != "", "a quoted name"
-    if name == "memory_gb":
-        return type(value) in (int, float) and 0 <= value < 1e6, "a number of at least 0"
-    if name == "options":
-        is_valid = isinstance(value, tuple) and all(map(_is_option, value))
-        ours = ", ".join(f"--{option}" for option in _OURS)
-        return is_valid, f"a list such as ['--account=lab', '--exclusive'], with none of {ours}"
-    minimum = 1 if name == "time_minutes" else 0
-    return type(value) is int and value >= minimum, f"a whole number of at least {minimum}"
-
-
-def _is_option(option: Any) -> bool:
-    if not isinstance(option, str) or not option.isprintable():
-        return False
-    match = re.fullmatch(r"--([a-z][a-z-]*)(=.+)?", option)
-    return bool(match and match[1] not in _OURS)

@@ -29,7 +29,6 @@ if TYPE_CHECKING:  # a job loads this module before it can handle signals, so JA
 
 _WARNING_SECONDS = 120  # before the time limit
 _MAX_STALLS = 3
-_MAX_ARRAY = 1000
 # What sbatch says at a limit on submitted jobs (of a user, an account or a QOS), and at the cluster's MaxJobCount.
 _NO_ROOM = re.compile(r"\w*(?:Max|Grp)SubmitJob\w*|temporarily unable to accept job|job queue full")
 _NO_ANSWER = re.compile(r"Socket timed out[\w /]*|Unable to contact slurm controller")
@@ -40,73 +39,46 @@ class _NoRoomError(Exception):
 
 
 def require_usable(base_dir: Path) -> None:
-    missing = [tool for tool in ("sbatch", "srun", "squeue", "scontrol") if not shutil.which(tool)]
-    require(
-        not missing,
-        f"Cannot find {', '.join(missing)}. Run this on the cluster, or use --executor local.",
-    )
-    pattern = re.search(r"%[jtAa]|\\|[\x00-\x1f]", str(base_dir))
-    if pattern:
-        raise UserError(
-            f"Slurm cannot keep logs under a path with {pattern[0]!r}. Rename --base_dir."
-        )
+    for tool in ("sbatch", "srun", "squeue", "scontrol"):
+        require(shutil.which(tool), f"Cannot find {tool}. Off the cluster, use --executor local.")
+    if pattern := re.search(r"%[jtAa]|\\|[\x00-\x1f]", str(base_dir)):
+        raise UserError(f"Slurm cannot log under a path with {pattern[0]!r}. Rename --base_dir.")
 
 
 def submit(
-    due: Sequence[Sequence[Status]], request: "Request", workers: int | None, *, expect_room: bool
+    due: Sequence[Sequence[Status]], request: "Request", max_array: int = 1000
 ) -> tuple[int, str]:
     """Submits as many packs as the queue takes, from the first on. Each is one job.
 
-    Slurm takes or refuses an array as a whole, so the room is found by halving what it refused. Without
-    `expect_room` the arrays start at one job and double, which makes a full queue cheap to ask.
+    Slurm takes or refuses an array as a whole, so the room is found by halving what it refused.
 
     Returns:
         How many packs were submitted, and the limit that kept out the rest.
     """
     config = squeue.ask("scontrol", "show", "config")
     array_limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", config)
-    max_size = max(1, min([_MAX_ARRAY, *map(int, array_limits)]))
-    size = max_size if expect_room else 1
-    # At most `room` more jobs fit.
-    room, limit = min(len(due), _room_in_cluster(config)), "MaxJobCount"
-    submitted, was_refused = 0, False
-    while room > 0:
-        part = due[submitted : submitted + min(size, room)]
+    size = max(1, min([max_array, *map(int, array_limits)]))
+    submitted, stop, limit = 0, len(due), None
+    # Counted beforehand, since sbatch retries for two minutes at the job that would reach this limit.
+    if max_jobs := re.search(r"MaxJobCount\s*= (\d+)", config):
+        stop = min(stop, int(max_jobs[1]) - squeue.count_all() - 1)
+    while size and submitted < stop:
+        part = due[submitted : min(submitted + size, stop)]
         try:
-            job_id = _submit_array(part, request, workers)
+            job_id = _submit_array(part, request)
         except _NoRoomError as error:
-            room, limit, was_refused = len(part) - 1, str(error), True
-        except FailedJobError as error:
-            left = counted(sum(map(len, due[submitted:])), "run")
-            rest = "Nothing was queued."
-            if submitted:
-                rest = f"The same command submits the other {left}."
-            raise UserError(
-                f"Slurm refused the jobs: {' '.join(str(error).split())}\n{rest}"
-            ) from error
+            size, limit = len(part) // 2, str(error)
         else:
             log.info(f"Submitted {counted(sum(map(len, part)), 'run')} as Slurm job {job_id}.")
             submitted += len(part)
-            room -= len(part)
-            # It holds for each array, so many small ones would defeat it.
-            if was_refused and workers:
-                room = min(room, workers - submitted)
-        size = (room + 1) // 2 if was_refused else min(2 * size, max_size)
-    return submitted, limit
+            if limit and request.workers:  # which many small arrays would defeat
+                stop = min(stop, request.workers)
+    return submitted, limit or "MaxJobCount"
 
 
-def _room_in_cluster(config: str) -> int:
-    """Counted beforehand, since at this limit sbatch retries for two minutes before it gives up."""
-    max_jobs = re.search(r"MaxJobCount\s*= (\d+)", config)
-    if not max_jobs:
-        return sys.maxsize
-    # Slurm refuses the job that would reach the limit.
-    return int(max_jobs[1]) - squeue.count_all() - 1
-
-
-def _submit_array(due: Sequence[Sequence[Status]], request: "Request", workers: int | None) -> str:
+def _submit_array(due: Sequence[Sequence[Status]], request: "Request") -> str:
     base_dir, name = due[0][0].job.path.parent, f"coherl-{secrets.token_hex(4)}"
-    executor = _executor(base_dir, name, len(due), request, workers)
+    executor = _executor(base_dir, name, len(due), request)
     # The name is noted first, and not the id after: whenever this process dies, no queued run is unaccounted for.
     for index, pack in enumerate(due):
         for status in pack:
@@ -118,26 +90,23 @@ def _submit_array(due: Sequence[Sequence[Status]], request: "Request", workers: 
             return executor.submit_array(tasks)[0].job_id.partition("_")[0]
     except FailedJobError as error:
         no_room, no_answer = _NO_ROOM.search(str(error)), _NO_ANSWER.search(str(error))
-        is_clear_refusal = no_room and not no_answer
         # sbatch may time out although Slurm took the jobs.
-        if is_clear_refusal or not squeue.entries([name]):
+        if (no_room and not no_answer) or not squeue.entries([name]):
             for status in itertools.chain(*due):
                 status.job.write_attempt(status.attempt)
             shutil.rmtree(executor.folder, ignore_errors=True)
         if no_answer:
-            raise squeue.NoAnswerError(f"sbatch failed ({no_answer[0]})") from error
+            raise squeue.NoAnswerError(f"sbatch failed ({no_answer[0]}).") from error
         if no_room:
             raise _NoRoomError(no_room[0]) from error
-        raise
+        raise UserError(f"Slurm refused the jobs: {' '.join(str(error).split())}") from error
 
 
-def _executor(
-    base_dir: Path, name: str, jobs: int, request: "Request", workers: int | None
-) -> submitit.SlurmExecutor:
+def _executor(base_dir: Path, name: str, jobs: int, request: "Request") -> submitit.SlurmExecutor:
     # Without -P, a job imports modules from the working directory.
     python = f"{shlex.quote(sys.executable)} -P"
     executor = submitit.SlurmExecutor(
-        squeue.folder(base_dir) / name, max_num_timeout=sys.maxsize, python=python
+        base_dir / squeue.FOLDER / name, max_num_timeout=sys.maxsize, python=python
     )
     # submitit makes no array of a single job. To Slurm, %a is the index and %% a percent sign.
     index = "%a" if jobs > 1 else 0
@@ -150,7 +119,7 @@ def _executor(
         job_name=name,
         time=request.minutes,
         signal_delay_s=min(_WARNING_SECONDS, request.minutes * 60 // 4),
-        array_parallelism=workers or jobs,
+        array_parallelism=request.workers or jobs,
         ntasks_per_node=1,
         wckey=None,
         stderr_to_stdout=True,

@@ -5,12 +5,17 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from coherl.errors import UserError
+from coherl.support.messages import log
 
+Result = TypeVar("Result")
+
+FOLDER = ".slurm"  # in a sweep's, for submitit's files and Slurm's own logs
 _ENDED = {
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT",
 }  # fmt: skip
@@ -29,10 +34,6 @@ _LACKS_NODES = re.compile(r"^Partition(Down|Inactive)|^ReqNodeNotAvail|^Nodes re
 
 class NoAnswerError(UserError):
     """Slurm did not answer. A busy controller often does the next time."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(f"{what}. Try again when Slurm answers.")
-        self.what = what
 
 
 class Entry(NamedTuple):
@@ -62,13 +63,20 @@ class Entry(NamedTuple):
         return None
 
 
-def is_installed() -> bool:
-    return shutil.which("squeue") is not None
+def patiently(begin: Callable[[], Result]) -> Result:
+    """Tries three times. A Slurm that has never answered may be set up wrongly, so this does not wait for ever."""
+    for pause_seconds in (1, 10):
+        try:
+            return begin()
+        except NoAnswerError as error:
+            log.info(f"{error} Trying again.")
+            time.sleep(pause_seconds)
+    return begin()
 
 
 def entries(names: Collection[str]) -> dict[tuple[str, int], Entry]:
     """The jobs of these names, by name and index in the array. Slurm forgets a job minutes after its end."""
-    if not names or not is_installed():
+    if not names or not shutil.which("squeue"):
         return {}
     found = {}
     listing = ask(*_EVERY_JOB, "--format=%j|%K|%i|%T|%r", f"--name={','.join(sorted(names))}")
@@ -101,30 +109,18 @@ def largest_node(partitions: str | None) -> tuple[int, int]:
 
 def ask(*command: str) -> str:
     # A user's defaults for squeue, such as SQUEUE_PARTITION, would hide jobs.
-    environment = {
-        name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")
-    }
-    if clusters := environment.get("SBATCH_CLUSTERS"):  # where the jobs went
-        environment["SLURM_CLUSTERS"] = clusters
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    if clusters := env.get("SBATCH_CLUSTERS"):  # where the jobs went
+        env["SLURM_CLUSTERS"] = clusters
     try:
         return subprocess.run(
-            command,
-            capture_output=True,
-            text=True,
-            env=environment,
-            timeout=_TIMEOUT_SECONDS,
-            check=True,
+            command, capture_output=True, text=True, env=env, timeout=_TIMEOUT_SECONDS, check=True
         ).stdout
     except subprocess.CalledProcessError as error:
-        raise NoAnswerError(f"{command[0]} failed ({error.stderr.strip()})") from error
-    except subprocess.SubprocessError as error:
-        raise NoAnswerError(f"{command[0]} failed (no answer)") from error
-
-
-def folder(base_dir: Path) -> Path:
-    """Where submitit keeps its files, and Slurm its own logs."""
-    return base_dir / ".slurm"
+        raise NoAnswerError(f"{command[0]} failed ({error.stderr.strip()}).") from error
+    except subprocess.TimeoutExpired as error:
+        raise NoAnswerError(f"{command[0]} failed (no answer).") from error
 
 
 def log_path(base_dir: Path, name: str, index: int | str) -> Path:
-    return folder(base_dir) / f"{name}_{index}.log"
+    return base_dir / FOLDER / f"{name}_{index}.log"

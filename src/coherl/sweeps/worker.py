@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from coherl.backend import jax_defaults
-from coherl.errors import UserError, require
-from coherl.runs.folder import RunFolder
+from coherl.errors import UserError
 from coherl.support import signals, user_code
 from coherl.sweeps.jobs import Job
 
@@ -30,9 +29,7 @@ def train(jobs: Sequence[Job]) -> int:
     started = f"Started on {socket.gethostname()} at {time.strftime('%Y-%m-%d %H:%M:%S')}."
     print(started, file=sys.stderr)
     for job in jobs[1:]:
-        job.add_to_log(
-            f"{started} It is packed with other runs, and their output is in {jobs[0].log_path}."
-        )
+        job.add_to_log(f"{started} It is in a pack, whose output is in {jobs[0].log_path}.")
     attempts = {job: job.attempt() for job in jobs}
     jax_defaults.apply()
     os.environ.update(jax_defaults.card_share())
@@ -41,9 +38,7 @@ def train(jobs: Sequence[Job]) -> int:
     for job in jobs:
         if job.is_still(attempts[job]):
             _note_outcome(job, failures.get(job))
-    if not failures:
-        return 0
-    return 2 if any(isinstance(each, UserError | OSError) for each in failures.values()) else 1
+    return 1 if failures else 0
 
 
 def _note_outcome(job: Job, failure: Exception | None) -> None:
@@ -85,21 +80,15 @@ def _config(job: Job, first: Job) -> "Config":
     from coherl.gin_text import syntax
 
     if not (description := job.description()):
-        raise UserError(f"{job.path} has lost its job.json. Run the sweep again.")
-    prefers_first = description.settings["Run.prefer_first_run"] == "True"
-    # A run that has begun compares its data's fingerprint. A new one would take whatever lies at the path.
-    for path, checked in description.data_stamps.items() if not job.progress().iterations else ():
-        require(
-            stamp(formats.open_source(path, prefer_first_run=prefers_first)) == checked,
-            f"The files in {path} have changed since the sweep checked them. Run the sweep again.",
-        )
-    require(
-        description.code == (first.description() or description).code,
-        f"{job.path} has other code than the rest of its pack. Run the sweep again.",
-    )
-    user_code.use_copy(
-        user_code.read_copy(RunFolder(job.path).saved_code, description.module_folders)
-    )
+        raise UserError(f"{job.path} has lost its job.json. Sweep again.")
+    if not job.progress().iterations:  # or else the run itself compares its data's fingerprint
+        prefers_first = description.settings["Run.prefer_first_run"] == "True"
+        for path, checked in description.data_stamps.items():
+            if stamp(formats.open_source(path, prefer_first_run=prefers_first)) != checked:
+                raise UserError(f"{path} has changed since the sweep checked it. Sweep again.")
+    if description.code != (first.description() or description).code:
+        raise UserError(f"{job.path} has other code than the rest of its pack. Sweep again.")
+    user_code.use_copy(user_code.read_copy(job.saved_code, description.module_folders))
     imports = [
         syntax.Import(module, module, Path(folder), "the sweep")
         for module, folder in description.imports
