@@ -1,4 +1,4 @@
-"""Runs the command line in a process that dies by SIGKILL at a chosen moment."""
+"""Runs the command line in a process that gets a signal at a chosen moment."""
 
 import multiprocessing
 import os
@@ -13,15 +13,15 @@ _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["coherl.cli", "coherl.training.launch", "pytest"])
 
 
-def run(command, pattern, nth):
-    """Dies just before the nth rename or removal of a path that matches. Gives the exit status."""
-    process = _SERVER.Process(target=_watched, args=(command, pattern, nth))
+def run(command, pattern, nth, stop=signal.SIGKILL):
+    """Gets `stop` just before the nth rename or removal of a path that matches. Gives the exit status."""
+    process = _SERVER.Process(target=_watched, args=(command, pattern, nth, stop))
     process.start()
     process.join()
     return process.exitcode
 
 
-def _watched(command, pattern, nth):
+def _watched(command, pattern, nth, stop):
     matches = []
 
     def watch(event, arguments):
@@ -31,7 +31,7 @@ def _watched(command, pattern, nth):
         if os.path.exists(path) and re.search(pattern, str(path)):
             matches.append(path)
             if len(matches) == nth:
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), stop)
 
     sys.addaudithook(watch)
     sys.exit(main(command))

@@ -95,7 +95,7 @@ def test_a_sweep_hands_the_preset_to_its_run(coherl, tmp_path, monkeypatch):
     monkeypatch.setattr("coherl.sweeps.local.run", lambda *_: None)
     flags = ["--game", "Breakout", "--iterations", 1, "--steps", 4, "--eval_steps", 0]
     bindings = ["Agent.n_step = 3", "Probe.states = 0", "Online.replay_frames = 100"]
-    given = ["--gin_files", "eager.gin", *flags, "--gin_bindings", *bindings]
+    given = ["--gin_files", "eager.gin", "tiny_network.gin", *flags, "--gin_bindings", *bindings]
     coherl("sweep", "--base_dir", tmp_path / "runs", *given, status=1)
     run = tmp_path / "runs" / "eager_Breakout_alpha=0_seed=0"
     assert worker.train([Job(run)]) == 0

@@ -140,8 +140,9 @@ def test_each_run_keeps_its_own_version_of_a_module(coherl, brief, tmp_path):
 
     with pytest.raises(library.UserError, match=r"other code in lab\.values"):
         brief("one", gin_files=gin, iterations=2)
-    resumed = brief("one", gin_files=gin, iterations=2, allow_imports=True)
-    assert [line["train_return"] for line in resumed.metrics] == [1, 1]
+    brief("one", gin_files=gin, iterations=2, allow_imports=True)
+    resumed = library.train(first.path, iterations=3, allow_imports=True)
+    assert [line["train_return"] for line in resumed.metrics] == [1, 1, 1]
 
     for name in "ab":
         shutil.rmtree(tmp_path / name)

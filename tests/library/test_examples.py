@@ -72,7 +72,8 @@ def test_the_scripts_parts_train_together(train, tmp_path, monkeypatch):
 def test_periodic_reset(train, trained, tmp_path):
     hook = runpy.run_path(str(EXAMPLES / "periodic_reset.py"))["ResetOutputs"](period_updates=10)
     run = train(tmp_path, data=trained.path / "experience", steps=10, hooks=[hook])
-    saved = arrays(run.path)
+    # The state that training goes on from. The run's own weights are from before the reset.
+    saved = {n.partition("/")[2]: a for n, a in arrays(run.path).items() if "after_hooks/" in n}
     assert [saved[f"params/params/Dense_{n}/bias"].any() for n in range(3)] == [True, True, False]
     assert not any(array.any() for name, array in saved.items() if "optimizer_state" in name)
 

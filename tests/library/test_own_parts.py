@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from test_watching import points
 
 from coherl import config
 from coherl.cli import main
@@ -34,10 +35,7 @@ def flags(folder, mode):
 def test_a_resumed_run_equals_an_unbroken_one(coherl, unbroken, tmp_path, mode):
     command = "train", "--base_dir", tmp_path, *flags(unbroken, mode)
     coherl(*command, "--iterations", 1)
-    # From the folder alone, the parts are its copy's, which are traced anew. Once is enough.
-    alone = *command[:3], "--iterations", 2, "--allow_imports"
-    error = coherl(*alone if mode == "offline" else command).err
-    assert "Warning: " not in error
+    assert "Warning: " not in coherl(*command).err
     assert metrics(tmp_path) == metrics(unbroken / mode)
     assert same_arrays(tmp_path, unbroken / mode)
 
@@ -52,6 +50,14 @@ def test_named_values_are_means_over_the_updates_that_had_them(unbroken, mode):
     assert (second["torso_value"], second["head_value"]) == (1, 2)
     assert min(second["loss/Prediction"], second["loss/CQL"], second["normed/d_eff"]) > 0
     assert (second["units"], second["normed/units"]) == (8, 6)
+
+
+def test_a_parts_own_value_reaches_tensorboard(unbroken):
+    run = unbroken / "offline"
+    lines, (events,) = metrics(run), run.glob("events.*")
+    assert points(events, "count") == [(line["iteration"], line["count"]) for line in lines]
+    live = points(max((run / "live").iterdir()), "live/count")
+    assert live == [(lines[-1]["updates"], lines[-1]["count"])]
 
 
 def test_lanes_of_one_program_match_lone_runs(unbroken, tmp_path, monkeypatch):

@@ -41,13 +41,3 @@ def test_each_episode_and_the_recent_losses_are_seen_within_an_iteration(
     assert len(losses) >= 3
     updates = np.diff([line["steps"] // 2 - line["updates"], *np.array(steps) // 2])
     assert np.average(losses, weights=updates) == pytest.approx(line["td_loss"], rel=1e-5)
-
-
-def test_a_parts_own_value_reaches_tensorboard_offline(train, trained, tmp_path):
-    def counting(inputs):
-        return 0.0, {"count": inputs.updates}
-
-    train(tmp_path, data=trained.path / "experience", steps=10, regularizer=counting)
-    (events,) = tmp_path.glob("events.*")
-    assert points(events, "count") == [(0, 4.5), (1, 14.5)]
-    assert points(max((tmp_path / "live").iterdir()), "live/count") == [(20, 14.5)]

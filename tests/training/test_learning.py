@@ -75,7 +75,10 @@ def learning_cases():
         "der": ("online", "float32"),
         "miqn": ("offline", "bfloat16"),
     }
-    for name, *how in itertools.product(LEARNERS, ("online", "offline"), ("float32", "bfloat16")):
+    from_replays = [name for name in LEARNERS if name != "pqn"]  # it is in test_rollouts.py
+    for name, *how in itertools.product(
+        from_replays, ("online", "offline"), ("float32", "bfloat16")
+    ):
         is_quick = tuple(how) == special.get(name, ("offline", "float32"))
         yield pytest.param(name, *how, marks=() if is_quick else pytest.mark.slow)
 

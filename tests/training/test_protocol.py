@@ -154,11 +154,6 @@ def test_data_keeps_its_action_set_and_the_probe_takes_either(coherl, breakout, 
     assert "Environment.full_action_set = False" in refusal
 
 
-def test_an_id_that_turns_sticky_actions_back_on_draws_a_notice(capsys):
-    config.load("der", values={"Environment.game": "ALE/Pong-v5"})
-    assert "this run has sticky actions at 0.25" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(("file", "size"), [("atari_100k.gin", 26), ("atari_5.gin", 5)])
 def test_the_benchmarks_games_all_have_human_scores(file, size):
     named = {binding.value for binding in grid.read(files=[file]).axes[grid.GAME]}

@@ -47,7 +47,7 @@ def finishes_unchanged(coherl, commands, unbroken):
 
 
 @pytest.mark.parametrize("mode", ["offline", "online"])
-def test_sigkill_at_the_worst_moments(commands, finishes_unchanged, tmp_path, mode):
+def test_signals_at_the_worst_moments(commands, finishes_unchanged, tmp_path, mode):
     moments = [
         (r"000001[^/]*\.partial/checkpoint", 1),  # in mid-save
         (r"metrics\.jsonl", 2),  # saved, but not yet logged
@@ -55,16 +55,17 @@ def test_sigkill_at_the_worst_moments(commands, finishes_unchanged, tmp_path, mo
         (r"checkpoints/000001[^/]*\.partial$", 1),
     ]
     command = [*commands[mode], "--base_dir", str(tmp_path)]
+    if mode == "online":
+        saving = r"000000[^/]*\.partial/checkpoint"
+        assert dying.run(command, saving, 1, signal.SIGTERM) == 128 + signal.SIGTERM
     # After the save, nothing depends on the learner.
     for pattern, nth in moments if mode == "online" else moments[:1]:
         assert dying.run(command, pattern, nth) == -signal.SIGKILL
     finishes_unchanged(mode, tmp_path)
 
 
-@pytest.mark.parametrize(("mode", "stop"), [("offline", signal.SIGINT), ("online", signal.SIGTERM)])
-def test_a_signal_stops_a_run_that_then_resumes(
-    coherl, commands, finishes_unchanged, tmp_path, mode, stop
-):
+def test_ctrl_c_stops_a_run_that_then_resumes(coherl, commands, finishes_unchanged, tmp_path):
+    mode, stop = "offline", signal.SIGINT
     command = [*commands[mode], "--base_dir", str(tmp_path)]
     with subprocess.Popen(
         [sys.executable, "-m", "coherl", *command], stderr=subprocess.PIPE, text=True

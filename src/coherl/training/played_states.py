@@ -53,7 +53,7 @@ def of_random_play(environment: Environment, count: int, units: int) -> ProbeSta
         maker = [repr(gymnasium.registry.get(game)), *map(metadata.version, packages)]
         made_of = [collect.protocol(standard), steps, maker]
         stored = cache.rows(f"{game}: {steps:,} random steps to probe", made_of, spec, game, write)
-    log.info(f"The probe's states cover only what {steps:,} seeded steps of random play reach.")
+    log.info(f"The probe covers {steps:,} steps of random play, the same for every run of {game}.")
     play = dataset.from_source(native.of_stored(Path("random play"), stored), 100)
     return _fewest_repeats(play, count)
 

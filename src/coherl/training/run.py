@@ -1,6 +1,7 @@
 """One run: its folder and history, and what follows each iteration of training: evaluate, probe, save and log."""
 
 import contextlib
+import functools
 import math
 import secrets
 import time
@@ -55,7 +56,7 @@ class ActiveRun:
     ) -> None:
         """Reads the folder, and refuses it if it holds another run. Writes nothing of a new run yet."""
         self._inputs, self.folder, self._on_iteration = request
-        self._claim, self._label = claim, label
+        self._claim, self._load, self._label = claim, load, label
         self.settings, self.spec = self._inputs.settings, self._inputs.spec
         self._has_started = False
         self._live_iteration: int | None = None  # whose file of live values has been begun
@@ -68,14 +69,14 @@ class ActiveRun:
         self.history: list[Metrics] = self._checkpoint.notes["metrics"] if self._checkpoint else []
         self._announced = len(self.history)
         if self.is_finished:
-            self._leave_finished(load)
+            self._leave_finished()
             return
         devices.require_given_gpu(self.settings.run.require_gpu)
         self._parent = None
         if self.settings.run.init_from and not self.history:
             self._parent = parents.read(request.inputs.config, self.spec)
-        self._probe_states = self._choose_probe_states(load())
-        self._described = self._describe(load(), self._probe_states)
+        if self._earlier:  # refuses other data before any of it goes to the device
+            self._describe(self._probe_states)
 
     @property
     def is_finished(self) -> bool:
@@ -111,7 +112,7 @@ class ActiveRun:
         start = resuming.with_attempt(
             self._earlier, self._inputs, self._trained, device, self._label
         )
-        record = {"id": self._id} | self._described | start
+        record = {"id": self._id} | self._describe(self._probe_states) | start
         if parent := self._parent.record if self._parent else (self._earlier or {}).get("parent"):
             record["parent"] = parent
         self._claim.require_held()
@@ -187,14 +188,13 @@ class ActiveRun:
             self._send = self._connections.enter_context(connection)
             self._send(self.history)
 
-    def _leave_finished(self, load: Callable[[], Data]) -> None:
+    def _leave_finished(self) -> None:
         assert self._earlier is not None
         earlier, bindings = self._earlier["settings"], self._inputs.config.bindings()
         if resuming.may_have_other_data(self._earlier, self._inputs):
             # Only the new paths go on record: no iteration has run under any other change.
             moved = earlier | {name: bindings[name] for name in identity.DATA_PATHS}
-            described = self._describe(load(), load().probe_states)
-            record = self._earlier | described | {"settings": moved}
+            record = self._earlier | self._describe(self._load().probe_states) | {"settings": moved}
             self._claim.write_start(identity.rewritten(self._inputs.config.text(), moved), record)
         self._tidy()
         self._connect()
@@ -202,10 +202,10 @@ class ActiveRun:
         if any(earlier[name] != bindings[name] for name in identity.EVALUATION):
             log.info("Evaluation settings apply only to further iterations. Try `coherl eval`.")
 
-    def _describe(self, data: Data, states: probing.ProbeStates | None) -> dict[str, object]:
+    def _describe(self, states: probing.ProbeStates | None) -> dict[str, object]:
         is_own = self.settings.probe.play == "own"  # then they are no input
         probed = None if states is None or is_own else states.dataset
-        described = resuming.describe(self._inputs, data.dataset, probed)
+        described = resuming.describe(self._inputs, self._load().dataset, probed)
         if self._earlier:
             resuming.require_same_inputs(self._earlier, described, self.folder)
         return described
@@ -232,14 +232,15 @@ class ActiveRun:
     def _has_probed(self) -> bool:
         return bool(self.history) and self.history[-1]["rank"] is not None
 
-    def _choose_probe_states(self, data: Data) -> probing.ProbeStates | None:
-        """None if the probe is off, or waits for the run's own play."""
+    @functools.cached_property
+    def _probe_states(self) -> probing.ProbeStates | None:
+        """None if the probe is off, or waits for the run's own play. Random play waits until the run is seen to fit."""
         if not self.settings.probes_play:
-            return data.probe_states
+            return self._load().probe_states
         is_own = self.settings.probe.play == "own"
         if self._has_probed and (is_own or self.folder.probe_states.exists()):
             return self._kept_states()
-        return None if is_own else data.random_play
+        return None if is_own else self._load().random_play
 
     def _keep_played_states(self, draft: Path) -> None:
         self._claim.require_held()
