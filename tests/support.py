@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import safetensors.numpy
+from tensorboardX.proto.event_pb2 import Event
 
 from coherl.replay import ring
 
@@ -46,6 +47,18 @@ def metrics(run, *, timing=False):
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     dropped = () if timing else ("steps_per_second", "unix_time")
     return [{name: value for name, value in line.items() if name not in dropped} for line in lines]
+
+
+def points(path, tag):
+    """The steps and the values under one tag of an event file."""
+    content, found = path.read_bytes(), []
+    while content:
+        size = int.from_bytes(content[:8], "little")
+        event, content = Event.FromString(content[12 : 12 + size]), content[16 + size :]
+        found += [
+            (event.step, each.simple_value) for each in event.summary.value if each.tag == tag
+        ]
+    return found
 
 
 def arrays(run):

@@ -4,7 +4,6 @@ import shutil
 
 import numpy as np
 import pytest
-from test_watching import points
 
 from coherl import config
 from coherl.cli import main
@@ -12,7 +11,7 @@ from coherl.learners import tuning
 from coherl.sweeps import local, worker
 from coherl.training import launch
 
-from support import FIXTURES, assert_alike, metrics, same_arrays
+from support import FIXTURES, assert_alike, metrics, points, same_arrays
 
 GIN = FIXTURES / "library" / "everything.gin"
 both_modes = pytest.mark.parametrize("mode", ["online", "offline"])

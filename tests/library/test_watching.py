@@ -2,24 +2,11 @@
 
 import numpy as np
 import pytest
-from tensorboardX.proto.event_pb2 import Event
 
 from coherl import replay
 from coherl.learners import online
 
-from support import arrays
-
-
-def points(path, tag):
-    """The steps and the values under one tag of an event file."""
-    content, found = path.read_bytes(), []
-    while content:
-        size = int.from_bytes(content[:8], "little")
-        event, content = Event.FromString(content[12 : 12 + size]), content[16 + size :]
-        found += [
-            (event.step, each.simple_value) for each in event.summary.value if each.tag == tag
-        ]
-    return found
+from support import arrays, points
 
 
 def test_the_weight_norm_is_that_of_the_saved_weights(trained):

@@ -19,6 +19,7 @@ from coherl.runs import identity
 from coherl.settings import Environment, Settings
 
 _FLAGS = {"Offline.data": "--data", "Environment.game": "--game"}
+_hints = functools.cache(typing.get_type_hints)
 
 
 class Made(NamedTuple):
@@ -67,7 +68,9 @@ class Bound(NamedTuple):
                     flag = _FLAGS.get(f"{title}.{name}", "it a binding")
                     raise UserError(f"{title}.{name} is required by {where}. Give {flag}.")
                 value = with_parts(macros.expand(value, self.macros, where), where)
-                arguments[name] = parts.typed(value, owner, name, where)
+                if parts.is_built_in(owner):
+                    value = parts.typed(value, _hints(owner)[name], f"{title}.{name}", where)
+                arguments[name] = value
             elif is_ours and callable(part := maker.__dataclass_fields__[name].default_factory):
                 arguments[name] = self.make(part, user_parts, (*within, maker))
             elif parameter.default is parameter.empty:

@@ -36,7 +36,6 @@ _FORMS: dict[Any, str] = {
     "Agent.losses": "a list of losses with their weights, such as [(@CQL(), 1.0)]",
     "Agent.hooks": "a list of parts, each of which has a period_updates and is called with (state, inputs)",
 } | {part: f"@{name}()" for name, part in BUILT_IN.items()}
-_hints = functools.cache(typing.get_type_hints)
 
 Maker = Callable[..., Any]  # a class, or a user's function that returns a part
 Modules = dict[str, types.ModuleType]  # the user's, by the prefix that reaches each
@@ -134,11 +133,8 @@ def nearest_setting(parameter: str, maker: Maker | None = None) -> str:
     return " docs/settings.md lists them all."
 
 
-def typed(value: Any, maker: Maker, parameter: str, where: str, hint: Any = None) -> Any:
-    """`value` as the type that a setting of ours declares, or else as `hint`: 1e6 may be an int, and 1 a float."""
-    if not is_built_in(maker):
-        return value
-    hint = hint or _hints(maker)[parameter]
+def typed(value: Any, hint: Any, setting: str, where: str) -> Any:
+    """`value` as the type that the setting declares: 1e6 may be an int, and 1 a float."""
     forms: list[str] = []
     is_union = typing.get_origin(hint) in (types.UnionType, typing.Union)
     is_number = type(value) in (int, float) and abs(value) <= sys.float_info.max
@@ -151,10 +147,9 @@ def typed(value: Any, maker: Maker, parameter: str, where: str, hint: Any = None
             held = held[:1] * len(value) if held[-1] is ... else held
             if len(held) == len(value):
                 pairs = zip(value, held, strict=True)
-                return tuple(typed(item, maker, parameter, where, each) for item, each in pairs)
+                return tuple(typed(item, each, setting, where) for item, each in pairs)
         elif value in held if kind is Literal else isinstance(value, kind):
             return value
         forms += map(repr, held) if kind is Literal else [_FORMS.get(kind, "a part, as @Name()")]
-    setting = f"{gin_name(maker)}.{parameter}"
     wanted = _FORMS.get(setting) or " or ".join(dict.fromkeys(forms))
     raise UserError(f"In {where}: {setting} must be {wanted}, not {value!r}.")

@@ -7,7 +7,7 @@ import re
 import typing
 from typing import Any, NamedTuple
 
-from coherl.config import values
+from coherl.config import parts
 from coherl.errors import UserError, require, suggest
 from coherl.gin_text.syntax import Binding
 from coherl.support.messages import log
@@ -56,7 +56,7 @@ class Slurm:
     def with_binding(self, binding: Binding) -> "Slurm":
         name, where, hints = binding.parameter, binding.where, typing.get_type_hints(Slurm)
         require(name in hints, f"In {where}: there is no Slurm.{name}.{suggest(name, hints)}")
-        value = values.typed(binding.value, hints[name], binding.name, where)
+        value = parts.typed(binding.value, hints[name], binding.name, where)
         return dataclasses.replace(self, **{name: value})
 
 
