@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from coherl.agents.definition import LOSS_PARAMS
+from coherl.gin_text.syntax import from_text, to_text
 from coherl.runs import checkpoints, identity, tracking
 from coherl.runs.folder import RunFolder
 from coherl.support import files
@@ -11,7 +12,12 @@ from coherl.support import files
 
 def export(folder: RunFolder, checkpoint: checkpoints.Checkpoint, out: Path) -> None:
     """Writes one of the run's checkpoints to `out`. Of each path in the record, only the last part is kept."""
-    record = tracking.without_folders(folder.whole_record()) | {"is_export": True}
+    own = folder.whole_record()
+    values = tracking.without_folders(
+        {name: from_text(text) for name, text in own["settings"].items()}
+    )
+    settings = {name: to_text(value) for name, value in values.items()}
+    record = tracking.without_folders(own) | {"settings": settings, "is_export": True}
     weights = {
         name: array
         for name, array in checkpoint.stored().items()
@@ -19,7 +25,7 @@ def export(folder: RunFolder, checkpoint: checkpoints.Checkpoint, out: Path) -> 
     }
     with files.new_folder(out) as draft:
         exported = RunFolder(draft)
-        config_text = identity.rewritten(folder.config_path.read_text(), record["settings"])
+        config_text = identity.rewritten(folder.config_path.read_text(), settings)
         exported.write_start(config_text, record)
         exported.write_metrics(folder.metrics()[: checkpoint.iteration + 1])
         notes = {name: checkpoint.notes[name] for name in ("run_id", "updates")}

@@ -35,9 +35,6 @@ def earlier_record(folder: RunFolder, inputs: Inputs) -> Record | None:
                 raise UserError(f"The run would overwrite {part}. Move it, or {_NEW}.")
         return None  # so it may start over with other settings
     earlier = folder.whole_record()
-    if earlier.get("is_export"):
-        advice = f"Start a new run with --init_from {path}."
-        raise UserError(f"{path} is an export, which cannot train further. {advice}")
     advice = f"Give only --base_dir to resume it with its own settings, or {_NEW}."
     if (earlier["mode"] == "offline") != settings.is_offline:
         raise UserError(f"{path} holds an {earlier['mode']} run, which --data decides.\n{advice}")
