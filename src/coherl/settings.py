@@ -46,7 +46,7 @@ class Offline:
     percent: float = 100.0
     selection: Rule = "rows"  # what percent counts
     selection_seed: int = 0  # apart from Run.seed, so that a sweep's seeds share their data
-    # Moves RL Unplugged's rewards if they are one row early. None does, unless the run began without.
+    # Moves RL Unplugged's rewards if they are one row early. None does, as True.
     align_rewards: bool | None = None
     undecided_rewards: Answer | None = None  # where the check cannot tell; None stops
     iteration_updates: int = 62_500

@@ -87,18 +87,11 @@ ADDED_IN_2: Bindings = {
     "Online.terminal_on_life_loss": "False",
     "Online.updates_per_period": "1",
     "Online.importance_weights": "True",
-    "NatureTorso.padding": "'SAME'",
+    "Agent.padding": "'SAME'",
     "Probe.layers": "()",
     "Probe.play": "'random'",  # but 'own' for a run that used it
 }
 _PROTOCOL = "sticky", "noop_frames", "full_action_set", "max_episode_steps", "max_pool", "env_spec"
-
-
-def _completed(settings: Bindings) -> Bindings:
-    """With the added settings of the sections and the parts that the run has."""
-    parts = {name.partition(".")[0] for name in settings}
-    added = {name: text for name, text in ADDED_IN_2.items() if name.partition(".")[0] in parts}
-    return added | settings
 
 
 def _defaults_of_1(settings: Bindings) -> Bindings:
@@ -126,7 +119,7 @@ def _layout_of_1(spec: Content) -> str:
 
 
 def _with_settings_of_2(content: Content, layout_text: str) -> Content:
-    settings = _completed({"Environment.layout": layout_text} | content["settings"])
+    settings = ADDED_IN_2 | {"Environment.layout": layout_text} | content["settings"]
     kept = _for_data_of_1(content)
     has_no_data = settings["Offline.data"] == settings["Probe.data"] == "None"
     if has_no_data and settings["Probe.states"] != "0":
@@ -170,7 +163,7 @@ def _run_from_1(record: Content, path: Path) -> Content:
     record["code"] = _code_of_1(record)
     ancestor = record
     while (ancestor := ancestor.get("parent") or {}).get("settings"):
-        ancestor["settings"] = _completed(ancestor["settings"])
+        ancestor["settings"] = ADDED_IN_2 | ancestor["settings"]
     return record
 
 

@@ -57,6 +57,7 @@ def test_double_q_values_the_online_networks_choice(head):
     assert (best != head.q_values(target).argmax(axis=1)).any()
     only_that_action = giving(target[np.arange(16), best][:, None])
     double = agents.DoubleQ()(head, giving(online), giving(target), KEY)
+    assert double(batch.next_state).values.shape == target.shape  # as a user's head calls it
     np.testing.assert_allclose(
         td_loss(head, giving(online), double, batch),
         td_loss(head, giving(online), only_that_action, batch),

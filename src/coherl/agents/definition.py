@@ -95,6 +95,7 @@ class Agent:
     bootstrap: Callable[[Head, Apply, Apply, Array], Apply] | None = None  # replaces the target
     augmentation: Callable[[Batch, Array], Batch] | None = None
     hooks: tuple[Hook, ...] = ()
+    padding: Literal["SAME", "VALID"] = "SAME"  # of NatureTorso's convolutions
 
     def __post_init__(self) -> None:
         ranges.sizes(self, n_step=1, batch_size=1)
@@ -128,6 +129,7 @@ class Agent:
             getattr(self.head, "cosines", 0),
             self.initializer,
             self.precision,
+            self.padding,
             self.activation,
             self.dense_layer,
             self.feature_layer or networks.plain_features,

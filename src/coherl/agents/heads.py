@@ -236,7 +236,7 @@ class DoubleQ:
             "Bind Agent.bootstrap or Quantile.munchausen to None.",
         )
 
-        def bootstrap(states: Array, levels: Array | None) -> Outputs:
+        def bootstrap(states: Array, levels: Array | None = None) -> Outputs:
             q_values = head.q_values(online(states, taus(head, key)).values)
             best = jax.lax.stop_gradient(q_values).argmax(axis=1)
             outputs = target(states, levels)

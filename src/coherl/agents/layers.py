@@ -57,6 +57,7 @@ class Layers:
     exploring: bool = False
     activation: "Activation | None" = None
     dense_layer: "DenseLayer | None" = None
+    padding: str = "SAME"
     record: Record = field(default_factory=Record)
 
     def dense(self, units: int) -> Layer:

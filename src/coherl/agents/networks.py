@@ -81,6 +81,7 @@ class Network(nn.Module):
     cosines: int  # size of IQN's embedding of tau; 0 for networks that take no taus
     initializer: str
     precision: Precision
+    padding: str
     activation: Activation | None
     dense_layer: DenseLayer | None
     feature_layer: FeatureLayer
@@ -98,7 +99,7 @@ class Network(nn.Module):
     ) -> Outputs:
         kernel_init = INITIALIZERS[self.initializer]
         layers = Layers(kernel_init, self.precision, training, exploring, self.activation)
-        layers = replace(layers, record=record or Record())
+        layers = replace(layers, padding=self.padding, record=record or Record())
         x, of_torso = _TORSO.array(self.torso, states, layers, shape=(len(states), None))
         x = x.astype(jnp.float32)
         if taus is not None:  # one embedding serves the whole batch, which shares its taus

@@ -5,7 +5,7 @@ Dopamine's have (Conv_0, ..., Dense_0, ...).
 """
 
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -29,16 +29,15 @@ class Torso(Protocol):
 
 @dataclass(frozen=True)
 class NatureTorso:
-    """Mnih et al. 2015, by default with Dopamine's padding. On Atari, that gives 7,744 outputs, and 'VALID' 3,136."""
+    """Mnih et al. 2015. On Atari it has 7,744 outputs with Dopamine's `Agent.padding`, and 3,136 with 'VALID'."""
 
     width: int = 512
-    padding: Literal["SAME", "VALID"] = "SAME"
 
     def __call__(self, states: Array, layers: Layers) -> Array:
         x = as_image(states)
-        x = layers.activate("conv1", layers.conv(32, size=8, stride=4, padding=self.padding)(x))
-        x = layers.activate("conv2", layers.conv(64, size=4, stride=2, padding=self.padding)(x))
-        x = layers.activate("conv3", layers.conv(64, size=3, stride=1, padding=self.padding)(x))
+        x = layers.activate("conv1", layers.conv(32, size=8, stride=4, padding=layers.padding)(x))
+        x = layers.activate("conv2", layers.conv(64, size=4, stride=2, padding=layers.padding)(x))
+        x = layers.activate("conv3", layers.conv(64, size=3, stride=1, padding=layers.padding)(x))
         return x.reshape(len(x), -1)
 
 

@@ -141,12 +141,12 @@ class Pack:
         for index, device in enumerate(available):
             here = runs[index :: len(available)]
             make = learner_type.on_device(device, settings, spec, data.dataset, len(here))
-            is_one_team = tuning.shares_a_call(settings.agent, spec, device.platform)
-            for team in [here] if is_one_team else [[run] for run in here]:
-                state = lanes.stack([states[run] for run in team])
-                learner = make([run.as_lane() for run in team], state)
+            shares_a_call = tuning.shares_a_call(settings.agent, spec, device.platform)
+            for together in [here] if shares_a_call else [[run] for run in here]:
+                state = lanes.stack([states[run] for run in together])
+                learner = make([run.as_lane() for run in together], state)
                 self.learners.append(learner)
-                self.places |= {run: (learner, lane) for lane, run in enumerate(team)}
+                self.places |= {run: (learner, lane) for lane, run in enumerate(together)}
 
     def iterate(self, iteration: int, advance: progress.Advance) -> dict[ActiveRun, Outcome]:
         """Trains for one iteration. The learners take turns, so that all devices and emulators work at once."""

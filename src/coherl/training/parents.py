@@ -15,7 +15,7 @@ from coherl.errors import UserError, require
 from coherl.gin_text.syntax import from_text, references_in
 from coherl.runs import checkpoints, identity
 from coherl.runs.folder import RunFolder
-from coherl.training import fitting
+from coherl.training import from_dopamine
 
 
 class Parent(NamedTuple):
@@ -53,7 +53,7 @@ def read(config: Config, spec: Spec) -> Parent:
     if record.get("settings"):
         _require_same_outputs(path, record["settings"], config)
     else:
-        fitting.require_fit_as_parent(theirs, config)
+        from_dopamine.require_fit_as_parent(theirs, config)
     params = jax.tree.unflatten(jax.tree.structure(like), [stored[name] for name in wanted])
     return Parent(params, record)
 

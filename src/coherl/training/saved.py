@@ -23,7 +23,7 @@ from coherl.runs import checkpoints
 from coherl.runs.folder import RunFolder
 from coherl.settings import Environment, Evaluation, Settings
 from coherl.support.messages import log
-from coherl.training import code, environments, fitting, recorded
+from coherl.training import code, environments, from_dopamine, recorded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +98,7 @@ def open_run(
     given = [syntax.Binding.of("Environment.rom", rom, syntax.FLAGS)] if rom else []
     if not folder.is_run() and dopamine_checkpoints.recognize(folder.path):
         theirs = dopamine_checkpoints.read(folder.path, iteration)
-        settings, spec, layers, doubt = fitting.fit(
+        settings, spec, layers, doubt = from_dopamine.fit(
             theirs, [*gin, *given, *objects], game, likely_game
         )
         params, iteration = jax.device_put({"params": layers}), theirs.iteration

@@ -196,7 +196,7 @@ class Console:
                 screen = self._screen()
 
     def is_about_to_end(self, trace: Trace) -> bool:
-        """Whether one more step ends the game."""
+        """Whether one more step ends the episode."""
         assert trace.end is not None
         return any(self._play(trace.end, int(a), 0)[0].is_over for a in self.minimal_actions)
 
