@@ -17,7 +17,10 @@ from jax.experimental import topologies
 
 from coherl import config
 from coherl.batch import Spec
-from coherl.bench import hlo, steps
+from coherl.bench import steps
+
+import audited
+import hlo
 
 SPEC = Spec(num_actions=18)
 OFFLINE_FRAMES = 2_500_000  # 5% of a replay log
@@ -32,11 +35,11 @@ def cases() -> Iterator[tuple[str, steps.CompiledStep]]:
     ):
         values = {"Offline.data": "unread", "Agent.precision": precision}
         settings = config.load(files=["iqn_offline.gin"], values=values).settings
-        yield name, steps.offline_step(settings, SPEC, num_lanes, OFFLINE_FRAMES, "gpu")
-    for step in steps.online_steps(config.load("rainbow").settings, SPEC, num_lanes=1):
+        yield name, audited.offline_step(settings, SPEC, num_lanes, OFFLINE_FRAMES, "gpu")
+    for step in audited.online_steps(config.load("rainbow").settings, SPEC, num_lanes=1):
         yield f"online Rainbow: {step.name}", step
     many = config.load("dqn_adam", values={"Online.num_envs": 16}).settings
-    for step in steps.online_steps(many, SPEC, num_lanes=1):
+    for step in audited.online_steps(many, SPEC, num_lanes=1):
         yield f"DQN, 16 emulators: {step.name}", step
     for step in steps.rollout_steps(
         config.load("pqn").with_torso(SPEC).settings, SPEC, num_lanes=1
@@ -45,7 +48,7 @@ def cases() -> Iterator[tuple[str, steps.CompiledStep]]:
     # Acting and storing are as without ReDo, and so are the updates between two recyclings.
     for name, bindings in (("DER", []), ("DER with ReDo due", ["Agent.hooks = [@ReDo()]"])):
         settings = config.load("der", bindings=bindings).settings
-        for step in steps.online_steps(settings, SPEC, num_lanes=1):
+        for step in audited.online_steps(settings, SPEC, num_lanes=1):
             if not bindings or step.name == "update":
                 yield f"online {name}: {step.name}", step
 
@@ -96,7 +99,7 @@ def main() -> int:
         faults += [f"{name} waits for the host at {wait}." for wait in waits]
         faults += [
             f"{name} copies the replay in {copy}."
-            for copy in steps.copies_of_the_replay(step, kernels)
+            for copy in hlo.copies_of_the_replay(step, kernels)
         ]
     print(*faults or ["No step waits for the host or copies the replay."], sep="\n")
     return 1 if faults else 0

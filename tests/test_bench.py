@@ -1,16 +1,20 @@
 """What the benchmark's figures rest on. Nothing here is timed."""
 
+import importlib
 import itertools
 
 import jax
 import numpy as np
 
-from coherl import config
+from coherl import bench, config
 from coherl.backend import compiling
 from coherl.batch import Spec
-from coherl.bench import arithmetic, hlo, steps, window
+from coherl.bench import arithmetic, commands, harness, steps
+from coherl.report import finding, groups
 from coherl.runs.claim import claim
 from coherl.runs.folder import RunFolder
+
+import hlo
 
 # Products.
 CONVOLUTIONS = [
@@ -37,7 +41,7 @@ def test_the_products_are_counted_as_by_hand():
 
 def test_a_window_leaves_out_the_start_and_waits_for_queued_work(monkeypatch):
     clock, queued = [1.0], []
-    monkeypatch.setattr(window.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(harness.time, "perf_counter", lambda: clock[0])
 
     def loop(advance):
         for call in itertools.count():
@@ -49,7 +53,24 @@ def test_a_window_leaves_out_the_start_and_waits_for_queued_work(monkeypatch):
         clock[0] += sum(queued)
         queued.clear()
 
-    assert window.rate(loop, 10, wait=wait) == 2
+    assert harness.window_rate(loop, 10, wait=wait) == 2
+
+
+def test_each_suite_is_in_its_module():
+    for suite, module in bench.SUITES.items():
+        assert callable(getattr(importlib.import_module(f"coherl.bench.{module}"), suite))
+
+
+def test_made_up_runs_pass_for_finished_ones_in_a_sweep_and_a_report(coherl, tmp_path):
+    study = tmp_path / "study.gin"
+    study.write_text(
+        "sweep.agents = ['dqn', 'iqn']\nsweep.games = ['Pong']\nsweep.seeds = [0, 1]\n"
+    )
+    runs = commands.made_up_runs(tmp_path, str(study))
+    listed = coherl("sweep", "--base_dir", runs, "--gin_files", study, "--dry_run")
+    assert "4 runs: 4 finished" in str(listed)
+    found = finding.find([runs])
+    assert (len(found.runs), len(groups.form(found.runs))) == (4, 2)
 
 
 def test_a_timed_run_trains_after_its_claim_has_ended_and_so_writes_nothing(tmp_path):
@@ -70,7 +91,7 @@ def test_the_audit_counts_launches_and_finds_waits_and_copies():
         return (
             kernels,
             any(kernel.is_wait for kernel in kernels),
-            bool(steps.copies_of_the_replay(step, kernels)),
+            bool(hlo.copies_of_the_replay(step, kernels)),
         )
 
     def turn(_, replay):

@@ -11,12 +11,13 @@ from coherl import config
 from coherl.agents import core, inspecting
 from coherl.backend import compiling
 from coherl.batch import Spec
-from coherl.bench import rig, steps
+from coherl.bench import rig
 from coherl.data import tiles
 from coherl.learners import offline, replays, tuning
 from coherl.training import launch
 from coherl.training.inputs import Data
 
+import audited
 from support import assert_alike
 
 VALUES = {
@@ -98,9 +99,9 @@ def every_step(agent, spec, num_lanes, files=(), values=None):
         agent, files, values={"Online.prioritized": True} | (values or {})
     ).settings
     from_tiles = (
-        [steps.offline_step(settings, spec, num_lanes, 10**6, "gpu")] if tiles.suits(spec) else []
+        [audited.offline_step(settings, spec, num_lanes, 10**6, "gpu")] if tiles.suits(spec) else []
     )
-    return [*steps.online_steps(settings, spec, num_lanes), *from_tiles]
+    return [*audited.online_steps(settings, spec, num_lanes), *from_tiles]
 
 
 def operations(program):

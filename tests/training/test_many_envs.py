@@ -12,6 +12,7 @@ from coherl import config, replay
 from coherl.data import rows, store
 from coherl.play import team
 from coherl.replay import compressed
+from coherl.settings import Environment
 from coherl.training import launch
 
 from support import assert_alike, metrics, same_arrays
@@ -166,11 +167,23 @@ def test_episodes_that_cannot_be_played_again_are_cut_and_not_spliced(tmp_path, 
     )
 
 
+def test_seeding_one_emulator_anew_leaves_the_others_as_they_were():
+    teams = [team.Team(Environment("Breakout"), 3, np.random.default_rng(0)) for _ in range(2)]
+    for step in range(20):
+        for each in teams:
+            each.send(np.full(3, step % 4))
+            each.receive()
+        if step == 10:
+            teams[0]._restart(np.array([False, True, False]))
+        assert np.array_equal(teams[0].observations[::2], teams[1].observations[::2])
+    assert not np.array_equal(teams[0].observations[1], teams[1].observations[1])
+
+
 def test_atari_resumes_exactly_and_trains_alike_from_raw_and_compressed_frames(
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr(compressed, "_NEW_FRAMES", 8)
-    monkeypatch.setattr("coherl.replay.ring_io.CHUNK_ROWS", 8)
+    monkeypatch.setattr("coherl.replay.ring_io.CHUNK_ROWS", 16)  # more than can be new
     monkeypatch.setattr(team, "RESEED_STEPS", 60)
     bindings = (
         "Agent.batch_size = 4", "Online.warmup_steps = 40", "Online.epsilon_decay_steps = 200",

@@ -6,7 +6,7 @@ import pytest
 from coherl import replay
 from coherl.data import rows
 from coherl.learners import online, replays
-from coherl.learners.actor import Actor
+from coherl.learners.online import Actor
 from coherl.play import collect
 from coherl.settings import Environment
 

@@ -8,7 +8,7 @@ import pytest
 
 from coherl import config, envs, games, replay
 from coherl.data import rows, store
-from coherl.learners import actor, online, replays
+from coherl.learners import online, replays
 from coherl.play import acting
 from coherl.replay import ring
 from coherl.settings import Environment
@@ -80,7 +80,7 @@ def test_exact_iterations_play_on_in_one_episode_whose_lives_end_the_replays(
 
 
 def test_der_resumes_exactly_in_the_middle_of_an_episode(coherl, tmp_path, monkeypatch):
-    monkeypatch.setattr(actor, "_RESEED_STEPS", 50)
+    monkeypatch.setattr(online, "_RESEED_STEPS", 50)
     flags = "Online.warmup_steps = 100", "Environment.max_episode_steps = 40", "--steps", 70
     flags += "--game", "Breakout", "--alpha", 0.1, "--probe_states", 32
     train(coherl, tmp_path / "whole", "der", *flags, "--iterations", 3)

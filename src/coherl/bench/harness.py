@@ -21,13 +21,16 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from coherl import bench
 from coherl.errors import require
 from coherl.support import cores
 from coherl.support.messages import log
+from coherl.support.progress import Advance
 
 _PEER_SCRIPT = Path(__file__).parents[3] / "benchmarks" / "dopamine_speed.py"
 GAME = "Breakout"
 COMMAND = [sys.executable, "-m", "coherl"]
+_SETTLE_SECONDS = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +132,8 @@ def run(suites: Iterable[str], rounds: int, seconds: int, dopamine: Path | None)
     ):
         context = Context(rounds, seconds, dopamine, Path(scratch))
         for suite in suites:
-            for figure in importlib.import_module(f"coherl.bench.{suite}").measure(context):
+            module = importlib.import_module(f"coherl.bench.{bench.SUITES[suite]}")
+            for figure in getattr(module, suite)(context):
                 log.info(str(figure))
                 figures.append(figure)
     return figures
@@ -156,19 +160,53 @@ def seconds_of(
     return clock() - start
 
 
+class _TimeIsUpError(Exception):
+    """Leaves a loop half done."""
+
+
+def window_rate(
+    loop: Callable[[Advance], object],
+    seconds: float,
+    skipped: int = 1,
+    wait: Callable[[], object] = lambda: None,
+) -> float:
+    """The work a second that `loop` reports, timed as `benchmarks/dopamine_speed.py` times Dopamine's.
+
+    Args:
+        loop: calls its argument with each amount of work started. It must outlast the window.
+        seconds: the least length of the window.
+        skipped: the least work before the window opens.
+        wait: returns when the work started has been done.
+    """
+    done, first_call, opened = 0, 0.0, 0.0
+
+    def advance(amount: int) -> None:
+        nonlocal done, first_call, opened
+        done, now = done + amount, time.perf_counter()
+        first_call = first_call or now
+        if opened and now - opened >= seconds:
+            wait()
+            raise _TimeIsUpError(done / (time.perf_counter() - opened))
+        if not opened and done >= skipped and now - first_call >= min(seconds, _SETTLE_SECONDS):
+            wait()
+            done, opened = 0, time.perf_counter()
+
+    try:
+        result = loop(advance)
+    except _TimeIsUpError as measured:
+        return measured.args[0]
+    raise RuntimeError(f"The loop ended before its window did, with {result}.")
+
+
 def output_of(*arguments: object) -> str:
     """Runs a coherl command in a fresh process."""
     return subprocess.check_output([*COMMAND, *map(str, arguments)], text=True)
 
 
-def seconds_and_megabytes(function: Callable[..., object], *arguments: Any) -> tuple[float, float]:
-    """Of a module-level function in a fresh process: its time, and the peak resident memory, interpreter included."""
+def in_fresh_process(function: Callable[..., object], *arguments: Any) -> tuple[float, float]:
+    """Of a module-level function: its seconds, and the peak resident megabytes, interpreter included."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(seconds_of, function, *arguments).result(), pool.submit(_peak).result()
-
-
-def peak_megabytes(function: Callable[..., object], *arguments: Any) -> float:
-    return seconds_and_megabytes(function, *arguments)[1]
 
 
 def _peak() -> float:

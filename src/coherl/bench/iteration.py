@@ -11,7 +11,7 @@ from unittest import mock
 from coherl import config
 from coherl.agents import core, inspecting
 from coherl.bench.harness import GAME, Context, Figure
-from coherl.bench.rig import TINY
+from coherl.bench.rig import TINY, Values
 from coherl.learners import offline, tuning
 from coherl.runs.folder import Metrics
 from coherl.settings import Offline, Online
@@ -28,11 +28,6 @@ _STAND_IN_UPDATES_PER_SECOND = 1750  # the paper's offline run would then take t
 _PARTS = {
     "snapshot": "snapshot", "_evaluate": "evaluation", "_probe": "probe", "_save": "checkpoint", "_tidy": "logging",
 }  # fmt: skip
-
-
-def measure(context: Context) -> Iterator[Figure]:
-    yield from _overlap(context)
-    yield from _online_shares(context)
 
 
 class _StandInDevice:
@@ -61,23 +56,19 @@ class _StandInDevice:
             self.queue(0)
             return function(*arguments)
 
-        choose = tuning.dispatch_updates
+        choose, view = tuning.dispatch_updates, functools.partial(after_the_queue, inspecting.view)
         with (
             mock.patch.object(offline, "dispatch", dispatch),
             mock.patch.object(core, "greedy", functools.partial(after_the_queue, core.greedy)),
-            mock.patch.object(
-                inspecting, "view", functools.partial(after_the_queue, inspecting.view)
-            ),
-            mock.patch.object(
-                tuning, "dispatch_updates", lambda settings, spec, _: choose(settings, spec, "gpu")
-            ),
+            mock.patch.object(inspecting, "view", view),
+            mock.patch.object(tuning, "dispatch_updates", lambda a, b, _: choose(a, b, "gpu")),
         ):
             yield
 
 
-def _overlap(context: Context) -> Iterator[Figure]:
+def iteration(context: Context) -> Iterator[Figure]:
     """Of three iterations, the second is finished while the third trains, and the third is finished alone."""
-    values = {"Offline.data": str(context.play()), "Run.iterations": 3}
+    values: Values = {"Offline.data": str(context.play()), "Run.iterations": 3}
     trained_at: list[float] = []
     finish = ActiveRun.finish
 
@@ -96,9 +87,7 @@ def _overlap(context: Context) -> Iterator[Figure]:
     overlapped = trained_at[2] - trained_at[1]
     yield Figure(name, overlapped, "s", longer, "the longer of training and evaluation")
 
-
-def _online_shares(context: Context) -> Iterator[Figure]:
-    """The replay is full only after four iterations, so a short one is scaled up in the two parts that grow."""
+    # The replay is full only after four iterations, so a short one is scaled up in the two parts that grow.
     values = _ONLINE | {"Probe.data": str(context.play()), "Run.iterations": 1}
     line, after = _train(context, "dqn_adam", values)
     seconds = {"training": Online().iteration_steps / line["steps_per_second"]} | after
@@ -108,9 +97,7 @@ def _online_shares(context: Context) -> Iterator[Figure]:
         yield Figure(f"online iteration, tiny network: {part} alone", spent, "s")
 
 
-def _train(
-    context: Context, agent: str, values: dict[str, Any]
-) -> tuple[Metrics, dict[str, float]]:
+def _train(context: Context, agent: str, values: Values) -> tuple[Metrics, dict[str, float]]:
     """The last iteration's metrics, and the seconds that it spent on each of `_PARTS`."""
     seconds: dict[str, float] = {}
 

@@ -5,35 +5,37 @@ from pathlib import Path
 
 import numpy as np
 
-from coherl import probe
-from coherl.bench.harness import Context, Figure, peak_megabytes, seconds_and_megabytes, seconds_of
+from coherl.bench.harness import Context, Figure, in_fresh_process, seconds_of
+from coherl.probe import effective_dimension
 
 _UNITS = 512
 _MANY_STATES = 1_000_000
 
 
-def measure(context: Context) -> Iterator[Figure]:
+def probe(context: Context) -> Iterator[Figure]:
     features = _features()
     trained = features * (np.arange(_UNITS) % 3 > 0)  # as after some training
     ours, with_dead_units, svd = context.medians(
-        lambda: seconds_of(probe.effective_dimension, features),
-        lambda: seconds_of(probe.effective_dimension, trained),
+        lambda: seconds_of(effective_dimension, features),
+        lambda: seconds_of(effective_dimension, trained),
         # NumPy works in float64 too.
         lambda: seconds_of(lambda: np.linalg.svd(features, full_matrices=False)),
     )
     name = "probe of 32,768 x 512"
     yield Figure(name, ours, "s", svd, "NumPy's thin SVD")
     yield Figure(f"{name}, a third of the units dead", with_dead_units, "s")
-    yield Figure(f"{name}: peak memory of the process", peak_megabytes(_probe_once), "MB")
+    yield Figure(f"{name}: peak memory of the process", in_fresh_process(_probe_once)[1], "MB")
 
     name, path = "probe of 1,000,000 x 512", context.scratch / "features.npy"
-    _write(path)
-    tenth, _ = seconds_and_megabytes(_probe_file, path, _MANY_STATES // 10)
-    whole, peak = seconds_and_megabytes(_probe_file, path, _MANY_STATES)
+    file = np.lib.format.open_memmap(path, "w+", np.float32, (_MANY_STATES, _UNITS))
+    for seed, part in enumerate(np.split(file, 100)):
+        part[:] = _features(len(part), seed)
+    file.flush()
+    tenth, _ = in_fresh_process(_probe_file, path, _MANY_STATES // 10)
+    whole, peak = in_fresh_process(_probe_file, path, _MANY_STATES)
     yield Figure(f"{name} from a memory map", whole, "s", 10 * tenth, "ten times a tenth of it")
-    yield Figure(
-        f"{name}: peak memory of the process", peak, "MB", path.stat().st_size / 1e6, "file"
-    )
+    file_megabytes = path.stat().st_size / 1e6
+    yield Figure(f"{name}: peak memory of the process", peak, "MB", file_megabytes, "file")
     path.unlink()
 
 
@@ -42,15 +44,8 @@ def _features(states: int = 2**15, seed: int = 0) -> np.ndarray:
 
 
 def _probe_once() -> None:
-    probe.effective_dimension(_features())
-
-
-def _write(path: Path, parts: int = 100) -> None:
-    file = np.lib.format.open_memmap(path, "w+", np.float32, (_MANY_STATES, _UNITS))
-    for seed, part in enumerate(np.split(file, parts)):
-        part[:] = _features(len(part), seed)
-    file.flush()
+    effective_dimension(_features())
 
 
 def _probe_file(path: Path, states: int) -> None:
-    probe.effective_dimension(np.load(path, mmap_mode="r")[:states])
+    effective_dimension(np.load(path, mmap_mode="r")[:states])

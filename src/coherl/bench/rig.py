@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from coherl import config
-from coherl.bench import arithmetic, window
-from coherl.bench.harness import GAME, Context, seconds_of
+from coherl.bench import arithmetic
+from coherl.bench.harness import GAME, Context, seconds_of, window_rate
 from coherl.data.rows import Columns
 from coherl.data.tiles import Frames
 from coherl.learners.learner import Lane
@@ -21,6 +21,8 @@ from coherl.runs.claim import claim
 from coherl.training import launch, packs
 from coherl.training.inputs import Data
 from coherl.training.run import ActiveRun, Request
+
+Values = dict[str, Any]  # of settings, by their gin names
 
 FULL_FRAMES = 2_500_000  # 5% of a replay log
 TINY = ("tiny_network.gin",)
@@ -37,9 +39,7 @@ class _UnwrittenRun(ActiveRun):
 def pack(requests: Sequence[Request], data: Data) -> packs.Pack:
     """Learners for new runs that will write nothing."""
     with claim(requests[0].folder) as claimed:
-        runs: list[ActiveRun] = [
-            _UnwrittenRun(request, claimed, lambda: data) for request in requests
-        ]
+        runs = [_UnwrittenRun(request, claimed, lambda: data) for request in requests]
         return packs.Pack({run: run.state() for run in runs}, data)
 
 
@@ -47,25 +47,18 @@ class Rig:
     """Runs of one configuration, packed as a sweep would pack them. Nothing is written."""
 
     def __init__(
-        self,
-        context: Context,
-        agent: str,
-        files: Sequence[str],
-        values: dict[str, Any],
-        seeds: int = 1,
+        self, context: Context, agent: str, files: Sequence[str], values: Values, seeds: int = 1
     ) -> None:
         start = time.perf_counter()
         values = {
             "Environment.game": GAME, "Probe.states": 0, "Run.iterations": 1, "Online.warmup_steps": _FILL_STEPS,
             "Online.epsilon_decay_steps": 1, "Online.iteration_steps": 10**7, "Offline.iteration_updates": 10**7,
         } | values  # fmt: skip
-        configs = [
-            config.load(agent, files, values=values | {"Run.seed": seed}) for seed in range(seeds)
-        ]
-        requests = [
-            launch.request(dataclasses.replace(each, typed=()), context.scratch / "unwritten")
-            for each in configs
-        ]
+        requests = []
+        for seed in range(seeds):
+            loaded = config.load(agent, files, values=values | {"Run.seed": seed})
+            silent = dataclasses.replace(loaded, typed=())  # of the values that have no effect
+            requests.append(launch.request(silent, context.scratch / "unwritten"))
         data = Data.load(requests[0].inputs)
         if data.dataset is not None:
             data = dataclasses.replace(data, dataset=_at_full_size(data.dataset))
@@ -93,7 +86,7 @@ class Rig:
             work: list[int] = []
             elapsed = seconds_of(loop, work.append)
             return sum(work) / elapsed
-        return window.rate(loop, seconds, skipped, self._wait)
+        return window_rate(loop, seconds, skipped, self._wait)
 
     def _wait(self) -> None:
         jax.block_until_ready([learner.state for learner in self._pack.learners])

@@ -46,11 +46,8 @@ def idle_gpu_warning() -> str | None:
 
 
 def in_words(device: Device) -> str:
-    return (
-        "the CPU"
-        if device.platform == "cpu"
-        else f"{device.platform.upper()} {device.id} ({device.device_kind})"
-    )
+    name = f"{device.platform.upper()} {device.id} ({device.device_kind})"
+    return "the CPU" if device.platform == "cpu" else name
 
 
 def as_record(device: Device) -> dict[str, Any]:
@@ -82,11 +79,9 @@ def explained(error: Exception, settings: Settings, num_runs: int) -> Exception:
 
 
 def _how_to_save_memory(settings: Settings, num_runs: int) -> str:
-    ways = [
-        "set Offline.placement = 'stream'" if settings.is_offline else "lower Online.replay_frames"
-    ]
-    if num_runs > 1:
-        ways.insert(0, "pack fewer runs (--pack)")
+    ways = ["pack fewer runs (--pack)"] if num_runs > 1 else []
+    stream, shrink = "set Offline.placement = 'stream'", "lower Online.replay_frames"
+    ways += [stream if settings.is_offline else shrink]
     ways += ["lower Agent.batch_size", "run fewer processes on the device (--workers)"]
     return f"Ask for more memory, or {', '.join(ways[:-1])}, or {ways[-1]}."
 

@@ -3,7 +3,6 @@
 import functools
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,18 +15,17 @@ from coherl.backend import compiling, lanes, seeds
 from coherl.batch import Spec
 from coherl.data.rows import Window
 from coherl.errors import require
-from coherl.learners import learner, tuning
+from coherl.learners import tuning
 from coherl.learners.devices import Device
-from coherl.learners.learner import Lane, Maker, Work
-from coherl.learners.sums import LossSums, Watch
+from coherl.learners.learner import Lane, Learner, Maker, Work
+from coherl.learners.sums import LossSums
 from coherl.replay import Dataset, feeds
-from coherl.runs.checkpoints import Checkpoint
 from coherl.settings import Settings
 
 _WATCH_PERIOD_UPDATES = 250
 
 
-class OfflineLearner:
+class OfflineLearner(Learner):
     unit, plays = "updates", False
 
     @classmethod
@@ -53,27 +51,21 @@ class OfflineLearner:
     def __init__(
         self, feed: feeds.Feed, spec: Spec, runs: Sequence[Lane], state: TrainState
     ) -> None:
-        settings, self._feed, self._runs = runs[0].settings, feed, runs
-        self._static = settings.agent, spec, settings.window(spec)
-        self._keys = [
-            learner.keys(runs, use, feed.device)
-            for use in (seeds.Purpose.BATCHES, seeds.Purpose.UPDATES)
-        ]
-        self.state = jax.device_put(state, feed.device)
-        self.iteration_length = settings.offline.iteration_updates
+        super().__init__(feed.device, spec, runs, state)
+        self._feed, self._batch_keys = feed, self._keys_for(seeds.Purpose.BATCHES)
+        self.iteration_length = runs[0].settings.offline.iteration_updates
 
     def iterate(self, iteration: int) -> Work:
-        agent, spec, window = self._static
+        spec, window = self._spec, self._runs[0].settings.window(self._spec)
         updates, num_lanes = self.iteration_length, len(self._runs)
         ticks = range(iteration * updates, (iteration + 1) * updates)
-        sums = LossSums.zero(agent, spec, num_lanes, self._feed.device)
-        watches = [Watch(run.listener) for run in self._runs]
-        tick = jax.device_put(np.int32(ticks.start), self._feed.device)
+        sums, keys = self._begin_sums(), [self._batch_keys, self._keys]
+        tick = jax.device_put(np.int32(ticks.start), self._device)
         start, watched_at = time.perf_counter(), ticks.start
-        for part, data in self._feed.dispatches(ticks, self._keys[0]):
-            before, due = sums, agent.for_updates(part)
+        for part, data in self._feed.dispatches(ticks, self._batch_keys):
+            before, due = sums, self._agent.for_updates(part)
             self.state, sums, tick = dispatch(
-                due, spec, window, len(part), self.state, before, data, self._keys, tick
+                due, spec, window, len(part), self.state, before, data, keys, tick
             )
             yield num_lanes * len(part)
             # Looking one dispatch back keeps the device busy, and the queue short enough to stop promptly.
@@ -82,19 +74,11 @@ class OfflineLearner:
                 break
             if part.start >= watched_at + _WATCH_PERIOD_UPDATES:
                 watched_at = part.start
-                for watch, lane in zip(watches, so_far, strict=True):
-                    watch.losses(part.start, lane)
+                self._tell(part.start, so_far)
         fetched = sums.fetch()
         done = {"updates": ticks.stop, "steps_per_second": updates / (time.perf_counter() - start)}
-        for watch, lane in zip(watches, fetched, strict=True):
-            watch.losses(ticks.stop, lane)
+        self._tell(ticks.stop, fetched)
         return [lane.failure(iteration) or lane.means() | done for lane in fetched]
-
-    def save(self, lane: int, folder: Path) -> dict[str, Any]:
-        return {}
-
-    def restore(self, lane: int, checkpoint: Checkpoint) -> None:
-        """The iteration's number says where training stands."""
 
 
 Carry = tuple[TrainState, LossSums]

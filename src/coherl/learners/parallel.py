@@ -1,7 +1,5 @@
 """Training from a replay while many environments play. One call to the network acts for all of them."""
 
-import contextlib
-import time
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,11 +12,11 @@ from coherl.agents import Agent, Params, TrainState, core
 from coherl.backend import compiling, lanes
 from coherl.batch import Spec
 from coherl.data.rows import CUT, FINAL, FIRST, LAST
-from coherl.learners.actors import Actors
 from coherl.learners.devices import Device
-from coherl.learners.learner import Lane, Work
+from coherl.learners.learner import Lane
+from coherl.learners.lockstep import LockstepLearner
 from coherl.learners.replays import ReplayLearner
-from coherl.learners.sums import LossSums, Watch
+from coherl.learners.sums import LossSums
 from coherl.play.team import Round
 from coherl.replay import ring
 from coherl.runs.checkpoints import Checkpoint
@@ -26,68 +24,42 @@ from coherl.runs.checkpoints import Checkpoint
 _CHECK_PERIOD_STEPS = 4096  # between looks at the loss
 
 
-class ParallelLearner(ReplayLearner):
-    """All lanes take the same steps in each round, and so make the same updates."""
-
+class ParallelLearner(LockstepLearner, ReplayLearner):
     def __init__(self, device: Device, spec: Spec, runs: Sequence[Lane], state: TrainState) -> None:
         super().__init__(device, spec, runs, state)
-        self._actors = [Actors(run, spec) for run in runs]
-        self._updates = 0
         # Whether each environment's newest row starts an episode of the replay. None until the lane has such rows.
         self._is_first: list[np.ndarray | None] = [None] * len(runs)
         # No update can come before each environment has a transition.
         fewest = self._online.num_envs * (self._agent.n_step + 1)
         self._warmup_steps = max(self._online.warmup_steps, fewest)
 
-    def iterate(self, iteration: int) -> Work:
-        start, first_step = time.perf_counter(), self._actors[0].steps
-        with contextlib.ExitStack() as stack:
-            for actors in self._actors:
-                stack.enter_context(actors.iteration(iteration))
-            sums = (yield from self._play(iteration)).fetch()
-        rate = (self._actors[0].steps - first_step) / (time.perf_counter() - start)
-        done = {"updates": self._updates, "steps_per_second": rate}
-        return [
-            actors.failure or lane.failure(iteration) or lane.means() | actors.scores() | done
-            for actors, lane in zip(self._actors, sums, strict=True)
-        ]
-
-    def _play(self, iteration: int) -> Generator[int, None, LossSums]:
+    def _train(self, last_step: int, sums: LossSums) -> Generator[int, None, LossSums]:
         agent, spec, num_envs = self._agent, self._spec, self._online.num_envs
-        sums = LossSums.zero(agent, spec, len(self._runs), self._device)
-        watches = [Watch(run.listener) for run in self._runs]
+        all_lanes = range(len(self._runs))
         self._store_first_frames()
-        while not self._actors[0].is_done:
+        while (steps := self._steps) < last_step:
             # Act, at random or as the network says.
-            steps = self._actors[0].steps
             epsilon = self._online.epsilon_at(steps + 1)
             best = np.zeros((len(self._runs), num_envs), int)
             if epsilon < 1:
-                best = choose(
-                    agent, spec, self.state.params, self._rings, self._keys, np.uint32(steps)
-                )
+                params = self.state.params
+                best = choose(agent, spec, params, self._rings, self._keys, np.uint32(steps))
             yield best.size
-            for actors, actions in zip(self._actors, np.asarray(best), strict=True):
-                actors.send(actions, epsilon)
+            self._send(best, epsilon)
 
             # While the emulators run, learn once for each of these steps that ends a period.
             for step in range(max(steps, self._warmup_steps) + 1, steps + num_envs + 1):
                 if step % self._online.update_period_steps == 0:
-                    sums = self._learn(
-                        dict.fromkeys(range(len(self._runs)), (step, self._updates)), sums
-                    )
+                    sums = self._learn(dict.fromkeys(all_lanes, (step, self._updates)), sums)
                     self._updates += self._online.updates_per_period
 
             # Store the outcomes, and the frames after them.
-            self._store_round([actors.receive() for actors in self._actors])
+            self._store_round(self._receive())
 
             # Now and then, tell the losses, and stop if they have all diverged.
-            if (steps + num_envs) % _CHECK_PERIOD_STEPS < num_envs or self._actors[0].is_done:
-                so_far = sums.fetch()
-                for watch, lane in zip(watches, so_far, strict=True):
-                    watch.losses(steps + num_envs, lane)
-                if all(lane.failure(iteration) for lane in so_far):
-                    break
+            is_due = self._steps % _CHECK_PERIOD_STEPS < num_envs
+            if is_due and self._have_all_failed(self._steps, sums):
+                break
         return sums
 
     def _store_first_frames(self) -> None:
@@ -95,7 +67,7 @@ class ParallelLearner(ReplayLearner):
         starting = [all_envs & (is_first is None) for is_first in self._is_first]
         if np.any(starting):
             turns = [ring.Turn(opens=each, is_first=each) for each in starting]
-            self._store_newest([actors.team.observations for actors in self._actors], turns)
+            self._store_newest([actor.team.observations for actor in self._actors], turns)
             self._is_first = [all_envs if each is None else each for each in self._is_first]
 
     def _store_round(self, rounds: list[Round]) -> None:
@@ -106,15 +78,13 @@ class ParallelLearner(ReplayLearner):
             # The observation after a time limit gets a row of its own, except on Atari.
             final = (flags & CUT > 0) & (not self._actors[lane].team.is_atari)
             before.append(ring.Turn(final, played.actions, played.rewards, flags & ~CUT, final))
-            outcome = (
-                played.actions * ~final,
-                played.rewards * ~final,
-                np.where(final, CUT | FINAL, flags),
+            step = played.actions * ~final, played.rewards * ~final
+            turns.append(
+                ring.Turn(True, *step, np.where(final, CUT | FINAL, flags), True, is_first)
             )
-            turns.append(ring.Turn(True, *outcome, opens=True, is_first=is_first))
         if any(turn.opens.any() for turn in before):
             self._store_newest([played.next_observations for played in rounds], before)
-        self._store_newest([actors.team.observations for actors in self._actors], turns)
+        self._store_newest([actor.team.observations for actor in self._actors], turns)
 
     def _store_newest(self, observations: list[np.ndarray], turns: list[ring.Turn]) -> None:
         frames = np.array([each[:, -1] for each in observations])
@@ -123,15 +93,11 @@ class ParallelLearner(ReplayLearner):
         self._store(frames[:, :, None], fields, frames)
 
     def save(self, lane: int, folder: Path) -> dict[str, Any]:
-        super().save(lane, folder)
-        return self._actors[lane].save(folder) | {
-            "is_first": np.array(self._is_first[lane]).tolist()
-        }
+        return super().save(lane, folder) | {"is_first": np.array(self._is_first[lane]).tolist()}
 
     def restore(self, lane: int, checkpoint: Checkpoint) -> None:
         super().restore(lane, checkpoint)
-        self._updates = checkpoint.notes["updates"]
-        if self._actors[lane].restore(checkpoint):
+        if self._actors[lane].is_restored:
             self._is_first[lane] = np.array(checkpoint.notes["is_first"])
 
 

@@ -1,6 +1,5 @@
 """What the learners with an online replay share: each lane's ring, and the updates that sample it."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,13 +11,13 @@ import numpy as np
 from jax import Array
 
 from coherl.agents import Agent, TrainState, core
-from coherl.backend import compiling, lanes, seeds
+from coherl.backend import compiling, lanes
 from coherl.batch import AnyArray, Spec
 from coherl.data.rows import Window
 from coherl.errors import require
-from coherl.learners import devices, learner, tuning
+from coherl.learners import devices, tuning
 from coherl.learners.devices import Device
-from coherl.learners.learner import Lane
+from coherl.learners.learner import Lane, Learner, Maker
 from coherl.learners.sums import LossSums
 from coherl.replay import Dataset, compressed, ring, ring_io
 from coherl.replay.priorities import Priorities
@@ -31,38 +30,27 @@ _NOT_DUE = -1  # the tick of a lane that makes no update in a call
 Carry = tuple[TrainState, Priorities | None, LossSums]
 
 
-class ReplayLearner:
+class ReplayLearner(Learner):
     """A subclass plays, and says when to store and when to learn."""
-
-    unit, plays = "steps", True
 
     @classmethod
     def on_device(
         cls, device: Device, settings: Settings, spec: Spec, dataset: Dataset | None, num_runs: int
-    ) -> Any:
+    ) -> Maker:
         needed = ring.bytes_needed(size_of_ring(settings.online, spec), spec)
         devices.require_room_for_replays(settings, needed, num_runs, device)
         return functools.partial(cls, device, spec)
 
     def __init__(self, device: Device, spec: Spec, runs: Sequence[Lane], state: TrainState) -> None:
-        settings, online = runs[0].settings, runs[0].settings.online
-        size = size_of_ring(settings.online, spec)
-        fewest = online.num_envs * (
-            spec.stack + settings.agent.n_step
-        )  # rows that can hold a transition each
-        require(
-            size.capacity > fewest,
-            f"Online.replay_frames must be at least {fewest + online.num_envs}.",
-        )
-        self._device, self._spec, self._runs = device, spec, runs
-        self._agent, self._online, self._window = settings.agent, online, settings.window(spec)
-        self._is_on_one_core = tuning.leaves_cores_to_emulators(settings, spec, device.platform)
-        self._keys = learner.keys(runs, seeds.Purpose.UPDATES, device)
-        self.state, self.iteration_length = jax.device_put(state, device), online.iteration_steps
+        super().__init__(device, spec, runs, state)
+        settings, online = runs[0].settings, self._online
         iterations = max(run.settings.run.iterations for run in runs)
-        size = dataclasses.replace(
-            size, max_added_rows=_most_rows_of_iteration(settings, spec) * iterations
-        )
+        size = size_of_ring(online, spec, _most_rows_of_iteration(settings, spec) * iterations)
+        # Each environment needs the rows of a transition, and one more.
+        fewest = online.num_envs * (spec.stack + settings.agent.n_step + 1)
+        require(size.capacity >= fewest, f"Online.replay_frames must be at least {fewest}.")
+        self._window = settings.window(spec)
+        self._is_on_one_core = tuning.leaves_cores_to_emulators(settings, spec, device.platform)
         self._rings = _empty_rings(size, spec, online.prioritized, self._keys)
         self._compressor = None
         if size.is_compressed:
@@ -73,10 +61,8 @@ class ReplayLearner:
         """As `store`. `frames` [lanes, E, *frame] are the stacks' newest, on the host."""
         if self._compressor:
             tiled, opens = self._rings.frames, turns[:, ring.Turn._fields.index("opens")] > 0
-            for lane, (own, is_given) in enumerate(
-                zip(frames, opens.reshape(len(frames), -1), strict=True)
-            ):
-                tiled = self._compressor.before_adding(tiled, lane, own[is_given])
+            for lane, is_given in enumerate(opens.reshape(len(frames), -1)):
+                tiled = self._compressor.before_adding(tiled, lane, frames[lane, is_given])
             self._rings = self._rings._replace(frames=tiled)
         self._rings = store(self._rings, stacks, turns)
 
@@ -114,10 +100,10 @@ class ReplayLearner:
         self._rings = ring_io.restore(self._rings, lane, folder, self._compressor)
 
 
-def size_of_ring(online: Online, spec: Spec) -> ring.Size:
+def size_of_ring(online: Online, spec: Spec, max_added_rows: int | None = None) -> ring.Size:
     capacity = online.replay_frames // online.num_envs * online.num_envs
     suits = online.compress_replay and compressed.suits(spec, capacity, online.num_envs)
-    return ring.Size(capacity, online.num_envs, suits)
+    return ring.Size(capacity, online.num_envs, suits, max_added_rows)
 
 
 def _most_rows_of_iteration(settings: Settings, spec: Spec) -> int:
@@ -162,9 +148,8 @@ def update(
         state, priorities, sums = carry
         tick, number = clock
         sample_key, update_key = jax.random.split(jax.random.fold_in(key, tick))
-        sample = ring.sample(
-            replay._replace(priorities=priorities), spec, window, sample_key, agent.batch_size
-        )
+        replay = replay._replace(priorities=priorities)
+        sample = ring.sample(replay, spec, window, sample_key, agent.batch_size)
         new_state, losses = core.update(
             agent, spec, state, sample.batch, sample.weights, update_key, tick, number
         )

@@ -4,11 +4,7 @@ All environments play a few steps. The Q(lambda) targets of those steps are comp
 network gave as it acted. A few epochs of updates then fit them, and the rollout is dropped.
 """
 
-import contextlib
-import functools
-import time
-from collections.abc import Generator, Sequence
-from pathlib import Path
+from collections.abc import Generator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,18 +13,13 @@ import numpy as np
 from jax import Array
 
 from coherl.agents import Agent, Params, TrainState, core
-from coherl.backend import compiling, lanes, seeds
+from coherl.backend import compiling, lanes
 from coherl.batch import Batch, Spec
 from coherl.data.rows import CUT, LAST, TERMINAL
-from coherl.learners import learner
-from coherl.learners.actors import Actors
-from coherl.learners.devices import Device
-from coherl.learners.learner import Lane, Maker, Work
-from coherl.learners.sums import LossSums, Watch
+from coherl.learners.lockstep import LockstepLearner
+from coherl.learners.sums import LossSums
 from coherl.play.team import Round
-from coherl.replay import Dataset
-from coherl.runs.checkpoints import Checkpoint
-from coherl.settings import Settings
+from coherl.settings import Rollouts
 
 Carry = tuple[TrainState, LossSums]
 
@@ -48,63 +39,30 @@ class Rollout(NamedTuple):
     targets: Array
 
 
-class RolloutLearner:
-    unit, plays = "steps", True
+class RolloutLearner(LockstepLearner):
+    def _train(self, last_step: int, sums: LossSums) -> Generator[int, None, LossSums]:
+        rollouts = self._online.rollouts
+        assert rollouts is not None
+        while (steps := self._steps) < last_step:
+            rollout = yield from self._play(rollouts)
+            # Acting has waited for the last rollout's updates, so looking at their losses costs nothing.
+            if self._have_all_failed(steps, sums):
+                break
+            for _ in range(rollouts.epochs):
+                sums = yield from self._epoch(rollout, sums)
+        return sums
 
-    @classmethod
-    def on_device(
-        cls, device: Device, settings: Settings, spec: Spec, dataset: Dataset | None, num_runs: int
-    ) -> Maker:
-        return functools.partial(cls, device, spec)
-
-    def __init__(self, device: Device, spec: Spec, runs: Sequence[Lane], state: TrainState) -> None:
-        self._device, self._spec, self._runs = device, spec, runs
-        self._agent, self._online = runs[0].settings.agent, runs[0].settings.online
-        assert self._online.rollouts is not None
-        self._rollouts = self._online.rollouts
-        self._keys = learner.keys(runs, seeds.Purpose.UPDATES, device)
-        self._actors = [Actors(run, spec) for run in runs]
-        self._updates = 0
-        self.state = jax.device_put(state, device)
-        self.iteration_length = self._online.iteration_steps
-
-    def iterate(self, iteration: int) -> Work:
-        start, first_step = time.perf_counter(), self._actors[0].steps
-        sums = LossSums.zero(self._agent, self._spec, len(self._runs), self._device)
-        watches = [Watch(run.listener) for run in self._runs]
-        with contextlib.ExitStack() as stack:
-            for actors in self._actors:
-                stack.enter_context(actors.iteration(iteration))
-            while not self._actors[0].is_done:
-                steps = self._actors[0].steps
-                rollout = yield from self._play()
-                # Acting has waited for the last rollout's updates, so looking at their losses costs nothing.
-                so_far = sums.fetch()
-                for watch, lane in zip(watches, so_far, strict=True):
-                    watch.losses(steps, lane)
-                if all(lane.failure(iteration) for lane in so_far):
-                    break
-                sums = yield from self._learn(rollout, sums)
-        fetched = sums.fetch()
-        rate = (self._actors[0].steps - first_step) / (time.perf_counter() - start)
-        done = {"updates": self._updates, "steps_per_second": rate}
-        return [
-            actors.failure or lane.failure(iteration) or lane.means() | actors.scores() | done
-            for actors, lane in zip(self._actors, fetched, strict=True)
-        ]
-
-    def _play(self) -> Generator[int, None, Rollout]:
-        epsilon = self._online.epsilon_at(self._actors[0].steps)
-        now = self._look([actors.team.observations for actors in self._actors])
+    def _play(self, rollouts: Rollouts) -> Generator[int, None, Rollout]:
+        epsilon = self._online.epsilon_at(self._steps)
+        now = self._look([actor.team.observations for actor in self._actors])
         states, next_states, next_values, rounds = [], [], [], []
-        for _ in range(self._rollouts.steps):
-            for actors, best in zip(self._actors, np.asarray(now.best), strict=True):
-                actors.send(best, epsilon)
+        for _ in range(rollouts.steps):
+            self._send(now.best, epsilon)
             yield now.best.size
-            played = [actors.receive() for actors in self._actors]
+            played = self._receive()
             states.append(now.states)
-            now = after = self._look([actors.team.observations for actors in self._actors])
-            if any(actors.team.is_first.any() for actors in self._actors):
+            now = after = self._look([actor.team.observations for actor in self._actors])
+            if any(actor.team.is_first.any() for actor in self._actors):
                 # Only a time limit needs the value of an episode's last observation.
                 needs_values = any((each.flags & CUT).any() for each in played)
                 after = self._look([each.next_observations for each in played], needs_values)
@@ -112,41 +70,31 @@ class RolloutLearner:
             next_values.append(now.values if after.values is None else after.values)
             rounds.append([self._outcome(each) for each in played])
         outcomes = np.array(rounds, np.float32).transpose(1, 2, 0, 3)  # [lanes, 3, T, E]
-        discounts = self._agent.gamma, self._rollouts.q_lambda
-        return assemble(*discounts, states, next_states, next_values, outcomes)
+        return assemble(
+            self._agent.gamma, rollouts.q_lambda, states, next_states, next_values, outcomes
+        )
 
     def _look(self, observations: list[np.ndarray], needs_values: bool = True) -> Look:
         params = self.state.params if needs_values else None
-        steps = np.uint32(self._actors[0].steps)
         together = observations[0][None] if len(observations) == 1 else np.array(observations)
-        return look(self._agent, self._spec, params, together, self._keys, steps)
+        return look(self._agent, self._spec, params, together, self._keys, np.uint32(self._steps))
 
     def _outcome(self, played: Round) -> tuple[np.ndarray, ...]:
         rewards = np.clip(played.rewards, -1, 1) if self._agent.clip_rewards else played.rewards
         return played.actions, rewards, played.flags
 
-    def _learn(self, rollout: Rollout, sums: LossSums) -> Generator[int, None, LossSums]:
+    def _epoch(self, rollout: Rollout, sums: LossSums) -> Generator[int, None, LossSums]:
         size, batch_size = rollout.targets.shape[1], self._agent.batch_size
         # A last minibatch that falls short is filled with the epoch's first rows.
         shape = -(-size // batch_size), batch_size
-        for _ in range(self._rollouts.epochs):
-            shuffled = [np.resize(actors.rng.permutation(size), shape) for actors in self._actors]
-            for rows in np.stack(shuffled, axis=1).astype(np.int32):
-                agent = self._agent.for_updates(range(self._updates, self._updates + 1))
-                carry, number = (self.state, sums), np.int32(self._updates)
-                self.state, sums = update(
-                    agent, self._spec, carry, rollout, rows, self._keys, number
-                )
-                self._updates += 1
-                yield 0
+        shuffled = [np.resize(actor.rng.permutation(size), shape) for actor in self._actors]
+        for rows in np.stack(shuffled, axis=1).astype(np.int32):
+            agent = self._agent.for_updates(range(self._updates, self._updates + 1))
+            carry, number = (self.state, sums), np.int32(self._updates)
+            self.state, sums = update(agent, self._spec, carry, rollout, rows, self._keys, number)
+            self._updates += 1
+            yield 0
         return sums
-
-    def save(self, lane: int, folder: Path) -> dict[str, Any]:
-        return self._actors[lane].save(folder)
-
-    def restore(self, lane: int, checkpoint: Checkpoint) -> None:
-        self._updates = checkpoint.notes["updates"]
-        self._actors[lane].restore(checkpoint)
 
 
 def lambda_returns(

@@ -1,7 +1,6 @@
 """The values that updates log, added up on the device so that an update needs no transfer."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -18,9 +17,6 @@ from coherl.runs.folder import Metrics
 
 # These two tell of a failure, and are not logged. A broken batch is one for which the replay had no transitions.
 _TOTAL, _BROKEN = "/total", "/broken"
-
-# Is told values within an iteration, and the updates or, online, the steps at which they were taken.
-Listener = Callable[[int, Metrics], None]
 
 
 @jax.tree_util.register_dataclass
@@ -80,20 +76,6 @@ class Sums(NamedTuple):
             for name, total, count in zip(self.names, self.totals, self.counts, strict=True)
             if name not in (_TOTAL, _BROKEN)
         }
-
-
-class Watch:
-    """Tells a lane's listener the means since it last told any, within one iteration."""
-
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
-        self._told: Sums | None = None
-
-    def losses(self, step: int, sums: Sums) -> None:
-        recent = sums if self._told is None else sums.since(self._told)
-        self._told = sums
-        if recent.counts.any():
-            self._listener(step, recent.means())
 
 
 def diverged(iteration: int) -> str:

@@ -25,11 +25,8 @@ def dispatch_updates(settings: Settings, spec: Spec, platform: str) -> int:
         return settings.offline.dispatch_updates
     # There XLA runs the gradient of a convolution about ten times slower inside a loop.
     if platform == "cpu":
-        return (
-            1
-            if _convolution_weights(settings.agent, spec) > _SMALL_CONVOLUTION_WEIGHTS
-            else _LONG_CALL_UPDATES
-        )
+        is_large = _convolution_weights(settings.agent, spec) > _SMALL_CONVOLUTION_WEIGHTS
+        return 1 if is_large else _LONG_CALL_UPDATES
     # An accelerator takes calls in order, so each of evaluation's waits behind the two that training keeps queued.
     # It also computes a hook at every update of a call in which that hook is due once.
     is_short = settings.evaluation.steps or settings.agent.rare_hook_periods

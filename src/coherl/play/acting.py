@@ -118,10 +118,8 @@ def act(
     if greedy and choosing:
         # Padding to a power of two bounds the number of shapes to compile.
         padded = (choosing * 2)[: 1 << (len(choosing) - 1).bit_length()]
-        best = greedy(
-            np.stack([player.observation for player in padded]),
-            rng.integers(2**32, dtype=np.uint32),
-        )
+        observations = np.stack([player.observation for player in padded])
+        best = greedy(observations, rng.integers(2**32, dtype=np.uint32))
         for player, action in zip(choosing, np.asarray(best).tolist(), strict=False):
             player.send(action)
 

@@ -29,14 +29,9 @@ def collect(
 ) -> None:
     """Records exactly `steps` steps, episode after episode. Without `greedy` the policy is uniform."""
     assert environment.game is not None
-    spec = envs.spec(environment)
-    with (
-        files.new_folder(folder) as draft,
-        store.Writer(draft, spec, environment.game) as writer,
-    ):
-        record(
-            writer, environment, steps, seeds.generator(seed, seeds.Purpose.PLAY), greedy, epsilon
-        )
+    spec, rng = envs.spec(environment), seeds.generator(seed, seeds.Purpose.PLAY)
+    with files.new_folder(folder) as draft, store.Writer(draft, spec, environment.game) as writer:
+        record(writer, environment, steps, rng, greedy, epsilon)
         how = {"policy": "random", "epsilon": epsilon, "seed": seed}
         writer.commit(how | protocol(environment) | (origin or {}))
 

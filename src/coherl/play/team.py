@@ -27,9 +27,7 @@ class Round(NamedTuple):
     rewards: np.ndarray  # [E] unclipped
     flags: np.ndarray  # [E] FIRST, TERMINAL and CUT
     has_lost_life: np.ndarray  # [E] in an Atari episode that goes on
-    next_observations: (
-        np.ndarray
-    )  # where an episode ended, its last one and not the next one's first
+    next_observations: np.ndarray  # where an episode ended, its last one
     returns: np.ndarray  # [E] of each episode so far
 
 

@@ -76,13 +76,8 @@ def _write_mp4(path: Path, images: Iterator[Image.Image]) -> None:
     os.environ["IMAGEIO_FFMPEG_NO_PREVENT_SIGINT"] = "1"
     images = (_enlarged(image, _MIN_HEIGHT) for image in images)
     first = next(images)
-    writer = imageio_ffmpeg.write_frames(
-        path.absolute(),
-        first.size,
-        fps=_STEPS_PER_SECOND,
-        macro_block_size=2,
-        output_params=["-f", "mp4"],
-    )
+    options = {"fps": _STEPS_PER_SECOND, "macro_block_size": 2, "output_params": ["-f", "mp4"]}
+    writer = imageio_ffmpeg.write_frames(path.absolute(), first.size, **options)
     with contextlib.closing(writer):
         writer.send(None)
         for image in itertools.chain([first], images):

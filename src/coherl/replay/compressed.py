@@ -9,7 +9,6 @@ fit the table, further pages go to a file. Updates then wait for the host, but n
 import dataclasses
 import functools
 import heapq
-import os
 import tempfile
 from collections import deque
 from pathlib import Path
@@ -49,7 +48,7 @@ class Overflow:
 
     def write(self, number: int, values: np.ndarray) -> None:
         # Through the map, a full disk would kill the process.
-        self._file.seek(number * TILE_BYTES, os.SEEK_SET)
+        self._file.seek(number * TILE_BYTES)
         self._file.write(values.tobytes())
         self._file.flush()
 
@@ -143,9 +142,7 @@ class Compressor:
     def write(self, frames: Tiled, lane: int, rows: np.ndarray | None, pixels: np.ndarray) -> Tiled:
         """Gives `rows`, or else the new frames' rows, these `pixels`. They must come oldest first."""
         own = self._lanes[lane]
-        if (
-            frames.overflow
-        ):  # an update that is still queued may read a page that is about to be freed
+        if frames.overflow:  # a queued update may read a page that is about to be freed
             jax.block_until_ready(frames)
         self._turn_blocks(own)
         own.num_frames += len(pixels)
@@ -154,11 +151,10 @@ class Compressor:
             new_tiles, index = own.encoder.encode(pixels[start : start + own.encoder.max_frames])
             frames = self._append(frames, lane, new_tiles)
             numbers.append(np.array(own.pages)[index // _PAGE_TILES] + index % _PAGE_TILES)
-        shape = self._most_new, TILES_PER_FRAME
-        rows = rows if rows is None else np.resize(rows, self._most_new)
-        frames = _set_index(
-            frames, lane, rows, np.resize(np.concatenate(numbers), shape), len(pixels)
-        )
+        size = max(self._most_new, len(pixels))  # padded, to compile once
+        rows = rows if rows is None else np.resize(rows, size)
+        index = np.resize(np.concatenate(numbers), (size, TILES_PER_FRAME))
+        frames = _set_index(frames, lane, rows, index, len(pixels))
         is_used = self._overflow is not None and self._overflow.is_used
         return dataclasses.replace(frames, overflow=self._overflow if is_used else None)
 
@@ -206,9 +202,7 @@ class Compressor:
 class _Lane:
     def __init__(self, pages: range) -> None:
         self.free_pages = list(reversed(pages))  # each by the number of its first tile
-        self.blocks: deque[tuple[int, list[int]]] = (
-            deque()
-        )  # the count of frames at its end, and its pages
+        self.blocks: deque[tuple[int, list[int]]] = deque()  # each one's last frame, and its pages
         self.new: list[np.ndarray] = []
         self.num_new = self.num_frames = 0
         self.start_block()

@@ -100,11 +100,8 @@ def empty(size: Size, spec: Spec, *, prioritized: bool) -> Ring:
         frames = compressed.empty(capacity, num_frames, size.num_envs)
     else:
         frames = jnp.zeros((num_frames, math.prod(spec.frame_shape)), spec.dtype)
-    columns = Columns(
-        action=jnp.zeros(capacity, jnp.int32),
-        reward=jnp.zeros(capacity),
-        flags=jnp.full(capacity, CUT, jnp.uint8),
-    )
+    flags = jnp.full(capacity, CUT, jnp.uint8)
+    columns = Columns(jnp.zeros(capacity, jnp.int32), jnp.zeros(capacity), flags)
     ranking = priorities.blank(capacity) if prioritized else None
     return Ring(frames, columns, ranking, jnp.arange(size.num_envs), jnp.int32(0))
 
@@ -121,9 +118,8 @@ def add(ring: Ring, turn: Turn, frames: Array, stack: int) -> Ring:
     capacity, num_envs = len(ring.columns.flags), len(ring.cursor)
     turn = Turn(*(jnp.broadcast_to(field, num_envs)[:, None] for field in turn))
     count, offsets = rows_added(turn, stack), jnp.arange(-1, stack)
-    numbers = (
-        ring.cursor[:, None] + offsets * num_envs
-    ) % capacity  # the newest row, any blanks, the frame's
+    # The newest row, any blanks, and the frame's.
+    numbers = (ring.cursor[:, None] + offsets * num_envs) % capacity
     is_closed, is_opened = (offsets < 0) & turn.closes, (offsets >= 0) & (offsets < count)
     has_frame = is_opened & (offsets == count - 1)
 
@@ -184,9 +180,8 @@ def sample(ring: Ring, spec: Spec, window: Window, key: Array, batch_size: int) 
 def _reader(ring: Ring, spec: Spec) -> tuple[GetFrames, Settle]:
     if isinstance(ring.frames, Tiled):
         return ring.frames.reader()
-    return lambda numbers: ring.frames[numbers].reshape(
-        -1, *spec.frame_shape
-    ), compiling.cpu_barrier
+    shape = -1, *spec.frame_shape
+    return lambda numbers: ring.frames[numbers].reshape(shape), compiling.cpu_barrier
 
 
 def _in_turn(draw: Draw, batch_size: int) -> tuple[Array, Array]:

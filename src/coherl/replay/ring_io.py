@@ -47,9 +47,8 @@ def restore(rings: Ring, lane: int, folder: Path, compressor: Compressor | None 
         if compressor:
             frames = compressor.write(frames, lane, part, stored.frames.get(part))
         else:
-            frames = _write(
-                frames, (lane, padded), stored.frames.get(padded).reshape(CHUNK_ROWS, -1)
-            )
+            pixels = stored.frames.get(padded).reshape(CHUNK_ROWS, -1)
+            frames = _write(frames, (lane, padded), pixels)
         jax.block_until_ready(frames)
     ranking = rings.priorities and Priorities(**safetensors.numpy.load_file(folder / _PRIORITIES))
     return Ring(frames, columns, *_write(rings[2:], lane, (ranking, cursor, held_rows)))

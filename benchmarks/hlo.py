@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from coherl.bench.steps import CompiledStep
+
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*)$", re.MULTILINE)
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+)\[([\d,]*)\]")
@@ -83,3 +85,14 @@ def sizes_bytes(shape: str) -> list[int]:
         bits = 8 if dtype == "pred" else int(re.sub(r"\D", "", dtype))
         sizes.append(bits * math.prod(int(size) for size in dimensions.split(",") if size) // 8)
     return sizes
+
+
+def copies_of_the_replay(step: CompiledStep, kernels: list[Kernel]) -> list[str]:
+    """The kernels that write out an array with a value for each row of the replay, even its smallest column."""
+    return [
+        kernel.name
+        for kernel in kernels
+        if step.replay_rows
+        and kernel.written_bytes >= step.replay_rows
+        and any(size % step.replay_rows == 0 for size in sizes_bytes(kernel.output) if size)
+    ]
