@@ -40,6 +40,17 @@ for name in ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS"):
 gc.set_threshold(100_000)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def quickly():
+    """Tests share their compiled agents, and do not wait for the disk, of which only a power cut could tell."""
+    from coherl.backend import compiling
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiling, "MAX_AGENTS", 100)
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
+
+
 @pytest.fixture
 def coherl(capsys):
     """Runs the command line in this process. Any status but the expected one fails the test."""

@@ -1,14 +1,6 @@
-import os
-
 import pytest
 
 import writers
-
-
-@pytest.fixture(autouse=True)
-def without_waiting_for_the_disk(monkeypatch):
-    """Only a power cut could tell, and converting syncs hundreds of small files."""
-    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 @pytest.fixture(scope="session")

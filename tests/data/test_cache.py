@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from coherl import replay
-from coherl.data import cache, checking, copying, formats, store
+from coherl.data import cache, checking, copying, formats, rows, store
 from coherl.data.formats import rl_unplugged
 from coherl.errors import UserError
 from coherl.support.messages import log
@@ -185,5 +185,11 @@ def test_the_probe_keeps_only_its_states_and_they_are_those_of_the_whole(tmp_pat
     assert part.dataset.record() == whole.dataset.record()
     assert np.array_equal(part.rows_in_whole, whole.rows)
     assert np.array_equal(part.decode(whole.rows), whole.dataset.states(whole.rows))
-    successors = [each._next_states(each.rows[each._paired()]) for each in (part, whole)]
+    goes_on = whole.dataset.columns.flags[whole.rows] & rows.LAST == 0
+    successors = [
+        rows.transitions(
+            each.dataset.frames.get, each.dataset.columns, each.rows[goes_on], rows.Window(4)
+        ).next_state
+        for each in (part, whole)
+    ]
     assert np.array_equal(*successors)

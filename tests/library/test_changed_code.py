@@ -19,6 +19,7 @@ import pytest
 import coherl as library
 from coherl.agents import core
 from coherl.backend import compiling
+from coherl.backend.compiling import MAX_AGENTS
 from coherl.batch import Spec
 from coherl.config import digests, objects
 from coherl.report import finding, groups
@@ -254,6 +255,7 @@ def test_a_search_keeps_the_programs_of_eight_agents(train, tmp_path, monkeypatc
         raise KeyboardInterrupt
 
     monkeypatch.setattr(launch, "train", train_cheaply)
+    monkeypatch.setattr(compiling, "MAX_AGENTS", MAX_AGENTS)  # the other tests keep more
     compiling.forget()
     gammas = [number / 10 for number in range(10)]
     for gamma, seed in itertools.product(gammas, (0, 1)):
