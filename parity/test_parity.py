@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from coherl import cli, config, replay
-from coherl.agents import Quantile, RandomShift, TrainState, core, noisy, products
+from coherl.agents import Quantile, RandomShift, TrainState, core, layers, products
 from coherl.batch import Batch
 from coherl.dopamine import checkpoints, table
 from coherl.dopamine.defaults import defaults
@@ -196,7 +196,7 @@ def fixed_draws(inputs, monkeypatch):
         return [np.sign(normal) * np.sqrt(np.abs(normal)) for normal in normals]
 
     draws = np.array([inputs["corners"]] * 2), np.zeros((2, BATCH), np.float32)
-    monkeypatch.setattr(noisy, "factors", factors)
+    monkeypatch.setattr(layers, "factors", factors)
     monkeypatch.setattr(RandomShift, "draws", lambda *_: draws)
     monkeypatch.setattr(Quantile, "taus", lambda *_: inputs["policy_taus"])
 

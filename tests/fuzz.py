@@ -22,7 +22,7 @@ with contextlib.ExitStack() as instrumented:
         instrumented.enter_context(atheris.instrument_imports(include=["coherl", "pickletools"]))
     from coherl.batch import Spec
     from coherl.data import formats, store
-    from coherl.data.formats import npy, records, snapshot
+    from coherl.data.formats import dqn_replay, npy, records
     from coherl.data.rows import Columns, Rows
     from coherl.errors import UserError
 
@@ -48,7 +48,7 @@ def array(content, folder):
 
 
 def episode_ends(content, folder):
-    np.zeros(60)[snapshot.read_episode_ends(_write(folder / "ends", content), 60)]
+    np.zeros(60)[dqn_replay.read_episode_ends(_write(folder / "ends", content), 60)]
 
 
 def framing(content, folder):

@@ -10,12 +10,12 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from coherl import api, config, envs, games
 from coherl.agents import torsos
-from coherl.api import states
+from coherl.api.run import batches
 from coherl.batch import Spec
 from coherl.data import store
 from coherl.data.rows import FIRST, TERMINAL, Columns, Rows
 from coherl.envs import observations
-from coherl.envs.own_spaces import OwnSpaces
+from coherl.envs.observations import OwnSpaces
 from coherl.errors import UserError
 from coherl.training import launch
 
@@ -238,8 +238,8 @@ def test_a_run_takes_its_environments_own_observations(name):
     spec, layout = own.spec("It", "auto"), observations.layout("It", own.observation)
 
     def read(given):
-        batches = states.batches(given, spec, lambda: (own.observation, layout), 128)
-        return np.concatenate(list(batches)).reshape(-1, len(frame))
+        parts = batches(given, spec, lambda: (own.observation, layout), 128)
+        return np.concatenate(list(parts)).reshape(-1, len(frame))
 
     in_array = np.array([one] * 3, object if name == "tuple" else None)
     batched = concatenate(space, [one] * 3, create_empty_array(space, 3))

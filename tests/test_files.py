@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from coherl.errors import UserError
-from coherl.report import writing
+from coherl.report.page import _remove_outdated
 from coherl.support import files, locks
 
 
@@ -99,5 +99,5 @@ def test_a_report_removes_only_the_figures_that_its_earlier_page_showed(tmp_path
     page.write_text('<a href="report_files/iqm.pdf">PDF</a>')
     ours.touch()
     theirs.touch()
-    writing._remove_outdated(page, [ours, theirs, tmp_path / "absent.pdf"])
+    _remove_outdated(page, [ours, theirs, tmp_path / "absent.pdf"])
     assert set(tmp_path.iterdir()) == {page, theirs}

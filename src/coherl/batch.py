@@ -15,9 +15,7 @@ class Batch(NamedTuple):
     state: AnyArray  # [B, *frame, stack], oldest frame first; Atari: [B, 84, 84, 4] uint8
     action: AnyArray  # [B] int32
     reward: AnyArray  # [B] float32, discounted sum of up to n rewards
-    discount: (
-        AnyArray  # [B] float32, gamma to the steps summed, or 0 where the episode really ended
-    )
+    discount: AnyArray  # [B] float32, gamma to the steps summed, or 0 at an episode's real end
     next_state: AnyArray  # as `state`, n steps later, or fewer at a time limit
 
 

@@ -5,7 +5,6 @@ Each subcommand is a module with `add_arguments(parser)` and `run(args)`. It imp
 """
 
 import argparse
-import errno
 import importlib
 import os
 import signal
@@ -16,7 +15,7 @@ from typing import Any, NoReturn
 from coherl import __version__
 from coherl.backend import jax_defaults
 from coherl.errors import UserError, suggest
-from coherl.support import memory, signals, user_code
+from coherl.support import files, memory, signals, user_code
 
 COMMANDS = "train eval probe export collect data report sweep theory bilin bench"
 
@@ -74,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except OSError as error:
         message, status = f"error: {error}.", 2
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in files.DISK_FULL:
             message += " The disk is full. What was saved before is kept: free some space and run this again."
     except signals.Stopped as stop:
         message, status = "stopped.", 128 + stop.signal_number

@@ -148,9 +148,7 @@ class ReDo:
         if not inputs.wiring:
             inputs.require_wired(inputs.layers, "ReDo")
         if left_out := [name for name in inputs.layers if name not in inputs.wiring]:
-            _tell_once(
-                f"ReDo leaves out {', '.join(left_out)}, whose units have no weights of their own."
-            )
+            _tell_once(f"ReDo leaves out {', '.join(left_out)}, whose units own no weights.")
         return tuple(inputs.wiring)
 
 

@@ -98,13 +98,9 @@ class Online:
 
     def __post_init__(self) -> None:
         ranges.shares(self, "epsilon")
-        ranges.at_least(
-            self, iteration_steps=1, replay_frames=1, warmup_steps=0, update_period_steps=1
-        )
-        ranges.at_least(self, epsilon_decay_steps=1, updates_per_period=1)
-        ranges.at_most(self, replay_frames=ranges.MAX_COUNTER)
-        ranges.at_least(self, num_envs=1)
-        ranges.at_most(self, num_envs=_MAX_ENVS)
+        ranges.at_least(self, iteration_steps=1, num_envs=1, replay_frames=1, warmup_steps=0)
+        ranges.at_least(self, update_period_steps=1, updates_per_period=1, epsilon_decay_steps=1)
+        ranges.at_most(self, replay_frames=ranges.MAX_COUNTER, num_envs=_MAX_ENVS)
 
     def epsilon_at(self, step: int) -> float:
         """1 through the warm-up, then linear down to `epsilon`.
@@ -114,9 +110,8 @@ class Online:
         """
         if self.epsilon_decay_steps is None:
             return self.epsilon
-        share_left = (
-            self.warmup_steps + self.epsilon_decay_steps - step
-        ) / self.epsilon_decay_steps
+        steps_left = self.warmup_steps + self.epsilon_decay_steps - step
+        share_left = steps_left / self.epsilon_decay_steps
         return self.epsilon + (1 - self.epsilon) * min(max(share_left, 0), 1)
 
 
@@ -177,10 +172,7 @@ class Settings:
             self._require_nothing_of_a_replay()
 
     def _require_nothing_of_a_replay(self) -> None:
-        require(
-            not self.is_offline,
-            "Learning from rollouts, as PQN does, is online only. Choose another --agent.",
-        )
+        require(not self.is_offline, "PQN's rollouts are online only. Choose another --agent.")
         needing = {
             "Agent.n_step": self.agent.n_step > 1,
             "Agent.bootstrap": self.agent.bootstrap,
@@ -188,10 +180,7 @@ class Settings:
             "Online.prioritized": self.online.prioritized,
         }
         for name, is_set in needing.items():
-            require(
-                not is_set,
-                f"{name} needs a replay or a target network, and Online.rollouts has neither.",
-            )
+            require(not is_set, f"{name} needs a replay or a target, which Online.rollouts lacks.")
 
     def require_countable(self) -> None:
         """Only training needs this, so settings of any length can still be evaluated."""
@@ -203,10 +192,8 @@ class Settings:
             per_iteration = self.offline.iteration_updates
         else:
             per_iteration = max(online.iteration_steps, updates)
-        require(
-            self.run.iterations * per_iteration <= ranges.MAX_COUNTER,
-            "A run is limited to 2^31 steps or updates. Lower --iterations or --steps.",
-        )
+        fits = self.run.iterations * per_iteration <= ranges.MAX_COUNTER
+        require(fits, "A run is limited to 2^31 steps or updates. Lower --iterations or --steps.")
 
     @property
     def is_offline(self) -> bool:

@@ -12,7 +12,7 @@ import pytest
 from scipy import special
 
 from coherl import config
-from coherl.agents import core, inspecting
+from coherl.agents import core
 from coherl.batch import Batch, Spec
 
 SPEC, KEY = Spec(3), jax.random.key(0)
@@ -102,7 +102,7 @@ def test_the_target_is_copied_only_when_due(name):
 def test_the_penalty_reads_the_features_that_the_probe_reads():
     agent = tiny("dqn", penalty_scale=1 / 16)
     before, _, losses = step(agent, alpha=0.1)
-    view = inspecting.view(agent, SPEC, ("features",), before.params, batch().state)
+    view = core.view(agent, SPEC, ("features",), before.params, batch().state)
     features = np.float64(view.layers["features"])
     assert losses.penalty == pytest.approx(special.logsumexp((features**2).sum(axis=1)), rel=1e-5)
     assert losses.total == pytest.approx(0.9 * losses.td_loss + 0.1 * losses.penalty / 16, rel=1e-5)

@@ -11,8 +11,8 @@ from scipy import special, stats
 
 from coherl import agents, config
 from coherl.agents import core
+from coherl.agents.layers import NoisyDense
 from coherl.agents.networks import Outputs
-from coherl.agents.noisy import NoisyDense
 from coherl.batch import Batch, Spec
 from coherl.errors import UserError
 from coherl.training import inputs

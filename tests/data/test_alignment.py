@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from coherl import replay
-from coherl.data.checking import shifts
+from coherl.data.checking import rewards
 from coherl.data.checking.retracing import Console
 from coherl.errors import UserError
 from coherl.report import finding, groups
@@ -92,7 +92,7 @@ def test_the_screen_places_the_rewards_of_episodes_that_do_not_replay(asterix):
 
     def shift_found(rows_early):
         logged = [(each.frames, np.roll(each.rewards, -rows_early)) for each in episodes]
-        return (found := shifts.by_flashes(logged, emulated)) and found.shift
+        return (found := rewards.by_flashes(logged, emulated)) and found.shift
 
     assert [shift_found(rows) for rows in (0, 1, -1, 40)] == [0, 1, -1, None]
 

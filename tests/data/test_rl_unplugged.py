@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from coherl import replay
-from coherl.data.formats import example, records
+from coherl.data.formats import records
 from coherl.data.rows import CUT, FIRST, LAST, TERMINAL
 from coherl.errors import UserError
 
@@ -145,9 +145,9 @@ def test_the_older_layout_keeps_the_order_of_its_files(tmp_path):
 
 
 def test_millions_of_empty_entries_are_refused_before_they_are_parsed(monkeypatch):
-    monkeypatch.setattr(example, "_MESSAGES", {})  # so that parsing would raise a KeyError
+    monkeypatch.setattr(records, "_MESSAGES", {})  # so that parsing would raise a KeyError
     with pytest.raises(ValueError, match="a list has more than 131,072 values"):
-        example.Example(writers.field(1, writers.field(1, b"") * 2_000_000))
+        records.Example(writers.field(1, writers.field(1, b"") * 2_000_000))
 
 
 def test_single_steps_are_recognized_and_refused(tmp_path):
@@ -207,7 +207,7 @@ def test_damage_is_named(tmp_path, folder, damage, message):
             {"observations": [writers.png(np.zeros((8, 8), np.uint8))] * 5},
             "not an 84 x 84 grey PNG",
         ),
-        ({"discounts": np.ones(example.MAX_VALUES + 1)}, "more than 131,072 values"),
+        ({"discounts": np.ones(records.MAX_VALUES + 1)}, "more than 131,072 values"),
     ],
 )
 def test_a_malformed_episode_is_named(tmp_path, change, message):
@@ -228,4 +228,4 @@ def test_numbers_may_be_unpacked():
     record = writers.field(
         1, writers.field(1, writers.field(1, b"a") + writers.field(2, writers.field(3, unpacked)))
     )
-    assert example.Example(record).integers("a").tolist() == [3, 300, -1]
+    assert records.Example(record).integers("a").tolist() == [3, 300, -1]

@@ -6,7 +6,7 @@ import pytest
 
 from coherl import replay
 from coherl.batch import Spec
-from coherl.data import excerpt, formats, store
+from coherl.data import dataset, formats, store
 from coherl.data.rows import CUT, FINAL, FIRST, TERMINAL, Columns, Rows
 from coherl.errors import UserError
 
@@ -114,7 +114,7 @@ def test_final_rows_are_not_counted_and_survive_converting(time_limits, coherl, 
     assert load(tmp_path / "copy").episode_returns().tolist() == lengths.tolist()
     wanted = load(root / "cut", 30)
     assert load(tmp_path / "copy", 30).fingerprint == wanted.fingerprint
-    part = excerpt.states(formats.open_source(root / "final"), 30, 9, lambda rows, n: rows[-n:])
+    part = dataset.excerpt(formats.open_source(root / "final"), 30, 9, lambda rows, n: rows[-n:])
     assert part.dataset.fingerprint == wanted.fingerprint
     assert np.array_equal(part.dataset.states(part.rows), wanted.states(wanted.state_rows()[-9:]))
 

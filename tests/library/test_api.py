@@ -20,8 +20,7 @@ from fixtures.make_dopamine_checkpoints import STATES
 import coherl as library
 from coherl import envs, probe
 from coherl.commands import train as command
-from coherl.training import saved_states
-from coherl.training.saved import open_run
+from coherl.training.saved import open_run, probe_states
 
 from support import DOPAMINE, arrays, metrics, same_arrays
 
@@ -106,7 +105,7 @@ def test_the_probe_saves_the_features_that_it_measured(coherl, trained, tmp_path
     printed = json.loads(coherl("probe", trained.path, *flags).out)
     saved, probed = (
         np.load(tmp_path / "features.npy"),
-        saved_states.choose(open_run(trained.path), None, None, None, "hidden1"),
+        probe_states(open_run(trained.path), None, None, None, "hidden1"),
     )
     assert saved == pytest.approx(trained.features(probed.dataset.states(probed.rows), "hidden1"))
     assert printed["d_eff"] == pytest.approx(probe.effective_dimension(saved).d_eff)

@@ -13,7 +13,7 @@ import safetensors.numpy
 from coherl import probe
 from coherl.errors import UserError
 from coherl.probe import formats
-from coherl.theory import reading
+from coherl.theory import checks
 
 FEATURES = np.random.default_rng(0).normal(size=(300, 3))
 OTHER = np.random.default_rng(1).normal(size=(300, 3))
@@ -230,7 +230,7 @@ def test_a_state_under_the_header_may_count_up(tmp_path):
 def test_the_theory_refuses_ambiguous_commas_too(tmp_path):
     (tmp_path / "r.csv").write_text("5\n1,000\n7\n")
     with pytest.raises(UserError, match="decimals or thousands"):
-        reading.read_array(tmp_path / "r.csv", 3, vector=True)
+        checks.read_array(tmp_path / "r.csv", 3, vector=True)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from coherl import dimension, probe, theory
 from coherl.errors import UserError
-from coherl.probe import matrix, sensitivity
+from coherl.probe import matrix, measuring
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::coherl.probe.ProbeWarning", "error::RuntimeWarning"
@@ -346,12 +346,12 @@ def test_the_curves_of_the_page_match_an_svd():
         )
 
     read = []
-    assert sensitivity.d_eff_by_rank(whole, result, read.append) == pytest.approx(
+    assert measuring.d_eff_by_rank(whole, result, read.append) == pytest.approx(
         [d_eff(features, rank) for rank in range(1, 6)]
     )
-    subsets = sensitivity.d_eff_by_states(whole, result, read.append)
-    for subset, rows in zip(subsets, [np.arange(5000), *sensitivity.draws(5000, 6)], strict=True):
+    subsets = measuring.d_eff_by_states(whole, result, read.append)
+    for subset, rows in zip(subsets, [np.arange(5000), *measuring.draws(5000, 6)], strict=True):
         assert (subset.states, subset.d_eff) == pytest.approx(
             (len(rows), d_eff(features[rows], subset.rank))
         )
-    assert sum(read) == sensitivity.rows_read(5000, 6)
+    assert sum(read) == measuring.rows_read(5000, 6)

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from coherl import probe, replay
-from coherl.agents import inspecting
+from coherl.agents import core
 from coherl.api.run import Run
 from coherl.batch import Spec
 from coherl.cli import main
@@ -147,9 +147,9 @@ def test_training_warns_once_and_has_no_dot_product_without_successors(
 
     def states_as_features(agent, spec, names, params, states):
         features = {"features": states[..., 0]}
-        return inspecting.View(None, features, jax.tree.map(np.abs, features))
+        return core.View(None, features, jax.tree.map(np.abs, features))
 
-    monkeypatch.setattr(inspecting, "view", states_as_features)
+    monkeypatch.setattr(core, "view", states_as_features)
     trained, chosen = saved.open_run(run), probing.choose(replay.load(tmp_path), 200, 16)
     for _ in range(2):
         summary = chosen.measure(trained.settings.agent, trained.spec, None, trained.settings.probe)

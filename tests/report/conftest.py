@@ -9,7 +9,7 @@ import pytest
 from coherl import upgrade
 from coherl.drawing import canvas
 from coherl.gin_text import presets, syntax
-from coherl.report import figures, writing
+from coherl.report import figures
 
 _SETTINGS = {
     "Run.alpha": "0.0", "Run.seed": "0", "Agent.regularizer": "@LogSumExp()", "Agent.penalty_scale": "1.0",
@@ -85,14 +85,14 @@ def report(coherl, runs, tmp_path, monkeypatch):
     """
 
     def run(*arguments, paths=(runs,), only=(), draw=False):
-        built, saved = [], writing.canvas.saved
+        built, saved = [], canvas.saved
 
         def keep(figure):
             built.append(figure)
             return saved(figure) if draw else (b"", b"")
 
         with monkeypatch.context() as patch:
-            patch.setattr(writing.canvas, "saved", keep)
+            patch.setattr(canvas, "saved", keep)
             patch.setattr(canvas, "_DOTS_PER_INCH", 30)
             # Embedding TrueType fonts is the slowest step.
             patch.setitem(canvas._STYLE, "pdf.fonttype", 3)

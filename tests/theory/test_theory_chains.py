@@ -9,7 +9,7 @@ from scipy import sparse
 
 from coherl import theory
 from coherl.errors import UserError
-from coherl.theory import reading
+from coherl.theory import checks
 
 MATRIX = np.array([[0, 1, 0], [0.25, 0.25, 0.5], [0, 0.125, 0.875]])
 CLEAN = "0,1,0\n0.25,0.25,0.5\n0,0.125,0.875\n"
@@ -76,7 +76,7 @@ def test_every_spelling_of_a_csv_reads_the_same(spelling, encoding, tmp_path):
 )
 def test_every_spelling_of_a_vector_reads_the_same(text, tmp_path):
     (tmp_path / "r.csv").write_text(text)
-    assert reading.read_array(tmp_path / "r.csv", 3, vector=True).ravel().tolist() == [0, 1.5, -2]
+    assert checks.read_array(tmp_path / "r.csv", 3, vector=True).ravel().tolist() == [0, 1.5, -2]
 
 
 def test_a_first_row_that_counts_up_stays_data(tmp_path):

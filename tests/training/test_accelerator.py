@@ -8,7 +8,7 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 from coherl import config
-from coherl.agents import core, inspecting
+from coherl.agents import core
 from coherl.backend import compiling
 from coherl.batch import Spec
 from coherl.bench import rig
@@ -204,7 +204,7 @@ def test_bfloat16_rounds_the_products_and_nothing_else():
     ours, theirs = (apply(agent, spec, state.params, states, None) for agent in (rounded, exact))
     assert {leaf.dtype for leaf in jax.tree.leaves([state.params, ours])} == {np.dtype("float32")}
     assert 1e-4 < np.abs(ours.values - theirs.values).max() / np.abs(theirs.values).max() < 2e-2
-    views = [inspecting.view(each, spec, (), state.params, states) for each in (rounded, exact)]
+    views = [core.view(each, spec, (), state.params, states) for each in (rounded, exact)]
     assert np.array_equal(views[0].q_values, views[1].q_values)
 
 

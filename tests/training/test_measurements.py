@@ -13,7 +13,7 @@ from coherl import config, replay
 from coherl.play import collect
 from coherl.report import finding, groups
 from coherl.settings import Environment
-from coherl.training import launch, played_states, saved, saved_states
+from coherl.training import launch, probing, saved
 
 from support import FIXTURES, arrays, assert_alike, metrics, same_arrays
 
@@ -118,7 +118,7 @@ def test_each_hook_runs_once_and_one_of_every_update_is_measured(offline, tmp_pa
 
 
 def probed_states(run):
-    states = saved_states.choose(saved.open_run(run), None, None, None, "features")
+    states = saved.probe_states(saved.open_run(run), None, None, None, "features")
     return states.dataset.states(states.rows)
 
 
@@ -144,7 +144,7 @@ def test_ataris_states_are_distinct_whatever_the_protocol():
         Environment("Breakout"),
         Environment("Breakout", 0.0, 50, noop_frames=30, full_action_set=True),
     ]
-    one, other = (played_states.of_random_play(each, 500, units=1) for each in protocols)
+    one, other = (probing.of_random_play(each, 500, units=1) for each in protocols)
     states = one.dataset.states(one.rows)
     assert np.array_equal(states, other.dataset.states(other.rows))
     assert len({state.tobytes() for state in states}) == 500
@@ -153,7 +153,7 @@ def test_ataris_states_are_distinct_whatever_the_protocol():
 
 
 def test_states_repeat_only_if_the_environment_has_too_few():
-    chosen = played_states.of_random_play(Environment("toy_envs:Fork-v0"), 600, units=8)
+    chosen = probing.of_random_play(Environment("toy_envs:Fork-v0"), 600, units=8)
     visits = chosen.dataset.states(chosen.rows)[..., 0].sum(axis=0)
     assert visits == pytest.approx([400, 200], abs=30)  # half of the episodes reach the second
 

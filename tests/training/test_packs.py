@@ -11,7 +11,7 @@ from coherl import config
 from coherl.errors import UserError
 from coherl.learners import tuning
 from coherl.support import memory
-from coherl.training import launch, played_states
+from coherl.training import launch, probing
 
 from support import ROOT, assert_alike, metrics
 
@@ -128,7 +128,7 @@ def test_what_cannot_be_packed_is_refused(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="only in the settings of Run"):
         together([configs("online")[0], configs("online", Agent_gamma=0.5)[1]], tmp_path)
     monkeypatch.setattr(memory, "available_bytes", lambda: 2 * 120 * 29)
-    monkeypatch.setattr(played_states, "of_random_play", None)  # which may take minutes
+    monkeypatch.setattr(probing, "of_random_play", None)  # which may take minutes
     with pytest.raises(UserError, match="3 replays of 120 frames need 10,620 bytes"):
         together(configs("online", Probe_states=16), tmp_path)
     assert not list(tmp_path.iterdir())

@@ -14,9 +14,8 @@ from coherl.agents.heads import (
     Scalar,
 )
 from coherl.agents.hooks import HookInputs, RandomShift
-from coherl.agents.layers import Layers
+from coherl.agents.layers import Layers, Noisy
 from coherl.agents.networks import Duelling, Outputs
-from coherl.agents.noisy import Noisy
 from coherl.agents.optimizers import Adam, RAdam, RMSProp
 from coherl.agents.torsos import GridTorso, ImpalaTorso, MlpTorso, NatureTorso, TinyTorso
 from coherl.agents.wiring import Wiring

@@ -1,7 +1,10 @@
-"""What is done with an agent: starting it, the one update that all training shares, and acting."""
+"""What is done with an agent: starting it, the one update that all training shares, acting, and looking inside."""
 
 import dataclasses
 import functools
+import math
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +16,7 @@ from coherl.agents.networks import Outputs
 from coherl.agents.objective import Losses, Minibatch
 from coherl.backend import compiling
 from coherl.batch import Batch, Spec
+from coherl.errors import require, suggest
 from coherl.support import contracts
 
 
@@ -132,10 +136,6 @@ def shapes(agent: Agent, spec: Spec) -> TrainState:
     return jax.eval_shape(lambda: init(agent, spec, jax.random.key(0), 0.0))
 
 
-def num_weights(agent: Agent, spec: Spec) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(network_shapes(agent, spec).params))
-
-
 @compiling.cache
 def scalar_names(agent: Agent, spec: Spec) -> tuple[str, ...]:
     """What an update logs beside its losses. This calls every part, and so refuses any that is wrong."""
@@ -161,3 +161,38 @@ def _hook_inputs(
     optimizer = optimizers.transformation(agent.optimizer)
     wired = wiring.find(agent.network(spec), agent.head, spec)
     return hooks.HookInputs(fresh, batch, outputs.layers, wired, optimizer, updates, key)
+
+
+class View(NamedTuple):
+    q_values: Array  # [B, A]
+    layers: dict[str, Array]  # [B, units] for each layer asked for, flattened
+    # [B, channels] for every layer: absolute activations, averaged over any positions.
+    activity: dict[str, Array]
+
+
+@compiling.jit(static=3)
+def view(agent: Agent, spec: Spec, names: tuple[str, ...], params: Params, states: Array) -> View:
+    """In true float32, since an accelerator's default rounding would add rank. IQN's taus are fixed."""
+    with jax.default_matmul_precision("highest"):
+        outputs = apply(replace(agent, precision="float32"), spec, params, states, None)
+    count = len(states)
+    return View(
+        agent.head.q_values(outputs.values),
+        {name: outputs.layers[name].reshape(count, -1) for name in names},
+        {
+            name: jnp.abs(x).reshape(count, -1, x.shape[-1]).mean(axis=1)
+            for name, x in outputs.layers.items()
+            if x.ndim > 1
+        },
+    )
+
+
+def units(agent: Agent, spec: Spec, layer: str) -> int:
+    """How many numbers a layer has for one state. Refuses a name that the network lacks."""
+    return units_among(network_shapes(agent, spec).layers, layer)
+
+
+def units_among(layers: dict[str, tuple[int, ...]], layer: str) -> int:
+    hint = f"{suggest(str(layer), layers)} It has {', '.join(layers)}."
+    require(layer in layers, f"The network has no layer {layer!r}.{hint}")
+    return math.prod(layers[layer])

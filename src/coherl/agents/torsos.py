@@ -51,10 +51,7 @@ class ImpalaTorso:
     blocks: int = 2  # in each stack
 
     def __post_init__(self) -> None:
-        require(
-            self.channels and min(self.channels) >= 1,
-            f"ImpalaTorso.channels must be a list of positive numbers, not {self.channels}.",
-        )
+        require(min(self.channels, default=0) >= 1, "ImpalaTorso.channels must be positive.")
         ranges.at_least(self, scale=1, blocks=0)
 
     def __call__(self, states: Array, layers: Layers) -> Array:

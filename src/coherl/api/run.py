@@ -1,30 +1,34 @@
-"""A trained run, as `coherl.train` and `coherl.load` return it."""
+"""A trained run, as `coherl.train` and `coherl.load` return it, and the states that a user may pass to it."""
 
 import copy
 import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space, iterate
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from coherl.agents import core, inspecting
+from coherl.agents import core
 from coherl.agents.networks import FEATURES
-from coherl.api import states as reading
-from coherl.api.states import States
 from coherl.backend import compiling, seeds
+from coherl.batch import AnyArray, Spec
 from coherl.envs import observations
-from coherl.envs.own_spaces import OwnSpaces
-from coherl.errors import require
+from coherl.envs.observations import OwnSpaces
+from coherl.errors import UserError, require
 from coherl.play import evaluate
 from coherl.report import dopamine
 from coherl.support import user_code
 from coherl.training.saved import SavedRun
 
 _BATCH_STATES = 128
+States = AnyArray | Iterable[Any]
+# The environment's observation space, and how the run reads it. None where it has no layouts but the network's.
+Shown = tuple[spaces.Space, observations.Layout] | None
 
 
 class Run:
@@ -40,7 +44,7 @@ class Run:
     def __init__(self, saved: SavedRun) -> None:
         agent, spec = saved.settings.agent, saved.spec
         self._saved, self._layers = saved, core.network_shapes(agent, spec).layers
-        self._view: Callable[..., Any] = functools.partial(inspecting.view, agent, spec)
+        self._view: Callable[..., Any] = functools.partial(core.view, agent, spec)
         self._greedy: Callable[..., Any] = functools.partial(core.greedy, agent, spec)
         if saved.has_users_parts:
             self._view, self._greedy = _frozen(saved, tuple(self._layers))
@@ -89,7 +93,7 @@ class Run:
 
         A convolution's are flattened, and IQN's are the mean over quantiles.
         """
-        return self._each(states, layer, inspecting.units_among(self._layers, layer))
+        return self._each(states, layer, core.units_among(self._layers, layer))
 
     def evaluate(
         self, episodes: int = 10, *, epsilon: float | None = None, seed: int = 0
@@ -114,7 +118,7 @@ class Run:
             return self._saved.own_spaces()
 
     @functools.cached_property
-    def _shown(self) -> reading.Shown:
+    def _shown(self) -> Shown:
         if self._own_spaces is None:
             return None
         space, kind = self._own_spaces.observation, self._saved.settings.environment.layout
@@ -123,7 +127,7 @@ class Run:
     def _each(self, states: States, layer: str | None, width: int) -> np.ndarray:
         """A layer's activations, or with None the Q-values."""
         saved, found = self._saved, [np.empty((0, width), np.float32)]
-        for batch in reading.batches(states, saved.spec, lambda: self._shown, _BATCH_STATES):
+        for batch in batches(states, saved.spec, lambda: self._shown, _BATCH_STATES):
             # Padding to a power of two bounds the number of shapes to compile.
             padded = np.resize(batch, (1 << (len(batch) - 1).bit_length(), *batch.shape[1:]))
             view = self._view((layer,) if layer else (), saved.params, padded)
@@ -135,10 +139,10 @@ def _frozen(saved: SavedRun, layers: tuple[str, ...]) -> tuple[Any, Any]:
     """`view` and `greedy` as they are now, whatever becomes of the code and values behind the user's parts."""
     agent, spec = saved.settings.agent, saved.spec
     state = np.zeros((1, *spec.state_shape), spec.dtype)
-    whole = functools.partial(inspecting.view.function, agent, spec, layers)
+    whole = functools.partial(core.view.function, agent, spec, layers)
     traced = _traced_now(whole, saved.params, state)
 
-    def view(names: tuple[str, ...], params: Any, states: Any) -> inspecting.View:
+    def view(names: tuple[str, ...], params: Any, states: Any) -> core.View:
         seen = traced(params, states)
         return seen._replace(layers={name: seen.layers[name] for name in names})
 
@@ -158,3 +162,87 @@ def _traced_now(function: Callable[..., Any], *example: Any) -> Callable[..., An
         return jax.tree.unflatten(jax.tree.structure(shapes), [leaf[:, 0] for leaf in leaves])
 
     return batched
+
+
+def batches(
+    states: States, spec: Spec, shown: Callable[[], Shown], size: int
+) -> Iterator[np.ndarray]:
+    """Arrays [at most `size`, *frame, stack]. `shown` is asked only if needed, since that may need an import."""
+    is_whole = hasattr(states, "shape") or isinstance(states, Mapping)
+    if isinstance(states, tuple) and (own := shown()):
+        is_whole = isinstance(own[0], spaces.Tuple)  # as a vector environment batches them
+    is_whole = is_whole or not isinstance(states, Iterable)
+    for part in [states] if is_whole else states:
+        array: AnyArray = part
+        shape = _shape(part)
+        if not is_whole and shape in _layouts(spec) and not _are_discrete(part, shown):
+            array = np.asarray(part)[None]
+        elif not shape or shape[1:] not in _layouts(spec):
+            array = _from_observations(part, spec, shown(), may_be_one=not is_whole)
+        for start in range(0, len(array), size):
+            yield _typed(_arranged(np.asarray(array[start : start + size]), spec), spec)
+
+
+def _shape(part: Any) -> tuple[int, ...]:
+    """Empty for what is no array, such as a tuple of unlike arrays."""
+    try:
+        return tuple(np.shape(part))
+    except ValueError:
+        return ()
+
+
+def _are_discrete(part: Any, shown: Callable[[], Shown]) -> bool:
+    """A batch of n observations of a Discrete(n) has the shape of one state, which is one-hot."""
+    array = np.asarray(part)
+    if array.ndim != 1 or array.dtype.kind not in "iu" or np.abs(array).sum() == 1:
+        return False
+    return bool((own := shown()) and isinstance(own[0], spaces.Discrete))
+
+
+def _layouts(spec: Spec) -> list[tuple[int, ...]]:
+    """Of one state: a batch's, `envs.make`'s, and a lone frame's where there is no stack."""
+    unstacked = [spec.frame_shape] if spec.stack == 1 else []
+    return [spec.state_shape, (spec.stack, *spec.frame_shape), *unstacked]
+
+
+def _from_observations(part: Any, spec: Spec, shown: Shown, *, may_be_one: bool) -> np.ndarray:
+    """[B, *frame] of the environment's own observations."""
+    is_one = _shape(part) in _layouts(spec)
+    wanted = " or ".join(str(["B", *layout]).replace("'", "") for layout in _layouts(spec))
+    if shown:
+        space, layout = shown
+        if observations.is_observation(part, space):
+            if may_be_one:
+                return layout.stack_of_one(part)
+            is_one = True
+        elif each := _unbatched(part, space):
+            return np.concatenate([layout.stack_of_one(one) for one in each])
+        wanted += ", or be a batch of the environment's observations"
+    hint = " For one state, pass state[None] or [state]." if is_one else ""
+    raise UserError(f"States must have the shape {wanted}, not {list(_shape(part))}.{hint}")
+
+
+def _unbatched(part: Any, space: spaces.Space) -> list[Any]:
+    """The observations along an array's first axis, or in a vector environment's batch. Empty if they are none."""
+    try:
+        is_nested = isinstance(part, Mapping | tuple)
+        each = list(iterate(batch_space(space), part) if is_nested else np.asarray(part))
+    except (LookupError, TypeError, ValueError):
+        return []
+    return each if all(observations.is_observation(one, space) for one in each) else []
+
+
+def _arranged(states: np.ndarray, spec: Spec) -> np.ndarray:
+    if spec.stack == 1 or states.shape[1:] == spec.state_shape:
+        return states.reshape(len(states), *spec.state_shape)
+    return np.moveaxis(states, 1, -1)
+
+
+def _typed(states: np.ndarray, spec: Spec) -> Any:
+    require(states.dtype.kind in "biuf", f"States must be numbers, not {states.dtype}.")
+    if spec.dtype == "uint8" and states.dtype.kind not in "iu":
+        raise UserError(f"Pixels of {states.dtype} could run to 1 or to 255. Pass uint8.")
+    typed = states.astype(spec.dtype)
+    fits = typed.dtype.kind == "f" or np.array_equal(typed, states)
+    require(fits, f"The states hold values that do not fit {spec.dtype}.")
+    return typed

@@ -68,11 +68,11 @@ def report(context: Context) -> Iterator[Figure]:
 
 
 def _report(runs: Path, out: Path) -> None:
-    from coherl.report import analysis, caveats, finding, groups, writing
+    from coherl.report import analysis, caveats, finding, groups, page
 
     found = finding.find([runs])
     result = analysis.analyse(groups.form(found.runs))
-    writing.write(result, caveats.all_of(result, found), out)
+    page.write(result, caveats.all_of(result, found), out)
 
 
 def sweep(context: Context) -> Iterator[Figure]:

@@ -22,7 +22,7 @@ from tensorboardX.record_writer import RecordWriter
 from coherl import replay
 from coherl.bench.harness import Context, Figure, in_fresh_process, seconds_of
 from coherl.data import cache, checking, copying, formats
-from coherl.data.formats import example
+from coherl.data.formats import records
 from coherl.data.rows import LAST, TERMINAL
 from coherl.data.selection import Selection
 
@@ -156,7 +156,7 @@ def _write_rl_unplugged(dataset: replay.Dataset, folder: Path) -> Path:
                 "unclipped_rewards": ("floats", [*reward[rows[1:]].clip(-1, 1).tolist(), 0]),
                 "discounts": ("floats", (flags[rows] & TERMINAL == 0).astype(float).tolist()),
             }
-            writer.write(example.serialized(features))
+            writer.write(records.serialized(features))
     return folder
 
 

@@ -1,4 +1,4 @@
-"""Where an iteration's time goes at the paper's settings, and how much of it overlaps."""
+"""Where an offline iteration's time goes at the paper's settings, and how much of it overlaps."""
 
 import contextlib
 import functools
@@ -9,20 +9,14 @@ from typing import Any
 from unittest import mock
 
 from coherl import config
-from coherl.agents import core, inspecting
-from coherl.bench.harness import GAME, Context, Figure
-from coherl.bench.rig import TINY, Values
+from coherl.agents import core
+from coherl.bench.harness import Context, Figure
+from coherl.bench.rig import TINY
 from coherl.learners import offline, tuning
-from coherl.runs.folder import Metrics
-from coherl.settings import Offline, Online
+from coherl.settings import Offline
 from coherl.training import launch
 from coherl.training.run import ActiveRun
 
-_ONLINE = {
-    "Online.iteration_steps": 25_000,
-    "Online.warmup_steps": 0,
-    "Online.epsilon_decay_steps": None,
-}
 _STAND_IN_UPDATES_PER_SECOND = 1750  # the paper's offline run would then take two hours
 # The methods of a run that follow its training, and their names in the figures.
 _PARTS = {
@@ -56,11 +50,11 @@ class _StandInDevice:
             self.queue(0)
             return function(*arguments)
 
-        choose, view = tuning.dispatch_updates, functools.partial(after_the_queue, inspecting.view)
+        choose, view = tuning.dispatch_updates, functools.partial(after_the_queue, core.view)
         with (
             mock.patch.object(offline, "dispatch", dispatch),
             mock.patch.object(core, "greedy", functools.partial(after_the_queue, core.greedy)),
-            mock.patch.object(inspecting, "view", view),
+            mock.patch.object(core, "view", view),
             mock.patch.object(tuning, "dispatch_updates", lambda a, b, _: choose(a, b, "gpu")),
         ):
             yield
@@ -68,7 +62,6 @@ class _StandInDevice:
 
 def iteration(context: Context) -> Iterator[Figure]:
     """Of three iterations, the second is finished while the third trains, and the third is finished alone."""
-    values: Values = {"Offline.data": str(context.play()), "Run.iterations": 3}
     trained_at: list[float] = []
     finish = ActiveRun.finish
 
@@ -77,7 +70,7 @@ def iteration(context: Context) -> Iterator[Figure]:
         finish(run, snapshot)
 
     with _StandInDevice().in_place(), mock.patch.object(ActiveRun, "finish", noting_the_start):
-        _, alone = _train(context, "iqn", values)
+        alone = _train(context)
     training_seconds = Offline().iteration_updates / _STAND_IN_UPDATES_PER_SECOND
     name = "offline iteration with a stand-in device"
     yield Figure(f"{name}: training alone", training_seconds, "s")
@@ -87,18 +80,9 @@ def iteration(context: Context) -> Iterator[Figure]:
     overlapped = trained_at[2] - trained_at[1]
     yield Figure(name, overlapped, "s", longer, "the longer of training and evaluation")
 
-    # The replay is full only after four iterations, so a short one is scaled up in the two parts that grow.
-    values = _ONLINE | {"Probe.data": str(context.play()), "Run.iterations": 1}
-    line, after = _train(context, "dqn_adam", values)
-    seconds = {"training": Online().iteration_steps / line["steps_per_second"]} | after
-    for part in ("snapshot", "checkpoint"):
-        seconds[part] *= Online().replay_frames / line["steps"]
-    for part, spent in seconds.items():
-        yield Figure(f"online iteration, tiny network: {part} alone", spent, "s")
 
-
-def _train(context: Context, agent: str, values: Values) -> tuple[Metrics, dict[str, float]]:
-    """The last iteration's metrics, and the seconds that it spent on each of `_PARTS`."""
+def _train(context: Context) -> dict[str, float]:
+    """The seconds that the last iteration spent on each of `_PARTS`."""
     seconds: dict[str, float] = {}
 
     def timed(name: str) -> Callable[..., Any]:
@@ -111,7 +95,8 @@ def _train(context: Context, agent: str, values: Values) -> tuple[Metrics, dict[
 
         return call
 
-    loaded = config.load(agent, TINY, values=values | {"Environment.game": GAME})
+    values = {"Offline.data": str(context.play()), "Run.iterations": 3}
     methods: dict[str, Any] = {name: timed(name) for name in _PARTS}
     with mock.patch.multiple(ActiveRun, **methods):
-        return launch.train(loaded, context.scratch / f"iteration-{agent}")[-1], seconds
+        launch.train(config.load("iqn", TINY, values=values), context.scratch / "iteration")
+    return seconds

@@ -19,18 +19,14 @@ CHUNK_ENTRIES = 1 << 21
 def require_searchable(hypotheses: int, q_values_each: int = 1) -> None:
     require(hypotheses >= 1, "The class has no hypotheses. Give it at least one.")
     require(hypotheses <= MAX_HYPOTHESES, f"Use at most {MAX_HYPOTHESES:,} hypotheses.")
-    require(
-        hypotheses * q_values_each <= MAX_Q_VALUES,
-        f"Hypotheses x steps x states x actions may be at most {MAX_Q_VALUES:,}. Lower one of the four.",
-    )
+    fits = hypotheses * q_values_each <= MAX_Q_VALUES
+    require(fits, f"Hypotheses x steps x states x actions may be at most {MAX_Q_VALUES:,}.")
 
 
 def require_fits(*shapes: tuple[int, ...]) -> None:
     shape = max(shapes, key=math.prod)
-    require(
-        math.prod(shape) <= MAX_ARRAY_ENTRIES,
-        f"This needs an array of shape {shape}, and the limit is {MAX_ARRAY_ENTRIES:,} numbers. Use smaller sizes.",
-    )
+    fits = math.prod(shape) <= MAX_ARRAY_ENTRIES
+    require(fits, f"This needs an array of shape {shape}, and the limit is {MAX_ARRAY_ENTRIES:,}.")
 
 
 def chunks(hypotheses: np.ndarray, entries_each: int) -> Iterator[np.ndarray]:

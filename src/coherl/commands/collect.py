@@ -17,7 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", required=True, type=flags.positive, metavar="N", help="agent steps to record")
     add("--policy", metavar="RUN", help="play with this run's weights")
     add("--epsilon", type=float, metavar="E", help=f"its random share; default {_EPSILON}")
-    add("--rom", metavar="PATH", help="play this ROM, or the game's in this folder")
     add("--seed", type=flags.natural, default=0, metavar="S", help="default 0")
     flags.add_saved_run(parser)
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from coherl.commands import flags, trained_run
+from coherl.commands import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=flags.natural, default=0, metavar="S", help="default 0")
     add("--epsilon", type=float, metavar="E", help="chance of a random action; default the run's")
     add("--video", metavar="FILE", help="also record one episode, as .gif or .mp4")
-    trained_run.add_arguments(parser)
+    flags.add_trained_run(parser)
     flags.add_json(parser)
 
 
@@ -22,21 +22,21 @@ def run(args: argparse.Namespace) -> None:
 
     from coherl import games
     from coherl.backend import seeds
-    from coherl.play import video
+    from coherl.play import evaluate, video
 
     if args.video:
         video.require_writable(Path(args.video))
-    trained = trained_run.open_run(args.run, args)
+    trained = flags.open_run(args.run, args)
     environment = trained.environment()
-    epsilon = trained.evaluation(args.episodes, args.epsilon).epsilon
+    policy, evaluation = trained.policy(), trained.evaluation(args.episodes, args.epsilon)
     rng = seeds.generator(args.seed, seeds.Purpose.EVALUATION)
-    returns, lengths, capped = trained.evaluate(args.episodes, epsilon, rng)
+    returns, lengths, capped = evaluate.evaluate(policy, environment, evaluation, rng)
     mean = statistics.fmean(returns)
     standard_error = statistics.stdev(returns) / len(returns) ** 0.5 if len(returns) > 1 else None
     result = {
         "game": environment.game,
         "iteration": trained.iteration,
-        "epsilon": epsilon,
+        "epsilon": evaluation.epsilon,
         "mean_return": mean,
         "standard_error": standard_error,
         "human_normalized": games.human_normalized(str(environment.game), mean),
@@ -45,7 +45,6 @@ def run(args: argparse.Namespace) -> None:
         "lengths": lengths,
     }
     if args.video:
-        result["video_return"] = video.record(
-            Path(args.video), trained.policy(), environment, epsilon, rng
-        )
+        path = Path(args.video)
+        result["video_return"] = video.record(path, policy, environment, evaluation.epsilon, rng)
     flags.show(result, args)

@@ -7,11 +7,10 @@ from coherl.commands import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run's folder")
-    parser.add_argument("out", metavar="OUT", help="a new folder")
-    parser.add_argument(
-        "--iteration", type=flags.natural, metavar="I", help="a kept iteration; default the newest"
-    )
+    add = parser.add_argument
+    add("run", metavar="RUN", help="a run's folder")
+    add("out", metavar="OUT", help="a new folder")
+    add("--iteration", type=flags.natural, metavar="I", help="a kept iteration; default the newest")
 
 
 def run(args: argparse.Namespace) -> None:

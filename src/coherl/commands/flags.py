@@ -3,10 +3,14 @@
 import argparse
 import functools
 import json
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from coherl.gin_text import presets, short_flags
 from coherl.support.messages import log
+
+if TYPE_CHECKING:
+    from coherl.training.saved import SavedRun
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +43,7 @@ def warn_of_idle(args: argparse.Namespace, names: tuple[str, ...], reason: str) 
 def add_saved_run(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--iteration", type=natural, metavar="I", help="a kept iteration; default the newest")
+    add("--rom", metavar="PATH", help="play this ROM, or the game's in this folder")
     add("--allow_imports", action="store_true", help="import the modules that the run names")
 
 
@@ -72,3 +77,28 @@ def _whole_number(text: str, minimum: int) -> int:
 
 natural = functools.partial(_whole_number, minimum=0)
 positive = functools.partial(_whole_number, minimum=1)
+
+
+def add_trained_run(parser: argparse.ArgumentParser) -> None:
+    add_saved_run(parser)
+    group = parser.add_argument_group("for Dopamine's checkpoints, which hold no settings")
+    group.add_argument("--game", metavar="G", help="default the one that the data or path names")
+    add_gin(group)
+
+
+def open_run(
+    path: str | Path, args: argparse.Namespace, likely_game: str | None = None
+) -> "SavedRun":
+    from coherl.gin_text import syntax
+    from coherl.training import saved
+
+    gin = syntax.read(args.gin_files, args.gin_bindings)
+    return saved.open_run(
+        path,
+        args.iteration,
+        allow_imports=args.allow_imports,
+        game=args.game,
+        rom=args.rom,
+        gin=gin,
+        likely_game=likely_game,
+    )

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from coherl.commands import flags, trained_run
+from coherl.commands import flags
 from coherl.errors import require
 from coherl.support.messages import log
 
@@ -28,11 +28,8 @@ _FILE_FLAGS = ("key", "next", "next_key", "header_lines", "skip_columns")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "target",
-        metavar="RUN|FEATURES",
-        help="a run's folder, a Dopamine run or checkpoint, or [states, units] as .npy, .npz, .safetensors or CSV",
-    )
+    features = "[states, units] as .npy, .npz, .safetensors or CSV"
+    add("target", metavar="RUN|FEATURES", help=f"a run or Dopamine's checkpoint, or {features}")
     add("--data", metavar="DIR", help="draw the states from this dataset; default the run's own")
     add("--percent", type=float, metavar="P", help="the part of the dataset to draw from")
     add("--states", type=flags.positive, metavar="N", help="default the run's, or all of a file's")
@@ -45,15 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--next", metavar="FILE", help="the features of each state's successor, for feature_dot")
     add("--next_key", metavar="NAME", help="their array, in --next or else in FEATURES")
     add("--header_lines", type=flags.natural, metavar="N", help="lines of CSV above the numbers")
-    add(
-        "--skip_columns",
-        action="extend",
-        nargs="+",
-        default=[],
-        metavar="COLUMN",
-        help="columns of CSV that are no features, by name or by position from 1",
-    )
-    trained_run.add_arguments(parser)
+    text = "columns of CSV that are no features, by name or by position from 1"
+    add("--skip_columns", action="extend", nargs="+", default=[], metavar="COLUMN", help=text)
+    flags.add_trained_run(parser)
     flags.add_json(parser)
 
 
@@ -72,9 +63,9 @@ def run(args: argparse.Namespace) -> None:
         require(getattr(args, flag) in (None, []), f"--{flag} goes with {other}.")
     dimension.require_cutoff(args.cutoff)
     if args.out:
-        from coherl.report import writing
+        from coherl.report import page
 
-        writing.require_writable(args.out.expanduser())
+        page.require_writable(args.out.expanduser())
     if is_run:
         _probe_run(target, args)
     else:
@@ -99,7 +90,7 @@ def _probe_run(path: Path, args: argparse.Namespace) -> None:
     from coherl.data import formats
     from coherl.probe import matrix
     from coherl.support import files
-    from coherl.training import saved_states
+    from coherl.training import saved
 
     layer, copy = args.layer or FEATURES, args.save_features and args.save_features.expanduser()
     if copy:
@@ -108,8 +99,8 @@ def _probe_run(path: Path, args: argparse.Namespace) -> None:
     source = formats.open_source(args.data) if args.data else None
     if source and source.shortfall:  # any states can be probed, and nothing resumes on them
         log.warning(f"{source.path} {source.shortfall} Probing what is there.")
-    trained = trained_run.open_run(path, args, likely_game=source.game if source else None)
-    states = saved_states.choose(trained, source, args.percent, args.states, layer)
+    trained = flags.open_run(path, args, likely_game=source.game if source else None)
+    states = saved.probe_states(trained, source, args.percent, args.states, layer)
     cutoff = trained.settings.probe.cutoff if args.cutoff is None else args.cutoff
     found = states.examine(trained.settings.agent, trained.spec, trained.params, cutoff, layer)
     if copy:

@@ -20,15 +20,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from coherl.report import analysis, caveats, finding, groups, writing
+    from coherl.report import analysis, caveats, finding, groups, page
 
     out = Path(args.out).expanduser()
-    writing.require_writable(out)
+    page.require_writable(out)
     paths = [Path(path).expanduser() for path in args.paths]
     found = finding.find(paths, args.games, args.baselines, args.plot)
     result = analysis.analyse(groups.form(found.runs, args.returns), args.iteration, args.last)
     notes = caveats.all_of(result, found)
-    writing.write(result, notes, out)
+    page.write(result, notes, out)
     for note in filter(None, (caveats.demonstration(result), *notes)):
         log.info(f"Note: {note}")
-    print(f"Wrote {out}, with its figures and numbers in {writing.folder_of(out)}.")
+    print(f"Wrote {out}, with its figures and numbers in {page.folder_of(out)}.")

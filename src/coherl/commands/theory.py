@@ -26,10 +26,7 @@ _FILES = {
     "analyze": ["analysis.csv", "analysis.png", "analysis.json"],
 }
 _FIGURE_3 = ["successor", "krylov", "bisimulation", "random"]
-_CHAIN = (
-    "a transition matrix (.npy, sparse .npz or CSV), a grid drawn in a text file, a toy-text id such as "
-    "FrozenLake-v1, four-rooms, or a graph's name"
-)
+_CHAIN = "a transition matrix (.npy, .npz, CSV), a grid in a text file, a toy-text id, four-rooms or a graph's name"
 _HELP = {
     "out": "the folder for the figures and tables",
     "states": "the size of a named graph; default 400",

@@ -145,9 +145,7 @@ def _fetch(
             if not (path / _WHOLE).is_dir():
                 _make(path, about, write)
                 if _trim(path.parent, limit) > limit:
-                    log.warning(
-                        f"The data in use exceeds the cache's limit. Raise {LIMIT_VARIABLE}."
-                    )
+                    log.warning(f"The data in use exceeds the cache's {LIMIT_VARIABLE}. Raise it.")
             with contextlib.suppress(ValueError, FileNotFoundError):
                 return read(path / _WHOLE)
             log.warning(f"{path} is damaged. Making it again.")

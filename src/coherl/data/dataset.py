@@ -1,4 +1,4 @@
-"""A fixed set of play, compressed and memory-mapped, whatever format it came from."""
+"""A fixed set of play, compressed and memory-mapped, whatever format it came from; or an excerpt of one."""
 
 import dataclasses
 import functools
@@ -6,7 +6,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +15,14 @@ from coherl.batch import Batch, Spec
 from coherl.data import alignment, cache, copying, formats, rows, steps, store, tiles
 from coherl.data.formats.native import Native
 from coherl.data.formats.source import Rewards, Source, Span
-from coherl.data.rows import Columns, Window
+from coherl.data.rows import Columns, Rows, Window
 from coherl.data.selection import Rule, Selection
 from coherl.errors import require
+from coherl.support import progress
 
 _FINGERPRINT_FRAMES = 256
 _SCAN_ROWS = 1 << 20
+Draw = Callable[[np.ndarray, int], np.ndarray]  # (rows, how many) -> the chosen rows, ascending
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -157,14 +159,12 @@ def load(
     source = alignment.settled(
         source, align=align_rewards, undecided=undecided_rewards, setting="undecided_rewards"
     )
-    return from_source(source, percent, selection=selection, selection_seed=selection_seed)
+    return from_source(source, percent, selection, selection_seed)
 
 
-def from_source(
-    source: Source, percent: float, *, selection: Rule = "rows", selection_seed: int = 0
-) -> Dataset:
+def from_source(source: Source, percent: float, rule: Rule = "rows", seed: int = 0) -> Dataset:
     """With the rewards as `source` gives them."""
-    chosen = Selection(percent, selection, selection_seed)
+    chosen = Selection(percent, rule, seed)
     if isinstance(source, Native):
         spans = chosen.spans(source)
         if sum(span.rows for span in spans) == source.stored.manifest["rows"]:
@@ -198,3 +198,61 @@ def of_stored(
         selection=chosen.of_original(source),
         rewards=source.rewards,
     )
+
+
+class Excerpt(NamedTuple):
+    dataset: Dataset  # its `record` is that of the whole
+    rows: np.ndarray  # only the states and next states of these may be read
+    rows_in_whole: np.ndarray
+
+
+def excerpt(source: Source, percent: float, count: int, draw: Draw) -> Excerpt:
+    """The states that `draw` takes from `from_source(source, percent)`, without storing all the other frames."""
+    chosen = Selection(percent)
+    if isinstance(source, Native) and percent == 100:  # it is mapped, so nothing is decoded
+        whole = from_source(source, percent)
+        rows = draw(whole.state_rows(), count)
+        return Excerpt(whole, rows, rows)
+
+    write = functools.partial(_write_excerpt, source, chosen, count, draw)
+    stored = cache.dataset(source, f"{count:,} states to probe, of {chosen}", float(percent), write)
+    origin = stored.manifest["origin"]
+    part = dataclasses.replace(of_stored(source, chosen, stored), whole=origin["whole"])
+    return Excerpt(part, np.array(origin["drawn"]), np.array(origin["drawn_in_whole"]))
+
+
+def _write_excerpt(
+    source: Source, chosen: Selection, count: int, draw: Draw, writer: store.Writer
+) -> None:
+    spans = chosen.spans(source)
+    outlines = copying.outlines(source, spans)
+    edges = np.cumsum([0, *(len(part.flags) for part in outlines)])
+    columns = Columns.joined(outlines)
+    drawn = draw(state_rows(columns.flags, source.spec.stack), count)
+    sampled = fingerprint_rows(columns.flags)
+    around = drawn[:, None] + np.arange(1 - source.spec.stack, 2)  # a state's frames, and the next
+    # Reading up to each shard's last row also checks its file's checksum.
+    needed = np.concatenate([around.ravel(), sampled, edges[1:] - 1])
+    wanted = np.unique(needed.clip(0, edges[-1] - 1))
+
+    sampled_frames: dict[int, np.ndarray] = {}
+    with progress.track(f"Reading {source.path.name}", len(wanted), "frames") as advance:
+        for span, start, stop in zip(spans, edges, edges[1:], strict=False):
+            inside = wanted[(start <= wanted) & (wanted < stop)]
+            if not len(inside):
+                continue
+            numbers = source.outline(span)[0][inside - start]
+            for frames in source.frames(span.shard, numbers):
+                rows = wanted[writer.rows :][: len(frames)]
+                is_sampled = np.isin(rows, sampled)
+                sampled_frames |= dict(zip(rows[is_sampled], frames[is_sampled], strict=True))
+                writer.append(Rows(frames, columns.at(rows)))
+                advance(len(frames))
+    digest = fingerprint(columns, np.array([sampled_frames[row] for row in sampled]))
+    origin = {
+        "rows": [dataclasses.asdict(span) for span in spans],
+        "whole": {"frames": steps.count(columns.flags), "fingerprint": digest},
+        "drawn": np.searchsorted(wanted, drawn).tolist(),
+        "drawn_in_whole": drawn.tolist(),
+    }
+    writer.commit(origin)

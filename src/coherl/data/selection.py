@@ -39,13 +39,9 @@ class Selection:
 
     def __post_init__(self) -> None:
         rules = get_args(Rule)
-        require(
-            0 < self.percent <= 100, f"percent must be above 0 and at most 100, not {self.percent}."
-        )
-        require(
-            self.rule in rules,
-            f"The selection must be one of {', '.join(rules)}, not {self.rule!r}.{suggest(str(self.rule), rules)}",
-        )
+        require(0 < self.percent <= 100, f"percent must lie in (0, 100], not {self.percent}.")
+        hint = suggest(str(self.rule), rules) or f" Choose from {', '.join(rules)}."
+        require(self.rule in rules, f"There is no selection {self.rule!r}.{hint}")
         require(self.seed >= 0, f"The selection's seed must be at least 0, not {self.seed}.")
         if not self.rule.startswith("random"):
             object.__setattr__(self, "seed", 0)

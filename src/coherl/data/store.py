@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import errno
 import math
 import os
 import tempfile
@@ -163,7 +162,7 @@ def temporary(spec: Spec, game: str | None, write: Write) -> Stored:
             write(writer)
             return writer.stored()
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in files.DISK_FULL:
             # Otherwise the message would not say which disk is full.
             error.filename = f"TMPDIR={tempfile.gettempdir()}"
         raise

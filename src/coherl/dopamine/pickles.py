@@ -22,10 +22,7 @@ Imitation = Callable[[tuple[Any, ...], Any], Any]  # (arguments, state) -> plain
 
 def load(path: Path) -> Any:
     """The file as dicts, lists, tuples, text, numbers and NumPy arrays of numbers, which may be read-only."""
-    require(
-        path.stat().st_size <= MAX_FILE_BYTES,
-        f"{path} is over 1 GiB, which is too large for a Dopamine file.",
-    )
+    require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is too large: over 1 GiB.")
     content = path.read_bytes()
     try:
         # The unpickler allocates what a file claims before it reads. This pass allocates only what is there.
@@ -34,13 +31,9 @@ def load(path: Path) -> Any:
                 raise ValueError("it claims more than it holds")
         return _plain(_Recorder(io.BytesIO(content), encoding="latin-1").load(), {})
     except UserError as error:
-        raise UserError(
-            f"{path} holds {error}. A pickle can run code, so only plain data is read from one."
-        ) from None
+        raise UserError(f"{path} holds {error}, and only plain data is read.") from None
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise UserError(
-            f"{path} is cut off, damaged or not a pickle ({error!s:.100}). Copy it again."
-        ) from error
+        raise UserError(f"{path} is cut off, damaged or not a pickle ({error!s:.100}).") from error
 
 
 class _Call:

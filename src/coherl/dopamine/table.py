@@ -120,10 +120,7 @@ def _noisy(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _distributional(value: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
-    require(
-        value or bound.get("num_atoms", 1) == 1,
-        f"Dopamine would sum several outputs for each action. Bind {FULL}.num_atoms = 1.",
-    )
+    require(value or bound.get("num_atoms", 1) == 1, f"Bind {FULL}.num_atoms = 1 with it.")
     heads = {True: Reference("Categorical"), False: Reference("Scalar")}
     return _one_of("Agent.head", heads)(value, bound)
 

@@ -116,10 +116,8 @@ def resolve(name: str) -> str:
     if module and env_id in gymnasium.registry and not _maker_module(env_id).startswith("ale_py"):
         return name
     known = [*games.names(), *(other for other in gymnasium.registry if not games.find(other))]
-    require(
-        env_id in known,
-        f"{name!r} is neither an Atari game nor a Gymnasium id.{suggest(env_id, known)}",
-    )
+    hint = suggest(env_id, known)
+    require(env_id in known, f"{name!r} is neither an Atari game nor a Gymnasium id.{hint}")
     return name
 
 

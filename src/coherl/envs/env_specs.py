@@ -13,10 +13,7 @@ from coherl.errors import UserError
 
 Recorded = dict[str, Any]  # an EnvSpec, as read from JSON
 
-WAYS_OUT = (
-    "To score in the game as coherl knows it, bind Environment.env_spec = None. "
-    "To train without evaluation, add --eval_steps 0."
-)
+WAYS_OUT = "To score in coherl's own game, bind Environment.env_spec = None. Not to evaluate, add --eval_steps 0."
 
 # These only watch the play. Some would write files or open a window.
 _WATCHERS = {
@@ -64,9 +61,7 @@ def protocol(recorded: Recorded) -> dict[str, Any]:
 def require_playable_on_atari(text: str | None) -> None:
     """An Atari game keeps its EnvSpec only if that has rules which no other setting can express."""
     if text and (rules := list(_beyond_our_atari(_parsed(text)))):
-        raise UserError(
-            f"The data was played with {', '.join(rules)}, which coherl's Atari lacks.\n{WAYS_OUT}"
-        )
+        raise UserError(f"The data has {', '.join(rules)}, which coherl's Atari lacks.\n{WAYS_OUT}")
 
 
 def modules(text: str | None) -> list[str]:

@@ -10,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from coherl.envs import env_specs, observations
 from coherl.envs.environment import Environment
-from coherl.envs.own_spaces import OwnSpaces
+from coherl.envs.observations import OwnSpaces
 from coherl.errors import UserError
 
 
@@ -43,9 +43,7 @@ def _unwrapped(environment: Environment, **options: Any) -> gymnasium.Env:
     except (TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
         if not recorded:  # a bug in the user's environment
             raise
-        raise UserError(
-            f"Gymnasium cannot make {name} as its data recorded it: {error}\n{env_specs.WAYS_OUT}"
-        ) from error
+        raise UserError(f"Cannot make {name} as recorded: {error}\n{env_specs.WAYS_OUT}") from error
 
 
 class _Finite(gymnasium.Wrapper):

@@ -1,4 +1,4 @@
-"""Turning any Gymnasium observation into one array that a torso can read.
+"""An environment's own spaces, and turning any Gymnasium observation into one array that a torso can read.
 
 Networks read uint8 as pixels and divide it by 255, so that type is kept for images only.
 """
@@ -8,12 +8,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
 
-from coherl.errors import UserError
+from coherl.batch import Spec
+from coherl.errors import UserError, require
 
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 _MIN_PICTURE_SIDE = 36  # no image has so many channels, and the Nature torso starts here
@@ -34,9 +36,7 @@ class Layout:
         try:
             return np.asarray(self.arrange(observation), self.dtype).reshape(1, *self.shape)
         except (ValueError, TypeError, LookupError) as error:
-            raise UserError(
-                f"{self.name} gave an observation that does not fit its observation_space: {error}"
-            ) from error
+            raise UserError(f"{self.name} does not fit its observation_space: {error}") from error
 
 
 def layout(name: str, space: spaces.Space, kind: LayoutName = "auto") -> Layout:
@@ -135,3 +135,70 @@ def _entries(space: spaces.Space, keys: Keys = ()) -> Iterator[tuple[Keys, space
             yield from _entries(inner, (*keys, key))
     else:
         yield keys, space
+
+
+@dataclass(frozen=True)
+class OwnSpaces:
+    """Runs and datasets record them, so that using them needs no import."""
+
+    observation: spaces.Space
+    num_actions: int
+    first_action: int  # the action that the network's first output stands for
+
+    @staticmethod
+    def of(name: str, env: Any) -> "OwnSpaces":
+        """`env` is anything that has an `observation_space` and an `action_space`."""
+        actions = env.action_space
+        is_discrete = isinstance(actions, spaces.Discrete)
+        require(is_discrete, f"{name} has actions {actions}, and the agents need Discrete ones.")
+        return OwnSpaces(env.observation_space, int(actions.n), int(actions.start))
+
+    @staticmethod
+    def from_record(record: dict[str, Any]) -> "OwnSpaces":
+        shown = _space(*record["observation"])
+        return OwnSpaces(shown, record["num_actions"], record["first_action"])
+
+    def record(self) -> dict[str, Any] | None:
+        """For JSON. None if the observations are of a rare kind, such as text."""
+        try:
+            return vars(self) | {"observation": _described(self.observation)}
+        except NotImplementedError:
+            return None
+
+    def spec(self, name: str, kind: LayoutName) -> Spec:
+        found = layout(name, self.observation, kind)
+        return Spec(self.num_actions, found.shape, str(found.dtype), stack=1)
+
+
+def _described(space: spaces.Space) -> list[Any]:
+    """All that a layout depends on. Of a Box's bounds, that is whether they are those of pixels."""
+    match space:
+        case spaces.Dict():
+            return ["Dict", *([key, _described(inner)] for key, inner in space.spaces.items())]
+        case spaces.Tuple():
+            return ["Tuple", *map(_described, space.spaces)]
+        case spaces.Box():
+            return ["Box", list(space.shape), space.dtype.name, is_pixels(space)]
+        case spaces.MultiBinary():
+            return ["MultiBinary", list(space.shape)]
+        case spaces.Discrete():
+            return ["Discrete", int(space.n), int(space.start)]
+        case spaces.MultiDiscrete():
+            return ["MultiDiscrete", space.nvec.tolist(), space.start.tolist()]
+    raise NotImplementedError
+
+
+def _space(kind: str, *parts: Any) -> spaces.Space:
+    match kind, parts:
+        case "Dict", _:
+            return spaces.Dict([(key, _space(*inner)) for key, inner in parts])
+        case "Tuple", _:
+            return spaces.Tuple(_space(*inner) for inner in parts)
+        case "Box", (shape, dtype, is_pixels):
+            return spaces.Box(0, 255 if is_pixels else 1, shape, np.dtype(dtype).type)
+        case "MultiBinary", (shape,):
+            return spaces.MultiBinary(shape)
+        case "Discrete", (count, start):
+            return spaces.Discrete(count, start=start)
+    counts, starts = parts
+    return spaces.MultiDiscrete(counts, start=starts)

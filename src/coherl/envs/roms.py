@@ -66,10 +66,8 @@ def playable(game: str, rom: RomPath = None) -> Path:
     path = file_for(game, rom)
     if path is None:
         return _bundled(game)
-    require(
-        path.is_file() and path.stat().st_size in _SIZES_BYTES,
-        f"The ROM {path} is not a file of 2 to 64 kB. Name the game's .bin file.",
-    )
+    is_rom = path.is_file() and path.stat().st_size in _SIZES_BYTES
+    require(is_rom, f"The ROM {path} is not a file of 2 to 64 kB. Name the game's .bin file.")
     return _checked(game, path.absolute(), path.read_bytes())[0]
 
 

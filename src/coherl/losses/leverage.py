@@ -55,10 +55,7 @@ class Leverage:
         """The penalty, with its value and gradient at `inputs`, and the state with them taken in."""
         rows = _rescaled(inputs.features)
         count, width = rows.shape
-        require(
-            count >= 2,
-            "Leverage compares the rows of a minibatch, so Agent.batch_size must be at least 2.",
-        )
+        require(count >= 2, "Leverage compares rows, so Agent.batch_size must be at least 2.")
         batches = math.exp(-count / (self.memory_rows_per_unit * width)) * state.batches + 1
 
         def taken_in(mean: Array, weights: Array | float) -> Array:

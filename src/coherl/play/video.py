@@ -23,14 +23,10 @@ _MIN_HEIGHT = 400  # smaller pictures are enlarged by a whole factor
 
 def require_writable(path: Path) -> None:
     suffix = path.suffix.lower()
-    require(
-        suffix in (".gif", ".mp4"), f"A video's name must end in .gif or .mp4, not {path.name}."
-    )
+    require(suffix in (".gif", ".mp4"), f"The video {path.name} must end in .gif or .mp4.")
     require(path.parent.is_dir(), f"The video's folder {path.parent} does not exist.")
-    require(
-        suffix == ".gif" or importlib.util.find_spec("imageio_ffmpeg"),
-        "Writing .mp4 needs an extra: pip install '.[video]'. A .gif needs nothing more.",
-    )
+    has_writer = suffix == ".gif" or importlib.util.find_spec("imageio_ffmpeg")
+    require(has_writer, "Writing .mp4 needs pip install '.[video]'. A .gif needs nothing more.")
 
 
 def record(

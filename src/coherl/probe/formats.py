@@ -67,9 +67,7 @@ def looks_like_safetensors(path: Path) -> bool:
 
 def _npy(path: Path) -> np.ndarray:
     array = np.lib.format.open_memmap(path, mode="r")
-    require(
-        array.dtype.kind != "V", "NumPy's files cannot hold types such as bfloat16. Use float32."
-    )
+    require(array.dtype.kind != "V", "NumPy cannot save types such as bfloat16. Use float32.")
     return array
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import errno
 import mmap
 import os
 import tempfile
@@ -15,6 +14,7 @@ from coherl import dimension
 from coherl.batch import AnyArray
 from coherl.dimension import BLOCK_ROWS
 from coherl.errors import UserError, require
+from coherl.support import files
 
 NO_ROOM = "The temporary folder has no room for a copy of the features. Set TMPDIR to one that has."
 _STRIP_UNITS = 32
@@ -73,7 +73,7 @@ def scratch_file() -> Iterator[IO[bytes]]:
         with tempfile.TemporaryFile(prefix="coherl-") as file:
             yield file
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in files.DISK_FULL:
             raise
         raise UserError(NO_ROOM) from error
 
@@ -86,9 +86,7 @@ def _spool(stream: Iterable[Any]) -> Matrix:
             name = f"Batch {index}"
             array = _on_host(_checked(batch, name))
             units = units if rows else array.shape[1]
-            if dtype == "f4" and not np.can_cast(
-                array.dtype, dtype
-            ):  # what is there is widened too
+            if dtype == "f4" and not np.can_cast(array.dtype, dtype):  # widens the rows so far too
                 file.seek(0)
                 so_far, dtype = np.frombuffer(file.read(), dtype), "f8"
                 file.seek(0)

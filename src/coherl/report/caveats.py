@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from coherl.errors import listed
 from coherl.report.analysis import Analysis
 from coherl.report.finding import Found
 from coherl.report.run import RETURNS, UNKNOWN_GAME, LoggedRun
@@ -45,16 +46,6 @@ def all_of(analysis: Analysis, found: Found) -> list[str]:
     if found.left_out_games:
         notes.append(f"Found but not shown: {listed(found.left_out_games)}. --games chooses them.")
     return notes
-
-
-def listed(names: Iterable[str], separator: str = ", ", most: int = 6) -> str:
-    """
-    >>> listed("abcd", most=2)
-    'a, b and 2 more'
-    """
-    names = list(names)
-    shown = separator.join(names[:most])
-    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,8 +1,9 @@
-"""The report as one HTML page, with no script and nothing loaded from elsewhere."""
+"""The report: one HTML page that runs and loads nothing, and beside it a folder of PDF figures and CSV tables."""
 
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
@@ -10,10 +11,13 @@ import numpy as np
 from coherl import __version__
 from coherl.drawing import canvas, markup
 from coherl.drawing.markup import Html, details, number, table, tag
-from coherl.report import caveats, figures, stats
+from coherl.errors import listed, require
+from coherl.report import caveats, figures, stats, tables
 from coherl.report.analysis import CORRELATED, Analysis
-from coherl.report.caveats import counted, listed
+from coherl.report.caveats import counted
 from coherl.report.groups import Group
+from coherl.support import files, progress
+from coherl.support.messages import log
 
 _POOLED = "the interquartile mean (IQM) over games and runs, with 95% intervals where there are several seeds"
 # By heading, and then by the name of the figure.
@@ -43,14 +47,51 @@ _CAPTIONS = {
         for metric in CORRELATED
     },
     "By game": {
-        f"games_{metric}": f"{name} in each game: the mean over runs, with single runs in a lighter colour."
-        for metric, name in {
-            "return": "Return",
-            "d_eff_fraction": "d_eff / N",
-            "rank": "Rank",
-        }.items()
+        f"games_{metric}": f"{figures.TITLES.get(metric, 'Return')}: each game's mean, with single runs lighter."
+        for metric in ("return", "d_eff_fraction", "rank")
     },
 }
+
+
+def folder_of(out: Path) -> Path:
+    return out.with_name(f"{out.stem}_files")
+
+
+def require_writable(out: Path) -> None:
+    is_html = out.suffix.lower() in (".html", ".htm") and not out.is_dir()
+    require(is_html, f"--out {out} must name an HTML file, such as report.html.")
+    existing = next(path for path in (folder_of(out), *out.parents) if path.exists())
+    is_writable = existing.is_dir() and os.access(existing, os.W_OK)
+    require(is_writable, f"{existing} is not a folder that can be written to. Change --out.")
+
+
+def write(analysis: Analysis, notes: list[str], out: Path) -> None:
+    """Makes everything before it writes anything, so that a failure leaves an earlier report whole."""
+    folder, images = folder_of(out), {}
+    # A folder's name need not be UTF-8.
+    beside = {name: text.encode(errors="replace") for name, text in tables.all_of(analysis).items()}
+    with canvas.style(), progress.track("Drawing", len(figures.ALL), "figures") as advance:
+        for name, draw in figures.ALL.items():
+            if figure := draw(analysis):
+                images[name], beside[f"{name}.pdf"] = canvas.saved(figure)
+            advance(1)
+    text = render(analysis, notes, images, folder.name, beside)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in beside.items():
+        files.write_atomic(folder / name, content)
+    _remove_outdated(out, [folder / f"{name}.pdf" for name in figures.ALL if name not in images])
+    files.write_atomic(out, text.encode(errors="replace"))
+
+
+def _remove_outdated(out: Path, undrawn: list[Path]) -> None:
+    """An earlier report's figure must not pass for one of these runs. It is ours if the earlier page links to it."""
+    earlier_page = out.read_bytes() if out.is_file() else b""
+    for figure in filter(Path.exists, undrawn):
+        if f"/{figure.name}".encode() in earlier_page:
+            figure.unlink()
+        else:
+            log.warning(f"{figure} is not part of this report, and was left as it is.")
 
 
 def render(

@@ -14,9 +14,9 @@ from PIL import Image
 from coherl import __version__
 from coherl.drawing import canvas, markup
 from coherl.drawing.markup import Html, image, number, table, tag
-from coherl.probe import Result, diagnostics, measuring, sensitivity
+from coherl.probe import Result, diagnostics, measuring
 from coherl.probe.matrix import Matrix
-from coherl.probe.sensitivity import Subset
+from coherl.probe.measuring import Subset
 from coherl.support import files, progress
 
 _TOP_STATES = 12
@@ -87,10 +87,10 @@ def _value(value: float | None) -> str:
 
 def draw(features: Matrix, result: Result) -> Figure:
     """For features that are not all zero."""
-    rows = sensitivity.rows_read(len(features), features.units)
+    rows = measuring.rows_read(len(features), features.units)
     with progress.track("Explaining", rows, "rows") as advance:
-        by_rank = sensitivity.d_eff_by_rank(features, result, advance)
-        subsets = sensitivity.d_eff_by_states(features, result, advance)
+        by_rank = measuring.d_eff_by_rank(features, result, advance)
+        subsets = measuring.d_eff_by_states(features, result, advance)
     figure = Figure((canvas.WIDTH_INCHES, 7.4))
     figure.subplots_adjust(left=0.065, right=0.985, bottom=0.115, top=0.96, hspace=0.45)
     histogram, spectrum, cutoffs, sizes = figure.subplots(2, 2).flat
@@ -119,7 +119,7 @@ def _histogram(panel: Axes, result: Result) -> None:
 
 def _spectrum(panel: Axes, result: Result) -> None:
     shares = result.singular_values / result.singular_values[0]
-    floor = min(sensitivity.LOWEST_CUTOFF, result.cutoff)
+    floor = min(measuring.LOWEST_CUTOFF, result.cutoff)
     shown = shares[shares > floor]
     panel.plot(np.arange(len(shown)) + 1, shown, ".-" if len(shown) < 100 else "-", color=_BLUE)
     panel.axhline(result.cutoff, color=_RED, linewidth=1, label=f"cut-off: rank {result.rank}")
@@ -137,7 +137,7 @@ def _spectrum(panel: Axes, result: Result) -> None:
 def _against_cutoff(panel: Axes, result: Result, by_rank: np.ndarray) -> None:
     # The rank is r for cut-offs from the (r + 1)-th singular value up to the r-th.
     shares = result.singular_values[: len(by_rank)] / result.singular_values[0]
-    edges = np.append(shares, min(sensitivity.LOWEST_CUTOFF, result.cutoff))
+    edges = np.append(shares, min(measuring.LOWEST_CUTOFF, result.cutoff))
     ranks = np.minimum(np.arange(len(edges)), len(by_rank) - 1)  # the last step is drawn out
     panel.step(edges, by_rank[ranks], where="post", color=_BLUE, label="d_eff")
     panel.step(edges, ranks + 1, where="post", color=_GREEN, label="rank")

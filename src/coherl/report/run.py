@@ -10,7 +10,7 @@ import numpy as np
 from coherl.dimension import RANK_CUTOFF
 from coherl.errors import UserError, require
 from coherl.gin_text.syntax import from_text
-from coherl.runs import attempts, identity, logged
+from coherl.runs import identity, logged
 from coherl.runs.folder import RunFolder
 
 MAX_ITERATIONS = 100_000
@@ -154,7 +154,7 @@ def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> 
             data=data.get("fingerprint"),
             probe_data=probed_data.get("fingerprint"),
             probe_states=int(states) if "d_eff_fraction" in curves else None,
-            changes=tuple(attempts.changes_in_mid_run(record)),
+            changes=tuple(identity.changes_in_mid_run(record)),
             rewards=data.get("rewards"),
             logged_names=names,
             plotted=plotted,

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import importlib.util
 import os
 import re
 import struct
@@ -11,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
-from coherl.errors import UserError, require
+from coherl.errors import UserError
 from coherl.gin_text.syntax import Unreadable, from_text, to_text
 from coherl.runs.folder import Metrics, RunFolder
 from coherl.runs.identity import Bindings
@@ -39,10 +38,6 @@ _PATH = re.compile(r"(?<![\w.])(~\w*)?/\S.*", re.DOTALL)  # from its root to the
 _BLOCK_BYTES, _HEADER, _WHOLE, _LAST = 32_768, struct.Struct("<IHB"), 1, 4
 
 
-def require_client() -> None:
-    require(importlib.util.find_spec("wandb"), "--wandb needs: pip install 'coherl[wandb]'.")
-
-
 @contextlib.contextmanager
 def connected(
     project: str, folder: RunFolder, run_id: str | None, bindings: Bindings
@@ -64,9 +59,8 @@ def connected(
             settings=wandb.Settings(**_PRIVATE),
         )
     except wandb.errors.Error as error:
-        raise UserError(
-            f"Weights & Biases refused the run ({error}). Run `wandb login`, or set WANDB_MODE=offline."
-        ) from error
+        fix = "Run `wandb login`, or set WANDB_MODE=offline."
+        raise UserError(f"Weights & Biases refused the run ({error}). {fix}") from error
     shown = {setting: _shown(text) for setting, text in bindings.items()}
     remote.config.update(shown, allow_val_change=True)
     # Offline, no server tells which step comes next.

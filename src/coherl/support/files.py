@@ -4,6 +4,7 @@ So a crash leaves the old content or the new. A draft's name says whose it is, s
 """
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -20,6 +21,7 @@ import psutil
 from coherl.errors import UserError, require
 from coherl.support import locks
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 PARTIAL = ".partial"  # suffix of anything still being written
 _MACHINE = f"{zlib.crc32(socket.gethostname().encode()):08x}"
 # What follows a path's own name in that of its draft: the writer's machine and process, and a random part.
@@ -100,10 +102,7 @@ def write_atomic(path: Path, content: str | bytes) -> None:
 
 
 def require_vacant(path: Path) -> None:
-    require(
-        _is_vacant(path),
-        f"{path} already exists and is not an empty folder. Choose another path, or remove it.",
-    )
+    require(_is_vacant(path), f"{path} already exists and is not an empty folder. Choose another.")
 
 
 def _is_vacant(path: Path) -> bool:
@@ -170,12 +169,8 @@ def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
         is_newer = content["format_version"] > newest_version
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(
-            f"{path} is missing or damaged ({error}). Restore it from a copy."
-        ) from error
+        raise UserError(f"{path} is missing or damaged ({error}). Restore it.") from error
     if is_newer:
-        raise NewerFormatError(
-            f"{path} has format version {content['format_version']}, and this release reads up to "
-            f"{newest_version}. Upgrade coherl."
-        )
+        version = content["format_version"]
+        raise NewerFormatError(f"{path} has the newer format version {version}. Upgrade coherl.")
     return content

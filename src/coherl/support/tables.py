@@ -278,14 +278,10 @@ def _values(
         if "," in text and not has_decimal_comma:
             has_decimal_comma = any("," in x and not _THOUSANDS.fullmatch(x) for x in cells)
         if len(marks) == 2 or re.search(r" 0\d\d(?!\d)", text):  # `1,000`, split at its comma
-            raise UserError(
-                f"{where} has a mark for thousands, or decimal commas and points. {fix}"
-            )
+            raise UserError(f"{where} has a mark for thousands, or mixed decimal commas. {fix}")
         filled = sum(map(bool, row.cells)) - sum(bool(row.cell(column)) for column in left_out)
         if len(row.cells) <= columns[-1] or filled != sum(map(bool, cells)):
-            raise UserError(
-                f"{where} does not line up: it fills {filled} columns, not {len(cells)}."
-            )
+            raise UserError(f"{where} does not line up: {filled} columns, not {len(cells)}.")
         for column, why in left_out.items():
             if why != "skipped" and _TOTAL.fullmatch(row.cell(column)):
                 raise UserError(f"{where} is labelled {row.cell(column)!r}. Remove or rename it.")

@@ -1,11 +1,11 @@
 """Estimates of the cores and memory that a sweep's processes need, and of the disk that its runs fill."""
 
-import functools
 from collections.abc import Sequence
 
+import jax
 from tqdm import tqdm
 
-from coherl.agents.core import num_weights
+from coherl.agents.core import network_shapes
 from coherl.batch import Spec
 from coherl.data import selection, tiles
 from coherl.data.formats.native import Native
@@ -29,8 +29,6 @@ _ROW_BYTES = 9  # an action, a reward and flags
 _PRIORITY_BYTES = 4
 _METRICS_LINE_BYTES = 1400
 _MAX_ACTIONS = 18
-
-_num_weights = functools.cache(num_weights)
 
 
 def needs(cells: Cells, runs: int) -> Needs:
@@ -84,7 +82,8 @@ def _disk_bytes(cell: Cell) -> tuple[int, int]:
     run, online = settings.run, settings.online
     is_atari = tiles.suits(spec)
     # Tracing a network for each number of actions would take seconds, for under 1% of its size.
-    weights_bytes = 4 * _num_weights(settings.agent, Spec(_MAX_ACTIONS) if is_atari else spec)
+    shapes = network_shapes(settings.agent, Spec(_MAX_ACTIONS) if is_atari else spec)
+    weights_bytes = 4 * sum(leaf.size for leaf in jax.tree.leaves(shapes.params))
     kept = min(run.keep_checkpoints, run.iterations)
     total = kept * 4 * weights_bytes  # with the target and the optimizer's two moments
     total += (kept + 2) * run.iterations * _METRICS_LINE_BYTES

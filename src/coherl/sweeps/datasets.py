@@ -33,7 +33,7 @@ class Datasets:
 
     def _fingerprint(self, path: str, percent: float, rule: Any, seed: int, rewards: Any) -> str:
         source = alignment.as_recorded(self.open(path), rewards)
-        return from_source(source, percent, selection=rule, selection_seed=seed).fingerprint
+        return from_source(source, percent, rule, seed).fingerprint
 
     def _find(self, root: str, game: str | None) -> str:
         """The folder in `root` that is named after `game` or has logged it, or else `root` for a lone game."""
@@ -43,10 +43,7 @@ class Datasets:
         if len(self._games) < 2:
             return root  # for the readers to take or refuse
         missing = ", ".join(name for name in self._games if not self._of_game(folder, name))
-        raise UserError(
-            f"{folder} has no dataset for {missing}.\n"
-            "Give each game a folder of its name there, or narrow the sweep with --game or sweep.games."
-        )
+        raise UserError(f"{folder} has no dataset for {missing}. Add it, or narrow with --game.")
 
     def _of_game(self, root: Path, game: str) -> Path | None:
         if "/" in game and (root / game).is_dir():  # as for MinAtar/Breakout-v1

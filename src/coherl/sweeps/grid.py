@@ -150,10 +150,8 @@ def _axis(statement: Binding, defined: macros.Definitions) -> list[Binding]:
 
 def _arms(statement: Binding, defined: macros.Definitions, modules: set[str]) -> list[Point]:
     arms, where = macros.expand(statement.value, defined, statement.where), statement.where
-    require(
-        isinstance(arms, tuple) and arms and all(map(_is_arm, arms)),
-        f"In {where}: {_ARMS} must be a list of dicts such as {{'Run.alpha': 0.1}}.",
-    )
+    is_valid = isinstance(arms, tuple) and arms and all(map(_is_arm, arms))
+    require(is_valid, f"In {where}: {_ARMS} must be a list of dicts such as {{'Run.alpha': 0.1}}.")
     bindings = ([Binding.of(name, value, where) for name, value in arm.items()] for arm in arms)
     points = [{_name(binding, modules): binding for binding in arm} for arm in bindings]
     for name in itertools.chain(*points):

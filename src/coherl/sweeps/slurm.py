@@ -170,8 +170,5 @@ class Task:
             stalls = 0
         elif self._start and time.monotonic() - self._start[0] > self.limit_seconds / 4:
             stalls += 1
-        require(
-            stalls < _MAX_STALLS,
-            f"{stalls} jobs in a row were stopped before they ended an iteration. Raise --time_minutes.",
-        )
+        require(stalls < _MAX_STALLS, f"{stalls} jobs ended no iteration. Raise --time_minutes.")
         return DelayedSubmission(Task(self.jobs, self.limit_seconds, stalls))

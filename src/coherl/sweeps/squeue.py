@@ -16,7 +16,7 @@ from coherl.support.messages import log
 Result = TypeVar("Result")
 
 FOLDER = ".slurm"  # in a sweep's, for submitit's files and Slurm's own logs
-_ENDED = {
+ENDED = {
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT",
 }  # fmt: skip
 _HELD = {"REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
@@ -40,10 +40,6 @@ class Entry(NamedTuple):
     job_id: str
     state: str
     reason: str  # for waiting
-
-    @property
-    def has_ended(self) -> bool:
-        return self.state in _ENDED
 
     @property
     def is_queued(self) -> bool:

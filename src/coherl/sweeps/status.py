@@ -128,7 +128,7 @@ def _status(
         state, note = "finished", ""
     elif entry and entry.is_queued:
         state, note = "queued", f"job {entry.job_id} ({entry.reason})".removesuffix(" (None)")
-    elif entry and not entry.has_ended:
+    elif entry and entry.state not in squeue.ENDED:
         state, note = "running", f"job {entry.job_id} ({entry.state})".removesuffix(" (RUNNING)")
     elif is_claimed:
         state, note = "running", ""

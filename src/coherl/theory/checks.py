@@ -1,17 +1,21 @@
-"""Size limits, and the checks that turn a caller's arrays into float64."""
+"""Size limits, and reading a user's files and arrays as checked float64."""
 
+import zipfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from coherl.errors import UserError, require
+from coherl.support import tables
 
 MAX_STATES = 100_000
 MAX_DENSE_STATES = 4096  # for anything that holds an S x S array
 MAX_FEATURE_ENTRIES = 10_000_000  # S x k, above MAX_DENSE_STATES
 MAX_SIZE = 1e150  # of noise and values, whose squares must fit in float64
 SUM_TOLERANCE = 1e-5  # admits float32, and probabilities typed to six places
+MAX_TEXT_BYTES = 100_000_000
 
 
 def real_array(values: Any, what: str, *, may_be_sparse: bool = False) -> Any:
@@ -69,3 +73,21 @@ def feature_count(k: int | None, states: int) -> int:
     require_states(states)
     require_count(k, f"With {states:,} states, k", most_features(states))
     return k
+
+
+def read_array(name: str | Path, states: int | None = None, *, vector: bool = False) -> Any:
+    """The array in a .npy, sparse .npz or delimited text file. `states` and `vector` are a `tables.Shape`."""
+    path = Path(name).expanduser()
+    require(path.is_file(), f"{path} is not a file.")
+    if path.suffix.lower() not in (".npy", ".npz"):
+        require(path.stat().st_size <= MAX_TEXT_BYTES, f"{path} is over 100 MB. Save it as .npy.")
+        return tables.read(path, tables.Shape(states, vector))
+    try:
+        if path.suffix.lower() == ".npy":
+            return np.lib.format.open_memmap(path, mode="r")
+        matrix = sparse.load_npz(path)
+        if hasattr(matrix, "check_format"):  # indices out of range would crash SciPy
+            matrix.check_format(full_check=True)
+        return matrix
+    except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile) as error:
+        raise UserError(f"{path} is not a whole array from numpy.save or save_npz.") from error

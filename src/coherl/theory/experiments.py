@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,10 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from coherl.errors import require
+from coherl.errors import UserError, require, suggest
 from coherl.support import progress
-from coherl.theory import bounds, checks, figures, inputs, montecarlo, reading, spectral, worlds
+from coherl.theory import bases, bounds, checks, figures, metric, montecarlo, spectral, worlds
 from coherl.theory.chains import REWARDS, Chain
-from coherl.theory.inputs import Flags
 
 Columns = dict[str, np.ndarray]  # [K] each
 # The content of each file, the summary, and the k that was used.
@@ -22,11 +23,20 @@ Outcome = tuple[list[str | bytes], dict[str, Any], int | list[int] | None]
 _BOUND_KS = (1, 5, 21)  # none cuts a tie on the tori
 _MULTIPLES = (1, 3, 10)  # of the least n that meets Theorem 1's condition
 _REWARD, _SAMPLE, _FEATURES = range(3)  # independent random streams
+Flags = dict[str, Any]  # by name, as docs/theory.md lists them; each action has only its own
+
+REPRESENTATIONS: dict[str, Callable[[Chain, int, Any], bases.Basis]] = {
+    "successor": lambda chain, k, seed: spectral.successor(chain, k),
+    "krylov": lambda chain, k, seed: bases.krylov(chain, k),
+    "bisimulation": lambda chain, k, seed: metric.bisimulation(chain, k),
+    "random": lambda chain, k, seed: bases.random_features(chain.states, k, seed=seed),
+    "tabular": lambda chain, k, seed: bases.tabular(chain.states),
+}
 
 
 def graphs(flags: Flags) -> Outcome:
     """Figures 2 and 7: the spectra for every k, and the risks for k up to n / 2 under each kind of reward."""
-    chains = {name: inputs.chain_of(name, flags) for name in worlds.GRAPHS}
+    chains = {name: chain_of(name, flags) for name in worlds.GRAPHS}
     n, spectra, risks, summary = flags["samples"], [], [], {}
     with progress.track("graphs", len(chains) * len(REWARDS) * flags["runs"], "runs") as advance:
         for name, chain in chains.items():
@@ -54,10 +64,10 @@ def graphs(flags: Flags) -> Outcome:
 
 def compare(flags: Flags) -> Outcome:
     """Figure 3 for any chain: each representation's risk and bounds for every k, as medians over the runs."""
-    chain, rewards = inputs.rewarded(inputs.chain_of(flags["chain"], flags), flags["rewards"])
-    chosen, n, error = inputs.representations(flags, chain), flags["samples"], flags["error"]
+    chain, rewards = rewarded(chain_of(flags["chain"], flags), flags["rewards"])
+    chosen, n, error = representations(flags, chain), flags["samples"], flags["error"]
     k = flags["k"] or min(max(n // 2, 1), checks.most_features(chain.states))
-    nu = flags.get("sampling") and reading.read_array(flags["sampling"], chain.states, vector=True)
+    nu = flags.get("sampling") and checks.read_array(flags["sampling"], chain.states, vector=True)
     # These follow the run's rewards or its seed. The others are built once.
     redrawn = ("krylov", "bisimulation", "random") if rewards == "gaussian" else ("random",)
     runs: dict[str, list[Columns]] = {name: [] for name in chosen}
@@ -69,7 +79,7 @@ def compare(flags: Flags) -> Outcome:
             for name, basis in chosen.items():
                 if basis is None or name in redrawn:
                     seed = (flags["seed"], _FEATURES, run)
-                    basis = chosen[name] = inputs.REPRESENTATIONS[name](task, k, seed)
+                    basis = chosen[name] = REPRESENTATIONS[name](task, k, seed)
                 bound = bounds.theorem2(basis, task.values, n, **terms)
                 row = {"k": basis.k, "tied": basis.tied, "d_eff": basis.d_eff}
                 row |= _risk_columns(montecarlo.excess_risk(basis, task.values, data, sampling=nu))
@@ -97,13 +107,13 @@ def check_bound(flags: Flags) -> Outcome:
     require(flags["chain"] or is_plain, "--policy and --bump go with --chain.")
     plan, delta, runs = [], flags["delta"], flags["runs"]
     for name in [flags["chain"]] if flags["chain"] else worlds.GRAPHS:
-        chain, rewards = inputs.rewarded(inputs.chain_of(name, flags), flags["rewards"])
+        chain, rewards = rewarded(chain_of(name, flags), flags["rewards"])
         chain = _rewarded(chain, rewards, flags, run=0)
         ks = sorted(set(flags["k"] or (min(k, chain.states) for k in _BOUND_KS)))
         for basis in map(spectral.successor(chain, max(ks)).top, ks):
             n = int(bounds.theorem1(basis, chain.values, 1, sigma=0, delta=delta).min_samples[-1])
             montecarlo.require_affordable(chain, n * max(_MULTIPLES), flags["labels"])
-            plan += [(inputs.label_of(name), chain, basis, times * n) for times in _MULTIPLES]
+            plan += [(label_of(name), chain, basis, times * n) for times in _MULTIPLES]
 
     rows, trials, draws = [], [], itertools.count()
     with progress.track("bound", len(plan) * runs, "trials") as advance:
@@ -177,10 +187,8 @@ def _medians(runs: list[Columns]) -> dict[str, Any]:
     ranks = np.count_nonzero(special.bdtr(np.arange(len(runs)), len(runs), 0.5) <= 0.025)
     ordered, outside = np.sort(stacked["excess_risk"], axis=0), max(int(ranks) - 1, 0)
     medians = {name: np.median(values, axis=0) for name, values in stacked.items()}
-    return medians | {
-        "excess_risk_low": ordered[outside],
-        "excess_risk_high": ordered[-1 - outside],
-    }
+    low, high = ordered[outside], ordered[-1 - outside]
+    return medians | {"excess_risk_low": low, "excess_risk_high": high}
 
 
 def _advice(rows: pd.DataFrame) -> dict[str, Any]:
@@ -212,3 +220,66 @@ def _caption(facts: str, flags: Flags) -> str:
     noisy = f"labels with Gaussian noise of {flags['sigma']:g}"
     labels = noisy if flags["labels"] == "gaussian" else "rollouts"
     return f"{facts}, gamma = {flags['gamma']:g}, {labels}"
+
+
+def chain_of(name: str, flags: Flags) -> Chain:
+    """The names of the built-in chains come before files."""
+    gamma, bump, policy = flags["gamma"], flags.get("bump", False), flags.get("policy")
+    states, is_graph = flags.get("states"), name in worlds.GRAPHS
+    is_env = re.fullmatch(r"[\w/-]+-v\d+", name) and not Path(name).exists()
+    require(not states or is_graph, f"--states goes with a named graph, not with {name}.")
+    require(not policy or is_env, f"--policy goes with a toy-text environment, not with {name}.")
+    require(not bump or not (is_env or is_graph), f"--bump goes with a grid, not with {name}.")
+    if is_graph:
+        return worlds.graph(name, states or worlds.STATES, gamma=gamma)
+    if name == "four-rooms":
+        return worlds.four_rooms(gamma=gamma, bump=bump)
+    if is_env:
+        policy = checks.read_array(policy, len(worlds.transition_table(name))) if policy else None
+        return worlds.toy_text(name, policy, gamma=gamma)
+    _require_file(name, (*worlds.GRAPHS, "four-rooms", "FrozenLake-v1"))
+    return worlds.load(name, gamma=gamma, bump=bump)
+
+
+def rewarded(chain: Chain, rewards: str | None) -> tuple[Chain, str | None]:
+    """The chain, and the kind of reward to draw for it; None if it now has its own."""
+    if rewards is None:
+        return chain, "gaussian" if chain.rewards is None else None
+    if rewards in REWARDS:
+        return chain, rewards
+    _require_file(rewards, REWARDS)
+    chain = chain.with_rewards(checks.read_array(rewards, chain.states, vector=True))
+    largest = checks.MAX_SIZE * (1 - chain.gamma)
+    require(abs(chain.required_rewards()).max() <= largest, f"Scale the rewards under {largest:g}.")
+    return chain, None
+
+
+def representations(flags: Flags, chain: Chain) -> dict[str, bases.Basis | None]:
+    """By name, a file's basis, or None for one of `REPRESENTATIONS`."""
+    chosen: dict[str, bases.Basis | None] = {}
+    for name in dict.fromkeys(flags["features"] or ("successor", "krylov", "random")):
+        if name in REPRESENTATIONS:
+            chosen[name] = None
+            continue
+        _require_file(name, tuple(REPRESENTATIONS))
+        matrix, label, rows = checks.read_array(name, chain.states), label_of(name), chain.states
+        require(matrix.shape[:1] == (rows,), f"{name} needs a row for each of the {rows:,} states.")
+        require(label not in (*chosen, *REPRESENTATIONS), f"{label} is taken. Rename {name}.")
+        basis = bases.features(matrix.reshape(rows, 1) if matrix.ndim == 1 else matrix)
+        chosen[label] = basis.top(flags["k"] or len(basis.k))
+    return chosen
+
+
+def label_of(path: str) -> str:
+    """A file's name, without the characters that a spreadsheet or a figure would read as markup.
+
+    >>> label_of("data/=2+$x$ ü.npy")
+    '2__x__ü.npy'
+    """
+    return re.sub(r"[^\w.-]", "_", Path(path).name).lstrip("_-") or "file"
+
+
+def _require_file(name: str, names: tuple[str, ...]) -> None:
+    hint = suggest(name, names)
+    if not Path(name).expanduser().exists():
+        raise UserError(f"{name} is not a file, or one of {', '.join(names)}.{hint}")

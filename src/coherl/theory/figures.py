@@ -14,9 +14,7 @@ from coherl.drawing import canvas
 from coherl.theory.chains import REWARDS
 
 _FLOOR = 1e-8  # of a log axis: below it lies only the rounding of an exact fit
-_TIES = (
-    "Dots mark the k whose features are unique. Between them, k cuts through tied singular values."
-)
+_TIES = "Dots mark the k whose features are unique. Other k cut through tied singular values."
 _FLOORED = f"Errors under {_FLOOR:g} are drawn at {_FLOOR:g}."
 _LABELS = {
     "k": "Number of features k",

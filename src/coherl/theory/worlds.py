@@ -13,7 +13,7 @@ from scipy import sparse
 
 from coherl.errors import UserError, require
 from coherl.support import tables
-from coherl.theory import checks, reading
+from coherl.theory import checks
 from coherl.theory.chains import GAMMA, Chain, Outcomes, from_matrix, stochastic_rows
 
 GRAPHS = ("star", "chain", "torus1d", "torus2d", "openroom", "disconnected", "fullyconnected")
@@ -186,8 +186,8 @@ def load(path: str | os.PathLike[str], *, gamma: float = GAMMA, bump: bool = Fal
     file = Path(path).expanduser()
     if file.is_file() and file.suffix.lower() not in (".npy", ".npz", ".csv", ".tsv"):
         with tables.open_text(file) as stream:
-            text = stream.read(reading.MAX_TEXT_BYTES).strip("\ufeff\x1a")
+            text = stream.read(checks.MAX_TEXT_BYTES).strip("\ufeff\x1a")
         if not re.search(r"\d", text):
             return grid(text, gamma=gamma, bump=bump)
     require(not bump, f"bump goes with a grid, and {file} is a transition matrix.")
-    return from_matrix(reading.read_array(file), gamma=gamma)
+    return from_matrix(checks.read_array(file), gamma=gamma)

@@ -84,14 +84,11 @@ def require_as_recorded(now: Code, before: dict[str, Any], folder: RunFolder) ->
     """`before` is the "code" that is on record for the run in `folder`."""
     changed = identity.changed_code(before, now.record())
     path, names = folder.path, ", ".join(changed)
-    if parts_changed := [name for name in changed if name in now.parts]:
-        raise UserError(
-            f"{path} was trained with another {parts_changed[0]}. Pass it from Python as it was then."
-        )
+    if edited := ", ".join(name for name in changed if name in now.parts):
+        raise UserError(f"{path} was trained with another {edited}. Pass it as it was then.")
     if changed and before["is_copied"]:
-        raise UserError(
-            f"{path} has other code in {names}. To use its copy, add --allow_imports, or else choose a new --base_dir."
-        )
+        fix = "To use its copy, add --allow_imports, or else choose a new --base_dir."
+        raise UserError(f"{path} has other code in {names}. {fix}")
     if changed:
         log.warning(f"your code has changed (in {names}), and {path} has no copy of its own.")
 

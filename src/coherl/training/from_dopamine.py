@@ -166,8 +166,5 @@ def _unstated_game(path: Path, bound: str | None, likely: str | None) -> str:
     said = ", ".join(f"{source} says {game}" for source, game in named.items())
     require(len(set(named.values())) == 1, f"The game of {path} is unclear: {said}. Add --game.")
     game = next(iter(named.values()))
-    require(
-        bound or games.find(game),
-        f"The data is from {game}, which is no Atari game. Add --game if that is right.",
-    )
+    require(bound or games.find(game), f"The data's {game} is no Atari game. Add --game.")
     return game

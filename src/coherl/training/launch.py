@@ -74,9 +74,7 @@ def request(loaded: Config, base_dir: Path, *, allow_imports: bool = False) -> R
     folder = RunFolder(base_dir)
     if stored := _stored(folder):
         if stored.get("is_export"):
-            raise UserError(
-                f"{base_dir} is an export, which cannot train further. Give it as --init_from."
-            )
+            raise UserError(f"{base_dir} is an export, and cannot train. Give it as --init_from.")
         loaded = loaded.keeping(stored["defaults"])
     else:
         inputs.require_named_agent(loaded)

@@ -9,7 +9,7 @@ from coherl.envs import roms
 from coherl.errors import UserError, require
 from coherl.learners import devices
 from coherl.replay import Dataset
-from coherl.runs import attempts, checkpoints, identity
+from coherl.runs import checkpoints, identity
 from coherl.runs.folder import RunFolder
 from coherl.support.messages import log
 from coherl.training import code
@@ -69,11 +69,11 @@ def with_attempt(
     changes = identity.differences(earlier["settings"], inputs.config.bindings()) if earlier else {}
     before = earlier["attempts"] if earlier else []
     checksums, folders = code.checksums(inputs.code.sources), inputs.code.folders()
-    now = attempts.begin(iteration, devices.as_record(device), checksums, folders, changes)
+    now = identity.new_start(iteration, devices.as_record(device), checksums, folders, changes)
     log.info(f"{label}Training on {devices.in_words(device)}.")
     if device.platform == "cpu" and (warning := devices.idle_gpu_warning()):
         log.warning(warning)
-    for change in attempts.notices(before[-1], now) if before else ():
+    for change in identity.changes_between(before[-1], now) if before else ():
         log.warning(f"{label}from iteration {iteration} on, {change}.")
     first = {key: [*before, now][0][key] for key in ("versions", "device")}
     # A resumed run keeps its label, whatever presets there are by now.

@@ -20,12 +20,12 @@ from coherl.learners import devices
 from coherl.learners.learner import Lane, Learner, Outcome, initial_state
 from coherl.learners.sums import diverged
 from coherl.play import acting, evaluate
-from coherl.runs import checkpoints, curves, identity, logged, tracking
+from coherl.runs import checkpoints, identity, logged, tracking
 from coherl.runs.claim import Claim
-from coherl.runs.folder import Metrics, RunFolder
+from coherl.runs.folder import Metrics, RunFolder, append_point, begin_curves
 from coherl.support import user_code
 from coherl.support.messages import log
-from coherl.training import parents, played_states, probing, resuming
+from coherl.training import parents, probing, resuming
 from coherl.training.inputs import Data, Inputs
 
 
@@ -176,10 +176,10 @@ class ActiveRun:
             return
         with contextlib.suppress(OSError):
             if self._live_iteration != self._trained and self._claim.is_held():
-                curves.begin(path)
+                begin_curves(path)
                 self._live_iteration = self._trained
             if self._live_iteration == self._trained:
-                curves.append(path, step, {f"live/{name}": value for name, value in values.items()})
+                append_point(path, step, {f"live/{name}": value for name, value in values.items()})
 
     def _connect(self) -> None:
         if project := self.settings.run.wandb:
@@ -245,18 +245,18 @@ class ActiveRun:
     def _keep_played_states(self, draft: Path) -> None:
         self._claim.require_held()
         if self._probe_states:
-            played_states.keep_random_play(self._probe_states, self.folder, self._id)
+            probing.keep_random_play(self._probe_states, self.folder, self._id)
             return
         own_play, units = replay.load(draft / checkpoints.REPLAY), self._inputs.units
         if len(own_play.state_rows()) < units:
             log.info(f"The probe waits until the replay holds {units:,} states, one per feature.")
             return
-        played_states.keep_own_play(own_play, self.settings.probe.states, self.folder, self._id)
+        probing.keep_own_play(own_play, self.settings.probe.states, self.folder, self._id)
         self._probe_states = self._kept_states()
 
     def _kept_states(self) -> probing.ProbeStates:
         probe, units = self.settings.probe, self._inputs.units
-        return played_states.kept(self.folder, self._id, probe.play, probe.states, units)
+        return probing.kept_states(self.folder, self._id, probe.play, probe.states, units)
 
     def _save(self, history: list[Metrics], snapshot: Snapshot) -> None:
         period = self.settings.run.keep_weights_every

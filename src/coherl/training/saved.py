@@ -1,4 +1,4 @@
-"""Opening a trained run, ours or Dopamine's."""
+"""Opening a trained run, ours or Dopamine's, and finding the states on which to probe it."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,24 +6,24 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from coherl import envs
 from coherl.agents import Params, core
 from coherl.batch import Spec
 from coherl.config import building, parts
+from coherl.data import alignment, dataset, formats
+from coherl.data.formats.source import Source
 from coherl.dopamine import checkpoints as dopamine_checkpoints
 from coherl.envs import general
-from coherl.envs.own_spaces import OwnSpaces
+from coherl.envs.observations import OwnSpaces
 from coherl.errors import UserError, require
 from coherl.gin_text import syntax
-from coherl.play import acting, evaluate
-from coherl.play.evaluate import Episodes
+from coherl.play import acting
 from coherl.runs import checkpoints
 from coherl.runs.folder import RunFolder
-from coherl.settings import Environment, Evaluation, Settings
+from coherl.settings import Environment, Evaluation, Probe, Settings
 from coherl.support.messages import log
-from coherl.training import code, environments, from_dopamine, recorded
+from coherl.training import code, from_dopamine, inputs, probing, recorded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +47,6 @@ class SavedRun:
         require(0 <= chosen <= 1, f"The epsilon must lie in [0, 1], not {chosen}.")
         return dataclasses.replace(own, episodes=episodes, epsilon=chosen)
 
-    def evaluate(self, episodes: int, epsilon: float | None, rng: np.random.Generator) -> Episodes:
-        evaluation = self.evaluation(episodes, epsilon)
-        return evaluate.evaluate(self.policy(), self.environment(), evaluation, rng)
-
     def environment(self) -> Environment:
         """The one to play in. Refuses a run that cannot be played as it was trained."""
         environment = self.settings.environment
@@ -64,7 +60,7 @@ class SavedRun:
         data_md5 = ((self.record or {}).get("dataset") or {}).get("rom_md5")
         # Training has settled the ROM of a run that evaluates.
         is_settled = self.settings.evaluation.steps > 0
-        return environments.with_rom(environment, data_md5, may_differ=is_settled)
+        return inputs.with_rom(environment, data_md5, may_differ=is_settled)
 
     def own_spaces(self) -> OwnSpaces | None:
         """None where observations are frames already, and actions count from 0."""
@@ -145,3 +141,46 @@ def checkpoint_of(folder: RunFolder, run_id: Any, iteration: int | None) -> chec
         f"{folder.path} has not kept iteration {iteration}, only {sorted(kept)}. Run.keep_weights_every keeps more.",
     )
     return checkpoints.read(kept[iteration], run_id, arrays_only=True)
+
+
+def probe_states(
+    trained: SavedRun, source: Source | None, percent: float | None, count: int | None, layer: str
+) -> probing.ProbeStates:
+    """For each None, the run's own."""
+    count = count or trained.settings.probe.states or Probe.states
+    units = core.units(trained.settings.agent, trained.spec, layer)
+    if source:
+        source = inputs.for_game(source, trained.settings.environment, trained.spec)
+        return probing.choose_in(source, 100.0 if percent is None else percent, count, units)
+    # An export has neither the run's data nor its states.
+    record = None if trained.record and trained.record.get("is_export") else trained.record
+    if record and record["probe_source"] == "own play":
+        return probing.kept_states(
+            trained.folder, record["id"], "own", count, units, percent or 100
+        )
+    if record and (record["dataset"] or record["probe_source"] == "dataset"):
+        return _of_its_data(trained, record, percent, count, units)
+    require(percent is None, "--percent is a part of a dataset. Name one with --data.")
+    if record and count == trained.settings.probe.states and trained.folder.probe_states.exists():
+        return probing.kept_states(trained.folder, record["id"], "random", count, units)
+    return probing.of_random_play(trained.environment(), count, units)
+
+
+def _of_its_data(
+    trained: SavedRun, record: dict[str, Any], percent: float | None, count: int, units: int
+) -> probing.ProbeStates:
+    used = record["probe_dataset"] or record["dataset"]
+    folder = used["path"]
+    require(formats.exists(folder), f"The run has no states to probe at {folder}. Give --data.")
+    environment = trained.settings.environment
+    source = inputs.for_game(formats.open_source(folder), environment, trained.spec)
+    share = used["percent"] if percent is None else percent
+    if used == record["dataset"]:  # training has left it in the cache
+        offline, source = trained.settings.offline, alignment.as_recorded(source, used["rewards"])
+        data = dataset.from_source(source, share, offline.selection, offline.selection_seed)
+        states = probing.choose(data, count, units)
+    else:
+        states = probing.choose_in(source, share, count, units)
+    is_same = percent or states.dataset.fingerprint == used["fingerprint"]
+    require(is_same, f"{folder} has changed since the run used it. Name the data with --data.")
+    return states

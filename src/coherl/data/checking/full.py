@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from coherl import games
-from coherl.data.checking import episodes, retracing, shifts
-from coherl.data.checking.episodes import Episode
-from coherl.data.checking.retracing import Console, Trace
+from coherl.data.checking import retracing, rewards
+from coherl.data.checking.retracing import Console, Episode, Trace
 from coherl.data.formats.source import FULL_ACTION_SET, Source
 from coherl.envs import roms
 from coherl.envs.environment import MAX_EPISODE_STEPS
@@ -22,7 +21,7 @@ _TRIAL_ROWS, _TRIAL_PATIENCE = 100, 500  # enough to tell which reading of the a
 _LOG_LIKELIHOOD_95 = 1.92  # half the 95th percentile of chi-squared with one degree of freedom
 _FULL_SET = "numbered by the full set of 18, not by the game's minimal set"
 # The ways to read the stored actions, and by how many rows each has them early. Training takes the first.
-_READINGS = {AGREE: 0, _FULL_SET: 0, shifts.in_words(1): 1, shifts.in_words(-1): -1}
+_READINGS = {AGREE: 0, _FULL_SET: 0, rewards.in_words(1): 1, rewards.in_words(-1): -1}
 
 
 def check(source: Source, count: int, max_steps: int, rom: roms.RomPath = None) -> dict[str, Any]:
@@ -48,7 +47,10 @@ def check(source: Source, count: int, max_steps: int, rom: roms.RomPath = None) 
                 evidence.append(console.sticky_evidence(trace, pictures, taken))
                 endings.add(_ending(console, episode, trace) if episode.ends else UNKNOWN)
             else:
-                findings.append(_why_lost(str(game), episode, trace, pictures[0]))
+                why = f"the emulator follows it for {len(trace.steps):,} of {len(episode):,} frames"
+                if (opened := games.opened_by(pictures[:1])) and opened != game:
+                    why = f"it opens as {opened} does, not as {game}"
+                findings.append(f"Cannot replay {episode}: {why}.")
     if is_lost := bool(findings):
         cause = "damage, another ROM or protocol, or a game whose episodes depend on the one before"
         if source.rom_md5 not in (None, roms.md5(str(game), rom)):
@@ -58,10 +60,10 @@ def check(source: Source, count: int, max_steps: int, rom: roms.RomPath = None) 
         findings.append(f"The actions are {reading}. Training would learn from wrong actions.")
     wrong_endings = sorted(endings - {AGREE, UNKNOWN})
     findings += [f"Game overs are {ending}." for ending in wrong_endings]
-    rewards = shifts.compare(pairs)
-    will_move = rewards.shift == 1 and source.rewards in ("unchecked", "undecided", "unknown")
-    is_sound = not findings and (will_move or not (rewards.shift or rewards.differ))
-    findings.append(f"Rewards: {rewards.words}.")
+    found = rewards.compare(pairs)
+    will_move = found.shift == 1 and source.rewards in ("unchecked", "undecided", "unknown")
+    is_sound = not findings and (will_move or not (found.shift or found.differ))
+    findings.append(f"Rewards: {found.words}.")
     if will_move:
         findings.append("Loading moves such rewards, unless Offline.align_rewards is False.")
     return {
@@ -74,9 +76,9 @@ def check(source: Source, count: int, max_steps: int, rom: roms.RomPath = None) 
         "steps_replayed": sum(len(paid) for paid, _ in pairs),
         "frames": DIFFER if is_lost else AGREE,
         "actions": reading if evidence else UNKNOWN,
-        "rewards": _rewards_in_a_word(rewards),
-        "reward_shift": rewards.shift,
-        "rewards_compared": rewards.rewards,
+        "rewards": _rewards_in_a_word(found),
+        "reward_shift": found.shift,
+        "rewards_compared": found.rewards,
         "game_overs": wrong_endings[0] if wrong_endings else AGREE if AGREE in endings else UNKNOWN,
         **_sticky_rate(sum(evidence, np.zeros(len(retracing.RATES)))),
         "is_sound": is_sound,
@@ -86,10 +88,10 @@ def check(source: Source, count: int, max_steps: int, rom: roms.RomPath = None) 
 
 def _spread(source: Source, count: int, max_steps: int) -> list[Episode]:
     # The longest episode may be under way when a shard starts.
-    lists = episodes.by_shard(source, count, MAX_EPISODE_STEPS + max_steps)
+    lists = retracing.by_shard(source, count, MAX_EPISODE_STEPS + max_steps)
     # Those without a reward come last, since they cannot show a shift.
     lists = [sorted(each, key=lambda e: not e.columns.reward[:max_steps].any()) for each in lists]
-    chosen = list(itertools.islice(episodes.in_turn(lists), count))
+    chosen = list(itertools.islice(retracing.in_turn(lists), count))
     require(chosen, f"No episode of two or more steps starts in {source.path}.")
     return [episode[: max_steps + 1] for episode in chosen]
 
@@ -112,28 +114,21 @@ def _best_reading(console: Console, chosen: list[Episode], frames: list[np.ndarr
     return max(scores, key=scores.__getitem__)
 
 
-def _rewards_in_a_word(found: shifts.RewardCheck) -> str:
+def _rewards_in_a_word(found: rewards.RewardCheck) -> str:
     if found.shift is None:
         return DIFFER if found.differ else UNKNOWN
-    return shifts.in_words(found.shift) if found.shift else AGREE
-
-
-def _why_lost(game: str, episode: Episode, trace: Trace, first: np.ndarray) -> str:
-    why = f"the emulator follows it for {len(trace.steps):,} of {len(episode):,} frames"
-    if (opened := games.opened_by([first])) and opened != game:
-        why = f"it opens as {opened} does, not as {game}"
-    return f"Cannot replay {episode}: {why}."
+    return rewards.in_words(found.shift) if found.shift else AGREE
 
 
 def _ending(console: Console, episode: Episode, trace: Trace) -> str:
     """How the game over that ends a replayed episode compares with the emulator's."""
     last = trace.steps[-1]
     if last.is_over:
-        return AGREE if len(trace.steps) == len(episode) else shifts.in_words(-1)
+        return AGREE if len(trace.steps) == len(episode) else rewards.in_words(-1)
     if len(episode) == MAX_EPISODE_STEPS:  # DQN-Replay stores its time limit as a game over
         return UNKNOWN
     if console.is_about_to_end(trace):
-        return shifts.in_words(1)
+        return rewards.in_words(1)
     return f"stored where {'only a life is lost' if last.lost_life else 'the emulator plays on'}"
 
 

@@ -10,11 +10,9 @@ from pathlib import Path
 
 from coherl import games
 from coherl.data.formats import dqn_replay, minari_folders, native, rl_unplugged, streams, tfds
-from coherl.data.formats.source import Source, listed
-from coherl.errors import UserError, require
+from coherl.data.formats.source import Source
+from coherl.errors import UserError, listed, require
 from coherl.support.messages import log
-
-__all__ = ["absolute", "exists", "open_source", "preferred_run", "require_all_shards"]
 
 _READERS = (native, dqn_replay, minari_folders, rl_unplugged)
 _SEARCH_DEPTH = 4  # as in DOWNLOAD/dqn/Pong/1/replay_logs

@@ -24,7 +24,7 @@ from coherl.data.formats.source import Source, Span
 from coherl.data.formats.streams import FIX, first_line
 from coherl.data.rows import CUT, FINAL, FIRST, TERMINAL, Columns
 from coherl.envs import env_specs, observations
-from coherl.envs.own_spaces import OwnSpaces
+from coherl.envs.observations import OwnSpaces
 from coherl.errors import UserError, require
 from coherl.support import progress
 from coherl.support.messages import log

@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from coherl import games
-from coherl.data.formats import example, records, source, streams
-from coherl.data.formats.source import Source, Span, listed
+from coherl.data.formats import records, source, streams
+from coherl.data.formats.source import Source, Span
 from coherl.data.formats.streams import FIX
 from coherl.data.rows import CUT, FIRST, TERMINAL, Columns, one_row_later
-from coherl.errors import UserError, require
+from coherl.errors import UserError, listed, require
 from coherl.support import progress
 
 RUN_NAME = re.compile(r"run_([0-9]+)")
@@ -87,11 +87,11 @@ class Episodes(Source):
             fetched = records.scan(path, [episode.position for episode, _ in parts])
             with _parsing(path):
                 for (episode, steps), (_, record) in zip(parts, fetched, strict=True):
-                    pngs = _pngs(example.Example(record), path)
+                    pngs = _pngs(records.Example(record), path)
                     if len(pngs) != len(episode.action):
                         raise ValueError(f"{len(episode.action)} actions but {len(pngs)} frames")
                     for chunk in source.in_chunks(steps):
-                        yield example.frames([pngs[step] for step in chunk])
+                        yield records.frames([pngs[step] for step in chunk])
 
     def _steps(self, numbers: np.ndarray) -> list[tuple[Episode, np.ndarray]]:
         return [(self._index()[n], steps) for n, steps in source.by_episode(numbers, self._edges)]
@@ -220,14 +220,14 @@ def _open(
     first = list(itertools.islice(records.scan(filled[0]), 1))
     require(first, f"{filled[0]} is cut off: it holds no episodes. {FIX}")
     with _parsing(filled[0]):
-        features = example.Example(first[0][1])
-        opening = example.frames(_pngs(features, filled[0])[:1])
+        features = records.Example(first[0][1])
+        opening = records.frames(_pngs(features, filled[0])[:1])
     return Episodes(
         format="rl-unplugged" if _RAW in features else "tfds",
         path=folder,
         files=list(counts),
         rewards="unchecked",
-        shortfall=f"lacks {listed(missing, 3)}. {FIX}" if missing else None,
+        shortfall=f"lacks {listed(missing, most=3)}. {FIX}" if missing else None,
         counts=counts,
         **source.published(games.opened_by(opening) or game or games.named_in(folder)),
     )
@@ -235,7 +235,7 @@ def _open(
 
 def _parse(record: bytes, path: Path, position: int) -> Episode:
     with _parsing(path):
-        features = example.Example(record)
+        features = records.Example(record)
         if _is_raw(features, path):
             action, reward = features.integers("actions"), features.floats("unclipped_rewards")
             ended, named = features.floats("discounts") == 0, "checkpoint_idx"
@@ -252,15 +252,14 @@ def _parse(record: bytes, path: Path, position: int) -> Episode:
     return Episode(checkpoint, number, path, position, action.astype("u1"), reward, bool(ended[-1]))
 
 
-def _pngs(features: example.Example, path: Path) -> Sequence[bytes]:
+def _pngs(features: records.Example, path: Path) -> Sequence[bytes]:
     return features.values(_RAW if _is_raw(features, path) else _PREPARED, "strings")
 
 
-def _is_raw(features: example.Example, path: Path) -> bool:
-    require(
-        _SINGLE_STEPS not in features,
-        f"{path} holds unordered single steps, which cannot give n-step returns. Get atari_episodes_ordered instead.",
-    )
+def _is_raw(features: records.Example, path: Path) -> bool:
+    if _SINGLE_STEPS in features:
+        fix = "For n-step returns, get atari_episodes_ordered instead."
+        raise UserError(f"{path} holds unordered single steps. {fix}")
     return _RAW in features
 
 

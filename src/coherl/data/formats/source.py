@@ -4,7 +4,7 @@ import abc
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
@@ -60,7 +60,7 @@ class Source(abc.ABC):
         rom_md5: the ROM that made the data.
         protocol: how the data was played, by the fields of `Environment`, as far as it tells. A `sticky` of None
             says that it is unknown, and may not be the usual.
-        spaces: its environment's own observations and actions, as `envs.own_spaces` records them.
+        spaces: its environment's own observations and actions, as `OwnSpaces.record` gives them.
         rewards: None unless the play came from RL Unplugged.
         camera: how Atari's frames were made of the screens: see `checking.pictures.frame`.
         shortfall: how the data is unfinished, as words to follow its path. Whoever trains on it must allow that.
@@ -176,8 +176,3 @@ def by_episode(numbers: np.ndarray, starts: np.ndarray) -> Iterator[tuple[int, n
 
 def in_chunks(rows: np.ndarray) -> list[np.ndarray]:
     return np.split(rows, range(CHUNK_ROWS, len(rows), CHUNK_ROWS))
-
-
-def listed(items: Sequence[object], most: int = 6) -> str:
-    shown = ", ".join(map(str, items[:most]))
-    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
