@@ -289,6 +289,10 @@ def test_the_commands_open_a_run_given_only_its_game(peer, case, capsys):
         "--gin_bindings",
         "Runner.max_steps_per_episode = 30",
     ]
+    if case in ("full-rainbow", "der", "drq"):  # so short a run of this class may be of Atari-100k
+        assert cli.main(["eval", *run]) == 2
+        assert "Environment.sticky" in capsys.readouterr().err
+        run.append("Environment.sticky = 0")
     assert cli.main(["eval", *run, "--episodes", "1"]) == 0
     assert json.loads(capsys.readouterr().out)["lengths"] == [30]
     if case not in ("iqn", "impala"):  # whose probes cost many times as much

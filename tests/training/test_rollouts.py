@@ -7,7 +7,7 @@ import pytest
 
 import coherl as library
 from coherl import config
-from coherl.agents import core
+from coherl.agents import RAdam, core
 from coherl.batch import Spec
 from coherl.data.rows import CUT, TERMINAL
 from coherl.learners.rollouts import lambda_returns
@@ -77,6 +77,16 @@ def test_it_learns_values_through_time_limits_with_a_penalty_a_loss_and_a_remedy
 def test_what_needs_a_replay_or_a_target_network_is_refused(binding, fault):
     with pytest.raises(library.UserError, match=fault):
         config.load("pqn", bindings=[binding])
+
+
+def test_the_rate_can_fall_linearly_to_zero():
+    """RAdam's first steps are its rate times the mean gradient."""
+    optimizer, steps = RAdam(learning_rate=1.0, decay_updates=4)(), []
+    state = optimizer.init(jnp.zeros(()))
+    for _ in range(5):
+        step, state = optimizer.update(jnp.ones(()), state)
+        steps.append(-float(step))
+    assert steps == pytest.approx([1, 0.75, 0.5, 0.25, 0], abs=1e-5)
 
 
 @pytest.mark.slow

@@ -39,13 +39,15 @@ class RAdam:
 
     learning_rate: float = 2.5e-4
     eps: float = 1e-8  # outside the root
+    decay_updates: int | None = None  # over which the rate falls linearly to 0
 
     def __post_init__(self) -> None:
-        ranges.at_least(self, learning_rate=0)
+        ranges.at_least(self, learning_rate=0, decay_updates=1)
         ranges.above(self, eps=0)
 
     def __call__(self) -> optax.GradientTransformation:
-        return optax.radam(self.learning_rate, eps=self.eps)
+        falling = optax.linear_schedule(self.learning_rate, 0, self.decay_updates or 1)
+        return optax.radam(falling if self.decay_updates else self.learning_rate, eps=self.eps)
 
 
 @dataclass(frozen=True)
