@@ -5,13 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from coherl.api import load, train
+    from coherl.api.results import results
     from coherl.api.run import Run
+    from coherl.api.sweep import sweep
     from coherl.errors import UserError
 
 __version__ = "0.1.0"
-__all__ = ["Run", "UserError", "load", "train"]
+__all__ = ["Run", "UserError", "load", "results", "sweep", "train"]
 
 _HOMES = {"Run": "api.run", "UserError": "errors", "load": "api", "train": "api"}
+_HOMES |= {"results": "api.results", "sweep": "api.sweep"}
 
 
 def __getattr__(name: str) -> Any:

@@ -67,6 +67,8 @@ ADDED_IN_2: Bindings = {
     "Environment.noop_frames": "0",
     "Environment.full_action_set": "False",
     "Environment.max_pool": "True",
+    "Environment.mode": "None",
+    "Environment.difficulty": "None",
     "Environment.env_spec": "None",
     "Environment.layout": "'auto'",
     "Agent.activation": "None",

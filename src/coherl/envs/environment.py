@@ -19,6 +19,8 @@ class Environment:
     noop_frames: int = 0  # an Atari episode starts with a random number of idle frames below this
     full_action_set: bool = False  # all of the joystick's actions, and not only the game's
     max_pool: bool = True  # an Atari frame is the brighter of a step's last two screens
+    mode: int | None = None  # one of an Atari game's variants; None is its default
+    difficulty: int | None = None  # likewise
     env_spec: str | None = None  # Gymnasium's EnvSpec as JSON; None plays the game as registered
     layout: LayoutName = "auto"  # how observations become frames, outside Atari
 
