@@ -10,7 +10,6 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from coherl import api, config, envs, games
 from coherl.agents import torsos
-from coherl.api.run import batches
 from coherl.batch import Spec
 from coherl.data import store
 from coherl.data.rows import FIRST, TERMINAL, Columns, Rows
@@ -18,6 +17,7 @@ from coherl.envs import observations
 from coherl.envs.observations import OwnSpaces
 from coherl.errors import UserError
 from coherl.training import launch
+from coherl.training.states import batches
 
 from support import DOPAMINE, FIXTURES, crc
 

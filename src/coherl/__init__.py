@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from coherl.api import load, train
     from coherl.api.results import results
-    from coherl.api.run import Run
     from coherl.api.sweep import sweep
     from coherl.errors import UserError
+    from coherl.training.trained import Run
 
 __version__ = "0.1.0"
 __all__ = ["Run", "UserError", "load", "results", "sweep", "train"]
 
-_HOMES = {"Run": "api.run", "UserError": "errors", "load": "api", "train": "api"}
+_HOMES = {"Run": "training.trained", "UserError": "errors", "load": "api", "train": "api"}
 _HOMES |= {"results": "api.results", "sweep": "api.sweep"}
 
 

@@ -19,6 +19,23 @@ class Batch(NamedTuple):
     next_state: AnyArray  # as `state`, n steps later, or fewer at a time limit
 
 
+class Sequences(NamedTuple):
+    """The K steps that follow each of B states. What lies past an episode's end, or was not recorded, is zeros.
+
+    Attributes:
+        states: [B, K + 1, *frame, stack]. The first of each row is the batch's state.
+        actions: [B, K]. Action k was taken in state k.
+        rewards: [B, K] of those actions, each of one step, and clipped if the agent clips.
+        valid: [B, K] whether state k + 1 lies in the same episode. A terminal step is not valid,
+            since no state follows it, but it has its action and its reward.
+    """
+
+    states: AnyArray
+    actions: AnyArray
+    rewards: AnyArray
+    valid: AnyArray
+
+
 @dataclass(frozen=True)
 class Spec:
     """What an environment shows and accepts. The defaults are Atari's."""

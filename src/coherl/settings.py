@@ -3,8 +3,9 @@
 `Agent` and `Environment` are defined beside the code that they set up.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from coherl.agents import Agent
 from coherl.batch import Spec
@@ -46,6 +47,7 @@ class Offline:
     percent: float = 100.0
     selection: Rule = "rows"  # what percent counts
     selection_seed: int = 0  # apart from Run.seed, so that a sweep's seeds share their data
+    holdout: float = 0.0  # the share of the episodes that is kept from training
     # Moves RL Unplugged's rewards if they are one row early. None does, as True.
     align_rewards: bool | None = None
     undecided_rewards: Answer | None = None  # where the check cannot tell; None stops
@@ -56,6 +58,8 @@ class Offline:
 
     def __post_init__(self) -> None:
         ranges.above(self, percent=0)
+        ranges.at_least(self, holdout=0)
+        ranges.below(self, holdout=1)
         # A dispatch draws all its batches at once.
         ranges.at_most(self, percent=100, dispatch_updates=2**24)
         require(self.data != "", "Offline.data is an empty string. Name the data's folder.")
@@ -136,6 +140,7 @@ class Probe:
     play: Literal["random", "own"] = "random"
     percent: float = 100.0  # of Probe.data
     layers: tuple[str, ...] = ()  # to probe beside the features
+    measures: tuple[Callable[[Any], Any], ...] = ()  # the user's, each of a `coherl.Run`
 
     def __post_init__(self) -> None:
         ranges.at_least(self, states=0)
@@ -175,6 +180,7 @@ class Settings:
         require(not self.is_offline, "PQN's rollouts are online only. Choose another --agent.")
         needing = {
             "Agent.n_step": self.agent.n_step > 1,
+            "Agent.sequence_steps": self.agent.sequence_steps,
             "Agent.bootstrap": self.agent.bootstrap,
             "Quantile.munchausen": getattr(self.agent.head, "munchausen", None),
             "Online.prioritized": self.online.prioritized,
@@ -205,5 +211,12 @@ class Settings:
         return bool(self.probe.states) and not (self.probe.data or self.offline.data)
 
     def window(self, spec: Spec) -> Window:
-        agent, is_weighted = self.agent, self.online.importance_weights
-        return Window(spec.stack, agent.n_step, agent.gamma, bool(agent.clip_rewards), is_weighted)
+        agent = self.agent
+        return Window(
+            spec.stack,
+            agent.n_step,
+            agent.gamma,
+            bool(agent.clip_rewards),
+            self.online.importance_weights,
+            sequence_steps=agent.sequence_steps,
+        )

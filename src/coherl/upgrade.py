@@ -80,6 +80,8 @@ ADDED_IN_2: Bindings = {
     "Agent.bootstrap": "None",
     "Agent.augmentation": "None",
     "Agent.hooks": "()",
+    "Agent.sequence_steps": "0",
+    "Offline.holdout": "0.0",
     "Offline.align_rewards": "False",
     "Offline.undecided_rewards": "None",
     "Online.num_envs": "1",
@@ -91,6 +93,7 @@ ADDED_IN_2: Bindings = {
     "Online.importance_weights": "True",
     "Agent.padding": "'SAME'",
     "Probe.layers": "()",
+    "Probe.measures": "()",
     "Probe.play": "'random'",  # but 'own' for a run that used it
 }
 _PROTOCOL = "sticky", "noop_frames", "full_action_set", "max_episode_steps", "max_pool", "env_spec"

@@ -12,7 +12,6 @@ from PIL import Image
 
 from coherl import probe, replay
 from coherl.agents import core
-from coherl.api.run import Run
 from coherl.batch import Spec
 from coherl.cli import main
 from coherl.data import store
@@ -20,6 +19,7 @@ from coherl.data.rows import CUT, TERMINAL, Columns, Rows
 from coherl.probe import matrix
 from coherl.report import probe_page
 from coherl.training import probing, saved
+from coherl.training.trained import Run
 
 from support import TINY, metrics
 

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from coherl.agents import heads, hooks, objective, optimizers, wiring
+from coherl.agents import heads, hooks, objective, optimizers, products, wiring
 from coherl.agents.definition import LOSS_PARAMS, Agent, Params, TrainState, key_for, trainable
 from coherl.agents.networks import Outputs
 from coherl.agents.objective import Losses, Minibatch
 from coherl.backend import compiling
-from coherl.batch import Batch, Spec
+from coherl.batch import Batch, Sequences, Spec
 from coherl.errors import require, suggest
 from coherl.support import contracts
 
@@ -45,6 +45,7 @@ def update(
     tick: Array,
     updates: Array | None = None,
     targets: Array | None = None,
+    sequence: Sequences | None = None,
 ) -> tuple[TrainState, Losses]:
     """One gradient step on importance `weights` [B], then the target copy and the hooks that are due.
 
@@ -53,7 +54,8 @@ def update(
     """
     updates = tick if updates is None else updates
     batch, of_batch = hooks.augmented(agent, batch, key)
-    given = Minibatch(batch, weights, key, updates, targets)
+    sequence = sequence and hooks.augmented_sequence(agent, batch, sequence, key)
+    given = Minibatch(batch, weights, key, updates, targets, sequence)
 
     def loss(trained: Params) -> tuple[Array, tuple[Losses, TrainState]]:
         losses, seen = objective.loss(
@@ -102,11 +104,21 @@ def greedy(
     observations: Array,
     seed: Array,
     exploring: bool = False,
-) -> Array:
-    """[E] best actions for an environment's observations [E, stack, *frame]. `seed` draws IQN's taus."""
+) -> tuple[Array, Array]:
+    """[E] best actions for observations [E, stack, *frame], and their values [E]. `seed` draws IQN's taus."""
     states = jnp.moveaxis(observations, 1, -1)
     outputs = apply(agent, spec, params, states, jax.random.key(seed), exploring)
-    return agent.head.q_values(outputs.values).argmax(axis=1)
+    return heads.best(agent.head, outputs.values)
+
+
+@compiling.jit(static=2)
+def td_losses(
+    agent: Agent, spec: Spec, params: Params, target_params: Params, batch: Batch, seed: Array
+) -> Array:
+    """[B] the head's losses, measured as `view` measures. `seed` draws IQN's taus."""
+    exact, key = replace(agent, precision="float32"), jax.random.key(seed)
+    with jax.default_matmul_precision("highest"):
+        return objective.td_losses(exact, spec, params, target_params, batch, key)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,7 +155,9 @@ def scalar_names(agent: Agent, spec: Spec) -> tuple[str, ...]:
     def trace(state: TrainState) -> contracts.Scalars:
         batch, key = objective.blank_batch(agent, spec), jax.random.key(0)
         apply(agent, spec, state.params, batch.state, key)
-        return update(agent, spec, state, batch, 1.0, key, jnp.int32(0))[1].scalars
+        sequence = objective.blank_sequence(agent, spec)
+        _, losses = update(agent, spec, state, batch, 1.0, key, jnp.int32(0), sequence=sequence)
+        return losses.scalars
 
     return tuple(jax.eval_shape(trace, shapes(agent, spec)))
 
@@ -165,6 +179,7 @@ def _hook_inputs(
 
 class View(NamedTuple):
     q_values: Array  # [B, A]
+    actions: Array  # [B] greedy
     layers: dict[str, Array]  # [B, units] for each layer asked for, flattened
     # [B, channels] for every layer: absolute activations, averaged over any positions.
     activity: dict[str, Array]
@@ -173,11 +188,12 @@ class View(NamedTuple):
 @compiling.jit(static=3)
 def view(agent: Agent, spec: Spec, names: tuple[str, ...], params: Params, states: Array) -> View:
     """In true float32, since an accelerator's default rounding would add rank. IQN's taus are fixed."""
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"), products.any_derivatives():
         outputs = apply(replace(agent, precision="float32"), spec, params, states, None)
     count = len(states)
     return View(
         agent.head.q_values(outputs.values),
+        heads.best(agent.head, outputs.values)[0],
         {name: outputs.layers[name].reshape(count, -1) for name in names},
         {
             name: jnp.abs(x).reshape(count, -1, x.shape[-1]).mean(axis=1)

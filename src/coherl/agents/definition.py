@@ -96,8 +96,11 @@ class Agent:
     augmentation: Callable[[Batch, Array], Batch] | None = None
     hooks: tuple[Hook, ...] = ()
     padding: Literal["SAME", "VALID"] = "SAME"  # of NatureTorso's convolutions
+    sequence_steps: int = 0  # that follow each state, for the losses' `inputs.sequence`
 
     def __post_init__(self) -> None:
+        ranges.at_least(self, sequence_steps=0)
+        ranges.at_most(self, sequence_steps=1024)
         ranges.sizes(self, n_step=1, batch_size=1)
         ranges.at_least(self, target_period_updates=1, penalty_scale=0)
         ranges.at_most(self, target_period_updates=ranges.MAX_COUNTER)

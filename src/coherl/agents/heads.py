@@ -27,7 +27,10 @@ _Q_VALUES = Contract("The head's q_values", "values", "[batch, actions]")
 
 @runtime_checkable
 class Head(Protocol):
-    """A head may also have an `output_layer`, and one that samples levels has `taus` and `cosines`."""
+    """A head may also have an `output_layer`, and one that samples levels has `taus` and `cosines`.
+
+    With a method `allowed(values)`, which gives [B, A] booleans, the agent chooses among those actions alone.
+    """
 
     @property
     def outputs_per_action(self) -> int: ...
@@ -237,11 +240,10 @@ class DoubleQ:
         )
 
         def bootstrap(states: Array, levels: Array | None = None) -> Outputs:
-            q_values = head.q_values(online(states, taus(head, key)).values)
-            best = jax.lax.stop_gradient(q_values).argmax(axis=1)
+            actions, _ = best(head, jax.lax.stop_gradient(online(states, taus(head, key)).values))
             outputs = target(states, levels)
             # Every action gets the outputs of that one, so the head's own choice does not matter.
-            chosen = of_actions(outputs.values, best)[:, None]
+            chosen = of_actions(outputs.values, actions)[:, None]
             return replace(outputs, values=jnp.broadcast_to(chosen, outputs.values.shape))
 
         return bootstrap
@@ -249,6 +251,14 @@ class DoubleQ:
 
 def taus(head: Head, key: Array | None) -> Array | None:
     return head.taus(key) if hasattr(head, "taus") else None
+
+
+def best(head: Head, values: Array) -> tuple[Array, Array]:
+    """The greedy actions [B], and their Q-values [B]."""
+    scores = head.q_values(values)
+    if hasattr(head, "allowed"):
+        scores = jnp.where(head.allowed(values), scores, -jnp.inf)
+    return scores.argmax(axis=1), scores.max(axis=1)
 
 
 def td_loss(

@@ -13,7 +13,7 @@ from jax import Array
 from coherl.agents.definition import IDLE, Agent, Hook, TrainState, key_for
 from coherl.agents.wiring import Wiring
 from coherl.backend import compiling
-from coherl.batch import Batch
+from coherl.batch import Batch, Sequences
 from coherl.errors import require, suggest
 from coherl.support import contracts, ranges
 from coherl.support.contracts import Contract, Scalars
@@ -104,6 +104,18 @@ def augmented(agent: Agent, batch: Batch, key: Array) -> tuple[Batch, Scalars]:
     changed, scalars = _AUGMENTATION.call(agent.augmentation, batch, key_for(key, "augmentation"))
     _require_alike(_AUGMENTATION, agent.augmentation, changed, batch)
     return changed, scalars
+
+
+def augmented_sequence(agent: Agent, batch: Batch, sequence: Sequences, key: Array) -> Sequences:
+    """It starts with the states of the augmented `batch`. Each later state is changed on its own."""
+    if agent.augmentation is None:
+        return sequence
+    states, actions, rewards, valid = sequence
+    steps = Batch(states[:, :-1], actions, rewards, jnp.float32(agent.gamma) * valid, states[:, 1:])
+    flat = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), steps)
+    later = augmented(agent, flat, key_for(key, "sequence"))[0].next_state
+    later = later.reshape(steps.next_state.shape)
+    return sequence._replace(states=jnp.concatenate([batch.state[:, None], later], axis=1))
 
 
 def after_update(

@@ -13,6 +13,7 @@ from jax.nn.initializers import Initializer
 from coherl.agents import products
 from coherl.agents.products import Precision
 from coherl.backend import compiling
+from coherl.errors import require
 from coherl.support import ranges
 from coherl.support.contracts import Contract
 
@@ -39,6 +40,8 @@ class Record:
     activated: dict[str, Array] = field(default_factory=dict)  # those that `activate` gave
     # Each array that was multiplied unit by unit, as by IQN's embedding, and the product.
     scaled: list[tuple[Array, Array]] = field(default_factory=list)
+    # [B, ...] by name: what the pass goes on from, in place of that layer's own activations.
+    replacing: dict[str, Array] = field(default_factory=dict)
 
     def unused(self, name: str) -> str:
         """A name that comes again, as when a torso calls another twice, gets a number."""
@@ -104,7 +107,12 @@ class Layers:
 
     def keep(self, name: str, x: Array) -> Array:
         """Names `x` [rows, ...] as a layer, for losses, the probe and `Run.features`. Returns it."""
-        self.record.activations[self.record.unused(name)] = x
+        name = self.record.unused(name)
+        if (given := self.record.replacing.get(name)) is not None:
+            fits = given.shape[1:] == x.shape[1:]
+            require(fits, f"A row of {name!r} is {list(x.shape[1:])}, not {list(given.shape[1:])}.")
+            x = jnp.repeat(given, len(x) // len(given), axis=0)  # IQN has a row for each level
+        self.record.activations[name] = x
         return x
 
 

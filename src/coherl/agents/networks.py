@@ -129,7 +129,8 @@ def _top(network: Network, x: Array, layers: Layers) -> tuple[Array, Scalars]:
     features, of_features = _FEATURE_LAYER.array(
         network.feature_layer, x, width, layers, shape=(len(x), width)
     )
-    features = layers.record.activations[FEATURES] = features.astype(jnp.float32)
+    layers.record.activations.pop(FEATURES, None)  # the part may have named another array so
+    features = layers.keep(FEATURES, features.astype(jnp.float32))
     # Always float32: the gaps between actions are small beside the values.
     exact = replace(layers, precision="float32")
     if network.initializer == "he":  # its gain makes up for a ReLU, and none follows

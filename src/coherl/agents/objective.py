@@ -10,12 +10,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
-from coherl.agents import heads
+from coherl.agents import heads, products
 from coherl.agents.definition import LOSS_PARAMS, Agent, Params, TrainState, key_for
 from coherl.agents.heads import Apply
+from coherl.agents.layers import Record
 from coherl.agents.networks import Outputs
-from coherl.batch import Batch, Spec
+from coherl.batch import Batch, Sequences, Spec
+from coherl.errors import require, suggest
 from coherl.losses import penalties
 from coherl.losses.penalties import PenaltyInputs
 from coherl.support import contracts
@@ -44,6 +47,7 @@ class Minibatch(NamedTuple):
     key: Array
     updates: Array  # made before this one
     targets: Array | None = None  # [B] returns to fit, in place of the target network's
+    sequence: Sequences | None = None
 
 
 def loss(
@@ -51,11 +55,11 @@ def loss(
 ) -> tuple[Losses, TrainState]:
     """The losses, and the state with what the network and the losses remember of this minibatch."""
     online = _bound(agent, spec, state.params, key_for(given.key, "online"), training=True)
-    target = _bound(agent, spec, state.target_params, key_for(given.key, "target"), training=False)
-    if agent.bootstrap is not None:
-        key = key_for(given.key, "bootstrap")
-        made, _ = _BOOTSTRAP.call(agent.bootstrap, agent.head, online, target, key)
-        target = functools.partial(_BOOTSTRAP.run, agent.bootstrap, made)
+    # Given targets, nothing but a hook ever moves the target network.
+    is_unused = given.targets is not None and agent.target_period_updates
+    target_params = jax.lax.stop_gradient(state.params) if is_unused else state.target_params
+    target = _bound(agent, spec, target_params, key_for(given.key, "target"), training=False)
+    target = _bootstrapped(agent, online, target, given.key)
     batch = given.batch
     if given.targets is not None:  # to the head, each is the reward of an episode's last step
         batch = batch._replace(reward=given.targets, discount=jnp.zeros_like(batch.discount))
@@ -66,19 +70,19 @@ def loss(
     logged = [{"mean_q": mean_q}, outputs.scalars, of_head]
 
     total, penalty, memory = td_loss, None, state.regularizer_state
-    further = _further_losses(agent)
+    further, both = _further_losses(agent), (state.params, target_params)
     if further or agent.regularizer is not None:
-        inputs = _inputs(agent, state.params, online, outputs, given)
+        inputs = _inputs(agent, spec, state.params, target_params, online, outputs, given)
     if agent.regularizer is not None:
         alpha, of_schedule = _alpha(agent, state.alpha, given.updates)
         regularizer = _Loss(agent.regularizer, _REGULARIZER)
-        penalty, memory, scalars = regularizer.value(state.params, inputs, memory, alpha)
+        penalty, memory, scalars = regularizer.value(both, inputs, memory, alpha)
         total = penalties.mix(td_loss, penalty, alpha, agent.penalty_scale)
         logged += [of_schedule, scalars]
 
     memories = []
     for each, (_, weight), before in zip(further, agent.losses, state.loss_states, strict=True):
-        value, after, scalars = each.value(state.params, inputs, before, weight)
+        value, after, scalars = each.value(both, inputs, before, weight)
         total = total + weight * value if weight else total
         memories.append(after)
         logged += [{f"loss/{each.label}": value}, scalars]
@@ -91,14 +95,28 @@ def loss(
     return Losses(td, td_loss, penalty, total, contracts.merged(*logged), {}), remembering
 
 
+def td_losses(
+    agent: Agent, spec: Spec, params: Params, target_params: Params, batch: Batch, key: Array
+) -> Array:
+    """[B] the head's own, outside training: with no noise, dropout or augmentation."""
+    online, target = (
+        _bound(agent, spec, each, key, training=False, exploring=False)
+        for each in (params, target_params)
+    )
+    with products.any_derivatives():
+        target = _bootstrapped(agent, online, target, key)
+        return heads.td_loss(agent.head, online, target, batch, key)[0]
+
+
 def initial_losses(
     agent: Agent, spec: Spec, params: Params, key: Array
 ) -> tuple[Params, penalties.State, tuple[penalties.State, ...]]:
     """The weights of the losses' own layers by name, the regularizer's state, and each further loss's."""
     online = _bound(agent, spec, params, key, training=True)
-    batch = blank_batch(agent, spec)
+    batch, sequence = blank_batch(agent, spec), blank_sequence(agent, spec)
     outputs = online(batch.state, heads.taus(agent.head, key))
-    inputs = _inputs(agent, params, online, outputs, Minibatch(batch, 1.0, key, jnp.int32(0)))
+    given = Minibatch(batch, 1.0, key, jnp.int32(0), sequence=sequence)
+    inputs = _inputs(agent, spec, params, params, online, outputs, given)
     first = [] if agent.regularizer is None else [_Loss(agent.regularizer, _REGULARIZER)]
     weights, memories = {}, {}
     for each in (*first, *_further_losses(agent)):
@@ -117,6 +135,14 @@ def blank_batch(agent: Agent, spec: Spec) -> Batch:
     return Batch(states, zeros.astype(jnp.int32), zeros, zeros, states)
 
 
+def blank_sequence(agent: Agent, spec: Spec) -> Sequences | None:
+    if not agent.sequence_steps:
+        return None
+    states = jnp.zeros((agent.batch_size, agent.sequence_steps + 1, *spec.state_shape), spec.dtype)
+    zeros = jnp.zeros((agent.batch_size, agent.sequence_steps))
+    return Sequences(states, zeros.astype(jnp.int32), zeros, zeros == 0)
+
+
 class _Loss(nn.Module):
     """A regularizer or a further loss. Being a module lets it make Flax layers."""
 
@@ -130,11 +156,17 @@ class _Loss(nn.Module):
         return Contract(setting, "inputs", "a number, or a number and a dict of named numbers")
 
     @nn.nowrap
-    def value(self, params: Params, inputs: PenaltyInputs, memory: Any, weight: Any) -> Any:
-        """The loss, what it remembers, and what it logs. At a weight of 0, no gradient leaves it."""
+    def value(
+        self, both: tuple[Params, Params], inputs: PenaltyInputs, memory: Any, weight: Any
+    ) -> Any:
+        """The loss, what it remembers, and what it logs. At a weight of 0, no gradient leaves it.
+
+        `both` are the variables of the online and of the target network.
+        """
         key = key_for(inputs.key, f"loss/{self.label}")
-        own = {"params": params.get(LOSS_PARAMS, {}).get(self.label, {})}
-        own, inputs = penalties.gated((own, dataclasses.replace(inputs, key=key)), weight != 0)
+        own, copied = (params.get(LOSS_PARAMS, {}).get(self.label, {}) for params in both)
+        inputs = dataclasses.replace(inputs, key=key, target_of=Partial(_target_of, copied))
+        own, inputs = penalties.gated(({"params": own}, inputs), weight != 0)
         return self.apply(own, inputs, memory, rngs=key_for(key, "layers"))
 
     @nn.nowrap
@@ -160,7 +192,30 @@ class _Loss(nn.Module):
         return value, memory, scalars
 
 
-def _bound(agent: Agent, spec: Spec, params: Params, key: Array, *, training: bool) -> Apply:
+def _target_of(copied: Params | None, layer: nn.Module) -> Any:
+    """`copied` are the target's weights of a loss's layers, or None while those are being made."""
+    if copied is None:
+        return layer
+    for name in layer.path:
+        copied = copied.get(name, {})
+    require(
+        copied and layer.path,
+        "inputs.target_of takes a Flax layer of the loss with weights of its own. "
+        "Give it each layer of an nn.Sequential in turn.",
+    )
+    return functools.partial(layer.clone(parent=None).apply, {"params": copied})
+
+
+def _bound(
+    agent: Agent,
+    spec: Spec,
+    params: Params,
+    key: Array,
+    *,
+    training: bool,
+    exploring: bool = True,
+    replacing: dict[str, Array] | None = None,
+) -> Apply:
     """The network with these variables. Each call draws new noise."""
     calls = itertools.count()
 
@@ -170,7 +225,8 @@ def _bound(agent: Agent, spec: Spec, params: Params, key: Array, *, training: bo
             states,
             taus,
             training=training,
-            exploring=True,
+            exploring=exploring,
+            record=Record(replacing=replacing or {}),
             rngs=jax.random.fold_in(key, next(calls)),
             mutable=_STATISTICS if training else [],
         )
@@ -179,14 +235,56 @@ def _bound(agent: Agent, spec: Spec, params: Params, key: Array, *, training: bo
     return apply
 
 
+def _bootstrapped(agent: Agent, online: Apply, target: Apply, key: Array) -> Apply:
+    if agent.bootstrap is None:
+        return target
+    key = key_for(key, "bootstrap")
+    made, _ = _BOOTSTRAP.call(agent.bootstrap, agent.head, online, target, key)
+    return functools.partial(_BOOTSTRAP.run, agent.bootstrap, made)
+
+
+def _for_losses(agent: Agent, spec: Spec, *arrays: Any, training: bool) -> Partial:
+    """A network as a loss gets it. A `Partial` is a tree of its `arrays`, so gradients to them can be stopped."""
+
+    def run(
+        params: Params,
+        key: Array,
+        taus: Array | None,
+        states: Array,
+        *,
+        replacing: dict[str, Array] | None = None,
+        exploring: bool = True,
+    ) -> Outputs:
+        wanted = ", ".join(map(str, spec.state_shape))
+        fits = states.shape[1:] == spec.state_shape
+        require(fits, f"A network takes states [rows, {wanted}], not {list(states.shape)}.")
+        modes: Any = {"training": training, "exploring": exploring, "replacing": replacing}
+        with products.any_derivatives():
+            outputs = _bound(agent, spec, params, key, **modes)(states, taus)
+        for name, given in (replacing or {}).items():
+            hint = suggest(name, outputs.layers)
+            require(name in outputs.layers, f"The network has no layer {name!r} to replace.{hint}")
+            require(len(given) == len(states), f"Give as many states as rows of {name!r}.")
+        return outputs
+
+    return Partial(run, *arrays)
+
+
 def _zeros(network: Apply, states: Array, taus: Array | None = None) -> Outputs:
     """Outputs of the right shapes, for which the network is not run."""
     return jax.tree.map(jnp.zeros_like, network(states, taus))
 
 
 def _inputs(
-    agent: Agent, params: Params, online: Apply, outputs: Outputs, given: Minibatch
+    agent: Agent,
+    spec: Spec,
+    params: Params,
+    target_params: Params,
+    online: Apply,
+    outputs: Outputs,
+    given: Minibatch,
 ) -> PenaltyInputs:
+    key, other_key = jax.random.split(key_for(given.key, "networks of the losses"))
     return PenaltyInputs(
         features=outputs.features,
         next_features=online(given.batch.next_state, outputs.taus).features,
@@ -197,6 +295,11 @@ def _inputs(
         layers=outputs.layers,
         updates=given.updates,
         key=given.key,
+        weights=jnp.broadcast_to(given.weights, given.batch.action.shape),
+        sequence=given.sequence,
+        online=_for_losses(agent, spec, params, key, outputs.taus, training=True),
+        target=_for_losses(agent, spec, target_params, other_key, outputs.taus, training=False),
+        target_of=Partial(_target_of, None),
     )
 
 

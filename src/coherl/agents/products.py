@@ -1,7 +1,10 @@
 """The network's large products, written so that they and their gradients reach a device's fastest routines."""
 
+import contextlib
+import contextvars
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import jax
@@ -14,18 +17,35 @@ Precision = Literal["float32", "bfloat16"]
 Pair = tuple[Array, Array]  # two operands, or the gradients by them
 
 _FEW_ROWS = 64
+_is_plain = contextvars.ContextVar("is_plain", default=False)
+
+
+@contextlib.contextmanager
+def any_derivatives() -> Iterator[None]:
+    """What is traced in the block has JAX's own derivatives. Ours are faster, but allow no `jvp` and no Hessian."""
+    token = _is_plain.set(True)
+    try:
+        yield
+    finally:
+        _is_plain.reset(token)
+
+
+def _chosen(product: jax.custom_vjp) -> Any:
+    return product.fun if _is_plain.get() else product
 
 
 def dense(x: Array, kernel: Array, precision: Precision) -> Array:
     """[R, U] from `x` [R, F] and `kernel` [F, U], which are first rounded to `precision`. Sums are float32."""
     if compiling.for_cpu():
-        return _cpu_dense(x, kernel, precision)
-    return x @ kernel if precision == "float32" else _in_bfloat16(x.astype(jnp.bfloat16), kernel)
+        return _chosen(_cpu_dense)(x, kernel, precision)
+    if precision == "float32":
+        return x @ kernel
+    return _chosen(_in_bfloat16)(x.astype(jnp.bfloat16), kernel)
 
 
 def pairwise(x: Array, y: Array) -> Array:
     """[B, N, F] elementwise products of each row of `x` [B, F] with each row of `y` [N, F]."""
-    return _cpu_pairwise(x, y) if compiling.for_cpu() else _pairwise(x, y)
+    return _chosen(_cpu_pairwise if compiling.for_cpu() else _pairwise)(x, y)
 
 
 def norm(arrays: Any) -> Array:

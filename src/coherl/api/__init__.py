@@ -12,7 +12,7 @@ from coherl.gin_text import short_flags, syntax
 from coherl.support import user_code
 
 if TYPE_CHECKING:
-    from coherl.api.run import Run
+    from coherl.training.trained import Run
 
 AnyPath = str | os.PathLike[str]
 
@@ -25,6 +25,7 @@ def train(
     data: AnyPath | None = None,
     percent: float | None = None,
     selection: str | None = None,
+    holdout: float | None = None,
     rom: AnyPath | None = None,
     alpha: float | None = None,
     seed: int | None = None,
@@ -39,6 +40,7 @@ def train(
     gin_files: AnyPath | Iterable[AnyPath] = (),
     gin_bindings: str | Iterable[str] = (),
     allow_imports: bool = False,
+    measures: Iterable[Callable[["Run"], Any]] | None = None,
     on_iteration: Callable[[dict[str, Any]], object] | None = None,
     **parts: Any,
 ) -> "Run":
@@ -54,6 +56,7 @@ def train(
         data: a dataset, which makes the run offline.
         percent: how much of the data to train on.
         selection: how that part is chosen; see docs/data.md.
+        holdout: the share of the episodes to keep from training, and to measure the loss on.
         rom: the ROM to play in place of ale-py's, or a folder that has it.
         alpha: the penalty's weight, from 0 to 1.
         seed: of every random stream.
@@ -67,6 +70,7 @@ def train(
         gin_files: one or more files of settings, which override the preset.
         gin_bindings: one or more lines of gin, which override the files.
         allow_imports: lets it import the data's environment, or a resumed run's copy of the user's modules.
+        measures: functions of a `Run`, each of which returns a dict of numbers to log at every iteration.
         on_iteration: is called with each new line of metrics, once that iteration is saved.
         **parts: objects for the agent's parts, by the names of its settings, such as `optimizer=`.
 
@@ -76,15 +80,16 @@ def train(
     flags = {name: value for name, value in locals().items() if name in short_flags.SHORT_FLAGS}
     with _importing():
         from coherl import envs
-        from coherl.api.run import Run
         from coherl.backend import compiling
         from coherl.config import objects
         from coherl.training import launch, packs, recorded, saved
+        from coherl.training.trained import Run, texts
 
         folder = Path(base_dir).expanduser()
+        parts |= {} if measures is None else {"measures": measures}
         given = objects.statements(parts, recorded.text(folder))
         values = short_flags.values({name: objects.plain(value) for name, value in flags.items()})
-        files, bindings = _texts(gin_files), _texts(gin_bindings)
+        files, bindings = texts(gin_files), texts(gin_bindings)
         loaded = launch.configure(
             folder, agent, files, bindings, values, allow_imports=allow_imports, objects=given
         )
@@ -125,10 +130,11 @@ def load(
         UserError: if there are no such weights, or the network needs code that was not given or allowed.
     """
     with _importing():
-        from coherl.api.run import Run
         from coherl.backend import compiling
         from coherl.config import objects
+        from coherl.report import dopamine
         from coherl.training import recorded, saved
+        from coherl.training.trained import Run, texts
 
         if parts or allow_imports or gin_files or gin_bindings:  # any may bring a user's part
             compiling.forget()
@@ -139,11 +145,11 @@ def load(
             allow_imports=allow_imports,
             game=game,
             rom=os.fspath(rom) if rom else None,
-            gin=syntax.read(_texts(gin_files), _texts(gin_bindings)),
+            gin=syntax.read(texts(gin_files), texts(gin_bindings)),
             objects=objects.statements(parts, recorded.text(folder)),
         )
         compiling.make_room((opened.settings.agent, opened.spec))
-        return Run(opened)
+        return Run(opened, None if opened.record else lambda: dopamine.lines_beside(folder))
 
 
 @contextlib.contextmanager
@@ -156,8 +162,3 @@ def _importing() -> Iterator[None]:
     building.forget_parts()
     with user_code.scope():
         yield
-
-
-def _texts(given: AnyPath | Iterable[AnyPath]) -> list[str]:
-    several = [given] if isinstance(given, str | os.PathLike) else given
-    return [os.fspath(each) for each in several]

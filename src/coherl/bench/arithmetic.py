@@ -28,14 +28,16 @@ def peak_flops(precision: Precision) -> float:
 
 def update_flops(agent: Agent, spec: Spec) -> float:
     """Of the TD loss and its gradient."""
-    agent = dataclasses.replace(agent, regularizer=None)
+    agent = dataclasses.replace(agent, regularizer=None, losses=())
     batch = objective.blank_batch(agent, spec)
 
     def update(state: TrainState) -> object:
         given = objective.Minibatch(batch, 1.0, jax.random.key(0), jnp.int32(0))
 
         def loss(params: Any) -> jax.Array:
-            return objective.loss(agent, spec, state._replace(params=params), given)[0].total
+            return objective.loss(
+                agent, spec, state._replace(params=params, loss_states=()), given
+            )[0].total
 
         return jax.grad(loss)(state.params)
 

@@ -79,9 +79,12 @@ natural = functools.partial(_whole_number, minimum=0)
 positive = functools.partial(_whole_number, minimum=1)
 
 
-def add_trained_run(parser: argparse.ArgumentParser) -> None:
+def add_trained_run(
+    parser: argparse.ArgumentParser,
+    title: str = "for Dopamine's checkpoints, which hold no settings",
+) -> None:
     add_saved_run(parser)
-    group = parser.add_argument_group("for Dopamine's checkpoints, which hold no settings")
+    group = parser.add_argument_group(title)
     group.add_argument("--game", metavar="G", help="default the one that the data or path names")
     add_gin(group)
 

@@ -2,13 +2,15 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from coherl.commands import flags
 from coherl.errors import require
 from coherl.support.messages import log
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from coherl.probe import Result
     from coherl.probe.matrix import Matrix
     from coherl.training.probing import ProbeStates
@@ -80,7 +82,7 @@ def _probe_file(path: Path, args: argparse.Namespace) -> None:
     if args.next or args.next_key:
         successors = formats.read(Path(args.next or path).expanduser(), args.next_key, **layout)
     features, result = measuring.measure_sample(features, successors, args.states, args.cutoff)
-    _show(path.resolve().name, features, result, {}, None, args)
+    _show(path.resolve().name, features, result, {}, None, None, args)
 
 
 def _probe_run(path: Path, args: argparse.Namespace) -> None:
@@ -88,7 +90,7 @@ def _probe_run(path: Path, args: argparse.Namespace) -> None:
 
     from coherl.agents.networks import FEATURES
     from coherl.data import formats
-    from coherl.probe import matrix
+    from coherl.probe import fitting, matrix
     from coherl.support import files
     from coherl.training import saved
 
@@ -111,21 +113,26 @@ def _probe_run(path: Path, args: argparse.Namespace) -> None:
         title += f", iteration {trained.iteration}"
     if args.layer:
         title += f", {layer}"
-    _show(title, matrix.of(found.features), found.result, found.dormancy, states, args)
+    features, more, returns = matrix.of(found.features), dict(found.dormancy), None
+    if layer == FEATURES:  # the fits of a convolution's thousands of units would take gigabytes
+        returns = states.returns(trained.settings.agent)
+        more = fitting.summary(features, found.result, returns) | more
+    _show(title, features, found.result, more, states, returns, args)
 
 
 def _show(
     title: str,
     features: "Matrix",
     result: "Result",
-    dormancy: dict[str, float],
+    more: dict[str, Any],
     states: "ProbeStates | None",
+    returns: "np.ndarray | None",
     args: argparse.Namespace,
 ) -> None:
     from coherl.probe import diagnostics
 
-    summary = result.summary() if args.json else diagnostics.explained(result.summary())
-    flags.show({**summary, **dormancy}, args)
+    summary = result.summary() | more
+    flags.show(summary if args.json else diagnostics.explained(summary), args)
     if result.cutoff_note:
         log.info(result.cutoff_note)
     for warning in result.warnings:
@@ -134,5 +141,5 @@ def _show(
         from coherl.report import probe_page
 
         shown = probe_page.States(states.rows_in_whole, states.decode) if states else None
-        probe_page.write(args.out.expanduser(), title, features, result, shown, dormancy)
+        probe_page.write(args.out.expanduser(), title, features, result, shown, more, returns)
         log.info(f"Wrote {args.out}")

@@ -26,7 +26,7 @@ UNNAMED = "python_object"  # stands as the module of whatever is not a dataclass
 
 
 def statements(given: Mapping[str, Any], recorded: str = "") -> list[Statement]:
-    """For parts by the names of `Agent`'s settings. `recorded` has the settings of the run that they are for."""
+    """For parts by the names of `Agent`'s settings, and measures. `recorded` has the settings of their run."""
     bindings: dict[str, Binding] = {}
     makers: list[parts.Maker] = []
 
@@ -50,11 +50,11 @@ def statements(given: Mapping[str, Any], recorded: str = "") -> list[Statement]:
             makers.append(maker)
         return Reference(parts.gin_name(maker))
 
-    known = (*ACTING_PARTS, *TRAINING_PARTS)
+    known = (*ACTING_PARTS, *TRAINING_PARTS, "measures")
     for name, part in given.items():
         hint = suggest(name, [*known, *short_flags.SHORT_FLAGS]) or " Settings go in gin_bindings."
         require(name in known, f"There is no flag or part named {name}.{hint}")
-        bind(f"Agent.{name}", part)
+        bind("Probe.measures" if name == "measures" else f"Agent.{name}", part)
     return [*parts.defined(makers), *bindings.values()]
 
 

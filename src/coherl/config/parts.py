@@ -34,6 +34,7 @@ _FORMS: dict[Any, str] = {
     "Agent.head": "@Scalar(), @Quantile() or another part with outputs_per_action, q_values and td_loss",
     "Agent.torso": "None, or a part such as @NatureTorso() that has a width and is called with (states, layers)",
     "Agent.losses": "a list of losses with their weights, such as [(@CQL(), 1.0)]",
+    "Probe.measures": "a list of parts or functions, each of which is called with a coherl.Run",
     "Agent.hooks": "a list of parts, each of which has a period_updates and is called with (state, inputs)",
 } | {part: f"@{name}()" for name, part in BUILT_IN.items()}
 

@@ -1,9 +1,11 @@
 """A fixed set of play, compressed and memory-mapped, whatever format it came from; or an excerpt of one."""
 
+import base64
 import dataclasses
 import functools
 import hashlib
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,7 +42,7 @@ class Dataset:
     # The part taken of the original data.
     selection: Selection = dataclasses.field(default_factory=Selection, repr=False)
     rewards: Rewards | None = dataclasses.field(default=None, repr=False)
-    # If this is an excerpt: the "frames" and the "fingerprint" of the dataset that it stands for.
+    # If this is an excerpt: the "frames", "fingerprint", "reward" and "flags" of the dataset that it stands for.
     whole: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     def __len__(self) -> int:
@@ -80,6 +82,15 @@ class Dataset:
     def episode_returns(self) -> np.ndarray:
         """The sum of stored rewards of each episode that is here from its start to its end."""
         return steps.episode_returns(self.columns.reward, self.columns.flags)
+
+    def discounted_returns(self, state_rows: np.ndarray, gamma: float, *, clip: bool) -> np.ndarray:
+        """As `steps.discounted_returns`. For an excerpt, the rows are those of the whole."""
+        _, reward, flags = self.columns
+        if self.whole:
+            reward = np.frombuffer(_unpacked(self.whole["reward"]), "<f4")
+            flags = np.frombuffer(_unpacked(self.whole["flags"]), np.uint8)
+        reward = np.clip(reward, -1, 1) if clip else reward
+        return steps.discounted_returns(reward, flags, state_rows, gamma)
 
     @property
     def nbytes(self) -> int:
@@ -215,7 +226,8 @@ def excerpt(source: Source, percent: float, count: int, draw: Draw) -> Excerpt:
         return Excerpt(whole, rows, rows)
 
     write = functools.partial(_write_excerpt, source, chosen, count, draw)
-    stored = cache.dataset(source, f"{count:,} states to probe, of {chosen}", float(percent), write)
+    about = f"{count:,} states to probe and their returns, of {chosen}"
+    stored = cache.dataset(source, about, float(percent), write)
     origin = stored.manifest["origin"]
     part = dataclasses.replace(of_stored(source, chosen, stored), whole=origin["whole"])
     return Excerpt(part, np.array(origin["drawn"]), np.array(origin["drawn_in_whole"]))
@@ -251,8 +263,22 @@ def _write_excerpt(
     digest = fingerprint(columns, np.array([sampled_frames[row] for row in sampled]))
     origin = {
         "rows": [dataclasses.asdict(span) for span in spans],
-        "whole": {"frames": steps.count(columns.flags), "fingerprint": digest},
+        "whole": {
+            "frames": steps.count(columns.flags),
+            "fingerprint": digest,
+            "reward": _packed(columns.reward.astype("<f4")),
+            "flags": _packed(columns.flags.astype(np.uint8)),
+        },
         "drawn": np.searchsorted(wanted, drawn).tolist(),
         "drawn_in_whole": drawn.tolist(),
     }
     writer.commit(origin)
+
+
+def _packed(column: np.ndarray) -> str:
+    """As text for a manifest. Rewards and flags are nearly all zeros, so this is small."""
+    return base64.b64encode(zlib.compress(column.tobytes())).decode()
+
+
+def _unpacked(text: str) -> bytes:
+    return zlib.decompress(base64.b64decode(text))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coherl.batch import AnyArray, Batch
+from coherl.batch import AnyArray, Batch, Sequences
 from coherl.errors import require
 
 FIRST = 1  # an episode starts on this row: the frames before it are zeros
@@ -57,6 +57,7 @@ class Window:
     clip_rewards: bool = True
     importance_weights: bool = True  # whether one that is drawn by priority gets its weight
     stride: int = 1
+    sequence_steps: int = 0
 
     def __post_init__(self) -> None:
         require(self.n_step >= 1, f"n_step must be at least 1, not {self.n_step}.")
@@ -155,6 +156,39 @@ def transitions(
         reward=reward,
         discount=xp.where(ended, 0, discount),
         next_state=_stack(next_frames, next_masks, settle),
+    )
+
+
+def minibatch(
+    get_frames: GetFrames,
+    columns: Columns,
+    rows: AnyArray,
+    window: Window,
+    settle: Settle = _as_they_are,
+) -> tuple[Batch, Sequences | None]:
+    """As `transitions`, with the steps that follow each state if the window asks for any."""
+    batch = transitions(get_frames, columns, rows, window, settle)
+    if not window.sequence_steps:
+        return batch, None
+    xp, stride = rows.__array_namespace__(), window.stride
+    steps = (rows[:, None] + stride * xp.arange(window.sequence_steps)) % len(columns.flags)
+    flags = columns.flags[steps]  # [B, K]
+    ends_so_far = xp.cumsum(flags & LAST > 0, axis=1)
+    valid = ends_so_far == 0
+    was_taken = valid | ((ends_so_far == 1) & (flags & TERMINAL > 0))
+    rewards = (
+        xp.clip(columns.reward[steps], -1, 1) if window.clip_rewards else columns.reward[steps]
+    )
+
+    later = xp.where(valid, steps + stride, rows[:, None]).ravel()
+    frames, masks = _history(get_frames, columns.flags, later, window.stack, stride)
+    stacks = _stack(frames, [mask & valid.ravel() for mask in masks], settle)
+    stacks = stacks.reshape(*steps.shape, *stacks.shape[1:])
+    return batch, Sequences(
+        states=xp.concatenate([batch.state[:, None], stacks], axis=1),
+        actions=xp.where(was_taken, columns.action[steps], 0),
+        rewards=xp.where(was_taken, rewards, 0),
+        valid=valid,
     )
 
 

@@ -25,6 +25,9 @@ NAMES = (
     "der",
     "drq_eps",
     "pqn",
+    "spr",
+    "bc",
+    "bcq",
 )
 # A run that departs from a preset in one of these is another agent, and not a modified one.
 DEFINING = ("Agent.head", "Quantile.munchausen", "Online.rollouts")

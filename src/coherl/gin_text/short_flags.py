@@ -17,6 +17,7 @@ SHORT_FLAGS = {
     "data": ShortFlag(str, "DIR", ("Offline.data",), "train offline on this dataset"),
     "percent": ShortFlag(float, "P", ("Offline.percent",), "keep the leading P%% of each shard"),
     "selection": ShortFlag(str, "RULE", ("Offline.selection",), "what --percent counts"),
+    "holdout": ShortFlag(float, "SHARE", ("Offline.holdout",), "of episodes, kept from training"),
     "rom": ShortFlag(str, "PATH", ("Environment.rom",), "a ROM to play, or a folder that has it"),
     "alpha": ShortFlag(float, "A", ("Run.alpha",), "the penalty's share of the loss, in [0, 1]"),
     "seed": ShortFlag(int, "S", ("Run.seed",), "the random seed"),

@@ -45,6 +45,7 @@ class OfflineLearner(Learner):
             tuning.dispatch_updates(settings, spec, device.platform),
             settings.offline.placement,
             settings.offline.device_bytes,
+            settings.offline.holdout,
         )
         return functools.partial(cls, feed, spec)
 
@@ -105,9 +106,9 @@ def dispatch(
         update_keys = jax.vmap(functools.partial(jax.random.fold_in, update_key))(ticks)
 
         def one_update(offset: Any, carry: Carry) -> Carry:
-            batch = batches(offset)
+            (batch, sequence), key = batches(offset), update_keys[offset]
             state, losses = core.update(
-                agent, spec, carry[0], batch, 1.0, update_keys[offset], ticks[offset]
+                agent, spec, carry[0], batch, 1.0, key, ticks[offset], sequence=sequence
             )
             return state, carry[1].add(losses)
 

@@ -268,7 +268,7 @@ def look(
         stack = jnp.concatenate([earlier, frame[:, None]], axis=1)
         if params is None:
             return stack, None
-        best = core.greedy.function(agent, spec, params, stack, seed, exploring=True)
+        best, _ = core.greedy.function(agent, spec, params, stack, seed, exploring=True)
         return stack, best[0]
 
     return lanes.each(one_lane, stacks, params, frames, cues)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from coherl.agents import Agent, Params, TrainState, core
+from coherl.agents import Agent, Params, TrainState, core, heads
 from coherl.backend import compiling, lanes
 from coherl.batch import Spec
 from coherl.data.rows import CUT, FINAL, FIRST, LAST
@@ -110,6 +110,6 @@ def choose(
     def one_lane(params: Params, replay: ring.Ring, key: Array) -> Array:
         key = jax.random.fold_in(core.key_for(key, "acting"), steps)
         outputs = core.apply(agent, spec, params, ring.newest_states(replay, spec), key, True)
-        return agent.head.q_values(outputs.values).argmax(axis=1)
+        return heads.best(agent.head, outputs.values)[0]
 
     return lanes.each(one_lane, params, rings, keys)

@@ -150,8 +150,9 @@ def update(
         sample_key, update_key = jax.random.split(jax.random.fold_in(key, tick))
         replay = replay._replace(priorities=priorities)
         sample = ring.sample(replay, spec, window, sample_key, agent.batch_size)
+        _, batch, sequence, weights, _ = sample
         new_state, losses = core.update(
-            agent, spec, state, sample.batch, sample.weights, update_key, tick, number
+            agent, spec, state, batch, weights, update_key, tick, number, sequence=sequence
         )
         updated = new_state, sums.add(losses, ~sample.is_whole)
         is_due = len(clocks) == 1 or tick != _NOT_DUE

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from coherl.agents import Agent, Params, TrainState, core
+from coherl.agents import Agent, Params, TrainState, core, heads
 from coherl.backend import compiling, lanes
 from coherl.batch import Batch, Spec
 from coherl.data.rows import CUT, LAST, TERMINAL
@@ -134,8 +134,8 @@ def look(
         if params is None:
             return Look(states, None, None)  # type: ignore[arg-type]
         key = jax.random.fold_in(core.key_for(key, "acting"), steps)
-        q_values = agent.head.q_values(core.apply(agent, spec, params, states, key, True).values)
-        return Look(states, q_values.argmax(axis=1), q_values.max(axis=1))
+        outputs = core.apply(agent, spec, params, states, key, True)
+        return Look(states, *heads.best(agent.head, outputs.values))
 
     return lanes.each(one_lane, observations, params, keys)
 

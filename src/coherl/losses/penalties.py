@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from coherl.batch import Batch
+from coherl.batch import Batch, Sequences
 
 Tree = TypeVar("Tree")  # of arrays
 
@@ -31,6 +31,14 @@ class PenaltyInputs:
         layers: [B, ...] activations of the states, by name.
         updates: how many were made before this one.
         key: a JAX key, new at each update.
+        weights: [B] importance weights, which are 1 unless the replay draws by priority.
+        sequence: the `Agent.sequence_steps` steps after each state, or None if that is 0.
+        online: `online(states)` runs the online network on any states [rows, *frame, stack], and
+            gives its `Outputs`. With `replacing={"conv3": x}`, it goes on from `x` in place of that
+            layer's activations. `exploring=False` turns the noise of noisy layers off.
+        target: the same for the target network, which gets no gradient. PQN has none, and gives
+            the online network's weights.
+        target_of: `target_of(layer)` is the target network's copy of a Flax layer that the loss has made.
     """
 
     features: Array
@@ -42,6 +50,11 @@ class PenaltyInputs:
     layers: dict[str, Array] | None = None
     updates: Any = 0
     key: Any = None
+    weights: Any = None
+    sequence: Sequences | None = None
+    online: Any = None
+    target: Any = None
+    target_of: Any = None
 
 
 Stateless = Callable[[PenaltyInputs], Array]  # returns a scalar

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
@@ -15,8 +17,8 @@ from coherl.batch import Spec
 from coherl.data import rows
 from coherl.settings import Environment
 
-# (observations [E, stack, *frame], seed) -> [E]
-Greedy = Callable[[np.ndarray, np.uint32], np.ndarray]
+# (observations [E, stack, *frame], seed) -> actions [E], and their values [E]
+Greedy = Callable[[np.ndarray, np.uint32], tuple[np.ndarray, np.ndarray]]
 
 MAKING = threading.Lock()  # a ROM of the user's reaches ale-py through a global
 
@@ -64,6 +66,7 @@ class Player:
         self.has_lost_life = False  # on the last step, in an Atari episode that goes on
         self._lives = 0  # unknown until the first step, which is too early to lose one
         self._action = np.zeros(1, np.int32)  # the last one sent
+        self.predicted_value = math.nan  # of that action, if the network chose it
 
     def explores(self, epsilon: float, rng: np.random.Generator) -> bool:
         """Epsilon-greedy: with chance `epsilon`, sends a random action. If not, the caller sends the best one."""
@@ -72,8 +75,8 @@ class Player:
             self.send(int(rng.integers(self.num_actions)))
         return is_random
 
-    def send(self, action: int) -> None:
-        self._action = np.array([action], np.int32)
+    def send(self, action: int, predicted_value: float = math.nan) -> None:
+        self._action, self.predicted_value = np.array([action], np.int32), predicted_value
         if self.has_thread:
             self._env.send(self._action)
 
@@ -120,8 +123,9 @@ def act(
         padded = (choosing * 2)[: 1 << (len(choosing) - 1).bit_length()]
         observations = np.stack([player.observation for player in padded])
         best = greedy(observations, rng.integers(2**32, dtype=np.uint32))
-        for player, action in zip(choosing, np.asarray(best).tolist(), strict=False):
-            player.send(action)
+        actions, values = (array.tolist() for array in jax.device_get(best))
+        for player, action, value in zip(choosing, actions, values, strict=False):
+            player.send(action, value)
 
 
 def policy(agent: Agent, spec: Spec, params: Params) -> Greedy:

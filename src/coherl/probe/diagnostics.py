@@ -28,6 +28,10 @@ DEFINITIONS = {
     "dormant_fraction": f"share of units with mean |value| at most {DORMANT_TAU} of the layer's (Sokar et al. 2023)",
     "feature_norm": "mean Euclidean norm of a state's features",
     "feature_dot": "mean dot product of a state's features with its successor's (Kumar et al. 2022, DR3)",
+    "fit_approximation": "error of the best linear fit of the logged returns, over their variance",
+    "fit_estimation": "what a fit on fit_samples samples adds to that error (Le Lan et al. 2022, Theorem 1)",
+    "fit_samples": "n, a quarter of N",
+    "fit_states": "states whose return the data shows",
 }
 
 
@@ -91,7 +95,7 @@ def feature_dot(blocks: Iterable[np.ndarray], next_blocks: Iterable[np.ndarray])
 def explained(summary: dict[str, float | None]) -> dict[str, float | str | None]:
     """`summary` for a terminal, with a definition beside each value that has one."""
     shown: dict[str, float | str | None] = dict(summary)
-    for name, definition in DEFINITIONS.items():
+    for name in DEFINITIONS.keys() & summary.keys():
         value = "-" if summary[name] is None else f"{summary[name]:.6g}"
-        shown[name] = f"{value:<11} {definition}"
+        shown[name] = f"{value:<11} {DEFINITIONS[name]}"
     return shown

@@ -84,7 +84,7 @@ def _spool(stream: Iterable[Any]) -> Matrix:
     with scratch_file() as file:
         for index, batch in enumerate(stream):
             name = f"Batch {index}"
-            array = _on_host(_checked(batch, name))
+            array = on_host(_checked(batch, name))
             units = units if rows else array.shape[1]
             if dtype == "f4" and not np.can_cast(array.dtype, dtype):  # widens the rows so far too
                 file.seek(0)
@@ -111,20 +111,20 @@ def _checked(array: Any, name: str) -> AnyArray:
     elif not (hasattr(array, "shape") and hasattr(array, "__getitem__")):
         try:
             is_list = isinstance(array, list | tuple)
-            array = np.asarray([_on_host(row) for row in array] if is_list else array)
+            array = np.asarray([on_host(row) for row in array] if is_list else array)
         except ValueError as error:
             raise UserError(f"{name} must be one array, with rows of equal length.") from error
     shape = tuple(array.shape)
     if len(shape) != 2 or not shape[1]:
         raise UserError(f"{name} must be a non-empty [states, units] array, not of shape {shape}.")
-    dtype = _on_host(array[:1]).dtype
+    dtype = on_host(array[:1]).dtype
     is_real = dtype.kind == "f" or np.can_cast(dtype, np.float64)
     require(is_real, f"{name} must hold real numbers, not {dtype}.")
     require(not np.ma.is_masked(array), f"{name} must have no masked values. Leave their rows out.")
     return array
 
 
-def _on_host(array: AnyArray) -> np.ndarray:
+def on_host(array: AnyArray) -> np.ndarray:
     # PyTorch, which converts only outside the graph, on the CPU, and in NumPy's types.
     if hasattr(array, "detach"):
         array = array.detach().cpu()
@@ -140,7 +140,7 @@ def _type_name(array: AnyArray) -> str:
 
 
 def _copy_rows(array: AnyArray, rows: np.ndarray, out: np.ndarray) -> None:
-    stretch = _on_host(array[int(rows[0]) : int(rows[-1]) + 1])
+    stretch = on_host(array[int(rows[0]) : int(rows[-1]) + 1])
     picked = slice(None) if len(rows) == len(stretch) else rows - rows[0]
     mapping = _shared_mapping(stretch)
     # In column order, the stretch touches pages all over the file.

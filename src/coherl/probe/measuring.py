@@ -69,7 +69,7 @@ class Result:
     # The rounding that chose `cutoff`, such as "bfloat16". None if none did.
     precision: str | None = field(repr=False)
     warnings: tuple[str, ...] = field(repr=False)
-    _spectrum: Spectrum = field(repr=False)
+    spectrum: Spectrum = field(repr=False)
 
     @property
     def states(self) -> int:
@@ -222,7 +222,7 @@ def measure(
         feature_dot=dot,
         precision=precision,
         warnings=tuple(filter(None, [rare_unit, noisy])),
-        _spectrum=spectrum,
+        spectrum=spectrum,
     )
 
 
@@ -298,7 +298,7 @@ class Subset(NamedTuple):
 
 def d_eff_by_rank(matrix: Matrix, result: Result, advance: Advance = int) -> np.ndarray:
     """[r] d_eff under the leading 1, 2, ..., r directions: every value that a cut-off can give, in one pass."""
-    spectrum = result._spectrum
+    spectrum = result.spectrum
     rank = spectrum.rank(min(LOWEST_CUTOFF, result.cutoff))
     largest = np.zeros(rank)
     for block in matrix.blocks():

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from coherl.batch import AnyArray, Batch
-from coherl.data import rows
+from coherl.batch import AnyArray, Batch, Sequences
+from coherl.data import holdout, rows
 from coherl.data.dataset import Dataset
 from coherl.data.rows import Columns, Window
 from coherl.data.tiles import Frames
@@ -22,7 +22,8 @@ from coherl.replay import decoding
 from coherl.support import memory
 
 Placement = Literal["auto", "device", "stream"]
-Batches = Callable[[AnyArray], Batch]  # from a place in the dispatch
+Drawn = tuple[Batch, Sequences | None]
+Batches = Callable[[AnyArray], Drawn]  # from a place in the dispatch
 
 _DEVICE_SHARE = 0.6  # of free memory; the rest is for the networks and the probe
 _STREAM_BYTES = 64 << 20  # of one run's batches in one transfer
@@ -49,18 +50,18 @@ class Resident(NamedTuple):
     ) -> Batches:
         drawn = self.valid_rows[_draw(key, ticks, len(self.valid_rows), batch_size)]
         get, settle = decoding.reader(self.frames)
-        return lambda offset: rows.transitions(get, self.columns, drawn[offset], window, settle)
+        return lambda offset: rows.minibatch(get, self.columns, drawn[offset], window, settle)
 
 
 class Streamed(NamedTuple):
     """One dispatch's batches, built on the host."""
 
-    built: Batch  # each field [lanes, updates, B, ...]
+    built: Drawn  # each array [lanes, updates, B, ...]
 
     def batches(
         self, lane: AnyArray, key: Array, ticks: Array, window: Window, batch_size: int
     ) -> Batches:
-        return lambda offset: Batch(*(field[lane, offset] for field in self.built))
+        return lambda offset: jax.tree.map(lambda array: array[lane, offset], self.built)
 
 
 class Feed:
@@ -75,10 +76,11 @@ class Feed:
         dispatch_updates: int,
         placement: Placement = "auto",
         device_bytes: int | None = None,
+        heldout_share: float = 0.0,
     ) -> None:
         self._dataset, self._window, self._batch_size = dataset, window, batch_size
         self.device = device
-        self._valid_rows = dataset.transition_rows(window)
+        self._valid_rows, _ = holdout.split(dataset, window, heldout_share)
         require(
             len(self._valid_rows),
             f"The {len(dataset):,} frames selected from {dataset.path} hold no whole {window.n_step}-step "
@@ -95,7 +97,8 @@ class Feed:
         )
         self.resident: Resident | None = None
         if placement == "stream" or needed > budget:
-            batch_bytes = 2 * batch_size * window.stack * dataset.spec.frame_bytes
+            states = 2 + (window.sequence_steps and window.sequence_steps + 1)  # of one transition
+            batch_bytes = states * batch_size * window.stack * dataset.spec.frame_bytes
             dispatch_updates = min(dispatch_updates, max(_STREAM_BYTES // batch_bytes, 1))
         else:
             on_host = Resident(dataset.frames, dataset.columns, self._valid_rows)
@@ -122,8 +125,8 @@ class Feed:
         ticks = np.arange(first_tick, first_tick + self.dispatch_updates, dtype=np.int32)
         places = _draw_for_lanes(keys, ticks, len(self._valid_rows), self._batch_size)
         drawn, data = self._valid_rows[np.asarray(places)], self._dataset
-        batch = rows.transitions(data.frames.get, data.columns, drawn.ravel(), self._window)
-        built = Batch(*(field.reshape(*drawn.shape, *field.shape[1:]) for field in batch))
+        flat = rows.minibatch(data.frames.get, data.columns, drawn.ravel(), self._window)
+        built = jax.tree.map(lambda array: array.reshape(*drawn.shape, *array.shape[1:]), flat)
         return jax.device_put(Streamed(built), self.device)
 
 

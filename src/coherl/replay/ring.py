@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from coherl.backend import compiling
-from coherl.batch import AnyArray, Batch, Spec
+from coherl.batch import AnyArray, Batch, Sequences, Spec
 from coherl.data import rows
 from coherl.data.rows import CUT, FINAL, FIRST, Columns, GetFrames, Settle, Window
 from coherl.replay import compressed, priorities
@@ -72,6 +72,7 @@ def around_final_frame(turn: Turn) -> tuple[Turn, Turn]:
 class Sample(NamedTuple):
     rows: Array  # [B]
     batch: Batch
+    sequence: Sequences | None
     weights: Array  # [B] importance weights
     # False if the ring holds next to no transition, and so the batch is not to be trusted.
     is_whole: Array
@@ -173,8 +174,8 @@ def sample(ring: Ring, spec: Spec, window: Window, key: Array, batch_size: int) 
         weights = priorities.importance_weights(ring.priorities.leaves[drawn])
 
     get, settle = _reader(ring, spec)
-    batch = rows.transitions(get, ring.columns, drawn, window, settle)
-    return Sample(drawn, batch, weights, is_valid.all())
+    batch, sequence = rows.minibatch(get, ring.columns, drawn, window, settle)
+    return Sample(drawn, batch, sequence, weights, is_valid.all())
 
 
 def _reader(ring: Ring, spec: Spec) -> tuple[GetFrames, Settle]:

@@ -14,7 +14,7 @@ from PIL import Image
 from coherl import __version__
 from coherl.drawing import canvas, markup
 from coherl.drawing.markup import Html, image, number, table, tag
-from coherl.probe import Result, diagnostics, measuring
+from coherl.probe import Result, diagnostics, fitting, measuring
 from coherl.probe.matrix import Matrix
 from coherl.probe.measuring import Subset
 from coherl.support import files, progress
@@ -29,6 +29,12 @@ _CAPTION = (
     "smaller leverages. The directions above the cut-off make up the rank, and where d_eff is flat around the cut-off, "
     "its choice does not matter. Against N, each dot is a random subset of the states. A d_eff that levels off belongs "
     "to the representation. One that follows N comes from states that stay alone in their direction."
+)
+_FIT_CAPTION = (
+    "Least squares fits the logged returns on the features of n sampled states. Its error is the approximation error, "
+    "which more samples do not lower, plus the estimation error, of which this is the median over draws. Theorem 1 "
+    "bounds that by a constant times the d_eff line, once n is many times d_eff. The rank line is what to expect if "
+    "the errors do not depend on the leverages."
 )
 
 
@@ -45,8 +51,10 @@ def write(
     features: Matrix,
     result: Result,
     states: States | None,
-    dormancy: dict[str, float] | None = None,
+    more: dict[str, float | None] | None = None,
+    returns: np.ndarray | None = None,
 ) -> None:
+    """`more` has further values to list, and `returns` [N] what followed each state, or NaN."""
     sections: dict[str, list[Html]] = {}
     if result.rank:
         with canvas.style():
@@ -54,9 +62,16 @@ def write(
         sections["Where the number comes from"] = [
             tag("figure", picture, tag("figcaption", _CAPTION))
         ]
+        sizes = tuple(sorted({max(4 * len(features) >> halvings, 1) for halvings in range(11)}))
+        if returns is not None and (fit := fitting.of_returns(features, result, returns, sizes)):
+            with canvas.style():
+                picture = image(canvas.png(_against_samples(fit, result)), "Error against samples")
+            sections["How well it generalizes"] = [
+                tag("figure", picture, tag("figcaption", _FIT_CAPTION))
+            ]
         sections["States with the highest leverage"] = list(_states(features, result, states))
-    values = result.summary() | (dormancy or {})
-    names = [*diagnostics.DEFINITIONS, *(dormancy or ())]
+    values = result.summary() | (more or {})
+    names = [name for name in {**diagnostics.DEFINITIONS, **(more or {})} if name in values]
     rows = ([name, _value(values[name]), diagnostics.DEFINITIONS.get(name, "")] for name in names)
     sections["All values"] = [table(["name", "value", "definition"], rows)]
     footer = [tag("p", f"Made by coherl {__version__}. States and units count from 0.")]
@@ -158,6 +173,22 @@ def _against_states(panel: Axes, subsets: list[Subset]) -> None:
     panel.set(title="d_eff against N", xlabel="States, N")
     canvas.logarithmic(panel, "xy")
     panel.set_xticks(sizes[::-1][:: 1 + len(sizes) // 8])
+
+
+def _against_samples(fit: fitting.ValueFit, result: Result) -> Figure:
+    figure, n = Figure((canvas.WIDTH_INCHES, 3.6)), np.array(fit.samples)
+    figure.subplots_adjust(left=0.08, right=0.68, bottom=0.14, top=0.95)
+    panel, floor = figure.subplots(), 1e-12  # an exact fit has no logarithm
+    panel.plot(n, np.maximum(fit.estimation, floor), ".-", color=_BLUE, label="estimation error")
+    approximation = max(fit.approximation, floor)
+    panel.axhline(approximation, color=_GREY, linestyle=":", label="approximation error")
+    for name, colour in (("d_eff", _RED), ("rank", _GREEN)):
+        rate = getattr(result, name) * approximation / n
+        panel.plot(n, rate, "--", color=colour, label=f"approximation x {name} / n")
+    panel.set(xlabel="Samples, n", ylabel="Error / variance of the returns")
+    panel.legend(loc="upper left", bbox_to_anchor=(1.02, 1))
+    canvas.logarithmic(panel, "xy")
+    return figure
 
 
 def _states(features: Matrix, result: Result, states: States | None) -> Iterator[Html]:

@@ -34,6 +34,11 @@ class Checkpoint:
     def iteration(self) -> int:
         return int(self.path.name)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all of a training state. Kept weights and exports have only the online network."""
+        return "metrics" in self.notes
+
     def stored(self) -> dict[str, Any]:
         """Every array, by its path in the tree."""
         return safetensors.numpy.load_file(self.path / _ARRAYS)

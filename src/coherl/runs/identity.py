@@ -18,7 +18,7 @@ from coherl.gin_text.syntax import from_text, references_in
 Bindings = dict[str, str]  # every setting in force: its gin name, and its value as gin text
 Checksums = dict[str, str]  # of the user's code, by the name of a module or a part
 
-ALIGN_REWARDS = "Offline.align_rewards"
+ALIGN_REWARDS, MEASURES = "Offline.align_rewards", "Probe.measures"
 DATA_PATHS = ("Offline.data", "Probe.data")
 EVALUATION = (
     "Evaluation.steps",
@@ -30,7 +30,7 @@ EVALUATION = (
 # These do not change what is learned. Of the data, the ROM and the layout, checksums and shapes are compared.
 FREE = frozenset({
     "Run.iterations", "Run.keep_checkpoints", "Run.keep_weights_every", "Run.keep_final_replay", "Run.require_gpu",
-    "Run.wandb", "Probe.layers", "Online.compress_replay",
+    "Run.wandb", "Probe.layers", "Online.compress_replay", MEASURES,
     "Offline.placement", "Offline.device_bytes", "Offline.dispatch_updates",
     "Run.allow_missing_shards", "Run.prefer_first_run", "Offline.undecided_rewards",
     "Environment.rom", "Environment.layout", *DATA_PATHS, *EVALUATION,
@@ -76,7 +76,20 @@ def user_modules(bindings: Bindings) -> list[str]:
 
 def fixed(bindings: Bindings, swept: Collection[str] = ()) -> Bindings:
     """The settings that a run keeps for life. In a sweep, whatever is `swept` tells runs apart too."""
-    return {name: text for name, text in bindings.items() if name not in FREE or name in swept}
+    measures = parts_of_measures(bindings)
+    is_free = {name: name in FREE or _part(name) in measures for name in bindings}
+    return {name: text for name, text in bindings.items() if not is_free[name] or name in swept}
+
+
+def parts_of_measures(bindings: Bindings) -> set[str]:
+    """The gin names of the parts that only the user's measures use. Training never reads them."""
+    found: set[str] = set()
+    unseen = _parts_in([bindings.get(MEASURES, "()")])
+    while unseen:
+        found |= unseen
+        unseen = _parts_in(text for name, text in bindings.items() if _part(name) in found) - found
+    others = (text for n, text in bindings.items() if n != MEASURES and _part(n) not in found)
+    return found and found - _parts_in(others)
 
 
 def differences(before: Bindings, now: Bindings) -> dict[str, str]:
@@ -106,6 +119,7 @@ def of_group(bindings: Bindings, *, is_offline: bool) -> Bindings:
         others = {name: text for name, text in bindings.items() if name not in idle}
         unused_parts |= _parts_in(bindings.get(name, "None") for name in idle)
         unused_parts -= _parts_in(others.values())
+    unused_parts |= parts_of_measures(bindings)
     return {
         name: text
         for name, text in bindings.items()
@@ -222,4 +236,5 @@ def changes_in_mid_run(record: dict[str, Any]) -> Iterator[str]:
 
 def _changed_evaluation(start: Start) -> dict[str, str]:
     changes = start["changed_settings"]
-    return {name: how for name, how in changes.items() if name in EVALUATION}
+    # One that is not free by its name is a measure's own.
+    return {n: how for n, how in changes.items() if n in EVALUATION or n not in FREE}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from coherl.errors import require
-from coherl.probe import measuring
+from coherl.probe import fitting, measuring
 from coherl.runs.folder import Metrics
 
 ALWAYS = (
@@ -12,7 +12,8 @@ ALWAYS = (
 )  # fmt: skip
 _SOMETIMES = (
     "train_episodes", "train_capped_episodes", "eval_episodes", "eval_capped_episodes", "eval_steps",
-    "weight_norm", "network_dormant_fraction", "episode_return", "unix_time",
+    "weight_norm", "network_dormant_fraction", "episode_return", "unix_time", "eval_overestimation",
+    "heldout_td_loss", "seen_td_loss", "heldout_gap", *fitting.SUMMARY_NAMES,
 )  # fmt: skip
 _OF_THE_UPDATE = ("mean_q", "gradient_norm")
 _OF_THE_REPORT = ("run", "group", "game", "returns", "return", "score", "d_eff_ridge_fraction")
@@ -20,6 +21,7 @@ _SHOWN = {
     "train_return": "train return {:.2f}",
     "eval_return": "eval return {:.2f}",
     "td_loss": "TD loss {:.4g}",
+    "heldout_td_loss": "held-out {:.4g}",
     "d_eff_fraction": "d_eff/N {:.3f}",
     "rank": "rank {}",
     "steps_per_second": "{:,.1f} steps/s",

@@ -41,7 +41,10 @@ def of(config: Config) -> Code:
     code = Code({}, {}, {})
     for module in config.bound.modules.values():
         code.sources.update(user_code.as_imported(module.__name__))
+    measures = identity.parts_of_measures(config.bindings()) if config.user_parts else ()
     for maker in dict.fromkeys(made.maker for made in config.user_parts):
+        if parts.gin_name(maker) in measures:
+            continue  # so that one which fails can be mended, and the run resumed
         if maker.__module__ == objects.UNNAMED or not digests.is_users(maker):
             continue  # its name tells all
         name, sources = parts.gin_name(maker), user_code.as_imported(maker.__module__)

@@ -23,7 +23,7 @@ from coherl.gin_text.syntax import FLAGS
 from coherl.runs import logged
 from coherl.settings import Environment, Settings
 from coherl.support.messages import log
-from coherl.training import code, probing
+from coherl.training import code, heldout, probing
 
 _ATARI_SUPPORT = (-10, 10)
 _ALLOW = "If you trust the data, add --allow_imports. To train without evaluation: --eval_steps 0."
@@ -61,6 +61,14 @@ class Data:
         environment, count = self.inputs.settings.environment, self.inputs.settings.probe.states
         return probing.of_random_play(environment, count, self.inputs.units)
 
+    @functools.cached_property
+    def heldout(self) -> heldout.Samples:
+        assert self.dataset is not None
+        settings = self.inputs.settings
+        return heldout.choose(
+            self.dataset, settings.window(self.inputs.spec), settings.offline.holdout
+        )
+
     @staticmethod
     def load(inputs: Inputs) -> "Data":
         offline, probe = inputs.settings.offline, inputs.settings.probe
@@ -90,6 +98,10 @@ def check(
     offline, probed = settings.offline, settings.probe
     if offline.percent != 100 and not offline.data:
         raise UserError("--percent needs --data. For the probe's data, bind Probe.percent.")
+    require(offline.data or not offline.holdout, "--holdout needs --data, whose episodes it keeps.")
+    if getattr(settings.agent.head, "is_offline_only", False) and not offline.data:
+        head = parts.gin_name(type(settings.agent.head))
+        raise UserError(f"{head} imitates logged actions, so it trains offline only. Give --data.")
     open_source = open_source or functools.partial(
         formats.open_source, prefer_first_run=settings.run.prefer_first_run
     )

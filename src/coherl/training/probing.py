@@ -28,7 +28,7 @@ from coherl.data.formats.source import Source
 from coherl.data.rows import LAST, Window, transitions
 from coherl.errors import require
 from coherl.play import collect
-from coherl.probe import diagnostics, matrix, measuring
+from coherl.probe import diagnostics, fitting, matrix, measuring
 from coherl.replay import Dataset
 from coherl.runs.folder import Metrics, RunFolder
 from coherl.settings import Environment, Probe
@@ -66,7 +66,8 @@ class ProbeStates:
         if found.result.warnings and not self._warned:
             self._warned.extend(found.result.warnings)
             log.warning(f"From the probe, shown once: {' '.join(self._warned)}")
-        line = found.result.summary() | found.dormancy
+        fit = fitting.summary(matrix.of(found.features), found.result, self.returns(agent))
+        line = found.result.summary() | found.dormancy | fit
         for layer in settings.layers:
             summary = self.examine(agent, spec, params, settings.cutoff, layer).result.summary()
             # A layer's dormancy counts channels, where its summary would count positions too.
@@ -102,6 +103,11 @@ class ProbeStates:
         result = measuring.measure(matrix.of(features), cutoff)
         result = dataclasses.replace(result, feature_dot=dot)
         return Findings(features, result, diagnostics.dormancy(activity))
+
+    def returns(self, agent: Agent) -> np.ndarray:
+        """[N] that the data logged after the states, discounted and clipped as for `agent`. NaN where unknown."""
+        clip = bool(agent.clip_rewards)
+        return self.dataset.discounted_returns(self.rows_in_whole, agent.gamma, clip=clip)
 
     def decode(self, rows_in_whole: np.ndarray) -> np.ndarray:
         """The states of some of `self.rows_in_whole`."""

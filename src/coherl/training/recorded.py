@@ -29,8 +29,14 @@ def config(
     """The run's settings, with `given` on top. `to_act` leaves out the parts that only training uses."""
     record = folder.whole_record()
     own = _bindings(folder, record["settings"])
-    own = _for_acting(own) if to_act else own
+    typed = [statement for statement in given if isinstance(statement, Binding)]
+    if any(
+        binding.name == identity.MEASURES for binding in typed
+    ):  # the old ones need not be at hand
+        unused = identity.parts_of_measures(record["settings"]) - _parts_in(typed)
+        own = [b for b in own if b.name != identity.MEASURES and b.selector not in unused]
     held = {parts.gin_name(m) for s in given if isinstance(s, parts.Defined) for m in s.makers}
+    own = _for_acting(own, held | parts.BUILT_IN.keys()) if to_act else own
     imports = []
     for name in sorted(_parts_in(own) - held - parts.BUILT_IN.keys()):
         module, _, own_name = name.rpartition(".")
@@ -89,9 +95,12 @@ def _bindings(folder: RunFolder, settings: identity.Bindings) -> list[Binding]:
     return own + [written[name] for name in free]
 
 
-def _for_acting(bindings: list[Binding]) -> list[Binding]:
+def _for_acting(bindings: list[Binding], at_hand: set[str]) -> list[Binding]:
+    """The TD loss also needs the bootstrap, so that stays if its parts are `at_hand`."""
     training = {f"Agent.{name}" for name in (*TRAINING_PARTS, "target_period_updates")}
-    bindings = [binding for binding in bindings if binding.typed_name not in training]
+    if _parts_in([b for b in bindings if b.typed_name == "Agent.bootstrap"]) <= at_hand:
+        training.remove("Agent.bootstrap")
+    bindings = [b for b in bindings if b.typed_name not in (*training, identity.MEASURES)]
     used = {section.__name__ for section in parts.SECTIONS.values()}
     while unseen := _parts_in([b for b in bindings if b.selector in used]) - used:
         used |= unseen

@@ -14,6 +14,7 @@ import numpy as np
 
 from coherl import replay
 from coherl.agents import Params, TrainState, core
+from coherl.agents.definition import LOSS_PARAMS
 from coherl.backend import lanes, seeds
 from coherl.errors import require
 from coherl.learners import devices
@@ -25,8 +26,9 @@ from coherl.runs.claim import Claim
 from coherl.runs.folder import Metrics, RunFolder, append_point, begin_curves
 from coherl.support import user_code
 from coherl.support.messages import log
-from coherl.training import parents, probing, resuming
+from coherl.training import measures, parents, probing, resuming
 from coherl.training.inputs import Data, Inputs
+from coherl.training.saved import SavedRun
 
 
 class Request(NamedTuple):
@@ -159,7 +161,9 @@ class ActiveRun:
             line = snapshot.line | self._evaluate(snapshot.params, snapshot.line["iteration"])
             if self.settings.probes_play and not self._has_probed:
                 self._keep_played_states(snapshot.draft)
-            line |= self._probe(snapshot.params)
+            line |= self._probe(snapshot.params) | self._held_out(snapshot)
+            measured, failure = self._measure(snapshot, line)
+            line |= measured
             history = [*self.history, line | {"unix_time": time.time()}]
             # First: the checkpoint is the truth that the logs are rebuilt from.
             self._save(history, snapshot)
@@ -168,6 +172,8 @@ class ActiveRun:
         if self._send:
             self._send(history)
         log.info(self._label + logged.summary(line, self.settings.run.iterations))
+        if failure:  # only now, so that the iteration's training is not lost
+            raise failure
 
     def _log_live(self, step: int, values: Metrics) -> None:
         """If this cannot write, nor can the iteration's end, which then stops this run and no other."""
@@ -222,11 +228,42 @@ class ActiveRun:
             "eval_episodes": len(played.returns),
             "eval_capped_episodes": sum(played.capped),
             "eval_steps": sum(played.lengths),
+            "eval_overestimation": evaluate.overestimation(played, settings),
         }
 
     def _probe(self, params: Params) -> Metrics:
         agent, probe, states = self.settings.agent, self.settings.probe, self._probe_states
         return states.measure(agent, self.spec, params, probe) if states else {}
+
+    def _held_out(self, snapshot: Snapshot) -> Metrics:
+        if not self.settings.offline.holdout:
+            return {}
+        return self._load().heldout.measure(self.settings.agent, self.spec, *self._both(snapshot))
+
+    def _measure(self, snapshot: Snapshot, line: Metrics) -> tuple[Metrics, Exception | None]:
+        if not self.settings.probe.measures:
+            return {}, None
+        params, target_params = self._both(snapshot)
+        saved = SavedRun(
+            self.folder,
+            self.folder.whole_record(),
+            self.settings,
+            self.spec,
+            line["iteration"],
+            params,
+            allow_imports=True,  # training has made every import
+            has_users_parts=False,  # none can change before the measures return
+            target_params=target_params,
+            states=self._probe_states,
+        )
+        return measures.take(saved, [*self.history, line])
+
+    def _both(self, snapshot: Snapshot) -> tuple[Params, Params]:
+        """The online and the target network's variables, on the device, and without the losses' own layers."""
+        names = snapshot.params.keys() - {LOSS_PARAMS}
+        both = snapshot.params, snapshot.state.target_params
+        (device,) = jax.tree.leaves(snapshot.params)[0].devices()
+        return jax.device_put(tuple({name: each[name] for name in names} for each in both), device)
 
     @property
     def _has_probed(self) -> bool:

@@ -37,6 +37,35 @@ class SavedRun:
     allow_imports: bool
     has_users_parts: bool
     cannot_play: str | None = None  # why not
+    target_params: Params | None = None  # if they were saved
+    states: probing.ProbeStates | None = None  # the probe's, if they are at hand
+
+    def at(self, iteration: int | None) -> "SavedRun":
+        """With the weights after another of its iterations; for None, the newest."""
+        require(self.record, f"{self.folder.path} is Dopamine's. Open it with iteration=.")
+        assert self.record is not None
+        checkpoint = checkpoint_of(self.folder, self.record["id"], iteration)
+        if not checkpoint.notes["updates"]:
+            log.warning(f"{checkpoint.path} is from before the first update, so it is untrained.")
+        like = core.network_shapes(self.settings.agent, self.spec).params
+        names = ("params", "target_params") if checkpoint.is_whole else ("params",)
+        arrays = {"target_params": None} | checkpoint.arrays(dict.fromkeys(names, like))
+        return dataclasses.replace(self, iteration=checkpoint.iteration, **arrays)
+
+    def target(self) -> Params:
+        """The weights that the TD loss bootstraps from. Refuses a run whose own TD loss cannot be had."""
+        path, recorded = self.folder.path, self.record["settings"] if self.record else {}
+        require(
+            self.settings.agent.bootstrap or recorded.get("Agent.bootstrap", "None") == "None",
+            f"The TD loss of {path} needs its Agent.bootstrap. Pass that to coherl.load as bootstrap=.",
+        )
+        if self.settings.online.rollouts and recorded["Agent.target_period_updates"] != "None":
+            return self.params
+        require(
+            self.target_params,
+            f"Iteration {self.iteration} of {path} has no target network: only a run's checkpoints keep one.",
+        )
+        return self.target_params
 
     def policy(self) -> acting.Greedy:
         return acting.policy(self.settings.agent, self.spec, self.params)
@@ -103,12 +132,9 @@ def open_run(
             folder, None, settings, spec, iteration, params, allow_imports, is_users, doubt
         )
     record = folder.whole_record()
-    require(not gin, f"{path} has its own config.gin. Only Dopamine's checkpoints take gin.")
+    require(not gin, f"{path} has its own config.gin. Only `coherl eval` changes its settings.")
     if game and envs.resolve(game) != record["game"]:
         raise UserError(f"{path} was trained on {record['game']}, not {game}.")
-    checkpoint = checkpoint_of(folder, record["id"], iteration)
-    if not checkpoint.notes["updates"]:
-        log.warning(f"{checkpoint.path} is from before the first update, so it is untrained.")
     for each in objects:
         if isinstance(each, syntax.Binding):
             name, now = each.typed_name, syntax.to_text(each.value)
@@ -124,9 +150,9 @@ def open_run(
     if not just_trained:
         code.require_as_recorded(code.of(built), record["code"] | {"environment": {}}, folder)
     settings, spec, is_users = built.settings, Spec(**record["spec"]), bool(built.user_parts)
-    like = core.network_shapes(settings.agent, spec).params
-    params, iteration = checkpoint.arrays({"params": like})["params"], checkpoint.iteration
-    return SavedRun(folder, record, settings, spec, iteration, params, allow_imports, is_users)
+    return SavedRun(folder, record, settings, spec, None, None, allow_imports, is_users).at(
+        iteration
+    )
 
 
 def checkpoint_of(folder: RunFolder, run_id: Any, iteration: int | None) -> checkpoints.Checkpoint:
@@ -134,7 +160,7 @@ def checkpoint_of(folder: RunFolder, run_id: Any, iteration: int | None) -> chec
         if newest := checkpoints.newest(folder.checkpoints, run_id, arrays_only=True):
             return newest
         raise UserError(f"{folder.path} has no checkpoint yet. Let it finish an iteration first.")
-    paths = [*checkpoints.kept(folder.checkpoints), *checkpoints.kept(folder.weights)]
+    paths = [*checkpoints.kept(folder.weights), *checkpoints.kept(folder.checkpoints)]
     kept = {int(path.name): path for path in paths}
     require(
         iteration in kept,
