@@ -276,8 +276,10 @@ def test_atari_under_other_rules(root):
     with pytest.raises(UserError, match=r"Bind Environment\.sticky"):
         settled(root / "full-v0", "Environment.game = 'Pong'")
     record("fast-v0", gymnasium.make("ALE/Pong-v5", frameskip=2, difficulty=1), [[0]])
-    with pytest.raises(UserError, match="a frame skip of 2, difficulty 1"):
+    with pytest.raises(UserError, match="a frame skip of 2, which"):
         settled(root / "fast-v0")
+    record("hard-v0", gymnasium.make("ALE/Pong-v5", mode=1, difficulty=2), [[0]])
+    assert settled(root / "hard-v0") == Environment("Pong", max_pool=False, mode=1, difficulty=2)
     for way_out in ("Evaluation.steps = 0", "Environment.env_spec = None"):
         assert settled(root / "fast-v0", way_out).game == "Pong"
 

@@ -18,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--policy", metavar="RUN", help="play with this run's weights")
     add("--epsilon", type=float, metavar="E", help=f"its random share; default {_EPSILON}")
     add("--seed", type=flags.natural, default=0, metavar="S", help="default 0")
+    for name in ("mode", "difficulty"):
+        add(f"--{name}", type=flags.natural, metavar="N", help="of Atari; default the policy's")
     flags.add_saved_run(parser)
 
 
@@ -36,19 +38,18 @@ def run(args: argparse.Namespace) -> None:
     files.require_vacant(out)
     game = args.game and envs.resolve(args.game)
     sticky = games.sticky_of_id(args.game) if args.game else None
+    rules = {"sticky": sticky, "mode": args.mode, "difficulty": args.difficulty}
+    rules = {name: value for name, value in rules.items() if value is not None}
     if args.policy:
         trained = saved.open_run(
             args.policy, args.iteration, allow_imports=args.allow_imports, game=game, rom=args.rom
         )
-        environment = trained.environment()
-        if sticky is not None:
-            environment = dataclasses.replace(environment, sticky=sticky)
+        environment = dataclasses.replace(trained.environment(), **rules)
         # Datasets get shared, so the run's id stands for its path.
         run_id = trained.record and trained.record["id"]
         origin = {"policy": "trained", "policy_run_id": run_id, "iteration": trained.iteration}
         collect(out, environment, args.steps, args.seed, trained.policy(), epsilon, origin)
     else:
         flags.warn_of_idle(args, ("epsilon", "iteration"), "without --policy, all play is random")
-        environment = Environment(game, games.STICKY if sticky is None else sticky, rom=args.rom)
-        collect(out, environment, args.steps, args.seed)
+        collect(out, Environment(game, rom=args.rom, **rules), args.steps, args.seed)
     log.info(f"Recorded {args.steps:,} steps in {out}.")

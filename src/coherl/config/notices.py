@@ -13,7 +13,7 @@ from coherl.gin_text.syntax import FLAGS, Binding, Statement
 from coherl.settings import Settings
 from coherl.support.messages import log
 
-_ATARI_ONLY = "Environment.(sticky|noop_frames|full_action_set|max_pool)|Online.terminal_on_life.*"
+_ATARI_ONLY = "Environment.(sticky|noop_frames|full_action_set|max_pool|mode|difficulty)|Online.terminal_on_life.*"
 _CLOCKS = "Online.(update_period_steps|updates_per_period)"
 _REPLAY_ONLY = f"Online.(replay_frames|compress_replay)|Agent.target_period_updates|{_CLOCKS}"
 # --steps binds a setting for each mode, and --eval_steps clears the count of episodes.

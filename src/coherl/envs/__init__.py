@@ -19,6 +19,7 @@ from coherl import games
 from coherl.batch import Spec
 from coherl.envs import env_specs, general, roms
 from coherl.envs.environment import FRAMES_PER_STEP, Environment
+from coherl.envs.variants import VariantVectorEnv, require_variant
 from coherl.errors import UserError, require, suggest
 
 __all__ = ["make", "resolve"]
@@ -42,7 +43,7 @@ def make(
         sticky: Atari's chance, at each frame, of repeating the last action. By default it is 0.25, or what
             an id such as PongNoFrameskip-v4 stands for.
         autoreset_mode: when an ended environment restarts, as in Gymnasium.
-        rules: the other settings of `Environment`, such as `max_episode_steps` and `rom`.
+        rules: the other settings of `Environment`, such as `mode`, `max_episode_steps` and `rom`.
     """
     require(num_envs >= 1, f"num_envs must be at least 1, not {num_envs}.")
     if sticky is None:
@@ -76,8 +77,7 @@ def screens(
     """The [H, W, 3] pictures of an episode that `start` played with these actions after `reset(env, rng)`."""
     game = environment.game
     if environment.is_atari:
-        picture = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
-        env = _atari(environment, 1, AutoresetMode.NEXT_STEP, **picture)
+        env = _atari(environment, 1, AutoresetMode.NEXT_STEP, in_colour=True)
     else:
         env = SyncVectorEnv([lambda: general.make(environment, render_mode="rgb_array")])
     with contextlib.closing(env):
@@ -93,8 +93,9 @@ def screens(
 
 
 def spec(environment: Environment) -> Spec:
-    """The shapes of what it shows and accepts."""
+    """The shapes of what it shows and accepts. Refuses a mode or a difficulty that the game lacks."""
     if environment.is_atari:
+        require_variant(environment)
         return games.spec(str(environment.game), full_action_set=environment.full_action_set)
     return general.own_spaces(environment).spec(str(environment.game), environment.layout)
 
@@ -160,10 +161,13 @@ def _maker_module(env_id: str) -> str:
 
 
 def _atari(
-    environment: Environment, num_envs: int, autoreset_mode: AutoresetMode, **picture: Any
+    environment: Environment, num_envs: int, autoreset_mode: AutoresetMode, in_colour: bool = False
 ) -> VectorEnv:
     game = str(environment.game)
     env_specs.require_playable_on_atari(environment.env_spec)
+    if environment.variant:
+        return VariantVectorEnv(environment, num_envs, autoreset_mode, in_colour=in_colour)
+    picture: Any = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
     with roms.loading(roms.playable(game, environment.rom)):
         env = AtariVectorEnv(
             games.rom(game),
@@ -176,7 +180,7 @@ def _atari(
             use_fire_reset=False,
             reward_clipping=False,
             autoreset_mode=autoreset_mode,
-            **picture,
+            **(picture if in_colour else {}),
         )
     # ale-py shares one dict between all instances.
     env.metadata = {"autoreset_mode": autoreset_mode}

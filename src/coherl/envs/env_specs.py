@@ -8,7 +8,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from coherl import games
-from coherl.envs.environment import FRAMES_PER_STEP, MAX_EPISODE_STEPS
+from coherl.envs.environment import FRAMES_PER_STEP, MAX_EPISODE_STEPS, VARIANT
 from coherl.errors import UserError
 
 Recorded = dict[str, Any]  # an EnvSpec, as read from JSON
@@ -52,6 +52,7 @@ def protocol(recorded: Recorded) -> dict[str, Any]:
         "sticky": float(options.get("repeat_action_probability", games.STICKY)),
         "noop_frames": preprocessing.get("noop_max", 0),
         "max_pool": outer_skip > 1,
+        **{name: options[name] for name in VARIANT if options.get(name)},  # 0 is always the default
     }
     if (steps := min(filter(None, limits), default=MAX_EPISODE_STEPS)) != MAX_EPISODE_STEPS:
         settings["max_episode_steps"] = steps
@@ -142,6 +143,5 @@ def _beyond_our_atari(recorded: Recorded) -> Iterator[str]:
         yield f"a frame skip of {frames}"
     if preprocessing.get("terminal_on_life_loss"):
         yield "episodes that end with each life"
-    yield from (f"{name} {options[name]}" for name in ("mode", "difficulty") if options.get(name))
     names = [wrapper["name"] for wrapper in recorded["additional_wrappers"]]
     yield from (f"the wrapper {name}" for name in names if name not in _FRAME_MAKERS)

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from coherl import games
 from coherl.envs.observations import LayoutName
+from coherl.errors import require
 from coherl.support import ranges
 
 FRAMES_PER_STEP = 4
 MAX_EPISODE_STEPS = 27_000
+VARIANT = ("mode", "difficulty")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,14 @@ class Environment:
         ranges.shares(self, "sticky")
         ranges.at_least(self, max_episode_steps=1, noop_frames=0)
         ranges.below(self, max_episode_steps=2**29, noop_frames=2**20)
+        for name in self.variant:
+            message = f"{self.game} is not an Atari game, so it takes no Environment.{name}."
+            require(self.game is None or self.is_atari, message)
+
+    @property
+    def variant(self) -> dict[str, int]:
+        """Those of `VARIANT` that are set."""
+        return {name: value for name in VARIANT if (value := getattr(self, name)) is not None}
 
     @property
     def is_atari(self) -> bool:

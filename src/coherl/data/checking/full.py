@@ -10,7 +10,7 @@ from coherl.data.checking import retracing, rewards
 from coherl.data.checking.retracing import Console, Episode, Trace
 from coherl.data.formats.source import FULL_ACTION_SET, Source
 from coherl.envs import roms
-from coherl.envs.environment import MAX_EPISODE_STEPS
+from coherl.envs.environment import MAX_EPISODE_STEPS, VARIANT
 from coherl.errors import require
 from coherl.support import progress
 
@@ -33,7 +33,8 @@ def check(source: Source, count: int, max_steps: int, rom: roms.RomPath = None) 
     game = games.find(str(source.game))
     is_atari = game and source.spec.frame_shape == (84, 84)
     require(is_atari, f"{source.path} is data of {source.game}, and only Atari can be replayed.")
-    console = Console(str(game), rom, source.camera)
+    variant = {name: source.protocol.get(name) for name in VARIANT}
+    console = Console(str(game), rom, source.camera, **variant)
     chosen = _spread(source, count, max_steps)
     frames = [episode.frames(source) for episode in chosen]
     reading = _best_reading(console, chosen, frames)

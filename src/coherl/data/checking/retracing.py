@@ -9,7 +9,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ale_py
 import numpy as np
@@ -18,7 +18,8 @@ from coherl import games
 from coherl.data.checking import pictures
 from coherl.data.formats.source import Source, Span
 from coherl.data.rows import FINAL, FIRST, LAST, TERMINAL, Columns
-from coherl.envs import FRAMES_PER_STEP, roms
+from coherl.envs import variants
+from coherl.envs.environment import FRAMES_PER_STEP, Environment
 from coherl.envs.roms import RomPath
 
 RATES = np.arange(100) / 100  # the sticky rates that we tell apart
@@ -141,11 +142,13 @@ class _Point(NamedTuple):
 class Console:
     """An emulator that is stepped frame by frame. Its actions are the joystick's 18."""
 
-    def __init__(self, game: str, rom: RomPath, camera: tuple[str, ...]) -> None:
+    def __init__(self, game: str, rom: RomPath, camera: tuple[str, ...], **variant: Any) -> None:
         self._camera = camera
+        environment = Environment(game, rom=str(rom) if rom else None, **variant)
+        variants.require_variant(environment)
         self._ale = ale_py.ALEInterface()
         self._ale.setFloat("repeat_action_probability", 0)
-        self._ale.loadROM(roms.playable(game, rom))
+        variants.load(self._ale, environment)
         # The joystick's action for each of the game's own.
         self.minimal_actions = np.array([a.value for a in self._ale.getMinimalActionSet()])
         # Each distinct state in which an episode may start, and its screen.

@@ -17,13 +17,12 @@ import numpy as np
 
 from coherl import games
 from coherl.data import steps
-from coherl.data.checking import pictures
 from coherl.data.formats import source
 from coherl.data.formats.minari_folders import INSTALL, METADATA
 from coherl.data.formats.source import Source, Span
 from coherl.data.formats.streams import FIX, first_line
 from coherl.data.rows import CUT, FINAL, FIRST, TERMINAL, Columns
-from coherl.envs import env_specs, observations
+from coherl.envs import env_specs, observations, shrinking
 from coherl.envs.observations import OwnSpaces
 from coherl.errors import UserError, require
 from coherl.support import progress
@@ -185,7 +184,7 @@ def _atari(folder: Path, game: str, played: dict, scored: dict, storage: Any) ->
     return {
         "game": game,
         "spec": spec,
-        "frame_of": pictures.shrunk if is_screen else lambda stack: stack.reshape(-1, 84, 84)[-1],
+        "frame_of": shrinking.shrunk if is_screen else lambda seen: seen.reshape(-1, 84, 84)[-1],
         "protocol": {**rules, "full_action_set": is_full_set},
         "camera": tuple(trait for trait, is_so in traits.items() if is_so),
     }

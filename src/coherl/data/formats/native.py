@@ -89,8 +89,8 @@ def of_stored(path: Path, stored: store.Stored) -> Native:
 
 
 def _protocol(game: str | None, origin: dict[str, Any]) -> dict[str, Any]:
-    is_atari = games.find(game or "")
-    names = ["sticky", "noop_frames", "full_action_set", "max_pool"] if is_atari else ["layout"]
+    of_atari = ["sticky", "noop_frames", "full_action_set", "max_pool", "mode", "difficulty"]
+    names = of_atari if games.find(game or "") else ["layout"]
     if origin.get("env_spec"):
         names.append("env_spec")
     if "converted_from" in origin:  # the cap of a recording is no rule of its environment
