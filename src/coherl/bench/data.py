@@ -37,7 +37,7 @@ _cpu_seconds = functools.partial(seconds_of, clock=time.process_time)
 
 
 def memory(context: Context) -> Iterator[Figure]:
-    """Bytes per frame on the device, and the peak while loading DQN-Replay."""
+    """Bytes per frame on the device, and the peak while loading DQN-Replay or writing arrays."""
     for game in ("Breakout", "Asterix", "Seaquest", "Enduro"):
         dataset = replay.load(context.play(game))
         size = (dataset.nbytes + dataset.state_rows().nbytes) / len(dataset)
@@ -47,6 +47,9 @@ def memory(context: Context) -> Iterator[Figure]:
     frames, peak = _SHARDS * len(dataset), in_fresh_process(replay.load, folder)[1]
     raw = frames * dataset.spec.frame_bytes / 1e6
     yield Figure(f"peak memory loading {frames:,} DQN-Replay frames", peak, "MB", raw, "raw")
+    np.save(path := context.scratch / "frames.npy", dataset.frames.get(np.arange(len(dataset))))
+    few, peak = (in_fresh_process(_from_map, path, len(dataset) // n)[1] for n in (10, 1))
+    yield Figure(f"peak memory of from_arrays, {len(dataset):,} frames", peak, "MB", few, "a tenth")
 
 
 def data(context: Context) -> Iterator[Figure]:
@@ -70,6 +73,10 @@ def data(context: Context) -> Iterator[Figure]:
         yield Figure(f"converting {frames}", convert, "s", inflate, "gzip alone")
         yield Figure(f"loading {more}, {game}", load_large, "s", load, "a tenth")
         yield Figure(f"loading 5% of {more}, {game}", load_part, "s", load_large, "all")
+    np.save(path := context.scratch / "frames.npy", dataset.frames.get(np.arange(len(dataset))))
+    (seconds,) = context.medians(functools.partial(_cpu_seconds, _from_map, path, len(dataset)))
+    name = f"from_arrays, {len(dataset):,} mapped frames, {game}"
+    yield Figure(name, seconds, "s", convert, "converting DQN-Replay")
     yield from _second_starts(context)
     yield from _short_checks(context)
 
@@ -117,6 +124,13 @@ def _inflate(folder: Path) -> None:
 def _convert(folder: Path, destination: Path) -> None:
     copying.convert(formats.open_source(folder), Selection(), destination)
     shutil.rmtree(destination)
+
+
+def _from_map(path: Path, steps: int) -> None:
+    frames, zeros = np.load(path, mmap_mode="r")[:steps], np.zeros(steps)
+    shutil.rmtree(
+        replay.from_arrays(path.with_suffix(""), frames, zeros, zeros, zeros, game="Pong")
+    )
 
 
 def _write_dqn_replay(dataset: replay.Dataset, folder: Path, shards: int) -> Path:

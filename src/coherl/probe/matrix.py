@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import mmap
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +13,7 @@ from coherl import dimension
 from coherl.batch import AnyArray
 from coherl.dimension import BLOCK_ROWS
 from coherl.errors import UserError, require
-from coherl.support import files
+from coherl.support import files, memory
 
 NO_ROOM = "The temporary folder has no room for a copy of the features. Set TMPDIR to one that has."
 _STRIP_UNITS = 32
@@ -142,22 +141,10 @@ def _type_name(array: AnyArray) -> str:
 def _copy_rows(array: AnyArray, rows: np.ndarray, out: np.ndarray) -> None:
     stretch = _on_host(array[int(rows[0]) : int(rows[-1]) + 1])
     picked = slice(None) if len(rows) == len(stretch) else rows - rows[0]
-    mapping = _shared_mapping(stretch)
+    mapping = memory.shared_mapping(stretch)
     # In column order, the stretch touches pages all over the file.
     is_in_column_order = abs(stretch.strides[1]) > abs(stretch.strides[0])
     step = _STRIP_UNITS if mapping and is_in_column_order else out.shape[1]
     for start in range(0, out.shape[1], step):
         out[:, start : start + step] = stretch[picked, start : start + step]
-        if mapping:
-            # Pages that were read count as this process's memory until it lets go. The system still caches them.
-            with contextlib.suppress(OSError):  # locked pages
-                mapping.madvise(mmap.MADV_DONTNEED)
-
-
-def _shared_mapping(array: Any) -> mmap.mmap | None:
-    """The map of a file behind `array`, unless it is copy-on-write: dropping its pages would undo the user's edits."""
-    while isinstance(array, np.ndarray):
-        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
-            return array.base if array.mode != "c" and hasattr(mmap, "MADV_DONTNEED") else None
-        array = array.base
-    return None
+        memory.release_pages(stretch)

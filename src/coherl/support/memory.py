@@ -1,6 +1,7 @@
 """How much memory this process may still take."""
 
 import contextlib
+import mmap
 import re
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,23 @@ def has_run_out(error: BaseException) -> bool:
         return True
     is_from_jax = type(error) is ValueError or isinstance(error, RuntimeError)
     return is_from_jax and bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def shared_mapping(array: Any) -> mmap.mmap | None:
+    """The map of a file behind `array`, unless it is copy-on-write: dropping its pages would undo the user's edits."""
+    while (base := getattr(array, "base", None)) is not None:
+        if isinstance(base, mmap.mmap):
+            is_shared = getattr(array, "mode", "c") != "c"
+            return base if is_shared and hasattr(mmap, "MADV_DONTNEED") else None
+        array = base
+    return None
+
+
+def release_pages(array: Any) -> None:
+    """Pages of a memory map that were read count as this process's memory until it lets go. They stay cached."""
+    if mapping := shared_mapping(array):
+        with contextlib.suppress(OSError):  # locked pages
+            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def describe(size_bytes: int) -> str:
