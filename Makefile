@@ -47,4 +47,4 @@ gpu-audit: .venv-cuda
 	.venv-cuda/bin/python benchmarks/gpu_audit.py
 
 parity: .venv .venv-dopamine
-	DOPAMINE_PYTHON=.venv-dopamine/bin/python $(BIN)/pytest -q -s parity/test_parity.py parity/test_rlax.py parity/test_redo.py
+	DOPAMINE_PYTHON=.venv-dopamine/bin/python $(BIN)/pytest -q -s parity/test_parity.py parity/test_rlax.py parity/test_redo.py parity/test_spr.py

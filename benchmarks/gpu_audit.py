@@ -36,6 +36,13 @@ def cases() -> Iterator[tuple[str, steps.CompiledStep]]:
         values = {"Offline.data": "unread", "Agent.precision": precision}
         settings = config.load(files=["iqn_offline.gin"], values=values).settings
         yield name, audited.offline_step(settings, SPEC, num_lanes, OFFLINE_FRAMES, "gpu")
+    for agent in ("bc", "bcq", "spr"):
+        settings = config.load(agent, ["offline.gin"], values={"Offline.data": "unread"}).settings
+        yield (
+            f"offline {agent.upper()}",
+            audited.offline_step(settings, SPEC, 1, OFFLINE_FRAMES, "gpu"),
+        )
+    yield "online SPR: update", audited.online_steps(config.load("spr").settings, SPEC, 1)[-1]
     for step in audited.online_steps(config.load("rainbow").settings, SPEC, num_lanes=1):
         yield f"online Rainbow: {step.name}", step
     many = config.load("dqn_adam", values={"Online.num_envs": 16}).settings

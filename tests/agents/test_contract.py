@@ -12,7 +12,8 @@ import pytest
 from scipy import special
 
 from coherl import config
-from coherl.agents import core
+from coherl.agents import core, objective
+from coherl.backend import compiling
 from coherl.batch import Batch, Spec
 
 SPEC, KEY = Spec(3), jax.random.key(0)
@@ -52,15 +53,31 @@ def start(agent):
 
 def step(agent, alpha=0.0, weights=(1,) * 8, tick=1):
     state = start(agent)._replace(alpha=np.float32(alpha))
-    return jax.device_get(
-        (state, *update(agent, SPEC, state, batch(), np.float32(weights), KEY, tick))
-    )
+    sequence = objective.blank_sequence(dataclasses.replace(agent, batch_size=8), SPEC)
+    given = batch(), np.float32(weights), KEY, tick
+    return jax.device_get((state, *update(agent, SPEC, state, *given, sequence=sequence)))
 
 
 @every_agent
 def test_the_real_network_exposes_512_features(name):
     agent = config.load(name).settings.agent
     assert core.network_shapes(agent, SPEC).layers["features"] == (512,)
+
+
+@every_agent
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_second_derivatives_can_be_taken_on_any_backend(name, backend):
+    agent = config.load(name, values={"Agent.precision": "bfloat16"}).settings.agent
+    params, given = core.network_shapes(agent, SPEC).params, batch()
+
+    def total(params):
+        q_values = core.view.function(agent, SPEC, (), params, given.state).q_values
+        losses = core.td_losses.function(agent, SPEC, params, params, given, 0)
+        return q_values.sum() + losses.sum()
+
+    with compiling.targeting(backend):
+        curvature = jax.eval_shape(lambda p: jax.jvp(jax.grad(total), (p,), (p,))[1], params)
+    chex.assert_trees_all_equal_shapes(curvature, params)
 
 
 def test_alpha_zero_is_no_regularizer():
@@ -79,7 +96,8 @@ def test_the_penalty_changes_the_weights_but_not_the_priorities(name):
         *(jax.flatten_util.ravel_pytree(state.params)[0] for state in (plain, penalized))
     )
     assert np.array_equal(losses.td, plain_losses.td)
-    assert losses.total == pytest.approx(0.75 * losses.td.mean() + 0.25 * losses.penalty, rel=1e-5)
+    mixed = 0.75 * losses.td.mean() + 0.25 * losses.penalty
+    assert losses.total == pytest.approx(mixed + 5 * losses.scalars.get("loss/SPR", 0), rel=1e-5)
 
 
 @every_update
@@ -92,7 +110,7 @@ def test_weights_scale_the_td_loss_only(name):
 
 @every_update
 def test_the_target_is_copied_only_when_due(name):
-    if name != "drq_eps":  # which copies it after every update
+    if name not in ("drq_eps", "spr"):  # which copy it after every update
         before, after, _ = step(tiny(name), tick=1999)
         chex.assert_trees_all_equal(after.target_params, before.params)
     _, after, _ = step(tiny(name), tick=2000)
@@ -133,7 +151,9 @@ def test_acting_takes_the_environments_layout():
     states = np.concatenate([batch(seed).state for seed in range(8)])
     best = apply(agent, SPEC, params, states, None).values[:, :, 0].argmax(axis=1)
     assert len(set(best.tolist())) > 1
-    assert np.array_equal(core.greedy(agent, SPEC, params, states.transpose(0, 3, 1, 2), 0), best)
+    assert np.array_equal(
+        core.greedy(agent, SPEC, params, states.transpose(0, 3, 1, 2), 0)[0], best
+    )
 
 
 def test_a_regularizer_that_gives_nan_cannot_touch_a_run_at_alpha_zero():

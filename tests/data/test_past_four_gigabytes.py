@@ -53,7 +53,7 @@ def test_through_the_feed(dataset, placement):
     feed = feeds.Feed(dataset, window, 512, jax.devices()[0], 1, placement, device_bytes=2**33)
     key = jax.random.key(0)
     _, data = next(feed.dispatches(range(1), key[None]))
-    batch = jax.jit(lambda data: data.batches(0, key, np.arange(1), window, 512)(0))(data)
+    batch = jax.jit(lambda data: data.batches(0, key, np.arange(1), window, 512)(0)[0])(data)
     rows = np.asarray(batch.reward, np.int64)
     assert np.histogram(rows * FRAME_BYTES, [0, 2**31, 2**32, 2**33])[0].min() > 10
     for age in range(4):

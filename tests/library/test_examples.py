@@ -4,11 +4,13 @@ import json
 import re
 import runpy
 
+import jax
 import matplotlib
 import numpy as np
 import pytest
 
 import coherl as library
+from coherl import replay
 
 from support import ROOT, TINY, arrays
 
@@ -20,14 +22,14 @@ SHORT = {"iterations": 2, "probe_states": 0}
 def example(train, tmp_path, monkeypatch):
     """Runs a script, and gives the runs that it trained."""
 
-    def run_script(name):
+    def run_script(name, **more):
         runs, whole = [], library.train
 
         def shorter(folder, gin_bindings=None, **keywords):
             bindings = [gin_bindings] if gin_bindings else []
             with monkeypatch.context() as patch:
                 patch.setattr(library, "train", whole)
-                runs.append(train(folder, *bindings, **keywords | SHORT))
+                runs.append(train(folder, *bindings, **keywords | SHORT | more))
             return runs[-1]
 
         monkeypatch.chdir(tmp_path)
@@ -76,6 +78,34 @@ def test_periodic_reset(train, trained, tmp_path):
     saved = {n.partition("/")[2]: a for n, a in arrays(run.path).items() if "after_hooks/" in n}
     assert [saved[f"params/params/Dense_{n}/bias"].any() for n in range(3)] == [True, True, False]
     assert not any(array.any() for name, array in saved.items() if "optimizer_state" in name)
+
+
+def test_policy_churn(example):
+    (run,) = example("policy_churn", probe_states=32, steps=100, iterations=4)
+    states = run.probe_states()
+    best = [run.at(n).q_values(states).argmax(axis=1) for n in (2, 3)]
+    assert run.metrics[3]["policy_churn"] == np.mean(best[0] != best[1])
+    assert any(line["policy_churn"] for line in run.metrics)
+
+
+def test_sharpness_is_the_hessians_top_eigenvalue(example):
+    (run,) = example("sharpness", iterations=1, steps=80)
+    batch = next(replay.load(run.path / "experience").transitions(1, 0.98, batch_size=64))
+    flat, as_tree = jax.flatten_util.ravel_pytree(run.params)
+    hessian = jax.jit(jax.hessian(lambda flat: run.td_loss(batch, as_tree(flat)).mean()))(flat)
+    largest = max(np.linalg.eigvalsh(hessian), key=abs)
+    assert run.metrics[0]["sharpness"] == pytest.approx(largest, rel=1e-2)
+
+
+def test_feature_drift(example, capsys):
+    example("feature_drift", probe_states=32)
+    assert 0.5 < float(capsys.readouterr().out.removeprefix("iteration 1: ")) < 1
+
+
+def test_successor_features(example):
+    (run,) = example("successor_features", steps=300)
+    first, second = (line["loss/SuccessorFeatures"] for line in run.metrics)
+    assert second < first
 
 
 def test_fine_tune(example):

@@ -18,7 +18,7 @@ from support import OPTIMIZED, crc
 WINDOW = Window(4, 3)
 KEYS = jax.random.split(jax.random.key(0))
 batch_of = jax.jit(
-    lambda data, lane, ticks, offset: data.batches(lane, KEYS[lane], ticks, WINDOW, 32)(offset),
+    lambda data, lane, ticks, offset: data.batches(lane, KEYS[lane], ticks, WINDOW, 32)(offset)[0],
     compiler_options=OPTIMIZED,
 )
 

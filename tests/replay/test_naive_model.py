@@ -185,6 +185,67 @@ def test_compiled_sampling_builds_the_same_transitions(tmp_path, stack, n_step):
     )
 
 
+def naive_sequences(play, stack, length, held):
+    """By each step: the states, actions and rewards that follow it, and which states are real."""
+    found = {}
+    for steps, end in play:
+        frames = [0] * (stack - 1) + steps + [final_frame(steps)] * (end == LIMIT)
+        for t, step in enumerate(steps):
+            states, actions, valid = [tuple(frames[t : t + stack])], [], []
+            for k in range(t, t + length):
+                is_known = k < len(steps) and set(steps[t : k + 2]) <= held
+                valid.append(is_known and k + 1 + stack <= len(frames))
+                states.append(tuple(frames[k + 1 : k + 1 + stack]) if valid[-1] else (0,) * stack)
+                actions.append(steps[k] if valid[-1] or (is_known and end == OVER) else 0)
+            rewards = [np.clip(reward_of(action), -1, 1) if action else 0 for action in actions]
+            found[step] = states, actions, rewards, valid
+    return found
+
+
+def assert_sequences(batch, sequence, expected):
+    states, *rest = (np.asarray(field).tolist() for field in sequence)
+    for step, own, *others in zip(np.asarray(batch.action).tolist(), states, *rest, strict=True):
+        assert ([tuple(state[0]) for state in own], *others) == expected(step)
+
+
+@given(EPISODES, STACKS, HORIZONS, st.integers(1, 6), st.sets(st.integers(1, 143), max_size=3))
+@settings(max_examples=60)
+def test_a_datasets_sequences_stop_at_ends_and_cuts(episodes, stack, n_step, length, cuts):
+    play = as_play(episodes)
+    cuts &= {step for steps, _ in play for step in steps[:-1]}
+    window = rows.Window(stack, n_step, GAMMA, sequence_steps=length)
+    with tempfile.TemporaryDirectory() as folder:
+        data = as_dataset(Path(folder), play, stack, cuts)
+        if not len(valid := data.transition_rows(window)):
+            return
+        batch, sequence = rows.minibatch(data.frames.get, data.columns, valid, window)
+
+    def expected(step):
+        held = set(range(min(cut for cut in (*cuts, 200) if cut >= step) + 1))
+        return naive_sequences(play, stack, length, held)[step]
+
+    assert_sequences(batch, sequence, expected)
+
+
+@pytest.mark.parametrize(("stack", "capacity", "prioritized"), [(1, 8, True), (4, 37, False)])
+@given(episodes=EPISODES, unplayed=st.integers(0, 5))
+@settings(max_examples=20)
+def test_the_rings_sequences_stop_at_its_seam_and_change_no_batch(
+    episodes, stack, capacity, unplayed, prioritized
+):
+    play, spec = as_play(episodes), Spec(200, (1,), stack=stack)
+    added = list(as_steps(play))[: max(play[-1][0][-1] - unplayed, 1)]
+    filled = play_into(ring.empty(ring.Size(capacity), spec, prioritized=prioritized), added, stack)
+    window, key = rows.Window(stack, 1, GAMMA, sequence_steps=10), jax.random.key(0)
+    drawn = sample(filled, spec, window, key, 1500)
+    plain = sample(filled, spec, rows.Window(stack, 1, GAMMA), key, 1500)
+    assert plain.sequence is None
+    assert as_tuples(drawn.batch) == as_tuples(plain.batch)
+    if drawn.is_whole:
+        expected = naive_sequences(play, stack, 10, {step.action for step in added})
+        assert_sequences(drawn.batch, drawn.sequence, expected.get)
+
+
 def test_a_saved_ring_goes_on_as_the_original_does_in_any_lane(tmp_path):
     added = list(as_steps(as_play([(9, OVER), (12, LIMIT), (11, OVER), (12, OVER)])))
     spec, window = Spec(200, (1,)), rows.Window(4, 3)

@@ -47,7 +47,7 @@ Evaluation.episodes = 20
 Evaluation.epsilon = 0.0
 Probe.states = 0
 """
-LEARNERS = {name: ("--agent", name) for name in config.AGENTS}
+LEARNERS = {name: ("--agent", name) for name in config.AGENTS if name not in ("bc", "bcq")}
 LEARNERS["hl_gauss"] = ("--agent", "dqn_adam", "--gin_bindings", "Agent.head = @HLGauss()")
 TRUE_VALUES = np.array([[0.25, 0.375], [0.0, 0.75]])
 
@@ -108,7 +108,12 @@ def test_learns_the_true_values(coherl, random_play, tmp_path, name, mode, preci
     np.testing.assert_allclose(
         head.q_values(values), munchausen_values() if name == "miqn" else TRUE_VALUES, atol=0.06
     )
-    if name in ("rainbow", "full_rainbow", "der"):  # the coin toss, and the same a step earlier
+    if name in (
+        "rainbow",
+        "full_rainbow",
+        "der",
+        "spr",
+    ):  # the coin toss, and the same a step earlier
         tosses = np.array(
             [np.isin(head.support, outcomes) / 2 for outcomes in ([0.25, 0.5], [0.5, 1.0])]
         )

@@ -1,7 +1,7 @@
 """Heads that learn which actions the data takes: the baselines of offline RL."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,9 @@ from jax import Array
 
 from coherl.agents import heads
 from coherl.agents.heads import Apply, TdLoss
-from coherl.agents.networks import Outputs
 from coherl.batch import Batch
 from coherl.losses import td
 from coherl.support import ranges
-from coherl.support.contracts import Scalars
 
 
 @dataclass(frozen=True)
@@ -58,9 +56,7 @@ class BCQ:
         logits = values[:, :, 1]
         return logits - logits.max(axis=1, keepdims=True) > jnp.log(self.threshold)
 
-    def td_loss(
-        self, online: Apply, target: Apply, batch: Batch, key: Array
-    ) -> tuple[Array, Outputs, Scalars]:
+    def td_loss(self, online: Apply, target: Apply, batch: Batch, key: Array) -> Any:
         outputs = online(batch.state, None)
         chosen, _ = heads.best(self, jax.lax.stop_gradient(online(batch.next_state, None).values))
         next_value = heads.of_actions(target(batch.next_state, None).values, chosen)[:, 0]

@@ -1,4 +1,4 @@
-"""What a regularizer, a remedy or a choice in `learners/tuning.py` costs, with the real networks on Atari."""
+"""What a regularizer, a remedy, a method or a choice in `learners/tuning.py` costs, with the real networks on Atari."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from coherl import config, losses
-from coherl.agents import Agent, TrainState, core
+from coherl.agents import Agent, TrainState, core, objective
 from coherl.agents.objective import Losses
 from coherl.backend import compiling
 from coherl.batch import Batch, Spec
@@ -49,10 +49,31 @@ def _update(agent: Agent, context: Context) -> Timing:
     actions = rng.integers(_SPEC.num_actions, size=size)
     batch = Batch(states, actions, rewards, discounts, next_states)
 
-    def step(state: TrainState, batch: Batch) -> tuple[TrainState, Losses]:
-        return core.update(agent, _SPEC, state, batch, 1.0, key, jax.numpy.int32(1))
+    if sequence := objective.blank_sequence(agent, _SPEC):
+        sequence = sequence._replace(
+            states=rng.integers(256, size=sequence.states.shape, dtype=np.uint8)
+        )
 
-    return _timing(step, core.init(agent, _SPEC, key, _ALPHA), batch, context.seconds)
+    def step(state: TrainState, data: Any) -> tuple[TrainState, Losses]:
+        tick = jax.numpy.int32(1)
+        return core.update(agent, _SPEC, state, data[0], 1.0, key, tick, sequence=data[1])
+
+    return _timing(step, core.init(agent, _SPEC, key, _ALPHA), (batch, sequence), context.seconds)
+
+
+def methods(context: Context) -> Iterator[Figure]:
+    spr = config.load("spr").settings.agent
+    tuning.keep_scratch_memory(spr, _SPEC, jax.default_backend())
+    milliseconds = _update(spr, context)
+    ours, theirs = context.beside_dopamine(["update", "--agent=spr"], lambda: 1000 / milliseconds())
+    yield Figure("SPR's update alone", ours, "updates/s", theirs, "Dopamine")
+
+    offline = {"Offline.data": str(context.play())}
+    names = {"bc": "BC", "bcq": "BCQ", "spr": "SPR, with sequences from tiles"}
+    rigs = [Rig(context, agent, (), offline) for agent in ("dqn_adam", *names)]
+    dqn, *rates = context.medians(*(rig.rate for rig in rigs))
+    for name, rate in zip(names.values(), rates, strict=True):
+        yield Figure(f"offline {name}", rate, "updates/s", dqn, "DQN")
 
 
 def _leverage_alone(agent: Agent, context: Context) -> Timing:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from coherl.bench.harness import Context, Figure, in_fresh_process, seconds_of
-from coherl.probe import effective_dimension
+from coherl.probe import effective_dimension, fitting, matrix
 
 _UNITS = 512
 _MANY_STATES = 1_000_000
@@ -15,7 +15,9 @@ _MANY_STATES = 1_000_000
 def probe(context: Context) -> Iterator[Figure]:
     features = _features()
     trained = features * (np.arange(_UNITS) % 3 > 0)  # as after some training
-    ours, with_dead_units, svd = context.medians(
+    probed = matrix.of(features), effective_dimension(features), np.float64(features[:, 0] ** 2)
+    fits, ours, with_dead_units, svd = context.medians(
+        lambda: seconds_of(fitting.summary, *probed),
         lambda: seconds_of(effective_dimension, features),
         lambda: seconds_of(effective_dimension, trained),
         # NumPy works in float64 too.
@@ -23,6 +25,7 @@ def probe(context: Context) -> Iterator[Figure]:
     )
     name = "probe of 32,768 x 512"
     yield Figure(name, ours, "s", svd, "NumPy's thin SVD")
+    yield Figure("fit_approximation and fit_estimation on those", fits, "s", ours, "the probe")
     yield Figure(f"{name}, a third of the units dead", with_dead_units, "s")
     yield Figure(f"{name}: peak memory of the process", in_fresh_process(_probe_once)[1], "MB")
 

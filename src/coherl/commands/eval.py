@@ -41,8 +41,9 @@ def run(args: argparse.Namespace) -> None:
     mean = statistics.fmean(returns)
     standard_error = statistics.stdev(returns) / len(returns) ** 0.5 if len(returns) > 1 else None
     # The human's score is of the game as it comes.
-    is_plain = environment.mode is None and environment.difficulty is None
-    normalized = games.human_normalized(str(environment.game), mean) if is_plain else None
+    normalized = (
+        None if environment.variant else games.human_normalized(str(environment.game), mean)
+    )
     result = {
         "game": environment.game,
         **({"changed": changed} if args.json else changed),

@@ -113,7 +113,8 @@ def _probe_run(path: Path, args: argparse.Namespace) -> None:
         title += f", iteration {trained.iteration}"
     if args.layer:
         title += f", {layer}"
-    features, more, returns = matrix.of(found.features), dict(found.dormancy), None
+    features, returns = matrix.of(found.features), None
+    more: dict[str, Any] = found.dormancy
     if layer == FEATURES:  # the fits of a convolution's thousands of units would take gigabytes
         returns = states.returns(trained.settings.agent)
         more = fitting.summary(features, found.result, returns) | more

@@ -54,6 +54,10 @@ def reasons(config: Config, bindings: Iterable[Binding], *, is_offline: bool) ->
     return found
 
 
+def is_atari_only(name: str) -> bool:
+    return re.fullmatch(_ATARI_ONLY, name) is not None
+
+
 def warn_of_idle(each_run: Sequence[Reasons]) -> None:
     """One warning for each setting that none of the runs uses."""
     on_what = " on any run" if len(each_run) > 1 else ""

@@ -49,8 +49,11 @@ class SavedRun:
             log.warning(f"{checkpoint.path} is from before the first update, so it is untrained.")
         like = core.network_shapes(self.settings.agent, self.spec).params
         names = ("params", "target_params") if checkpoint.is_whole else ("params",)
-        arrays = {"target_params": None} | checkpoint.arrays(dict.fromkeys(names, like))
-        return dataclasses.replace(self, iteration=checkpoint.iteration, **arrays)
+        arrays = checkpoint.arrays(dict.fromkeys(names, like))
+        params, target = arrays["params"], arrays.get("target_params")
+        return dataclasses.replace(
+            self, iteration=checkpoint.iteration, params=params, target_params=target
+        )
 
     def target(self) -> Params:
         """The weights that the TD loss bootstraps from. Refuses a run whose own TD loss cannot be had."""

@@ -13,7 +13,7 @@ from coherl.settings import Environment
 from coherl.training import inputs
 from coherl.training.saved import SavedRun
 
-_OF_ONE_GAME = ("rom", "env_spec", "mode", "difficulty")
+_OF_ONE_GAME: dict[str, Any] = dict.fromkeys(("rom", "env_spec", "mode", "difficulty"))
 _OF_EVALUATION = ("Evaluation.epsilon", "Evaluation.max_envs")
 
 
@@ -39,9 +39,7 @@ def under(
     standard = own.game if named in (None, own.game) else envs.resolve(str(named))
     is_own_game = standard == own.game
     kept = _values(trained.settings.evaluation) | _values(
-        trained.environment()
-        if is_own_game
-        else dataclasses.replace(own, **dict.fromkeys(_OF_ONE_GAME))
+        trained.environment() if is_own_game else dataclasses.replace(own, **_OF_ONE_GAME)
     )
     # As defaults, so that an id such as PongNoFrameskip-v4 outranks the run's sticky actions.
     defaults = [Binding.of(name, value, "the run", is_shipped=True) for name, value in kept.items()]
