@@ -7,9 +7,10 @@ import time
 
 import pytest
 
+import coherl
 from coherl.sweeps import status
 
-from support import metrics, same_arrays
+from support import FIXTURES, metrics, same_arrays
 
 pytestmark = pytest.mark.slurm
 
@@ -71,6 +72,12 @@ def test_settings_reach_slurm_and_nothing_is_queued_twice(sweep, monkeypatch):
     sweep(*bindings, "sweep.seeds = [0, 1, 2, 3, 4]", flags=flags)
     assert len(queue()) == 5
     assert set(first) - set(queue()) == {first[1]}
+
+
+def test_python_submits_too(tmp_path):
+    asked = {"executor": "slurm", "partition": "closed", "time_minutes": 90}
+    runs = coherl.sweep(tmp_path, gin_files=FIXTURES / "sweep" / "lab.gin", **asked)
+    assert (list(runs.state), queue("%P %l")) == (["queued"], ["closed 1:30:00"])
 
 
 def test_a_pack_gets_its_cores_and_memory_and_the_users_variables_count(sweep, monkeypatch):

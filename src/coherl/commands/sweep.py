@@ -48,8 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from coherl.sweeps import squeue, status
+    from coherl.sweeps import caller, squeue, status
 
+    caller.end_with_caller()
     base_dir = Path(args.base_dir).expanduser().absolute()
     if args.dry_run:
         return _dry_run(args, base_dir)
@@ -83,7 +84,7 @@ def _dry_run(args: argparse.Namespace, base_dir: Path) -> int:
     else:
         lines = [f"{run.job.path.name}  {run.state}".removesuffix("  waiting") for run in statuses]
         print(*lines, status.count(statuses), sep="\n", flush=True)
-        log.info(disk_in_words)
+    log.info(disk_in_words)
     return 0
 
 

@@ -32,13 +32,17 @@ def cancelled_by(event: threading.Event) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def track(label: str, total: int, unit: str, in_bursts: bool = False) -> Iterator[Advance]:
+def track(
+    label: str, total: int, unit: str, in_bursts: bool = False, in_notebooks: bool = False
+) -> Iterator[Advance]:
     """Yields a function to call with each amount of work done; shows the rate and the time left.
 
     The rate is the recent one, since a warm-up is far faster. For work that ends `in_bursts`, it is the mean so far.
+    A notebook can redraw only its last line, so a bar shows `in_notebooks` only where no other is nested in it.
     """
     cancelled, bar = _cancelled.get(), None
-    if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+    is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    if (sys.stderr.isatty() or (in_notebooks and is_notebook)) and log.isEnabledFor(logging.INFO):
         style = {"leave": False, "delay": 0.5, "dynamic_ncols": True}
         bar = tqdm(None, label, total, unit=f" {unit}", smoothing=0 if in_bursts else 0.3, **style)
     show = _lines(label, total, unit, in_bursts) if bar is None else bar.update

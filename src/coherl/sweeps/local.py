@@ -14,8 +14,9 @@ import psutil
 
 from coherl.backend import gpus, jax_defaults
 from coherl.learners import devices
-from coherl.support import cores, memory, progress
+from coherl.support import cores, memory
 from coherl.support.messages import log
+from coherl.sweeps import caller
 from coherl.sweeps.jobs import Attempt, Job
 from coherl.sweeps.resources import Needs
 from coherl.sweeps.status import Status
@@ -69,7 +70,7 @@ def run(due: Sequence[Sequence[Status]], pool: Sequence[Slot]) -> None:
     iterations = sum(status.iterations_left for pack in due for status in pack)
     next_look = 0.0
     try:
-        with progress.track("Sweep", iterations, "iterations", in_bursts=True) as advance:
+        with caller.track(iterations) as advance:
             while waiting or running:
                 while waiting and free:
                     if started := _start(waiting.popleft(), free[0]):

@@ -99,8 +99,8 @@ def _config(job: Job, first: Job) -> "Config":
     )
 
 
-def _end_with_the_pool() -> None:
-    """Standard input is a pipe from the pool, which closes however the pool ends, even by SIGKILL."""
+def end_with_parent() -> None:
+    """Standard input is a pipe from the parent, which closes however that ends, even by SIGKILL."""
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(10)
@@ -110,7 +110,7 @@ def _end_with_the_pool() -> None:
 if __name__ == "__main__":
     try:
         with signals.stopping():
-            threading.Thread(target=_end_with_the_pool, daemon=True).start()
+            threading.Thread(target=end_with_parent, daemon=True).start()
             sys.exit(train([Job(Path(path)) for path in sys.argv[1:]]))
     except signals.Stopped as stop:
         # Ctrl-C arrives twice, from the terminal and from the pool.
