@@ -154,6 +154,6 @@ def test_the_walk_through_runs(coherl, tmp_path, monkeypatch):
     exec(python, {})
     last = metrics(tmp_path / "runs" / "mine")[-1]
     assert last["heldout_td_loss"] > 0
-    assert last["effective_dimension"] > 0
+    assert last["d_eff"] > 0
     coherl(*shlex.split(command)[1:])
-    assert "heldout_td_loss" in (tmp_path / "report.html").read_text()
+    assert "heldout_td_loss" in (tmp_path / "report_files" / "curves.csv").read_text()

@@ -76,7 +76,7 @@ def from_arrays(
     lowest, highest, episodes = math.inf, -math.inf, 0
     for _, columns in _chunks(steps, _CHUNK_ROWS):  # checks them all before the long work
         lowest, highest = min(lowest, columns.action.min()), max(highest, columns.action.max())
-        episodes += np.count_nonzero(columns.flags & rows.FIRST)
+        episodes += int(np.count_nonzero(columns.flags & rows.FIRST))
     is_count = num_actions is None or (
         isinstance(num_actions, int | np.integer) and num_actions > 0
     )

@@ -146,7 +146,7 @@ class VariantVectorEnv(VectorEnv):
         terminated, truncated, final = self._all("is_terminal"), self._all("is_cut"), {}
         if self._restarts_at_once and (ended := terminated | truncated).any():
             final = {"final_obs": self._all("observation")}
-            for index in np.flatnonzero(ended):
+            for index in np.flatnonzero(ended).tolist():
                 self._emulators[index].reset()
         return self._all("observation"), rewards, terminated, truncated, self._info() | final
 
