@@ -5,5 +5,6 @@ QUICK_SUITES = ("offline", "online", "evaluation", "startup")
 SUITES = {
     "offline": "rates", "online": "rates", "evaluation": "rates", "startup": "commands", "parallel": "rates",
     "rainbows": "rates", "iteration": "iteration", "choices": "costs", "penalties": "costs", "remedies": "costs",
-    "methods": "costs", "probe": "probe", "memory": "data", "data": "data", "theory": "theory", "report": "commands", "sweep": "commands",
+    "methods": "costs",
+    "probe": "probe", "memory": "data", "data": "data", "theory": "theory", "report": "commands", "sweep": "commands",
 }  # fmt: skip
