@@ -27,7 +27,7 @@ Runs = list[tuple[Group, int]]  # each is an arm, and a row among that arm's run
 
 
 def read(folder: Path) -> Analysis:
-    found = finding.find([folder], to_plot=["srank", "feature_norm", "dormant_fraction"])
+    found = finding.find([folder])
     require(not found.unreadable, " ".join(found.unreadable))
     arms = groups.form(found.runs)
     cells = {tuple(sorted((run.game, run.seed) for run in arm.runs)) for arm in arms}
@@ -35,7 +35,7 @@ def read(folder: Path) -> Analysis:
         len(cells) == 1 and not any(run.is_unfinished for run in found.runs),
         f"The arms in {folder} have not all finished the same games and seeds. Resume the study.",
     )
-    return analysis.analyse(arms, last=LAST)
+    return analysis.analyse(arms, last=LAST, to_plot=["srank", "feature_norm", "dormant_fraction"])
 
 
 def method_of(arm: Group) -> str:
@@ -141,13 +141,9 @@ def correlations(study: Analysis) -> str:
     arms = np.array([study.groups.index(arm) for arm, _ in runs])
     rows = []
     for metric, name in MEASURES.items():
-        # A saturated d_eff / N is 1 give or take rounding, which must tie.
-        values = finals(study, metric, runs)[0].round(8)
-        known = np.isfinite(values)
-        mean, by_game = stats.correlation_within_games(
-            values[known], returns[known], games[known], arms[known]
-        )
-        rows.append([name, str(known.sum()), *map(shown, (mean, *by_game.values()))])
+        values = finals(study, metric, runs)[0]
+        mean, by_game = stats.correlation_within_games(values, returns, games, arms)
+        rows.append([name, str(np.isfinite(values).sum()), *map(shown, (mean, *by_game.values()))])
     header = ["measure", "runs", "mean", *study.games]
     return table("Spearman's correlation with the return", header, rows)
 

@@ -1,4 +1,5 @@
 import csv
+import functools
 import html
 import json
 import re
@@ -79,16 +80,27 @@ def make_run(runs):
 
 @pytest.fixture
 def report(coherl, runs, tmp_path, monkeypatch):
-    """Runs the command. Figures are built and kept by name: only those of `only`, since each takes a while.
+    """Runs the command. Figures are built and kept by name: those of `only`, or "all". Each takes a while.
 
     They are rendered only with `draw`, which takes seconds.
     """
 
     def run(*arguments, paths=(runs,), only=(), draw=False):
-        built, saved = [], canvas.saved
+        built, saved, all_of = {}, canvas.saved, figures.all_of
+
+        def chosen(analysis):
+            def build(name, draw):
+                if figure := draw():
+                    built[name] = figure
+                return figure
+
+            return {
+                name: functools.partial(build, name, draw)
+                for name, draw in all_of(analysis).items()
+                if only == "all" or name in only
+            }
 
         def keep(figure):
-            built.append(figure)
             return saved(figure) if draw else (b"", b"")
 
         with monkeypatch.context() as patch:
@@ -96,7 +108,7 @@ def report(coherl, runs, tmp_path, monkeypatch):
             patch.setattr(canvas, "_DOTS_PER_INCH", 30)
             # Embedding TrueType fonts is the slowest step.
             patch.setitem(canvas._STYLE, "pdf.fonttype", 3)
-            patch.setattr(figures, "ALL", {name: figures.ALL[name] for name in only})
+            patch.setattr(figures, "all_of", chosen)
             coherl("report", *paths, "--out", tmp_path / "out" / "report.html", *arguments)
         page, folder = (
             (tmp_path / "out" / "report.html").read_text(),
@@ -107,10 +119,10 @@ def report(coherl, runs, tmp_path, monkeypatch):
             with (folder / f"{name}.csv").open(newline="", encoding="utf-8") as file:
                 return [row for row in csv.DictReader(file) if where.items() <= row.items()]
 
-        names = [name for name in figures.ALL if f'id="{name}"' in page]
+        assert all(f'id="{name}"' in page for name in built)
         text = html.unescape(re.sub(r"<[^>]*>", "", page))
         return types.SimpleNamespace(
-            page=page, text=text, table=table, folder=folder, figures=dict(zip(names, built, strict=True)),
+            page=page, text=text, table=table, folder=folder, figures=built,
             labels=list(dict.fromkeys(row["group"] for row in table("runs"))),
         )  # fmt: skip
 

@@ -4,7 +4,7 @@ import pytest
 
 
 def titles(made):
-    return [panel.get_title("left") for panel in made.figures["logged"].axes]
+    return [panel.get_ylabel().replace("\n", " ") for panel in made.figures["logged"].axes]
 
 
 @pytest.fixture

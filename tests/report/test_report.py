@@ -10,8 +10,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from coherl.report import figures
-
 from support import metrics, watched_run
 
 PONG_RANDOM, PONG_HUMAN = -20.7, 14.6
@@ -26,9 +24,9 @@ def test_a_real_run_is_read_as_it_was_logged(coherl, breakout, runs, report):
         assert {name: float(row[name]) for name in shown} == pytest.approx(
             {name: line[name] for name in shown}
         )
-    assert [panel.get_title("left") for name in ("overview", "diagnostics") for panel in made.figures[name].axes] == [
-        "Evaluation return", "Effective dimension, d_eff / N", "Rank", "Leverage, median", "Leverage, 90th percentile",
-        "Leverage, 99th percentile", "Ridge d_eff / N", "Rare units",
+    assert [panel.get_ylabel() for name in ("overview", "diagnostics") for panel in made.figures[name].axes] == [
+        "Evaluation return", "d_eff / N", "Rank", "Ridge d_eff / N", "Leverage, median", "Leverage, 90th percentile",
+        "Leverage, 99th percentile", "Rare units",
     ]  # fmt: skip
     assert "after at most 40 updates, of the paper's 12,500,000" in made.text
     assert "a demonstration, not a result" in made.text
@@ -75,7 +73,7 @@ def test_a_sweeps_numbers(sweep, report):
 
     pong = made.figures["games_return"].axes[1]
     assert (pong.get_title("left"), pong.lines[1].get_ydata().tolist()) == ("Pong", [0, 2.5])
-    assert [run[-1, 1] for run in pong.collections[1].get_segments()] == [2, 3]
+    assert [run[-1, 1] for run in pong.collections[0].get_segments()] == [0, 1, 2, 3]
 
 
 def test_the_correlation_is_not_confounded_by_game(sweep, report):
@@ -138,7 +136,7 @@ def test_games_without_human_scores_are_scaled_by_the_baselines_peak(make_run, r
         ("2", "0.25"),
         ("2", "1.5"),
     ]
-    assert made.figures["overview"].axes[0].get_title("left") == "Baseline-normalized score"
+    assert made.figures["overview"].axes[0].get_ylabel() == "Baseline-normalized score"
     assert "has no mean return above 0 in Costs" in made.text
     assert not re.search("Human-normalized|human tester", made.text)
 
@@ -207,11 +205,11 @@ def test_the_page_stands_alone_in_a_browser_and_names_stay_text(sweep, make_run,
     name, note = '=1+1,"<script>alert(1)<é', "'<b id=\"bold\">$x^$ 日本'"
     make_run(name, "@<i>", settings={"Agent.note": note})
     make_run(os.fsdecode(b"plain\xff"), "@<i>", settings={"Agent.note": "'b'"})
-    made = report(only=figures.ALL, draw=True)
+    made = report(only="all", draw=True)
     assert made.table("runs", run=f"'{name}")[0]["game"] == "'@<i>"
     assert name in made.text
     assert not re.search(r"<(script|i|b id|link)\b", made.page)
-    assert made.figures.keys() == figures.ALL.keys() - {"logged"}  # which --plot adds
+    assert len(made.figures) == 13  # all but "logged", which --plot adds
     for kind, target in re.findall(r'(src|href)="([^"]*)"', made.page):
         if kind == "src":
             image = Image.open(
@@ -245,7 +243,7 @@ def test_unfinished_runs_and_unequal_seeds_are_shown(make_run, report):
     make_run("b0", alpha=0.1, eval_return=[2, 2, 8])
     make_run("b1", alpha=0.1, seed=1, eval_return=[4], planned=3)
     make_run("c", alpha=0.5, eval_return=[], planned=3)
-    made = report(only=figures.ALL)
+    made = report(only="all")
     assert "2 unfinished runs, with iterations done: b1 (1 of 3), c (0 of 3)" in made.text
     assert "Final values leave out 2 runs short of iteration 2: b1, c" in made.text
     assert "Unequal numbers of seeds: from 1 to 3" in made.text
@@ -328,7 +326,7 @@ def test_unlike_runs_get_a_warning(make_run, report, other, warning):
 
 def test_runs_without_scores_or_probes_still_get_a_page(make_run, report):
     make_run("bare", "CartPole-v1", eval_return=None, d_eff=None, rank=None, states=None)
-    made = report(only=figures.ALL)
+    made = report(only="all")
     assert not made.figures
     assert made.table("runs")[0]["status"] == "finished"
     assert "No evaluation return was logged" in made.text

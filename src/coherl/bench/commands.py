@@ -1,11 +1,12 @@
 """Whole commands in fresh processes: the start of training, and a report and a dry run of the paper's online study."""
 
+import functools
 import json
 import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +66,29 @@ def report(context: Context) -> Iterator[Figure]:
     name = f"report over 1,500 runs of {_ITERATIONS} iterations"
     yield Figure(f"{name}, in a fresh process", context.median_seconds(once), "s")
     yield Figure(f"{name}: peak memory of the process", max(peaks), "MB")
+    seconds = context.medians(
+        *(functools.partial(_fresh_seconds, f, runs) for f in (_table, _parse))
+    )
+    name = f"coherl.results over 1,500 runs of {_ITERATIONS} iterations, in a fresh process"
+    yield Figure(name, seconds[0], "s", seconds[1], "reading and parsing metrics.jsonl")
+
+
+def _fresh_seconds(function: Callable[[Path], None], runs: Path) -> float:
+    return in_fresh_process(function, runs)[0]
+
+
+def _table(runs: Path) -> None:
+    """What `coherl.results` does, with its imports."""
+    from coherl.report import finding, groups, scores, tidy
+
+    formed = groups.form(finding.find([runs]).runs)
+    tidy.table(formed, scores.scale(formed))
+
+
+def _parse(runs: Path) -> None:
+    for path in runs.rglob("metrics.jsonl"):
+        for line in path.read_bytes().splitlines():
+            json.loads(line)
 
 
 def _report(runs: Path, out: Path) -> None:

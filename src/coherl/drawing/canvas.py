@@ -1,19 +1,16 @@
-"""The look that all figures share: colours, axes, a grid of panels under one legend, and saving as PNG or PDF."""
+"""The look that all figures share: colours, lines, axes, and saving as PNG or PDF."""
 
 import contextlib
 import io
 import math
-import textwrap
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import matplotlib
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullLocator
 from PIL import Image
 
@@ -25,7 +22,12 @@ _FULL_COLOUR_PANELS = 20
 COLOURS = (
     "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#882255", "#999933", "#332288",
 )  # fmt: skip
-_DASHES = ("-", "--", ":", "-.")
+# For print in grey. Their numbers have no common factor, so a pair of them comes back only after 72 pens.
+_DASHES = (
+    "-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1, 1, 1)), (0, (2, 2)), (0, (8, 1.5)), (0, (3, 1, 1, 1, 1, 1)),
+    (0, (1, 2.5)),
+)  # fmt: skip
+_MARKERS = "os^Dvx+*p"
 _STYLE: Any = {
     "font.size": 8.5, "axes.titlesize": 9.5, "axes.titlelocation": "left", "axes.titley": 1.0,
     "axes.spines.top": False, "axes.spines.right": False, "axes.edgecolor": "#888888",
@@ -36,6 +38,19 @@ _STYLE: Any = {
     "text.parse_math": False,  # a $ in a run's name is a $
     "pdf.fonttype": 42,  # many venues refuse the default, Type 3
 }  # fmt: skip
+_OF_THE_REPORT: Any = {
+    "xtick.major.size": 2.5, "ytick.major.size": 2.5, "xtick.major.pad": 2.5, "ytick.major.pad": 2.5,
+    "axes.titlesize": "medium", "legend.handlelength": 3.2, "legend.handletextpad": 0.5, "legend.columnspacing": 1.1,
+    "legend.borderpad": 0, "legend.borderaxespad": 0.3, "legend.labelspacing": 0.3,
+    "lines.markersize": 4.5, "lines.markeredgewidth": 0.9, "markers.fillstyle": "none",
+    "text.hinting": "no_hinting",  # so that text is as wide in a PNG as in a PDF
+    "pdf.compression": 1,
+}  # fmt: skip
+_OF_A_PAPER: Any = {
+    "font.size": 7, "lines.linewidth": 1.1, "lines.markersize": 3.5, "lines.markeredgewidth": 0.7,
+    "axes.linewidth": 0.6, "grid.linewidth": 0.6,
+}  # fmt: skip
+_PAPER_BELOW_INCHES = 8
 
 Pen = dict[str, Any]
 GUIDE: Pen = {"color": "#888888", "linewidth": 0.8, "linestyle": "--"}
@@ -52,39 +67,18 @@ def style() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def report_style(width_inches: float) -> Iterator[None]:
+    """The look for the figures of `layout`, which are printed at their own size."""
+    with style():
+        small = _OF_A_PAPER if width_inches < _PAPER_BELOW_INCHES else {}
+        matplotlib.rcParams.update(_OF_THE_REPORT | small | {"figure.figsize": (width_inches, 1)})
+        yield
+
+
 def pen(index: int) -> Pen:
-    dashes, colour = divmod(index, len(COLOURS))
-    return {"color": COLOURS[colour], "linestyle": _DASHES[dashes % len(_DASHES)]}
-
-
-def panels(
-    titles: Sequence[str], legend: dict[str, Pen], x_label: str, *, is_dense: bool = False
-) -> tuple[Figure, list[Axes]]:
-    """Margins are fixed in inches: matplotlib's automatic layout would take most of a large report's time."""
-    columns, row_inches, gap = (5, 1.7, 0.6) if is_dense else (min(3, len(titles)), 2.7, 0.82)
-    rows = math.ceil(len(titles) / columns)
-    labels = [textwrap.fill(label, 150) for label in legend]
-    longest = max((len(line) for label in labels for line in label.splitlines()), default=0)
-    legend_columns = max(1, min(len(labels), int(WIDTH_INCHES / (0.7 + 0.066 * longest))))
-    legend_rows = math.ceil(len(labels) / legend_columns) + "".join(labels).count("\n")
-    size = WIDTH_INCHES, rows * row_inches + 0.19 * legend_rows + 0.2
-    figure, width, steps = Figure(size), (WIDTH_INCHES - 0.1) / columns, [1, 2, 5, 10]
-    for index, title in enumerate(titles):
-        row, column = divmod(index, columns)
-        left, bottom = column * width + 0.55, (rows - 1 - row) * row_inches + 0.45
-        box = np.divide((left, bottom, width - 0.62, row_inches - gap), (*size, *size))
-        panel = figure.add_axes(tuple(box), title=title)
-        if not is_dense or index >= len(titles) - columns:
-            panel.set_xlabel(x_label)
-        is_whole = x_label == "Iteration"
-        panel.locator_params(
-            "x", nbins=round(width * 1.7), steps=steps, integer=is_whole, min_n_ticks=1
-        )
-        panel.locator_params("y", nbins=round(row_inches * 2.2), steps=steps)
-        panel.yaxis.set_major_formatter(tick)
-    handles = [Line2D([], [], linewidth=2.2, **options) for options in legend.values()]
-    figure.legend(handles, labels, loc="upper center", ncols=legend_columns, borderaxespad=0.2)
-    return figure, figure.axes
+    options = {"color": COLOURS, "linestyle": _DASHES, "marker": _MARKERS}
+    return {name: choices[index % len(choices)] for name, choices in options.items()}
 
 
 def tick(value: float, _: object = None) -> str:
@@ -92,6 +86,8 @@ def tick(value: float, _: object = None) -> str:
     >>> tick(25_000.0), tick(0.30000000000000004), tick(-1e-17)
     ('25k', '0.3', '0')
     """
+    if abs(value) >= 1e6:
+        return f"{value / 1e6:.6g}M"
     return f"{value / 1000:.6g}k" if abs(value) >= 1000 else f"{round(value, 10) + 0:.6g}"
 
 
@@ -118,7 +114,7 @@ def png(figure: Figure) -> bytes:
     image = Image.frombytes("RGBA", size, pixels).convert("RGB")
     if len(figure.axes) > _FULL_COLOUR_PANELS:
         image = image.quantize(method=Image.Quantize.FASTOCTREE)
-    image.save(content := io.BytesIO(), "png")
+    image.save(content := io.BytesIO(), "png", compress_level=3)
     return content.getvalue()
 
 

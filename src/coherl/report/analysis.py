@@ -2,20 +2,27 @@
 
 import itertools
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from coherl import games as atari
-from coherl.errors import require
-from coherl.report import stats
+from coherl.errors import require, suggest
+from coherl.report import scores, stats, tidy
 from coherl.report.groups import Group
-from coherl.report.run import PROBED, UNKNOWN_GAME, LoggedRun
+from coherl.report.run import MEASURES, PROBED, LoggedRun
+from coherl.report.scores import Scale
 from coherl.report.stats import Estimate
+from coherl.runs import logged
 
 METRICS = ("return", "score", *PROBED)
-CORRELATED = ("d_eff_fraction", "d_eff_ridge_fraction", "rank")
-_ALL_PAIRS_UP_TO = 5  # groups; more are each compared with one reference
+HELD_OUT = "heldout_td_loss"  # stands in for the return where no run has one
+# Unless others are asked for. The values of users' parts and measures follow them.
+PLOTTED = (
+    "td_loss", "mean_q", "srank", "dormant_fraction", HELD_OUT, "seen_td_loss", "heldout_gap", "fit_approximation",
+    "fit_estimation", "eval_overestimation",
+)  # fmt: skip
+ALL_PAIRS_UP_TO = 5  # groups; more are each compared with their baseline
 MAX_PLOTTED = 30  # panels in the figure of logged values
 
 
@@ -27,16 +34,18 @@ class Aggregate:
 
 @dataclass(frozen=True)
 class Correlation:
-    """Of final return with one measure of dimension. The arrays hold a value for each run that has both."""
+    """Of two final values. The arrays hold a value for each run that has both."""
 
-    dimensions: np.ndarray
-    returns: np.ndarray
-    scores: np.ndarray
+    x: np.ndarray
+    y: np.ndarray
+    pooled_y: (
+        np.ndarray
+    )  # the score if y is the return, since games have their own units; or else y
     games: np.ndarray
     groups: np.ndarray  # indices into Analysis.groups
     within_games: Estimate
     by_game: dict[str, Estimate]
-    pooled: float  # of the score, over all games at once
+    pooled: float  # of x and pooled_y, over all games at once
 
 
 @dataclass(frozen=True)
@@ -44,17 +53,18 @@ class Analysis:
     groups: list[Group]
     games: list[str]
     window: range  # the iterations whose mean is a run's final value
-    anchors: dict[str, tuple[float, float]]  # by game, the returns that score 0 and 1
-    reference: Group | None  # whose peak scores 1; None where the human tester does
+    scale: Scale
+    outcome: str  # what runs are judged by: "return" or HELD_OUT
     run_curves: dict[str, dict[Group, np.ndarray]]  # by metric, [runs, iterations]
     # By metric, a value per run; NaN if the run lacks it.
     finals: dict[str, dict[Group, np.ndarray]]
     curves: dict[str, dict[Group, Aggregate]]  # by metric, the IQM at each iteration
     final_iqms: dict[str, dict[Group, Aggregate]]
+    game_means: dict[str, dict[Group, Estimate]]  # by game, of the final outcome
     thresholds: np.ndarray
     profiles: dict[Group, Aggregate]
     improvements: dict[tuple[Group, Group], Aggregate]  # of the first group over the second
-    correlations: dict[str, Correlation]
+    correlations: dict[tuple[str, str], Correlation]  # by the names of x and y
     plotted: list[str]  # the logged values that have a panel each
     unplotted: list[str]  # those for which there was no room
 
@@ -69,25 +79,39 @@ class Analysis:
     @property
     def performance(self) -> str:
         """The metric that stands for performance: returns of different games cannot be pooled as they are."""
-        return "return" if len(self.games) == 1 else "score"
+        return "score" if self.outcome == "return" and len(self.games) > 1 else self.outcome
 
 
 def with_values(tables: dict[Group, np.ndarray]) -> dict[Group, np.ndarray]:
     return {group: table for group, table in tables.items() if np.isfinite(table).any()}
 
 
-def analyse(groups: list[Group], iteration: int | None = None, last: int = 1) -> Analysis:
+def analyse(
+    groups: list[Group],
+    iteration: int | None = None,
+    last: int = 1,
+    *,
+    baseline: str | None = None,
+    to_plot: Sequence[str] | None = None,
+    to_correlate: Sequence[tuple[str, str]] = (),
+) -> Analysis:
+    """The arguments are the flags of `coherl report`."""
     games = sorted({run.game for group in groups for run in group.runs})
     window = _window(groups, iteration, last)
-    anchors, reference = _scale(groups, [game for game in games if game != UNKNOWN_GAME])
-    logged = list(dict.fromkeys(name for g in groups for run in g.runs for name in run.plotted))
-    metrics = dict.fromkeys([*METRICS, *logged[:MAX_PLOTTED]])
-    tables = {metric: {g: g.curves(metric) for g in groups} for metric in metrics}
-    for group in groups:
-        zero, one = np.array([anchors.get(game, (np.nan, np.nan)) for game in group.games]).T
-        tables["score"][group] = ((tables["return"][group].T - zero) / (one - zero)).T
+    scale = scores.scale(groups, baseline)
+    rows = tidy.table(groups, scale)
+    has_curve = {"iteration", *(name for g in groups for run in g.runs for name in run.curves)}
+    has_curve |= {name for name in ("return", "score") if rows[name].notna().any()}
+    named = [name for pair in to_correlate for name in pair]
+    for name in (*(to_plot or ()), *named):
+        hint = suggest(name, has_curve) or " The names are those in a run's metrics.jsonl."
+        require(name in has_curve, f"No run has logged a number named {name}.{hint}")
+    outcome = HELD_OUT if HELD_OUT in has_curve and "return" not in has_curve else "return"
+    shown = _to_plot(to_plot, has_curve)
+    metrics = dict.fromkeys([*METRICS, outcome, *shown[:MAX_PLOTTED], *named])
+    tables = {metric: tidy.curves(rows, groups, metric) for metric in metrics}
     finals = {metric: {g: _final(tables[metric][g], window) for g in groups} for metric in metrics}
-    pooled = [metric for metric in metrics if metric != "return" or len(games) == 1]
+    pooled = [m for m in metrics if m != "return" or len(games) == 1 or m in shown]
 
     scored = _comparable(finals["score"])
     everyone = np.concatenate([values for values, _ in scored.values()] or [np.zeros(1)])
@@ -95,43 +119,39 @@ def analyse(groups: list[Group], iteration: int | None = None, last: int = 1) ->
     top = min(everyone.max(), max(np.quantile(everyone, 0.95), 2.0))
     margin = 0.05 * (top - min(everyone.min(), 0)) or 0.05
     thresholds = np.linspace(max(min(everyone.min() - margin, 0), -1), max(top + margin, 0), 101)
-    correlations = {metric: _correlation(groups, finals, metric) for metric in CORRELATED}
+    pairs = dict.fromkeys([*((measure, outcome) for measure in MEASURES), *to_correlate])
+    correlations = {pair: _correlation(groups, finals, *pair) for pair in pairs}
+    for x, y in to_correlate:
+        lack = f"No run has both {x} and {y} at iteration {window[-1]}."
+        require(len(correlations[x, y].games), f"{lack} Change --correlate or --iteration.")
+    # Higher is better.
+    merits = {g: x if outcome == "return" else -x for g, x in finals[outcome].items()}
     return Analysis(
         groups,
         games,
         window,
-        anchors,
-        reference,
+        scale,
+        outcome,
         tables,
         finals,
         curves={metric: _iqms(tables[metric]) for metric in pooled},
         final_iqms={metric: _iqms(finals[metric]) for metric in pooled},
+        game_means={game: _means(finals[outcome], game) for game in games},
         thresholds=thresholds,
         profiles={
             g: Aggregate(set(on), stats.profile(x, on, thresholds)) for g, (x, on) in scored.items()
         },
-        improvements=_improvements(finals["return"]),
+        improvements=_improvements(merits, scale.baselines, is_named=bool(baseline)),
         correlations={name: each for name, each in correlations.items() if len(each.games)},
-        plotted=logged[:MAX_PLOTTED],
-        unplotted=logged[MAX_PLOTTED:],
+        plotted=shown[:MAX_PLOTTED],
+        unplotted=shown[MAX_PLOTTED:],
     )
 
 
-def _scale(
-    groups: list[Group], games: list[str]
-) -> tuple[dict[str, tuple[float, float]], Group | None]:
-    """Human scores if any game has them, since one aggregate must not mix scales. Or else a reference group's."""
-    anchors = {game: human for game in games if (human := atari.random_and_human(game))}
-    if anchors or len(games) < 2:
-        return anchors, None
-    # By its settings and games alone: how well a group did must not decide whether it is the reference.
-    reference = max(groups, key=lambda group: (group.alpha == 0, len(set(group.games))))
-    returns = np.ma.masked_invalid(reference.curves("return"))
-    for game in [game for game in games if game in reference.games]:
-        mean = returns[reference.games == game].mean(axis=0).compressed()
-        if (mean > 0).any():  # its peak, since its end may have collapsed, and be no unit
-            anchors[game] = 0.0, float(mean.max())
-    return anchors, reference
+def _to_plot(wanted: Sequence[str] | None, names: set[str]) -> list[str]:
+    if wanted is None:
+        wanted = (*PLOTTED, *sorted(filter(logged.is_of_a_part, names)))
+    return [name for name in dict.fromkeys(wanted) if name in names and name != "iteration"]
 
 
 def _window(groups: list[Group], iteration: int | None, last: int) -> range:
@@ -172,16 +192,28 @@ def _iqms(tables: dict[Group, np.ndarray]) -> dict[Group, Aggregate]:
     return found
 
 
-def _improvements(returns: dict[Group, np.ndarray]) -> dict[tuple[Group, Group], Aggregate]:
+def _means(finals: dict[Group, np.ndarray], game: str) -> dict[Group, Estimate]:
+    runs = {group: x[(group.games == game) & np.isfinite(x)] for group, x in finals.items()}
+    return {group: stats.mean(x) for group, x in runs.items() if len(x)}
+
+
+def _improvements(
+    returns: dict[Group, np.ndarray], baselines: list[Group], *, is_named: bool
+) -> dict[tuple[Group, Group], Aggregate]:
     """Only the order of returns within a game counts, so games without human scores take part."""
     groups = list(with_values(returns))
-    pairs = [(x, y) for y, x in itertools.combinations(groups, 2)]
-    if len(groups) > _ALL_PAIRS_UP_TO:
-        pairs = [
-            (x, next((y for y in groups if y.is_baseline_of(x)), groups[0])) for x in groups[1:]
-        ]
+    # The baseline of all, if there is one.
+    common = [group for group in baselines if len(baselines) == 1 and group in groups]
+    if is_named:
+        pairs = [(x, y) for y in common for x in groups]
+    elif len(groups) > ALL_PAIRS_UP_TO:
+        own = {x: [y for y in groups if y.is_baseline_of(x)] for x in groups}
+        pairs = [(x, y) for x in groups for y in own[x][:1] or common]
+    else:
+        in_order = sorted(groups, key=lambda group: group not in common)
+        pairs = [(x, y) for y, x in itertools.combinations(in_order, 2)]
     found = {}
-    for x, y in pairs:
+    for x, y in [(x, y) for x, y in pairs if x is not y]:
         ours, theirs = _comparable({x: returns[x], y: returns[y]}).values()
         if (games := set(ours[1])) == set(theirs[1]):
             found[x, y] = Aggregate(games, stats.improvement(*ours, *theirs))
@@ -189,17 +221,14 @@ def _improvements(returns: dict[Group, np.ndarray]) -> dict[tuple[Group, Group],
 
 
 def _correlation(
-    groups: list[Group], finals: dict[str, dict[Group, np.ndarray]], metric: str
+    groups: list[Group], finals: dict[str, dict[Group, np.ndarray]], x_name: str, y_name: str
 ) -> Correlation:
-    values = np.array(
-        [np.concatenate(list(finals[m].values())) for m in (metric, "return", "score")]
-    )
+    names = x_name, y_name, "score" if y_name == "return" else y_name
+    values = np.array([np.concatenate(list(finals[name].values())) for name in names])
     both = np.isfinite(values[:2]).all(axis=0)
-    dimensions, returns, scores = values[:, both]
+    x, y, pooled_y = values[:, both]
     games = np.concatenate([group.games for group in groups])[both]
     indices = np.repeat(np.arange(len(groups)), [len(group.runs) for group in groups])[both]
-    # A saturated d_eff / N is 1 give or take rounding, which must tie and not be ranked.
-    dimensions = dimensions.round(8)
-    within, by_game = stats.correlation_within_games(dimensions, returns, games, indices)
-    pooled = float(stats.spearman(dimensions[np.isfinite(scores)], scores[np.isfinite(scores)]))
-    return Correlation(dimensions, returns, scores, games, indices, within, by_game, pooled)
+    within, by_game = stats.correlation_within_games(x, y, games, indices)
+    pooled = float(stats.spearman(x[np.isfinite(pooled_y)], pooled_y[np.isfinite(pooled_y)]))
+    return Correlation(x, y, pooled_y, games, indices, within, by_game, pooled)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from coherl.errors import listed
-from coherl.report.analysis import Analysis
+from coherl.report.analysis import ALL_PAIRS_UP_TO, HELD_OUT, Analysis
 from coherl.report.finding import Found
 from coherl.report.run import RETURNS, UNKNOWN_GAME, LoggedRun
 
@@ -39,7 +39,7 @@ def demonstration(analysis: Analysis) -> str | None:
 
 def all_of(analysis: Analysis, found: Found) -> list[str]:
     notes = [f"Not read: {problem}" for problem in found.unreadable]
-    for check in (_returns, _lengths, _seeds, _games, _training, _probes):
+    for check in (_returns, _baseline, _lengths, _seeds, _games, _training, _probes):
         notes += check(analysis)
     if analysis.unplotted:
         notes.append(f"Logged but not shown: {listed(analysis.unplotted)}. --plot chooses them.")
@@ -52,6 +52,10 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def baseline(analysis: Analysis) -> str:
+    return listed((f"“{group.label}”" for group in analysis.scale.baselines), " and ", most=3)
+
+
 def _with_several(keys: Iterable[tuple[str, ...]]) -> list[str]:
     """Of keys (game, ..., value), the games where keys that are otherwise equal have several values."""
     counts = Counter(key[:-1] for key in set(keys))
@@ -59,6 +63,12 @@ def _with_several(keys: Iterable[tuple[str, ...]]) -> list[str]:
 
 
 def _returns(analysis: Analysis) -> Iterator[str]:
+    if analysis.outcome == HELD_OUT:
+        yield (
+            "No run has a return, so runs are compared by their held-out TD loss. Each has its own targets, so a "
+            "lower loss need not mean a better policy, and losses of different kinds are not comparable."
+        )
+        return
     kinds = {group.returns for group in analysis.groups}
     if len(kinds) > 1:
         yield "Training and evaluation returns stand side by side, and only the first include exploration."
@@ -68,6 +78,12 @@ def _returns(analysis: Analysis) -> Iterator[str]:
         runs = [run for group in analysis.groups if group.returns == kind for run in group.runs]
         if lacking := [run.name for run in runs if run.iterations and kind not in run.curves]:
             yield f"No {RETURNS[kind]} was logged by {counted(len(lacking), 'run')}: {listed(lacking)}."
+
+
+def _baseline(analysis: Analysis) -> Iterator[str]:
+    is_used = analysis.scale.is_relative or len(analysis.groups) > ALL_PAIRS_UP_TO
+    if is_used and len(analysis.scale.baselines) > 1:
+        yield f"{baseline(analysis)} could each be the baseline, so none is singled out. --baseline names one."
 
 
 def _lengths(analysis: Analysis) -> Iterator[str]:
@@ -106,11 +122,12 @@ def _seeds(analysis: Analysis) -> Iterator[str]:
 def _games(analysis: Analysis) -> Iterator[str]:
     if any(run.family and run.game == UNKNOWN_GAME for run in analysis.runs):
         yield "Dopamine's logs do not record their game. Put it in their folder's name, or give it in --games."
-    scored = set(analysis.anchors)
-    if unscored := sorted(set(analysis.games) - scored - {UNKNOWN_GAME}):
+    scored = set(analysis.scale.anchors)
+    unscored = sorted(set(analysis.games) - scored - {UNKNOWN_GAME})
+    if unscored and analysis.outcome == "return":
         cause = "No human score is known for"
-        if analysis.reference:
-            cause = f"“{analysis.reference.label}” has no mean return above 0 in"
+        if analysis.scale.is_relative:
+            cause = f"{baseline(analysis)} has no mean return above 0 in"
         yield f"{cause} {listed(unscored, most=10)}. Such games have no score, and count everywhere else."
     lost: set[str] = set()
     differ = False

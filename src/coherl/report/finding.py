@@ -26,7 +26,6 @@ def find(
     paths: list[Path],
     only_games: list[str] | None = None,
     baselines: list[str] | None = None,
-    to_plot: list[str] | None = None,
 ) -> Found:
     """Reads every run at or under `paths`. One that is damaged is named, and does not stop the rest."""
     for path in paths:
@@ -48,7 +47,7 @@ def find(
     with progress.track("Reading", len(folders) + len(logs), "runs") as advance:
         for folder in folders:
             with noting_faults():
-                runs.append(run.read(folder, names[Path(os.path.abspath(folder.path))], to_plot))
+                runs.append(run.read(folder, names[Path(os.path.abspath(folder.path))]))
             advance(1)
         runs = _with_short_paths(runs)
         for files, base in zip(logs, bases, strict=True):
@@ -82,10 +81,6 @@ def find(
     if not runs:
         empty = f"There are no runs in {', '.join(map(str, paths))}. Name a run's or a sweep's --base_dir."
         raise UserError(unreadable[0] if unreadable else empty)
-    logged = frozenset().union(*(r.logged_names for r in runs))
-    for name in to_plot or ():
-        hint = suggest(name, logged) or " --plot takes the names in a run's metrics.jsonl."
-        require(name in logged, f"No run has logged a number named {name}.{hint}")
     unreadable = [shortened(problem, paths) for problem in unreadable]
     return Found(runs, unreadable, sorted(known - shown - {r.game for r in runs}))
 

@@ -9,14 +9,14 @@ import math
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
 from coherl import games
-from coherl.errors import UserError
+from coherl.errors import UserError, listed, require
 from coherl.gin_text import presets
 from coherl.gin_text.presets import Preset
 from coherl.gin_text.syntax import Reference, from_text, references_in
@@ -42,6 +42,7 @@ class Group:
     preset: Preset | None = None  # the nearest
     label: str = ""
     series: str = ""  # the label without alpha, shared by the groups of one sweep over alpha
+    own_label: str = ""  # the report's own, if the user has named the group
     kind: str = "eval"  # of its returns, or "train"
 
     @property
@@ -57,11 +58,22 @@ class Group:
         return self.preset.departures(self.settings) if self.preset else {}
 
     @property
+    def age(self) -> int:
+        """Its agent's place among the presets, which begin with DQN."""
+        return presets.NAMES.index(self.preset.name) if self.preset else len(presets.NAMES)
+
+    @property
+    def added_parts(self) -> int:
+        """How many of its parts are not its preset's, as LayerNorm is not DQN's."""
+        own = self.settings.keys() - (self.preset.agreements(self.settings) if self.preset else ())
+        return len(references_in([from_text(self.settings[name]) for name in own]))
+
+    @property
     def returns(self) -> str:
         """The logged metric that is its return: a key of RETURNS."""
         return f"{self.kind}_return"
 
-    @property
+    @functools.cached_property
     def games(self) -> np.ndarray:
         return np.array([run.game for run in self.runs])
 
@@ -75,17 +87,13 @@ class Group:
         is_alike = at_its_alpha.items() <= other.settings.items()
         return self.alpha == 0 and bool(other.alpha) and self.returns == other.returns and is_alike
 
-    def curves(self, metric: str) -> np.ndarray:
-        """[runs, iterations] of a logged metric, or of "return"."""
-        table = np.full((len(self.runs), self.iterations), np.nan)
-        for row, run in zip(table, self.runs, strict=True):
-            curve = run.curves.get(self.returns if metric == "return" else metric, ())
-            row[: len(curve)] = curve
-        return table
 
-
-def form(runs: list[LoggedRun], returns: Literal["eval", "train"] | None = None) -> list[Group]:
-    """Our groups in the order of their settings, then Dopamine's."""
+def form(
+    runs: list[LoggedRun],
+    returns: Literal["eval", "train"] | None = None,
+    chosen: Sequence[tuple[str, str]] = (),
+) -> list[Group]:
+    """Our groups in the order of their settings, then Dopamine's. Or those `chosen`, as (label, name)."""
     ours = []
     for settings, pool in _pools([run for run in runs if not run.family]):
         # The presets that the runs recorded come first, so that a new preset never takes their label.
@@ -96,6 +104,9 @@ def form(runs: list[LoggedRun], returns: Literal["eval", "train"] | None = None)
     groups = _named(sorted(ours, key=_order), beside_dopamine=bool(theirs)) if ours else []
     for name in sorted(theirs):
         groups.append(Group(*without_repeats(theirs[name]), {}, label=name))
+    if chosen:
+        groups = _chosen(groups, chosen)
+        runs = [run for group in groups for run in group.runs]
 
     if returns and not any(f"{returns}_return" in run.curves for run in runs):
         raise UserError(f"No run has logged any {RETURNS[f'{returns}_return']}. Drop --returns.")
@@ -109,6 +120,38 @@ def form(runs: list[LoggedRun], returns: Literal["eval", "train"] | None = None)
     ]
 
 
+def labelled(groups: list[Group], label: str) -> Group:
+    """By the user's name for it, or else by the report's. Spaces and a closing [eval] or [train] do not count."""
+    for own in ([g.label for g in groups], [g.own_label for g in groups]):
+        for same in (str, _bare):
+            if same(label) and (same(label) in (texts := list(map(same, own)))):
+                return groups[texts.index(same(label))]
+    labels = listed((repr(group.label) for group in groups), most=40)
+    raise UserError(f"No group is labelled {label!r}. The groups are {labels}.")
+
+
+def _bare(label: str) -> str:
+    return re.sub(r"\s|\[(eval|train)\]$", "", label)
+
+
+def _chosen(groups: list[Group], chosen: Sequence[tuple[str, str]]) -> list[Group]:
+    found = [labelled(groups, label) for label, _ in chosen]
+    named = []
+    for group, (label, name) in zip(found, chosen, strict=True):
+        require(found.count(group) == 1, f"The group {group.label!r} is chosen twice.")
+        name = group.label if name == label else name
+        # `--group A B` may have been meant to choose both.
+        is_free = all(_bare(other.label) != _bare(name) for other in groups if other is not group)
+        require(
+            is_free or name == group.label,
+            f"{name!r} is another group's label. Choose each by itself.",
+        )
+        require(name.strip() and name.isprintable(), f"{name!r} cannot name a group.")
+        require(name not in [g.label for g in named], f"Two groups are named {name!r}.")
+        named.append(replace(group, label=name, own_label=group.label))
+    return named
+
+
 def _shared_kind(runs: list[LoggedRun]) -> str | None:
     scored = [run.curves for run in runs if RETURNS.keys() & run.curves.keys()]
     return next((k for k in ("eval", "train") if all(f"{k}_return" in c for c in scored)), None)
@@ -117,16 +160,12 @@ def _shared_kind(runs: list[LoggedRun]) -> str | None:
 def _order(group: Group) -> tuple[object, ...]:
     """By agent, mode, penalty and the number of parts beyond its preset's, and then by the other settings."""
     settings = group.settings
-    agent = presets.NAMES.index(group.preset.name) if group.preset else len(presets.NAMES)
     regularizer = settings.get(_REGULARIZER, "")
     # No penalty comes first, and then the paper's.
     is_other = regularizer != "" and from_text(regularizer) != Reference("LogSumExp")
     penalty = (is_other, regularizer, _numbers_first(settings[ALPHA]))
-    # The plain agent comes before one with LayerNorm, say, since the first group may be the baseline.
-    own = settings.keys() - (group.preset.agreements(settings) if group.preset else set())
-    other_parts = len(references_in([from_text(settings[name]) for name in own]))
     rest = [(name, _numbers_first(text)) for name, text in settings.items()]
-    return agent, settings[MODE], penalty, other_parts, rest
+    return group.age, settings[MODE], penalty, group.added_parts, rest
 
 
 def _numbers_first(text: str) -> tuple[float, str]:
@@ -170,13 +209,15 @@ def _named(groups: list[Group], *, beside_dopamine: bool) -> list[Group]:
         short = name.rpartition(".")[2]
         is_clear = last_parts[short] == 1 and not name.startswith(("Probe.", "Evaluation.epsilon"))
         shown = short.replace("_", " ") if is_clear else name
-        return f"{shown} = {_in_words(text)}"
+        return f"{shown} unset" if _is_unset(text) else f"{shown} = {_in_words(text)}"
 
     named = []
     for group in groups:
         to_spell = (varied & group.settings.keys()) - told[group.preset]
         if group.settings.get(_REGULARIZER) not in scaled:
             to_spell.discard(_SCALE)
+        # A part that a group lacks goes without saying, unless its preset has it.
+        to_spell -= {n for n in to_spell if _is_unset(group.settings[n])} - group.departures.keys()
         first = [name for name in (MODE, _REGULARIZER, ALPHA) if name in to_spell]
         in_order = first + sorted(to_spell.difference(first))
         spelled = {name: words(name, group.settings[name]) for name in in_order}
@@ -196,20 +237,32 @@ def _named(groups: list[Group], *, beside_dopamine: bool) -> list[Group]:
     ]
 
 
+def _is_unset(text: str) -> bool:
+    return from_text(text) in (None, ())
+
+
 def _in_words(text: str) -> str:
     """
     >>> [_in_words(text) for text in ("0.0", "1e-05", "'huber'", "@Adam()", "(1.0, 2.0)")]
     ['0', '1e-05', 'huber', 'Adam', '(1.0, 2.0)']
+    >>> _in_words("((@mine.Predict(), 0.5), (@CQL(), 1.0))")
+    'mine.Predict * 0.5 + CQL * 1'
     """
     value = from_text(text)
-    if isinstance(value, Reference):
-        return value.name
+    if references_in(value):
+        return _parts_in_words(value, " + ")
     if isinstance(value, float):
         return text.removesuffix(".0")
     if isinstance(value, str) and value:
         # From the text, whose escapes keep a label on one line.
         return text.removeprefix("'").removesuffix("'")
     return text
+
+
+def _parts_in_words(value: Any, joint: str) -> str:
+    if isinstance(value, tuple | list):
+        return joint.join(_parts_in_words(item, " * ") for item in value)
+    return value.name if isinstance(value, Reference) else _in_words(repr(value))
 
 
 def _pools(runs: list[LoggedRun]) -> list[tuple[Bindings, Pool]]:

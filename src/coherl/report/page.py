@@ -12,10 +12,11 @@ from coherl import __version__
 from coherl.drawing import canvas, markup
 from coherl.drawing.markup import Html, details, number, table, tag
 from coherl.errors import listed, require
-from coherl.report import caveats, figures, stats, tables
-from coherl.report.analysis import CORRELATED, Analysis
+from coherl.report import caveats, figures, latex, stats, tables
+from coherl.report.analysis import Analysis
 from coherl.report.caveats import counted
 from coherl.report.groups import Group
+from coherl.report.run import MEASURES
 from coherl.support import files, progress
 from coherl.support.messages import log
 
@@ -35,22 +36,16 @@ _CAPTIONS = {
     "Other logged values": {"logged": f"--plot chooses others. Lines are {_POOLED}."},
     "Against alpha": {
         "alpha": f"Final values of groups that differ in alpha alone: {_POOLED}.",
-        "games_alpha": "Final return in each game: the mean over runs, with a bar from the lowest to the highest.",
+        "games_alpha": "Final values in each game: the mean over runs, with a bar from the lowest to the highest.",
     },
     "Profiles and probability of improvement": {
         "profiles": "Performance profiles of the final score, with 95% bands. A higher curve is better.",
-        "improvement": "The chance that a run of one group ends with a higher return than a run of the other, on a "
+        "improvement": "The chance that a run of one group ends better than a run of the other, on a "
         "game drawn from those that both have, with 95% intervals. It does not say by how much.",
     },
-    "Score against effective dimension": {
-        f"correlation_{metric}": "Each dot is one run's final values. Percentiles are spread slightly."
-        for metric in CORRELATED
-    },
-    "By game": {
-        f"games_{metric}": f"{figures.TITLES.get(metric, 'Return')}: each game's mean, with single runs lighter."
-        for metric in ("return", "d_eff_fraction", "rank")
-    },
 }
+_DOTS = "Each dot is one run's final values. Percentiles are within a game, and spread slightly."
+_PIXELS_PER_INCH = 150  # at most, so that a narrow figure is not blown up
 
 
 def folder_of(out: Path) -> Path:
@@ -65,23 +60,39 @@ def require_writable(out: Path) -> None:
     require(is_writable, f"{existing} is not a folder that can be written to. Change --out.")
 
 
-def write(analysis: Analysis, notes: list[str], out: Path) -> None:
+def write(
+    analysis: Analysis, notes: list[str], out: Path, width_inches: float = canvas.WIDTH_INCHES
+) -> None:
     """Makes everything before it writes anything, so that a failure leaves an earlier report whole."""
     folder, images = folder_of(out), {}
+    texts = tables.all_of(analysis) | {"final.tex": latex.final(analysis)}
     # A folder's name need not be UTF-8.
-    beside = {name: text.encode(errors="replace") for name, text in tables.all_of(analysis).items()}
-    with canvas.style(), progress.track("Drawing", len(figures.ALL), "figures") as advance:
-        for name, draw in figures.ALL.items():
-            if figure := draw(analysis):
+    beside = {name: text.encode(errors="replace") for name, text in texts.items()}
+    wanted = figures.all_of(analysis)
+    with (
+        canvas.report_style(width_inches),
+        progress.track("Drawing", len(wanted), "figures") as advance,
+    ):
+        for name, draw in wanted.items():
+            if figure := draw():
                 images[name], beside[f"{name}.pdf"] = canvas.saved(figure)
             advance(1)
-    text = render(analysis, notes, images, folder.name, beside)
+    text = render(analysis, notes, images, folder.name, beside, width_inches)
 
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in beside.items():
         files.write_atomic(folder / name, content)
-    _remove_outdated(out, [folder / f"{name}.pdf" for name in figures.ALL if name not in images])
+    _remove_outdated(
+        out, [path for path in sorted(folder.glob("*.pdf")) if _is_undrawn(path.stem, images)]
+    )
     files.write_atomic(out, text.encode(errors="replace"))
+
+
+def _is_undrawn(name: str, images: dict[str, bytes]) -> bool:
+    is_ours = name.startswith(("correlation_", "games_")) or any(
+        name in c for c in _CAPTIONS.values()
+    )
+    return is_ours and name not in images
 
 
 def _remove_outdated(out: Path, undrawn: list[Path]) -> None:
@@ -100,6 +111,7 @@ def render(
     images: dict[str, bytes],
     folder: str,
     files: Iterable[str],
+    width_inches: float,
 ) -> str:
     """`images` are PNGs by the name of their figure; `files` lie in `folder`, beside the page."""
 
@@ -108,20 +120,28 @@ def render(
 
     def figure(name: str, caption: str) -> Html:
         below = tag("figcaption", caption, " ", link(f"{name}.pdf"))
-        return tag("figure", markup.image(images[name], caption), below, id=name)
+        width = f"max-width:{round(width_inches * _PIXELS_PER_INCH)}px"
+        picture = tag("div", markup.image(images[name], caption), style=width)
+        return tag("figure", picture, below, id=name)
 
     sections = {
         heading: [figure(name, text) for name, text in captions.items() if name in images]
         for heading, captions in _CAPTIONS.items()
     }
     sections["Final values"][:0] = _final_values(analysis)
-    sections["Score against effective dimension"][:0] = _correlations(analysis)
+    dots = [figure(name, _DOTS) for name in images if name.startswith("correlation_")]
+    sections["Correlations"] = [*_correlations(analysis), *dots]
+    sections["By game"] = [
+        figure(name, "Each game's mean, with single runs lighter.")
+        for name in images
+        if name.startswith("games_") and name != "games_alpha"
+    ]
     sections["Runs and settings"] = [*_settings(analysis), _runs(analysis)]
     warnings = [markup.banner(text)] if (text := caveats.demonstration(analysis)) else []
     if notes:
         items = tag("ul", (tag("li", note) for note in notes))
         warnings.append(tag("aside", tag("b", "Read with care"), items, class_="caveats"))
-    links = Html(", ".join(link(name) for name in files if name.endswith(".csv")))
+    links = Html(", ".join(link(name) for name in files if not name.endswith(".pdf")))
     sources = (
         f"Made by coherl {__version__}. Effective dimension follows Le Lan et al. 2022, and the statistics Agarwal "
         f"et al. 2021, with {stats.RESAMPLES:,} resamples. Published curves are Dopamine's (Castro et al. 2018)."
@@ -143,9 +163,10 @@ def _summary(analysis: Analysis) -> str:
     text = f"{counted(len(analysis.runs), 'run')} in {counted(len(analysis.groups), 'group')}."
     if sizes:
         text += f" The probe measures the last hidden layer on N = {' or '.join(sizes)} states."
-    if analysis.reference:
-        text += f" In each game, a score of 1 is the peak of the mean return of “{analysis.reference.label}”."
-    elif analysis.anchors:
+    if analysis.scale.anchors and analysis.scale.is_relative:
+        peak = "peak" if len(analysis.scale.baselines) == 1 else "average peak"
+        text += f" In each game, a score of 1 is the {peak} of the mean return of {caveats.baseline(analysis)}."
+    elif analysis.scale.anchors:
         text += " A score of 0 is random play's return, and 1 the human tester's."
     return text
 
@@ -154,7 +175,7 @@ def _final_values(analysis: Analysis) -> Iterator[Html]:
     first, last = analysis.window[0], analysis.window[-1]
     when = f"At iteration {last}" if first == last else f"Means of iterations {first} to {last}"
     yield tag("p", f"{when}: {_POOLED}.")
-    wanted = ("return", "score", "d_eff_fraction", "d_eff_ridge_fraction", "leverage_p99", "rank")
+    wanted = (analysis.outcome, "score", *MEASURES, "leverage_p99")
     shown = {metric: iqms for metric in wanted if (iqms := analysis.final_iqms.get(metric))}
     rows = []
     for group in analysis.groups:
@@ -178,9 +199,10 @@ def _correlations(analysis: Analysis) -> Iterator[Html]:
     if len(analysis.games) > 1:
         rows[:0] = [
             ["Mean over games", *(_interval(each.within_games) for each in found)],
-            ["Scores pooled, which is confounded by game", *(number(c.pooled) for c in found)],
+            ["All games pooled, which is confounded by game", *(number(c.pooled) for c in found)],
         ]
-    header = ["Final return against", *(figures.TITLES[metric] for metric in analysis.correlations)]
+    titles = ((figures.title(analysis, name) for name in pair) for pair in analysis.correlations)
+    header = ["Final values", *(f"{y} against {x}" for x, y in titles)]
     yield details("Rank correlations", table(header, rows), is_open=len(rows) <= 12)
 
 
@@ -201,7 +223,7 @@ def _settings(analysis: Analysis) -> Iterator[Html]:
 
 
 def _runs(analysis: Analysis) -> Html:
-    metrics = ("return", "score", "d_eff_fraction", "rank")
+    metrics = (analysis.outcome, "score", *figures.HEADLINE)
     rows = []
     for group in analysis.groups:
         for row, run in enumerate(group.runs):

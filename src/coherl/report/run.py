@@ -1,7 +1,8 @@
 """What the report knows about one run, whoever trained it."""
 
+import functools
+import itertools
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,22 +11,22 @@ import numpy as np
 from coherl.dimension import RANK_CUTOFF
 from coherl.errors import UserError, require
 from coherl.gin_text.syntax import from_text
-from coherl.runs import identity, logged
+from coherl.runs import identity
 from coherl.runs.folder import RunFolder
 
 MAX_ITERATIONS = 100_000
 UNKNOWN_GAME = "unknown game"
 RETURNS = {"eval_return": "evaluation return", "train_return": "training return"}
-PROBED = (
-    "d_eff_fraction",
-    "rank",
+# The probe's measures that are set against the return. The report leads with the first, and shows the second beside it.
+MEASURES = ("d_eff_fraction", "rank", "d_eff_ridge_fraction")
+_DIAGNOSTICS = (
     "d_eff_ridge_fraction",
     "leverage_p50",
     "leverage_p90",
     "leverage_p99",
     "rare_units",
 )
-PLOTTED = ("td_loss", "mean_q", "srank", "dormant_fraction")  # unless others are asked for
+PROBED = tuple(dict.fromkeys([*MEASURES, "d_eff_fraction", "rank", *_DIAGNOSTICS]))
 _PER_STATE = ("d_eff", "d_eff_ridge")  # shown as fractions of the number of states
 
 
@@ -43,6 +44,7 @@ class LoggedRun:
     iteration_length: int | None = None  # agent steps or, offline, updates
     planned_iterations: int | None = None
     settings: dict[str, str] = field(default_factory=dict)  # gin name: gin text
+    recorded: dict[str, str] = field(default_factory=dict)  # the same, with whole paths
     preset: str | None = None
     family: str | None = None  # for Dopamine's runs, which record no settings: their group's name
     published_as: str = ""  # the agent's name in Dopamine's published curves
@@ -58,10 +60,9 @@ class LoggedRun:
     changes: tuple[str, ...] = ()  # of its code or its evaluation, made when it was resumed
     # Where RL Unplugged's rewards stood: one of `data.formats.source.Rewards`. None for other data.
     rewards: str | None = None
-    logged_names: frozenset[str] = frozenset()  # of all its numbers, with or without a curve here
-    plotted: tuple[str, ...] = ()  # those of its curves that get a panel of their own
+    logged_names: tuple[str, ...] = ()  # of its numbers, even those that are always null
 
-    @property
+    @functools.cached_property
     def iterations(self) -> int:
         return max(map(len, self.curves.values()), default=0)
 
@@ -101,26 +102,21 @@ def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dic
     are_valid = all(type(each) is int and 0 <= each < MAX_ITERATIONS for each in lines)
     require(are_valid, f"its iterations are not whole numbers below {MAX_ITERATIONS:,}")
     table = np.full((len(metrics), max(lines, default=-1) + 1), np.nan)
-    for curve, metric in zip(table, metrics, strict=True):
-        curve[list(lines)] = np.array([line.get(metric) for line in lines.values()], float)
+    rows = [list(map(line.get, metrics)) for line in lines.values()]
+    table[:, list(lines)] = np.array(rows, float).reshape(len(lines), len(metrics)).T
     table[np.isinf(table)] = np.nan
-    return {name: row for name, row in zip(metrics, table, strict=True) if np.isfinite(row).any()}
+    has_values = np.isfinite(table).any(axis=1)
+    return dict(itertools.compress(zip(metrics, table, strict=True), has_values))
 
 
-def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> LoggedRun:
-    """Without `to_plot`, it takes `PLOTTED` and whatever the run's own parts have logged."""
+def read(folder: RunFolder, name: str) -> LoggedRun:
     record, lines = folder.record(), folder.metrics()
     try:
         settings = identity.for_pooling(record)
         # The curve of "iteration" tells how far a run without returns or probes has come.
-        probed = [name for name in PROBED if not name.endswith("_fraction")]
-        latest = {key: x for line in lines for key, x in line.items() if x is not None}
-        names = frozenset(key for key, x in latest.items() if isinstance(x, int | float))
-        if to_plot is None:
-            to_plot = (*PLOTTED, *sorted(filter(logged.is_of_a_part, names)))
-        plotted = tuple(name for name in to_plot if name in names - {"iteration"})
-        wanted = ("iteration", *RETURNS, *_PER_STATE, *probed, *plotted)
-        curves = as_curves({line["iteration"]: line for line in lines}, wanted)
+        keys = dict.fromkeys(itertools.chain(*lines))
+        names = tuple(key for key in keys if key in (*RETURNS, *PROBED) or _is_number(lines, key))
+        curves = as_curves({line["iteration"]: line for line in lines}, names)
         # Fewer states than were asked for are probed if the data has no more.
         states = max((line.get("states") or 0 for line in lines), default=0)
         states = states or _number(settings, "Probe.states")
@@ -140,6 +136,7 @@ def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> 
             iteration_length=int(_number(settings, length)),
             planned_iterations=int(_number(settings, "Run.iterations")),
             settings=settings,
+            recorded=record["settings"],
             preset=str(record.get("preset")),
             code=identity.code_for_pooling(record) if record.get("code") else {},
             parent_seeds=tuple(each["settings"]["Run.seed"] for each in ancestors),
@@ -157,10 +154,14 @@ def read(folder: RunFolder, name: str, to_plot: Sequence[str] | None = None) -> 
             changes=tuple(identity.changes_in_mid_run(record)),
             rewards=data.get("rewards"),
             logged_names=names,
-            plotted=plotted,
         )
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise UserError(f"{folder.path} has a damaged record or metrics ({error!r}).") from error
+
+
+def _is_number(lines: list[dict[str, Any]], key: str) -> bool:
+    latest = next((line[key] for line in reversed(lines) if line.get(key) is not None), 0)
+    return isinstance(latest, int | float)
 
 
 def _datasets(

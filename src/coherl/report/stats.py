@@ -9,7 +9,8 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import rankdata
+import pandas as pd
+from numpy.typing import ArrayLike
 
 RESAMPLES = 2000
 MIN_CORRELATED_RUNS = 3  # two points always correlate perfectly
@@ -48,6 +49,11 @@ def iqm(values: np.ndarray, games: np.ndarray) -> Estimate:
     return Estimate(*result)
 
 
+def mean(values: np.ndarray) -> Estimate:
+    """Of one game's runs [R]."""
+    return _estimate(*(values @ weights for weights in _weights(np.zeros(len(values)))))
+
+
 def profile(scores: np.ndarray, games: np.ndarray, thresholds: np.ndarray) -> Estimate:
     """The share of runs [R] that score above each of `thresholds` [K]."""
     above = (scores > thresholds[:, None]).astype(float)
@@ -70,6 +76,17 @@ def improvement(x: np.ndarray, x_games: np.ndarray, y: np.ndarray, y_games: np.n
     )
 
 
+def ranks(values: np.ndarray) -> np.ndarray:
+    """From 1, along the first axis. Values that agree to eight digits tie, as a saturated d_eff / N must.
+
+    >>> ranks(np.array([1.0, 1 - 1e-13, 2e-12, 1e-12])).tolist()
+    [3.5, 3.5, 2.0, 1.0]
+    """
+    mantissa, exponent = np.frexp(values)
+    rounded = np.ldexp(mantissa.round(8), exponent)
+    return pd.DataFrame(rounded).rank().to_numpy().reshape(values.shape)
+
+
 def spearman(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Rank correlation along the first axis; NaN if there are too few values or one side is constant.
 
@@ -78,18 +95,23 @@ def spearman(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """
     if len(x) < MIN_CORRELATED_RUNS:
         return np.full(x.shape[1:], np.nan)
-    a, b = (rankdata(side, axis=0) - (len(side) + 1) / 2 for side in (x, y))
+    a, b = (ranks(side) - (len(side) + 1) / 2 for side in (x, y))
     with np.errstate(invalid="ignore"):
         return (a * b).sum(axis=0) / np.sqrt((a * a).sum(axis=0) * (b * b).sum(axis=0))
 
 
 def correlation_within_games(
-    x: np.ndarray, y: np.ndarray, games: np.ndarray, groups: np.ndarray
+    x: ArrayLike, y: ArrayLike, games: ArrayLike, groups: ArrayLike
 ) -> tuple[Estimate, dict[str, Estimate]]:
     """The mean over games of the rank correlation among each game's runs [R], and each game's own.
 
     The bootstrap redraws runs within each game and group, since the groups were chosen, not drawn.
+    Runs that lack x, y or a group are left out. The arguments may be columns of `coherl.results`, with one row a run.
     """
+    x, y, groups = np.asarray(x, float), np.asarray(y, float), pd.factorize(np.asarray(groups))[0]
+    games = pd.Series(np.asarray(games, object)).fillna("").to_numpy(str)
+    known = np.isfinite(x) & np.isfinite(y) & (groups >= 0)
+    x, y, games, groups = x[known], y[known], games[known], groups[known]
     rng = np.random.default_rng(0)
     by_game, redrawn = {}, []
     for game in np.unique(games).tolist():
@@ -106,10 +128,10 @@ def correlation_within_games(
         by_game[game] = _estimate(rho, replicates[np.isfinite(replicates)])
     if not redrawn:
         return _estimate(np.full(1, np.nan), np.empty(0)), by_game
-    mean = np.nanmean([rho.value for rho in by_game.values()], keepdims=True)
+    overall = np.nanmean([rho.value for rho in by_game.values()], keepdims=True)
     if not all(map(len, redrawn)):
-        return _estimate(mean, np.empty(0)), by_game
-    return _estimate(mean, np.ma.masked_invalid(redrawn).mean(axis=0).compressed()), by_game
+        return _estimate(overall, np.empty(0)), by_game
+    return _estimate(overall, np.ma.masked_invalid(redrawn).mean(axis=0).compressed()), by_game
 
 
 def _estimate(value: np.ndarray, redrawn: np.ndarray) -> Estimate:

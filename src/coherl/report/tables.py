@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from coherl.report.analysis import METRICS, Analysis
+from coherl.report.analysis import Analysis
 
 Row = tuple[object, ...]
 _BOUNDS = ("low", "high")
@@ -15,8 +15,9 @@ _BOUNDS = ("low", "high")
 
 def all_of(analysis: Analysis) -> dict[str, str]:
     """Each file's name and text. A table without rows still has its header."""
-    tables = (_runs, _curves, _iqm, _final, _profiles, _improvement, _correlation, _normalization)
-    return {f"{table.__name__.lstrip('_')}.csv": _text(table(analysis)) for table in tables}
+    tables = (_runs, _iqm, _final, _games, _profiles, _improvement, _correlation, _normalization)
+    texts = {f"{table.__name__.lstrip('_')}.csv": _text(table(analysis)) for table in tables}
+    return texts | {"curves.csv": "".join(_curves(analysis))}
 
 
 def _text(rows: Iterable[Row]) -> str:
@@ -39,26 +40,32 @@ def _cell(value: object) -> object:
 
 
 def _runs(analysis: Analysis) -> Iterator[Row]:
+    finals = [metric for metric in analysis.finals if metric != "iteration"]
     yield (
         "run", "group", "game", "seed", "alpha", "status", "iterations", "planned_iterations", "data_fingerprint",
-        "probe_fingerprint", "probe_states", "returns", "final_iteration", *METRICS,
+        "probe_fingerprint", "probe_states", "returns", "final_iteration", *finals,
     )  # fmt: skip
     for group in analysis.groups:
         for row, run in enumerate(group.runs):
             yield (
                 run.name, group.label, run.game, run.seed, group.alpha, run.status, run.iterations,
                 run.planned_iterations, run.data, run.probe_data, run.probe_states, group.kind, analysis.window[-1],
-                *(analysis.finals[metric][group][row] for metric in METRICS),
+                *(analysis.finals[metric][group][row] for metric in finals),
             )  # fmt: skip
 
 
-def _curves(analysis: Analysis) -> Iterator[Row]:
-    yield "run", "group", "game", "returns", "iteration", *analysis.run_curves
+def _curves(analysis: Analysis) -> Iterator[str]:
+    """As text, with one call to format each run: a large sweep has millions of these numbers."""
+    metrics = [metric for metric in analysis.run_curves if metric != "iteration"]
+    yield _text([("run", "group", "game", "returns", "iteration", *metrics)])
+    numbers = ",%.10g" * (1 + len(metrics)) + "\n"
     for group in analysis.groups:
-        table = np.stack([curves[group] for curves in analysis.run_curves.values()], axis=-1)
+        columns = [analysis.run_curves[metric][group] for metric in metrics]
+        table = np.stack(np.broadcast_arrays(np.arange(group.iterations), *columns), axis=-1)
         for run, lines in zip(group.runs, table, strict=True):
-            for iteration, values in enumerate(lines[: run.iterations].tolist()):
-                yield run.name, group.label, run.game, group.kind, iteration, *values
+            about = _text([(run.name, group.label, run.game, group.kind)]).removesuffix("\r\n")
+            text = (numbers * run.iterations) % tuple(lines[: run.iterations].ravel().tolist())
+            yield "".join(f"{about}{line}\r\n" for line in text.replace("nan", "").splitlines())
 
 
 def _iqm(analysis: Analysis) -> Iterator[Row]:
@@ -79,6 +86,13 @@ def _final(analysis: Analysis) -> Iterator[Row]:
             yield *about_group, metric, len(final.games), first, last, *final.estimate
 
 
+def _games(analysis: Analysis) -> Iterator[Row]:
+    yield "group", "game", "metric", "mean", *_BOUNDS
+    for game, means in analysis.game_means.items():
+        for group, mean in means.items():
+            yield group.label, game, analysis.outcome, *mean
+
+
 def _profiles(analysis: Analysis) -> Iterator[Row]:
     yield "group", "games", "threshold", "share_above", *_BOUNDS
     for group, profile in analysis.profiles.items():
@@ -93,16 +107,17 @@ def _improvement(analysis: Analysis) -> Iterator[Row]:
 
 
 def _correlation(analysis: Analysis) -> Iterator[Row]:
-    yield "metric", "scope", "game", "runs", "rho", *_BOUNDS
-    for metric, found in analysis.correlations.items():
-        yield metric, "within_games", None, len(found.games), *found.within_games
-        yield metric, "pooled", None, int(np.isfinite(found.scores).sum()), found.pooled, None, None
+    yield "metric", "scope", "game", "runs", "rho", *_BOUNDS, "against"
+    for (x, y), found in analysis.correlations.items():
+        yield x, "within_games", None, len(found.games), *found.within_games, y
+        yield x, "pooled", None, int(np.isfinite(found.pooled_y).sum()), found.pooled, None, None, y
         for game, rho in found.by_game.items():
-            yield metric, "game", game, int((found.games == game).sum()), *rho
+            yield x, "game", game, int((found.games == game).sum()), *rho, y
 
 
 def _normalization(analysis: Analysis) -> Iterator[Row]:
     yield "game", "reference", "return_at_0", "return_at_1"
-    reference = analysis.reference
-    for game, anchors in analysis.anchors.items():
-        yield game, reference.label if reference else "human", *anchors
+    scale = analysis.scale
+    reference = "; ".join(g.label for g in scale.baselines) if scale.is_relative else "human"
+    for game, anchors in scale.anchors.items():
+        yield game, reference, *anchors

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import orjson
+
 from coherl import upgrade
 from coherl.errors import UserError, require
 from coherl.runs import identity
@@ -76,7 +78,8 @@ class RunFolder:
             for number, text in enumerate(self.metrics_path.read_bytes().splitlines(), 1):
                 if not text.strip():
                     continue
-                line = json.loads(text)
+                # orjson is several times faster, but refuses Python's NaN and Infinity.
+                line = (json if b"NaN" in text or b"Inf" in text else orjson).loads(text)
                 if not isinstance(line, dict) or type(line.get("iteration")) is not int:
                     raise ValueError(f"line {number} names no iteration")
                 if by_iteration.setdefault(line["iteration"], line) != line:
