@@ -1,6 +1,10 @@
 """Any value in metrics.jsonl can be plotted."""
 
+import itertools
+
 import pytest
+
+from coherl import results
 
 
 def titles(made):
@@ -46,3 +50,39 @@ def test_values_beyond_the_figures_room_are_named(make_run, report):
     made = report()
     assert "Logged but not shown: unit30, unit31." in made.text
     assert "unit29" in made.table("curves")[0]
+
+
+def test_any_two_values_are_correlated_within_games(make_run, report):
+    # Within a game they go against each other, and across games with each other.
+    for (level, game), seed in itertools.product(enumerate(["Pong", "Boxing"]), range(4)):
+        values = {"loss/A": (10 * level + seed) * 1e-12, "heldout_gap": 10 * level - seed}
+        make_run(f"{game}{seed}", game, seed=seed, **values)
+    name = "correlation_loss_a_heldout_gap"
+    made = report(
+        "--correlate", "loss/A", "heldout_gap", "--correlate", "rank", "score", only=[name]
+    )
+    within, pooled, *_ = made.table("correlation", metric="loss/A", against="heldout_gap")
+    assert (within["rho"], within["low"], within["high"]) == ("-1", "-1", "-1")
+    assert float(pooled["rho"]) > 0.5
+    assert "Held-out less seen TD loss against loss/A" in made.text
+    assert "rho = -1.00" in made.figures[name].axes[0].get_xlabel()
+    assert made.table("correlation", metric="rank", against="score")
+    assert (made.folder / f"{name}.pdf").exists()
+    assert not (report().folder / f"{name}.pdf").exists()
+
+
+def test_runs_without_an_environment_are_compared_on_their_held_out_loss(make_run, runs, report):
+    for alpha, seed in itertools.product((0, 0.5), (0, 1)):
+        loss = 4 - 4 * alpha + seed
+        values = {"eval_return": None, "heldout_td_loss": loss, "d_eff": loss, "fit_estimation": 1}
+        make_run(f"{alpha}{seed}", None, alpha=alpha, seed=seed, **values)
+    made = report(only=["overview", "logged", "improvement", "final"])
+    assert made.figures["overview"].axes[0].get_ylabel() == "Held-out TD loss"
+    assert titles(made) == ["Held-out TD loss", "Estimation error"]
+    assert [(r["group"], r["probability"]) for r in made.table("improvement")] == [
+        ("alpha = 0.5", "1")
+    ]
+    assert made.table("correlation", against="heldout_td_loss")[0]["rho"] == "1"
+    assert "IQM & 4.50" in (made.folder / "final.tex").read_text()
+    assert "No evaluation return" not in made.text
+    assert results(runs)["game"].isna().all()

@@ -368,6 +368,14 @@ def test_a_new_report_removes_its_stale_figures_and_nothing_else(sweep, report):
         ("runs --iteration 2", "The last is 1"),
         ("runs --last 3", "more than the 2 iterations"),
         ("runs --returns train", "No run has logged any training return"),
+        ("runs --correlate rank d_ef", "named d_ef. Did you mean d_eff?"),
+        ("runs --correlate rank early", "No run has both rank and early at iteration 1"),
+        ("runs --width_inches nan", "from 2.5 to 20"),
+        ("runs --baseline DQN", "No group is labelled 'DQN'. The groups are 'alpha = 0', "),
+        ("runs --group a b c", "at most one name"),
+        ("runs --group alpha=0 alpha=0.1", "is another group's label"),
+        ("runs --group alpha=0 A --group alpha=0.1 A", "Two groups are named 'A'"),
+        ("runs --group alpha=0 --group alpha=0", "chosen twice"),
         ("runs --out runs/a/run.json", "must name an HTML file"),
         ("runs --out runs/a/run.json/report.html", "run.json is not a folder"),
     ],
@@ -375,8 +383,8 @@ def test_a_new_report_removes_its_stale_figures_and_nothing_else(sweep, report):
 def test_mistakes_end_with_status_2_and_write_nothing(
     coherl, make_run, tmp_path, monkeypatch, arguments, message
 ):
-    make_run("a")
-    make_run("new", eval_return=[], planned=2)
+    make_run("a", early=[1, None])
+    make_run("new", alpha=0.1, eval_return=[], planned=2)
     (tmp_path / "empty").mkdir()
     monkeypatch.chdir(tmp_path)
     before = sorted(tmp_path.rglob("*"))

@@ -103,7 +103,9 @@ def panels(
             panel.xaxis.set_visible(False)
             continue
         if x_ticks:
-            panel.set_xticks(range(len(x_ticks)), x_ticks, rotation=90 if is_turned else 0)
+            step = math.ceil(0.85 * line * len(x_ticks) / inner)  # 1, unless they would touch
+            labels = ["" if at % step else label for at, label in enumerate(x_ticks)]
+            panel.set_xticks(range(len(labels)), labels, rotation=90 if is_turned else 0)
         else:
             _number_x(panel, inner, is_whole=x_label == "Iteration")
         panel.set_xlabel(x_labels[index])

@@ -1,5 +1,6 @@
 """Every number in the report. The figures, the page and the CSV files only show them."""
 
+import functools
 import itertools
 import statistics
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from coherl.errors import require, suggest
-from coherl.report import scores, stats, tidy
+from coherl.report import parallel, scores, stats, tidy
 from coherl.report.groups import Group
 from coherl.report.run import MEASURES, PROBED, LoggedRun
 from coherl.report.scores import Scale
@@ -124,6 +125,7 @@ def analyse(
     for x, y in to_correlate:
         lack = f"No run has both {x} and {y} at iteration {window[-1]}."
         require(len(correlations[x, y].games), f"{lack} Change --correlate or --iteration.")
+    num_runs = sum(len(group.runs) for group in groups)
     # Higher is better.
     merits = {g: x if outcome == "return" else -x for g, x in finals[outcome].items()}
     return Analysis(
@@ -134,8 +136,8 @@ def analyse(
         outcome,
         tables,
         finals,
-        curves={metric: _iqms(tables[metric]) for metric in pooled},
-        final_iqms={metric: _iqms(finals[metric]) for metric in pooled},
+        curves=_iqms({metric: tables[metric] for metric in pooled}, num_runs),
+        final_iqms=_iqms({metric: finals[metric] for metric in pooled}),
         game_means={game: _means(finals[outcome], game) for game in games},
         thresholds=thresholds,
         profiles={
@@ -182,13 +184,18 @@ def _comparable(tables: dict[Group, np.ndarray]) -> dict[Group, tuple[np.ndarray
     return {group: (tables[group][rows], games[group][rows]) for group, rows in present.items()}
 
 
-def _iqms(tables: dict[Group, np.ndarray]) -> dict[Group, Aggregate]:
-    """Of [runs, iterations], an estimate per iteration; of [runs], a single one."""
-    found = {}
-    for group, (values, games) in _comparable(tables).items():
-        parts = stats.iqm(values.reshape(len(values), -1), games)
-        estimate = Estimate(*(part.reshape(values.shape[1:]) for part in parts))
-        found[group] = Aggregate(set(games), estimate)
+def _iqms(
+    tables: dict[str, dict[Group, np.ndarray]], num_runs: int = 0
+) -> dict[str, dict[Group, Aggregate]]:
+    """By metric. Of [runs, iterations], an estimate per iteration; of [runs], a single one."""
+    cells = [(m, g, *rows) for m in tables for g, rows in _comparable(tables[m]).items()]
+    jobs = [functools.partial(stats.iqm, x.reshape(len(x), -1), games) for *_, x, games in cells]
+    found: dict[str, dict[Group, Aggregate]] = {metric: {} for metric in tables}
+    for parts, (metric, group, x, games) in zip(
+        parallel.results_of(jobs, num_runs), cells, strict=True
+    ):
+        estimate = Estimate(*(part.reshape(x.shape[1:]) for part in parts))
+        found[metric][group] = Aggregate(set(games), estimate)
     return found
 
 

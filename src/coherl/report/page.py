@@ -1,18 +1,20 @@
 """The report: one HTML page that runs and loads nothing, and beside it a folder of PDF figures and CSV tables."""
 
+import functools
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from coherl import __version__
 from coherl.drawing import canvas, markup
 from coherl.drawing.markup import Html, details, number, table, tag
 from coherl.errors import listed, require
-from coherl.report import caveats, figures, latex, stats, tables
+from coherl.report import caveats, figures, latex, parallel, stats, tables
 from coherl.report.analysis import Analysis
 from coherl.report.caveats import counted
 from coherl.report.groups import Group
@@ -68,16 +70,16 @@ def write(
     texts = tables.all_of(analysis) | {"final.tex": latex.final(analysis)}
     # A folder's name need not be UTF-8.
     beside = {name: text.encode(errors="replace") for name, text in texts.items()}
-    wanted = figures.all_of(analysis)
-    with (
-        canvas.report_style(width_inches),
-        progress.track("Drawing", len(wanted), "figures") as advance,
-    ):
-        for name, draw in wanted.items():
-            if figure := draw():
-                images[name], beside[f"{name}.pdf"] = canvas.saved(figure)
+    wanted = dict(reversed(figures.all_of(analysis).items()))  # the slowest first
+    jobs = [functools.partial(_saved, draw, width_inches) for draw in wanted.values()]
+    with progress.track("Drawing", len(jobs), "figures") as advance:
+        for saved, name in zip(parallel.results_of(jobs, len(analysis.runs)), wanted, strict=True):
+            if saved:
+                images[name], beside[f"{name}.pdf"] = saved
             advance(1)
-    text = render(analysis, notes, images, folder.name, beside, width_inches)
+    text = render(
+        analysis, notes, dict(reversed(images.items())), folder.name, beside, width_inches
+    )
 
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in beside.items():
@@ -86,6 +88,11 @@ def write(
         out, [path for path in sorted(folder.glob("*.pdf")) if _is_undrawn(path.stem, images)]
     )
     files.write_atomic(out, text.encode(errors="replace"))
+
+
+def _saved(draw: Callable[[], Figure | None], width_inches: float) -> tuple[bytes, bytes] | None:
+    with canvas.report_style(width_inches):
+        return canvas.saved(figure) if (figure := draw()) else None
 
 
 def _is_undrawn(name: str, images: dict[str, bytes]) -> bool:

@@ -102,8 +102,10 @@ def as_curves(lines: dict[int, dict[str, Any]], metrics: tuple[str, ...]) -> dic
     are_valid = all(type(each) is int and 0 <= each < MAX_ITERATIONS for each in lines)
     require(are_valid, f"its iterations are not whole numbers below {MAX_ITERATIONS:,}")
     table = np.full((len(metrics), max(lines, default=-1) + 1), np.nan)
-    rows = [list(map(line.get, metrics)) for line in lines.values()]
-    table[:, list(lines)] = np.array(rows, float).reshape(len(lines), len(metrics)).T
+    # Most lines hold just these, in this order, and are quicker to read whole.
+    rows = (x.values() if tuple(x) == metrics else map(x.get, metrics) for x in lines.values())
+    values = np.array(list(itertools.chain(*rows)), float)
+    table[:, list(lines)] = values.reshape(len(lines), len(metrics)).T
     table[np.isinf(table)] = np.nan
     has_values = np.isfinite(table).any(axis=1)
     return dict(itertools.compress(zip(metrics, table, strict=True), has_values))

@@ -176,4 +176,5 @@ def _middle_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
             row += previous
     np.clip(above, 0, 1 - 2 * cut, out=above)
     gaps = np.diff(values[order])[::-1].astype(weights.dtype)
-    return values[order[0]] + (gaps @ above) / (1 - 2 * cut)
+    # Not with @, whose threads would compete with the report's other workers.
+    return values[order[0]] + np.einsum("r,rb->b", gaps, above) / (1 - 2 * cut)

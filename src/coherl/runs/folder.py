@@ -78,8 +78,7 @@ class RunFolder:
             for number, text in enumerate(self.metrics_path.read_bytes().splitlines(), 1):
                 if not text.strip():
                     continue
-                # orjson is several times faster, but refuses Python's NaN and Infinity.
-                line = (json if b"NaN" in text or b"Inf" in text else orjson).loads(text)
+                line = _parsed(text)
                 if not isinstance(line, dict) or type(line.get("iteration")) is not int:
                     raise ValueError(f"line {number} names no iteration")
                 if by_iteration.setdefault(line["iteration"], line) != line:
@@ -110,6 +109,13 @@ class RunFolder:
         lines = [json.dumps(line, allow_nan=False) + "\n" for line in history]
         files.write_atomic(self.metrics_path, "".join(lines))
         _write_curves(self.path / "events.out.tfevents.coherl", history)
+
+
+def _parsed(text: bytes) -> Any:
+    try:
+        return orjson.loads(text)  # several times faster
+    except ValueError:
+        return json.loads(text)  # which also takes NaN and Infinity
 
 
 def _write_curves(path: Path, history: list[dict[str, Any]]) -> None:
