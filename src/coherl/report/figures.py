@@ -28,6 +28,8 @@ TITLES = {
 }  # fmt: skip
 HEADLINE = MEASURES[:2]  # beside the return or the score
 _MARKS = 5  # along a long curve
+# With more games than this, single runs get this many points. All of them would double the time to draw.
+_THINNED_ABOVE, _THINNED_TO = 20, 40
 
 
 def all_of(analysis: Analysis) -> dict[str, Callable[[], Figure | None]]:
@@ -238,7 +240,11 @@ def _single_runs(panel: Axes, analysis: Analysis, tables: dict[Group, np.ndarray
     for group, table in tables.items():
         # Published curves have no run labels, so a line through them might join different runs.
         if len(table) > 1 and not group.runs[0].published_as:
-            points += [np.column_stack([np.arange(len(y)), y])[np.isfinite(y)] for y in table]
+            for y in table:
+                x = np.flatnonzero(np.isfinite(y))
+                if len(analysis.games) > _THINNED_ABOVE and len(x) > _THINNED_TO:
+                    x = x[np.linspace(0, len(x) - 1, _THINNED_TO, dtype=int)]
+                points.append(np.column_stack([x, y[x]]))
             colours += [_pen(analysis, group)["color"]] * len(table)
     if points:
         panel.add_collection(LineCollection(points, colors=colours, alpha=0.2, linewidths=0.5))

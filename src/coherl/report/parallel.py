@@ -1,5 +1,6 @@
 """A large report's statistics and figures, on several cores. Both are mostly Python, so threads would not help."""
 
+import gc
 import multiprocessing
 import signal
 import sys
@@ -28,6 +29,7 @@ def results_of(jobs: Sequence[Callable[[], _Result]], num_runs: int) -> Iterator
 
 def _start(jobs: Sequence[Callable[[], Any]]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    gc.freeze()  # or each collection would visit, and so copy, all that was inherited
     _inherited.extend(jobs)
 
 

@@ -123,7 +123,7 @@ def correlation_within_games(
         if np.isfinite(rho[0]):
             if min(map(len, cells)) > 1:
                 rows = np.concatenate([rng.choice(cell, (len(cell), RESAMPLES)) for cell in cells])
-                replicates = spearman(x[rows], y[rows])
+                replicates = _redrawn_spearman(x, y, rows)
             redrawn.append(replicates)
         by_game[game] = _estimate(rho, replicates[np.isfinite(replicates)])
     if not redrawn:
@@ -132,6 +132,20 @@ def correlation_within_games(
     if not all(map(len, redrawn)):
         return _estimate(overall, np.empty(0)), by_game
     return _estimate(overall, np.ma.masked_invalid(redrawn).mean(axis=0).compressed()), by_game
+
+
+def _redrawn_spearman(x: np.ndarray, y: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`spearman(x[rows], y[rows])` for `rows` [n, B], without sorting each column.
+
+    Twice a run's distance from the middle rank is the number of draws below it, less the number above.
+    """
+    runs, drawn = np.unique(rows, return_inverse=True)
+    cells = drawn.reshape(rows.shape) * RESAMPLES + np.arange(RESAMPLES)
+    counts = np.bincount(cells.ravel(), minlength=len(runs) * RESAMPLES).reshape(len(runs), -1)
+    a, b = (np.sign(r[:, None] - r) @ counts for r in (ranks(x[runs]), ranks(y[runs])))
+    ab, aa, bb = ((counts * u * v).sum(axis=0) for u, v in ((a, b), (a, a), (b, b)))
+    with np.errstate(invalid="ignore"):
+        return ab / np.sqrt(aa * bb)
 
 
 def _estimate(value: np.ndarray, redrawn: np.ndarray) -> Estimate:
