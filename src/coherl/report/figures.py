@@ -178,7 +178,9 @@ def correlation(analysis: Analysis, x_name: str, y_name: str) -> Figure | None:
             views.append((f"{x_title}\n{_rho(found.pooled)} pooled", y_title, dots))
     x_labels, y_labels, points = zip(*views, strict=True)
     groups = {index: analysis.groups[index] for index in np.unique(found.groups)}
-    legend = {g.label: _pen(analysis, g) | {"linestyle": ""} for g in groups.values()}
+    legend: dict[str, Pen] = {
+        g.label: _pen(analysis, g) | {"linestyle": ""} for g in groups.values()
+    }
     scale = float(np.clip(np.sqrt(150 / len(found.games)), 0.6, 1.1))
     with layout.panels(y_labels, legend, x_labels) as figure:
         for panel, dots in zip(figure.axes, points, strict=True):
@@ -186,7 +188,7 @@ def correlation(analysis: Analysis, x_name: str, y_name: str) -> Figure | None:
                 (line,) = panel.plot(*dots[:, found.groups == index], **legend[group.label])
                 line.set_markersize(scale * line.get_markersize())
             if np.ptp(dots[0]) < 1e-6 * np.abs(dots[0]).max():  # as where d_eff / N is saturated
-                panel.set_xlim(sorted([0, 1.1 * dots[0, 0]]))
+                panel.set_xlim(*sorted([0, 1.1 * dots[0, 0]]))
         if len(views) > 1 and y_name == "return" and np.nanmax(np.abs(found.pooled_y)) > 10:
             figure.axes[1].set_yscale("symlog", linthresh=1)
     return figure

@@ -136,7 +136,7 @@ def _bare(label: str) -> str:
 
 def _chosen(groups: list[Group], chosen: Sequence[tuple[str, str]]) -> list[Group]:
     found = [labelled(groups, label) for label, _ in chosen]
-    named = []
+    named: list[Group] = []
     for group, (label, name) in zip(found, chosen, strict=True):
         require(found.count(group) == 1, f"The group {group.label!r} is chosen twice.")
         name = group.label if name == label else name

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
+Column = np.ndarray | pd.Series
 RESAMPLES = 2000
 MIN_CORRELATED_RUNS = 3  # two points always correlate perfectly
 
@@ -101,7 +101,7 @@ def spearman(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def correlation_within_games(
-    x: ArrayLike, y: ArrayLike, games: ArrayLike, groups: ArrayLike
+    x: Column, y: Column, games: Column, groups: Column
 ) -> tuple[Estimate, dict[str, Estimate]]:
     """The mean over games of the rank correlation among each game's runs [R], and each game's own.
 
