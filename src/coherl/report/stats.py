@@ -6,12 +6,12 @@ Intervals are 95% percentile intervals of a bootstrap that redraws the runs of e
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-Column = np.ndarray | pd.Series
+Column: TypeAlias = np.ndarray | pd.Series
 RESAMPLES = 2000
 MIN_CORRELATED_RUNS = 3  # two points always correlate perfectly
 
@@ -109,7 +109,7 @@ def correlation_within_games(
     Runs that lack x, y or a group are left out. The arguments may be columns of `coherl.results`, with one row a run.
     """
     x, y, groups = np.asarray(x, float), np.asarray(y, float), pd.factorize(np.asarray(groups))[0]
-    games = pd.Series(np.asarray(games, object)).fillna("").to_numpy(str)
+    games = np.where(pd.isna(games), "", np.asarray(games, str))
     known = np.isfinite(x) & np.isfinite(y) & (groups >= 0)
     x, y, games, groups = x[known], y[known], games[known], groups[known]
     rng = np.random.default_rng(0)
