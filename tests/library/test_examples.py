@@ -115,6 +115,21 @@ def test_fine_tune(example):
     assert record["parent"]["path"] == str(offline.path.absolute())
 
 
+def test_the_tutorial(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for cell in json.loads((EXAMPLES / "tutorial.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+            names |= {"SEEDS": 1, "ITERATIONS": 1}
+    assert names["runs"].state.tolist() == ["finished"] * 3
+    assert names["last"][names["shown"]].notna().all(axis=None)
+    assert names["last"].td_loss.nunique() == 3
+    files = tmp_path / "out" / "tutorial" / "report_files"
+    assert "{None} & {Ours} & {LogSumExp}" in (files / "final.tex").read_text()
+    assert re.search(rb"MediaBox \[ 0 0 396 ", (files / "overview.pdf").read_bytes())
+
+
 @pytest.mark.filterwarnings("ignore::coherl.probe.ProbeWarning")
 def test_the_notebook(coherl, breakout, tmp_path):
     matplotlib.use("agg")

@@ -216,7 +216,7 @@ def test_a_measure_works_in_a_packed_sweep_and_reaches_the_report(coherl, data, 
             each.q_values(each.probe_states()).std()
         )
     coherl("report", tmp_path / "runs", "--out", tmp_path / "report.html")
-    assert "q_spread" in (tmp_path / "report.html").read_text()
+    assert "q_spread" in (tmp_path / "report_files" / "final.csv").read_text()
     assert library.results(tmp_path / "runs")["q_spread"].notna().all()
 
 

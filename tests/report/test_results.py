@@ -128,3 +128,8 @@ def test_the_manuals_lines(make_run, runs, monkeypatch, library):
     else:  # the middle two of four scores
         expected = (20.7 / 35.3 + 4.9 / 12) / 2
         assert names["iqms"]["alpha = 0"] == pytest.approx(expected)
+
+
+def test_another_mode_has_no_human_score(make_run, runs):
+    make_run("a", settings={"Environment.mode": "1"}, eval_return=[14.6])
+    assert coherl.results(runs)["score"].isna().all()

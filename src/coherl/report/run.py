@@ -86,6 +86,12 @@ class LoggedRun:
         return (self.seed, *self.parent_seeds) if self.seed else ()
 
     @property
+    def plays_a_variant(self) -> bool:
+        """Another mode or difficulty, of which no human score tells."""
+        names = "Environment.mode", "Environment.difficulty"
+        return any(self.settings.get(name, "None") != "None" for name in names)
+
+    @property
     def cutoff(self) -> str:
         """The probe runs the network in float32, so the default is float32's."""
         return self.settings.get("Probe.cutoff", "None").replace("None", repr(RANK_CUTOFF))

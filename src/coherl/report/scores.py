@@ -20,7 +20,9 @@ def scale(groups: list[Group], baseline: str | None = None) -> Scale:
     """Human scores if any game has them, since one aggregate must not mix scales. Or else the baseline's."""
     baselines = [labelled(groups, baseline)] if baseline else _plainest(groups)
     games = sorted({run.game for group in groups for run in group.runs} - {UNKNOWN_GAME})
-    anchors = {game: human for game in games if (human := atari.random_and_human(game))}
+    varied = {run.game for group in groups for run in group.runs if run.plays_a_variant}
+    humans = {game: atari.random_and_human(game) for game in games if game not in varied}
+    anchors = {game: human for game, human in humans.items() if human}
     if anchors or len(games) < 2:
         return Scale(anchors, baselines, is_relative=False)
     for game in games:

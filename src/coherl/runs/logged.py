@@ -16,7 +16,16 @@ _SOMETIMES = (
     "heldout_td_loss", "seen_td_loss", "heldout_gap", *fitting.SUMMARY_NAMES,
 )  # fmt: skip
 _OF_THE_UPDATE = ("mean_q", "gradient_norm")
-_OF_THE_REPORT = ("run", "group", "game", "returns", "return", "score", "d_eff_ridge_fraction")
+_OF_THE_REPORT = (
+    "run",
+    "group",
+    "game",
+    "seed",
+    "returns",
+    "return",
+    "score",
+    "d_eff_ridge_fraction",
+)
 _SHOWN = {
     "train_return": "train return {:.2f}",
     "eval_return": "eval return {:.2f}",
