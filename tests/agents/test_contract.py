@@ -111,9 +111,9 @@ def test_weights_scale_the_td_loss_only(name):
 @every_update
 def test_the_target_is_copied_only_when_due(name):
     if name not in ("drq_eps", "spr"):  # which copy it after every update
-        before, after, _ = step(tiny(name), tick=1999)
+        before, after, _ = step(tiny(name), tick=7999)
         chex.assert_trees_all_equal(after.target_params, before.params)
-    _, after, _ = step(tiny(name), tick=2000)
+    _, after, _ = step(tiny(name), tick=8000)
     chex.assert_trees_all_equal(after.target_params, after.params)
 
 

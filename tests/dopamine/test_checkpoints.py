@@ -283,7 +283,8 @@ def test_other_files_are_refused(coherl, tmp_path, command, content, message):
 
 def test_our_own_runs_take_no_other_settings(coherl, tmp_path):
     shutil.copytree(FIXTURES / "released" / "cccc799" / "offline", tmp_path, dirs_exist_ok=True)
-    assert "its own config.gin" in coherl("eval", tmp_path, *NETWORK, status=2).err
+    assert "bears on" in coherl("eval", tmp_path, *NETWORK, status=2).err
+    assert "its own config.gin" in coherl("probe", tmp_path, *NETWORK, status=2).err
     assert (
-        "trained on Breakout, not Pong" in coherl("eval", tmp_path, "--game", "Pong", status=2).err
+        "trained on Breakout, not Pong" in coherl("probe", tmp_path, "--game", "Pong", status=2).err
     )

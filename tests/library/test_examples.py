@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import coherl as library
-from coherl import replay
+from coherl import agents, replay
 
 from support import ROOT, TINY, arrays
 
@@ -81,7 +81,8 @@ def test_periodic_reset(train, trained, tmp_path):
 
 
 def test_policy_churn(example):
-    (run,) = example("policy_churn", probe_states=32, steps=100, iterations=4)
+    wider = agents.MlpTorso(32, (32,))
+    (run,) = example("policy_churn", probe_states=64, steps=200, iterations=4, torso=wider)
     states = run.probe_states()
     best = [run.at(n).q_values(states).argmax(axis=1) for n in (2, 3)]
     assert run.metrics[3]["policy_churn"] == np.mean(best[0] != best[1])

@@ -105,7 +105,7 @@ def test_the_page_of_a_run_shows_the_frames_of_highest_leverage(coherl, run, bre
     data = replay.load(breakout)
     states = data.states(probing.choose(data, 300, 16).rows)
     result = probe.effective_dimension(features_of(saved.open_run(run), states))
-    strip = images((tmp_path / "page.html").read_text())[1][..., 0]
+    strip = images((tmp_path / "page.html").read_text())[2][..., 0]  # after the two figures
     shown = np.stack([strip[:, 85 * age :][:, :84] for age in range(4)], axis=-1)
     assert result.leverage[(states == shown).all(axis=(1, 2, 3))].max() == pytest.approx(
         result.leverage.max(), 1e-4
@@ -147,7 +147,7 @@ def test_training_warns_once_and_has_no_dot_product_without_successors(
 
     def states_as_features(agent, spec, names, params, states):
         features = {"features": states[..., 0]}
-        return core.View(None, features, jax.tree.map(np.abs, features))
+        return core.View(None, None, features, jax.tree.map(np.abs, features))
 
     monkeypatch.setattr(core, "view", states_as_features)
     trained, chosen = saved.open_run(run), probing.choose(replay.load(tmp_path), 200, 16)

@@ -87,6 +87,8 @@ def test_an_edited_module_on_the_callers_path_is_read_anew(tmp_path, monkeypatch
 def test_no_run_outlives_its_caller_and_a_notebook_resumes_it(sweep, hold, tmp_path, monkeypatch):
     script = tmp_path / "script.py"
     script.write_text(
+        # A shell's background job starts with SIGINT ignored.
+        "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
         f"import coherl\ncoherl.sweep({str(sweep.base_dir)!r}, gin_files={str(LAB)!r})"
     )
     for how in (signal.SIGINT, signal.SIGKILL):

@@ -102,7 +102,7 @@ def test_binary_files(tmp_path):
         ("p.csv", "1.5,-0.5\n0,1\n", "least entry is -0.5"),
         ("p.csv", "1,O\n0,1\n", "Line 1 .* 'O' in column 2"),
         ("p.csv", "1,0\n#DIV/0!,1\n", "Line 2 .* '#DIV/0!' in column 1"),
-        ("p.csv", "1,0\n0,1\n\n0,1,0\n", "Line 4 .* fills 3 columns, not 2"),
+        ("p.csv", "1,0\n0,1\n\n0,1,0\n", "Line 4 .* line up: 3 columns, not 2"),
         ("p.csv", "0,5;0.5\n0;1\n", "one decimal mark"),
         ("p.csv", ",b,a\na,1,0\nb,0,1\n", "another order"),
         ("p.csv", "b,a,from\n1,0,a\n0,1,b\n", "another order"),

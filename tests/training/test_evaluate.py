@@ -6,7 +6,10 @@ from coherl.settings import Environment, Evaluation
 
 
 def always(action):
-    return lambda observations, seed: np.full(len(observations), action)
+    return lambda observations, seed: (
+        np.full(len(observations), action),
+        np.zeros(len(observations)),
+    )
 
 
 @pytest.mark.parametrize("evaluation", [Evaluation(steps=160), Evaluation(episodes=24)])
@@ -58,4 +61,4 @@ def test_a_policy_that_never_moves_meets_the_cap():
         Evaluation(episodes=2, epsilon=0),
         np.random.default_rng(0),
     )
-    assert played == ([0, 0], [300, 300], [True, True])
+    assert played[:3] == ([0, 0], [300, 300], [True, True])

@@ -74,6 +74,7 @@ def learning_cases():
         "rainbow": ("online", "float32"),
         "der": ("online", "float32"),
         "miqn": ("offline", "bfloat16"),
+        "spr": None,  # it has a quicker test in test_methods.py
     }
     from_replays = [name for name in LEARNERS if name != "pqn"]  # it is in test_rollouts.py
     for name, *how in itertools.product(

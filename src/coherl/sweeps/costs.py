@@ -27,7 +27,7 @@ _ENVS_PER_CORE = 8
 _ATARI_FRAME_BYTES = 600  # compressed: 230 to 1,150 in random play, by game
 _ROW_BYTES = 9  # an action, a reward and flags
 _PRIORITY_BYTES = 4
-_METRICS_LINE_BYTES = 1400
+_METRICS_LINE_BYTES = 1600
 _MAX_ACTIONS = 18
 
 

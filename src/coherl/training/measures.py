@@ -4,6 +4,7 @@ import copy
 import math
 import threading
 from collections.abc import Mapping
+from concurrent.futures import CancelledError
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ def take(saved: SavedRun, history: list[Metrics]) -> tuple[Metrics, Exception | 
             with _ONE_AT_A_TIME:
                 result = _MEASURE.run(measure, measure, Run(saved, lambda: copy.deepcopy(history)))
             found |= _checked(measure, result, history[-1] | found)
+        except CancelledError:  # a resumed run repeats this iteration, and so has its values
+            raise
         except Exception as error:
             failure = failure or error
     return found, failure

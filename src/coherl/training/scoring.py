@@ -32,6 +32,9 @@ def under(
             f"{binding.typed_name} has no bearing on a trained run's score. Bind settings of Environment, or "
             f"{' or '.join(_OF_EVALUATION)}.",
         )
+    require(
+        any(map(_is_read, bindings)), "Nothing in those gin files bears on a trained run's score."
+    )
     given = [s for s in given if s not in bindings or _is_read(s)]
 
     own = trained.settings.environment
