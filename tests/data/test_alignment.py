@@ -7,12 +7,14 @@ import os
 import numpy as np
 import pytest
 
-from coherl import replay
+from coherl import agents, replay
+from coherl.data import formats
 from coherl.data.checking import rewards
 from coherl.data.checking.retracing import Console
 from coherl.errors import UserError
 from coherl.report import finding, groups
 from coherl.sweeps import local, worker
+from coherl.training import probing
 
 import writers
 from support import SMALL_BATCH, TINY, metrics
@@ -60,6 +62,19 @@ def test_early_rewards_are_moved_to_the_steps_that_earn_them(early, asterix, cap
     assert np.array_equal(half, asterix.rewards[: len(half)])
     stored = replay.load(early, align_rewards=False)
     assert np.array_equal(stored.columns.reward[:-1], asterix.rewards[1:])
+
+
+def test_data_that_is_only_probed_gives_the_returns_that_were_earned(tmp_path, early, asterix):
+    agent = agents.Agent(gamma=0.5, clip_rewards=False)
+    states = probing.choose_in(formats.open_source(early), 100, 200, 1)
+    earned = [np.polyval(asterix.rewards[row:][::-1], 0.5) for row in states.rows_in_whole]
+    assert max(earned) >= 1
+    assert np.allclose(states.returns(agent), earned)
+    assert states.dataset.fingerprint == replay.load(early, align_rewards=False).fingerprint
+
+    mixed = [asterix, writers.with_rewards_early(asterix)]
+    undecided = formats.open_source(writers.rl_unplugged(tmp_path / "Asterix", [mixed], run=2))
+    assert np.isnan(probing.choose_in(undecided, 100, 200, 1).returns(agent)).all()
 
 
 def test_aligned_files_stay_as_they_are():

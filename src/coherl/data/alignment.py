@@ -63,6 +63,15 @@ def require_decidable(source: Source, rom: "RomPath") -> None:
         require(found["shift"] in (0, 1), _question(source, found, _SETTING))
 
 
+def rows_early(source: Source, rom: "RomPath") -> int | None:
+    """How far ahead of their steps the rewards of `source` stand: 0 or 1. None if the check cannot decide."""
+    if source.rewards in (None, "aligned", "moved"):
+        return 0
+    is_suspect = source.rewards != "unknown"
+    shift: int | None = _checked(source, rom, persist=is_suspect)["shift"]
+    return shift if shift in (0, 1) else None if is_suspect else 0
+
+
 def as_recorded(source: Source, rewards: str | None) -> Source:
     """The source with the `rewards` of a run's `Dataset.record`, to compare their fingerprints."""
     return source.with_rewards("moved") if rewards == "moved" else source

@@ -83,12 +83,15 @@ class Dataset:
         """The sum of stored rewards of each episode that is here from its start to its end."""
         return steps.episode_returns(self.columns.reward, self.columns.flags)
 
-    def discounted_returns(self, state_rows: np.ndarray, gamma: float, *, clip: bool) -> np.ndarray:
-        """As `steps.discounted_returns`. For an excerpt, the rows are those of the whole."""
+    def discounted_returns(
+        self, state_rows: np.ndarray, gamma: float, *, clip: bool, are_early: bool = False
+    ) -> np.ndarray:
+        """As `steps.discounted_returns`, also of rewards that are a row early. An excerpt takes the whole's rows."""
         _, reward, flags = self.columns
         if self.whole:
             reward = np.frombuffer(_unpacked(self.whole["reward"]), "<f4")
             flags = np.frombuffer(_unpacked(self.whole["flags"]), np.uint8)
+        reward = rows.one_row_later(reward, flags) if are_early else reward
         reward = np.clip(reward, -1, 1) if clip else reward
         return steps.discounted_returns(reward, flags, state_rows, gamma)
 

@@ -72,16 +72,18 @@ class Data:
     @staticmethod
     def load(inputs: Inputs) -> "Data":
         offline, probe = inputs.settings.offline, inputs.settings.probe
-        dataset = states = None
+        rom, dataset, states = inputs.settings.environment.rom, None, None
         if inputs.data:
-            aligns, rom = bool(offline.align_rewards), inputs.settings.environment.rom
+            aligns = bool(offline.align_rewards)
             source = alignment.settled(
                 inputs.data, align=aligns, rom=rom, undecided=offline.undecided_rewards
             )
             rule, seed = offline.selection, offline.selection_seed
             dataset = from_source(source, offline.percent, rule, seed)
         if inputs.probe_data:
-            states = probing.choose_in(inputs.probe_data, probe.percent, probe.states, inputs.units)
+            states = probing.choose_in(
+                inputs.probe_data, probe.percent, probe.states, inputs.units, rom
+            )
         elif probe.states and dataset is not None:
             states = probing.choose(dataset, probe.states, inputs.units)
         return Data(inputs, dataset, states)

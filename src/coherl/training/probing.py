@@ -22,7 +22,7 @@ from coherl.agents import Agent, Params, core
 from coherl.agents.networks import FEATURES
 from coherl.backend import seeds
 from coherl.batch import Spec
-from coherl.data import cache, dataset, rows, store
+from coherl.data import alignment, cache, dataset, rows, store
 from coherl.data.formats import native
 from coherl.data.formats.source import Source
 from coherl.data.rows import LAST, Window, transitions
@@ -58,6 +58,7 @@ class ProbeStates:
     dataset: Dataset
     rows: np.ndarray
     rows_in_whole: np.ndarray  # the same, unless the dataset is an excerpt
+    reward_rows_early: int | None = 0  # see `alignment.rows_early`
     _warned: list[str] = dataclasses.field(default_factory=list, compare=False)
 
     def measure(self, agent: Agent, spec: Spec, params: Params, settings: Probe) -> Metrics:
@@ -106,8 +107,12 @@ class ProbeStates:
 
     def returns(self, agent: Agent) -> np.ndarray:
         """[N] that the data logged after the states, discounted and clipped as for `agent`. NaN where unknown."""
-        clip = bool(agent.clip_rewards)
-        return self.dataset.discounted_returns(self.rows_in_whole, agent.gamma, clip=clip)
+        if self.reward_rows_early is None:
+            return np.full(len(self.rows), np.nan)
+        clip, are_early = bool(agent.clip_rewards), bool(self.reward_rows_early)
+        return self.dataset.discounted_returns(
+            self.rows_in_whole, agent.gamma, clip=clip, are_early=are_early
+        )
 
     def decode(self, rows_in_whole: np.ndarray) -> np.ndarray:
         """The states of some of `self.rows_in_whole`."""
@@ -130,9 +135,17 @@ def choose(dataset: Dataset, count: int, units: int) -> ProbeStates:
     return _enough(ProbeStates(dataset, rows, rows), count, units)
 
 
-def choose_in(source: Source, percent: float, count: int, units: int) -> ProbeStates:
-    """The same states as `choose` takes, from data that is only probed. Keeps no other frames."""
-    return _enough(ProbeStates(*dataset.excerpt(source, percent, count, draw)), count, units)
+def choose_in(
+    source: Source, percent: float, count: int, units: int, rom: str | None = None
+) -> ProbeStates:
+    """The same states as `choose` takes, from data that is only probed. Keeps no other frames.
+
+    Its rewards are moved only when returns are summed, so that the same states always have the same fingerprint.
+    """
+    early = alignment.rows_early(source, rom)
+    if early is None:
+        log.warning(f"the rewards in {source.path} may be one row early, so no returns are fitted.")
+    return _enough(ProbeStates(*dataset.excerpt(source, percent, count, draw), early), count, units)
 
 
 def _enough(states: ProbeStates, count: int, units: int) -> ProbeStates:

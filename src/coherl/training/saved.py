@@ -180,7 +180,8 @@ def probe_states(
     units = core.units(trained.settings.agent, trained.spec, layer)
     if source:
         source = inputs.for_game(source, trained.settings.environment, trained.spec)
-        return probing.choose_in(source, 100.0 if percent is None else percent, count, units)
+        share, rom = 100.0 if percent is None else percent, trained.settings.environment.rom
+        return probing.choose_in(source, share, count, units, rom)
     # An export has neither the run's data nor its states.
     record = None if trained.record and trained.record.get("is_export") else trained.record
     if record and record["probe_source"] == "own play":
@@ -209,7 +210,7 @@ def _of_its_data(
         data = dataset.from_source(source, share, offline.selection, offline.selection_seed)
         states = probing.choose(data, count, units)
     else:
-        states = probing.choose_in(source, share, count, units)
+        states = probing.choose_in(source, share, count, units, environment.rom)
     is_same = percent or states.dataset.fingerprint == used["fingerprint"]
     require(is_same, f"{folder} has changed since the run used it. Name the data with --data.")
     return states
