@@ -63,13 +63,14 @@ def main(folder, figure_path):
     rows = [[title, *(correlation(x, y) for y in ERRORS)] for x, title in PREDICTORS.items()]
     show(["measure", *ERRORS.values()], rows)
 
-    for game in games:
-        own = runs[runs.game == game].groupby("arm", sort=False)
-        columns = "return", "d_eff_fraction", "fit_approximation", *ERRORS
-        rows = [
-            [arm, *(cell(stats.mean(x[c].to_numpy()), ".3g") for c in columns)] for arm, x in own
-        ]
-        show([game, *columns], rows)
+    def iqms(own, name):
+        return [stats.iqm(x[[name]].to_numpy(), x.game.to_numpy()) for _, x in own.groupby("game")]
+
+    for name in ("return", "d_eff_fraction", "fit_approximation", *ERRORS):
+        arms = runs.groupby("arm", sort=False)
+        show(
+            [name, *games], [[arm, *(cell(x, ".3g") for x in iqms(own, name))] for arm, own in arms]
+        )
 
     none = runs[runs.arm == "none"]
 
