@@ -40,7 +40,7 @@ def settled(
         if is_suspect:
             log.info(f"Keeping the rewards in {source.path} as stored, perhaps one row early.")
         return source.with_rewards("unchecked") if is_suspect else source
-    found = _checked(source, rom, persist=is_suspect and undecided != "skip")
+    found = _checked(source, rom, persist=undecided != "skip")
     checked = f"Checked the rewards in {source.path} against the emulator: {found['words']}."
     if found["shift"] == 1:
         log.info(f"{checked} Moving every reward one row later, to the step that earns it.")
@@ -59,17 +59,13 @@ def settled(
 def require_decidable(source: Source, rom: "RomPath") -> None:
     """Stops now if `settled` would, so that a sweep asks before it starts any run."""
     if source.rewards in ("unchecked", "undecided"):
-        found = _checked(source, rom, persist=True)
-        require(found["shift"] in (0, 1), _question(source, found, _SETTING))
+        found = _checked(source, rom)
+        require(found["shift"] is not None, _question(source, found, _SETTING))
 
 
 def rows_early(source: Source, rom: "RomPath") -> int | None:
     """How far ahead of their steps the rewards of `source` stand: 0 or 1. None if the check cannot decide."""
-    if source.rewards in (None, "aligned", "moved"):
-        return 0
-    is_suspect = source.rewards != "unknown"
-    shift: int | None = _checked(source, rom, persist=is_suspect)["shift"]
-    return shift if shift in (0, 1) else None if is_suspect else 0
+    return 0 if source.rewards in (None, "aligned", "moved") else _checked(source, rom)["shift"]
 
 
 def as_recorded(source: Source, rewards: str | None) -> Source:
@@ -84,10 +80,14 @@ def _question(source: Source, found: dict[str, Any], setting: str) -> str:
     )
 
 
-def _checked(source: Source, rom: "RomPath", *, persist: bool) -> dict[str, Any]:
+def _checked(source: Source, rom: "RomPath", *, persist: bool = True) -> dict[str, Any]:
+    """The check's `words`, and its `shift`: 0, 1 or None. Data that is not suspect gets the benefit of the doubt."""
     # Only now, so that importing coherl.replay does not load the emulator.
     from coherl.data.checking import rewards
     from coherl.envs import roms
+
+    is_suspect = source.rewards != "unknown"
+    persist = persist and is_suspect
 
     def check() -> dict[str, Any]:
         # A sweep waits for this before it starts.
@@ -96,4 +96,5 @@ def _checked(source: Source, rom: "RomPath", *, persist: bool) -> dict[str, Any]
 
     rom_md5 = source.game and roms.md5(source.game, rom)
     made_of = [rom_md5, importlib.metadata.version("ale-py"), persist]
-    return cache.value(source, "check of the rewards", made_of, check)
+    found = cache.value(source, "check of the rewards", made_of, check)
+    return found if found["shift"] in (0, 1) else found | {"shift": None if is_suspect else 0}
