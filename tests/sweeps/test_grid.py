@@ -205,11 +205,10 @@ def test_a_sweep_says_once_what_none_of_its_runs_uses(capsys, bindings, idle):
     assert re.findall("Warning: (.*) has no effect on any run", capsys.readouterr().err) == idle
 
 
-@pytest.mark.parametrize("agent", [name for name in config.AGENTS if name not in ("bc", "bcq")])
-def test_a_run_is_named_after_the_agent_that_its_files_make(sweep, agent):
-    assert sweep.names(files=[f"{agent}.gin"], flags=["--game", "Pong"]) == [
-        f"{agent}_Pong_alpha=0_seed=0"
-    ]
+@pytest.mark.parametrize("agent", config.AGENTS)
+def test_a_run_is_named_after_the_agent_that_its_files_make(sweep, agent, breakout):
+    flags = ["--game", "Breakout", *(["--data", breakout] if agent in ("bc", "bcq") else [])]
+    assert sweep.names(files=[f"{agent}.gin"], flags=flags) == [f"{agent}_Breakout_alpha=0_seed=0"]
 
 
 def test_any_text_makes_a_distinct_safe_name(sweep):
