@@ -49,7 +49,7 @@ def online_steps(settings: Settings, spec: Spec, num_lanes: int) -> list[Compile
         to_update = (carry, rings._replace(priorities=None), keys, clocks)
         if num_envs > 1:
             return (
-                (state.params, rings, keys, jnp.uint32(0)),
+                (state.params, stacks, turns[:, 0].astype(int), keys, jnp.uint32(0)),
                 (rings, stacks[:, :, :1], turns),
                 to_update,
             )

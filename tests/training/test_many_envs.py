@@ -197,3 +197,19 @@ def test_atari_resumes_exactly_and_trains_alike_from_raw_and_compressed_frames(
         )  # fmt: skip
     assert metrics(tmp_path / "small") == metrics(tmp_path / "raw")
     assert same_arrays(tmp_path / "small", tmp_path / "raw")
+
+
+def test_the_network_acts_on_the_states_that_the_replay_holds_also_after_a_lost_life(tmp_path):
+    bindings = (
+        "Adam.learning_rate = 0", "Online.epsilon = 0", "Online.epsilon_decay_steps = None", "Online.warmup_steps = 0",
+        "Online.update_period_steps = 500", "Online.replay_frames = 1000", "Online.terminal_on_life_loss = True",
+    )  # fmt: skip
+    run = library.train(
+        tmp_path, agent="dqn_adam", game="Asterix", num_envs=2, gin_files="tiny_network.gin",
+        iterations=2, steps=300, eval_steps=0, probe_states=0, gin_bindings=bindings,
+    )  # fmt: skip
+    held = store.read(tmp_path / "checkpoints" / "000001" / "replay")
+    acted = np.arange(600)
+    assert np.count_nonzero(held.columns.flags[acted] & rows.FIRST) > 2
+    states = rows.states(held.frames.get, held.columns.flags, acted, 4, stride=2)
+    assert held.columns.action[acted].tolist() == run.q_values(states).argmax(axis=1).tolist()

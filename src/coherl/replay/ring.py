@@ -146,13 +146,6 @@ def add(ring: Ring, turn: Turn, frames: Array, stack: int) -> Ring:
     return Ring(held, columns, ranking, cursor % capacity, held_rows)
 
 
-def newest_states(ring: Ring, spec: Spec) -> Array:
-    """[E, *frame, stack]"""
-    flags, num_envs = ring.columns.flags, len(ring.cursor)
-    get, settle = _reader(ring, spec)
-    return rows.states(get, flags, ring.cursor - num_envs, spec.stack, settle, num_envs)
-
-
 def sample(ring: Ring, spec: Spec, window: Window, key: Array, batch_size: int) -> Sample:
     """Draws with replacement; by priority, once from each of `batch_size` equal strata."""
     window = dataclasses.replace(window, stride=len(ring.cursor))
