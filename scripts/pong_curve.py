@@ -46,22 +46,22 @@ for run in runs:
     start += run.metrics[-1]["steps"]
 
 steps, *shares, approximation, estimation = np.transpose(points)
-figure, panels = plt.subplots(1, 4, figsize=(11, 2.8), layout="constrained")
-panels[0].plot(*np.array(curve, float).T, marker=".")
+figure, panels = plt.subplots(1, 4, figsize=(11, 3), layout="constrained")
+panels[0].plot(*np.array(curve, float).T, "k.-")
 panels[0].set(title="Training return", ylim=(-21, 21))
 for panel, (exact, ridge), title in zip(
     panels[1:3], (shares[:2], shares[2:]), ("Early and late play", "Late play"), strict=True
 ):
-    panel.plot(steps, exact, marker=".", label="d_eff / N")
-    panel.plot(steps, ridge, marker=".", label="ridge d_eff / N")
+    panel.plot(steps, exact, "C0.-", label="d_eff / N")
+    panel.plot(steps, ridge, "C1.--", label="ridge d_eff / N")
     panel.set(title=title, ylim=(0, 1.05))
-panels[3].plot(steps, approximation, "C2.-", label="approximation")
-panels[3].plot(steps, estimation, "C3.-", label="estimation")
+panels[3].plot(steps, approximation, "C2x-", label="approximation")
+panels[3].plot(steps, estimation, "C3x--", label="estimation")
 panels[3].set(title="Fit's error, on late play", yscale="log")
 for panel in panels:
     panel.set(xlabel="millions of steps")
     for end in np.cumsum([run.metrics[-1]["steps"] for run in runs[:-1]]):
         panel.axvline(end / 1e6, color="grey", linestyle=":")
-for panel in panels[1::2]:
-    panel.legend(frameon=False)
+lines = panels[2].lines[:2] + panels[3].lines[:2]
+figure.legend(handles=lines, loc="outside lower right", ncols=4, frameon=False)
 figure.savefig(Path(__file__).parents[1] / "docs" / "figures" / "pong.png", dpi=110)
