@@ -43,7 +43,9 @@ STACKS = stacks(SCREENS)
 
 @pytest.fixture
 def write(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "_CHUNK_ROWS", 3)  # an episode ends on a seam, and others cross one
+    monkeypatch.setattr(
+        arrays, "_CHUNK_ROWS", 3
+    )  # an episode ends with a chunk, and others span two
 
     def write(observations=VECTORS, **changes):
         return replay.from_arrays(tmp_path / "data", observations, **STEPS | changes)

@@ -230,7 +230,7 @@ def test_a_datasets_sequences_stop_at_ends_and_cuts(episodes, stack, n_step, len
 @pytest.mark.parametrize(("stack", "capacity", "prioritized"), [(1, 8, True), (4, 37, False)])
 @given(episodes=EPISODES, unplayed=st.integers(0, 5))
 @settings(max_examples=20)
-def test_the_rings_sequences_stop_at_its_seam_and_change_no_batch(
+def test_the_rings_sequences_stop_at_its_newest_row_and_change_no_batch(
     episodes, stack, capacity, unplayed, prioritized
 ):
     play, spec = as_play(episodes), Spec(200, (1,), stack=stack)
