@@ -43,9 +43,8 @@ STACKS = stacks(SCREENS)
 
 @pytest.fixture
 def write(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        arrays, "_CHUNK_ROWS", 3
-    )  # an episode ends with a chunk, and others span two
+    # An episode ends with a chunk, and others span two.
+    monkeypatch.setattr(arrays, "_CHUNK_ROWS", 3)
 
     def write(observations=VECTORS, **changes):
         return replay.from_arrays(tmp_path / "data", observations, **STEPS | changes)
